@@ -1,0 +1,1 @@
+//! Tensorway's wire formats, layouts and plans, with no I/O.

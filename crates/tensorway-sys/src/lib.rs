@@ -1,0 +1,1 @@
+//! Safe owners of the memory, descriptors and devices that Tensorway uses.

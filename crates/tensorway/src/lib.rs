@@ -1,0 +1,1 @@
+//! Moves tensors directly between processes, at memory speed.
