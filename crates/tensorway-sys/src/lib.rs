@@ -1,1 +1,15 @@
 //! Safe owners of the memory, descriptors and devices that Tensorway uses.
+//!
+//! All of Tensorway's `unsafe` code is here, apart from the Python binding's buffer import.
+//! This crate is internal: use the `tensorway` crate.
+
+#[cfg(not(target_os = "linux"))]
+compile_error!("Tensorway runs on Linux only");
+
+pub mod copy;
+pub mod fork;
+pub mod mapping;
+pub mod region;
+pub mod ring;
+pub mod socket;
+pub mod thread;

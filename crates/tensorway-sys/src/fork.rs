@@ -1,0 +1,155 @@
+//! What a forked child must not keep.
+//!
+//! A child has none of our threads, may inherit a lock that is held for ever, and would hide its
+//! parent's death by keeping its sockets open. So it closes our descriptors at once and never
+//! runs the destructors of what it inherited.
+
+use std::cell::RefCell;
+use std::collections::BTreeSet;
+use std::io;
+use std::mem::ManuallyDrop;
+use std::ops::Deref;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, IntoRawFd, OwnedFd, RawFd};
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::{Mutex, MutexGuard, Once, PoisonError};
+
+static FORKS: AtomicU32 = AtomicU32::new(0);
+// The standard mutex is a bare futex, so a child may unlock it.
+static OPEN: Mutex<BTreeSet<RawFd>> = Mutex::new(BTreeSet::new());
+
+thread_local! {
+    static HELD_OVER_FORK: RefCell<Option<MutexGuard<'static, BTreeSet<RawFd>>>> =
+        const { RefCell::new(None) };
+}
+
+fn open_descriptors() -> MutexGuard<'static, BTreeSet<RawFd>> {
+    OPEN.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+extern "C" fn before_fork() {
+    HELD_OVER_FORK.set(Some(open_descriptors()));
+}
+
+extern "C" fn in_parent() {
+    HELD_OVER_FORK.take();
+}
+
+extern "C" fn in_child() {
+    FORKS.fetch_add(1, Ordering::Relaxed);
+    if let Some(mut open) = HELD_OVER_FORK.take() {
+        for &fd in open.iter() {
+            // SAFETY: each is owned by an `Fd` of the parent's era, which will not use it again.
+            unsafe { libc::close(fd) };
+        }
+        std::mem::forget(std::mem::take(&mut *open));
+    }
+}
+
+/// The stretch of a process's life between forks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Era(u32);
+
+impl Era {
+    /// The present era.
+    pub fn now() -> Self {
+        static WATCH: Once = Once::new();
+        WATCH.call_once(|| {
+            // SAFETY: the handlers are plain functions that live as long as this library.
+            unsafe { libc::pthread_atfork(Some(before_fork), Some(in_parent), Some(in_child)) };
+        });
+        Self(FORKS.load(Ordering::Relaxed))
+    }
+
+    /// False in a child forked since this era began.
+    pub fn is_current(self) -> bool {
+        self.0 == FORKS.load(Ordering::Relaxed)
+    }
+}
+
+/// A value that only the process that made it will drop.
+#[derive(Debug)]
+pub struct Local<T> {
+    value: ManuallyDrop<T>,
+    era: Era,
+}
+
+impl<T> Local<T> {
+    /// Ties `value` to this process.
+    pub fn new(value: T) -> Self {
+        Self { value: ManuallyDrop::new(value), era: Era::now() }
+    }
+
+    /// True in a forked child, which must not use the value.
+    pub fn is_inherited(&self) -> bool {
+        !self.era.is_current()
+    }
+}
+
+impl<T> Deref for Local<T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        &self.value
+    }
+}
+
+impl<T> Drop for Local<T> {
+    fn drop(&mut self) {
+        if self.era.is_current() {
+            // SAFETY: the value is dropped here alone, and never used afterwards.
+            unsafe { ManuallyDrop::drop(&mut self.value) }
+        }
+    }
+}
+
+/// A descriptor that a forked child does not inherit.
+#[derive(Debug)]
+pub struct Fd {
+    raw: RawFd,
+    era: Era,
+}
+
+impl Fd {
+    /// Opens a descriptor while no fork can happen. `open` must not block or use another `Fd`'s
+    /// constructor or destructor.
+    pub fn open<E: Into<io::Error>>(open: impl FnOnce() -> Result<OwnedFd, E>) -> io::Result<Self> {
+        Self::open_many(|adopt| open().map(adopt).map_err(Into::into))
+    }
+
+    /// Like [`Self::open`], for a call that yields any number of descriptors: pass each to the
+    /// given function, and return them all.
+    pub fn open_many<R>(open: impl FnOnce(&mut dyn FnMut(OwnedFd) -> Self) -> R) -> R {
+        let era = Era::now();
+        let mut all = open_descriptors();
+        open(&mut |fd| {
+            let raw = fd.into_raw_fd();
+            all.insert(raw);
+            Self { raw, era }
+        })
+    }
+}
+
+impl AsFd for Fd {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        assert!(self.era.is_current(), "a descriptor was used across a fork");
+        // SAFETY: in its own era the descriptor stays open until `self` is dropped.
+        unsafe { BorrowedFd::borrow_raw(self.raw) }
+    }
+}
+
+impl AsRawFd for Fd {
+    fn as_raw_fd(&self) -> RawFd {
+        self.as_fd().as_raw_fd()
+    }
+}
+
+impl Drop for Fd {
+    fn drop(&mut self) {
+        if self.era.is_current() {
+            let mut all = open_descriptors();
+            all.remove(&self.raw);
+            // SAFETY: we own the descriptor, and no fork has closed it.
+            unsafe { libc::close(self.raw) };
+        }
+    }
+}

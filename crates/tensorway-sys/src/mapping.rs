@@ -1,0 +1,230 @@
+//! Memory mappings: private huge pages, and memfds that processes share.
+
+use std::ffi::c_void;
+use std::io;
+use std::os::fd::{AsFd, AsRawFd};
+use std::sync::Arc;
+
+use rustix::fs::{self, FallocateFlags, MemfdFlags, Mode, OFlags, SealFlags};
+use rustix::mm::{self, Advice, MapFlags, ProtFlags};
+
+use crate::fork::{Era, Fd};
+use crate::region::{Region, RegionMut, Span};
+
+/// The size and alignment of a huge page.
+pub const HUGE_PAGE: usize = 2 << 20;
+/// Linux 6.1. The `libc` crate names it for glibc alone.
+const MADV_COLLAPSE: libc::c_int = 25;
+
+struct Mapping {
+    start: usize,
+    len: usize,
+    /// Set if a forked child does not have this mapping, and may have put another in its place.
+    only_in: Option<Era>,
+}
+
+impl Mapping {
+    /// Claims addresses that start on a huge page.
+    fn reserve(len: usize) -> io::Result<Self> {
+        let len = len.checked_next_multiple_of(HUGE_PAGE).filter(|&len| len > 0 && len < 1 << 62);
+        let len = len.ok_or(io::ErrorKind::InvalidInput)?;
+        // SAFETY: a new mapping at an address of the kernel's choice, of which we give back the
+        // two ends and keep the aligned middle.
+        unsafe {
+            let flags = MapFlags::PRIVATE | MapFlags::NORESERVE;
+            let base = mm::mmap_anonymous(
+                std::ptr::null_mut(),
+                len + HUGE_PAGE,
+                ProtFlags::empty(),
+                flags,
+            )?;
+            let head = base.addr().wrapping_neg() % HUGE_PAGE;
+            if head > 0 {
+                mm::munmap(base, head)?;
+            }
+            mm::munmap(base.byte_add(head + len), HUGE_PAGE - head)?;
+            Ok(Self { start: base.expose_provenance() + head, len, only_in: None })
+        }
+    }
+
+    fn of_file(file: &Fd, len: usize, protection: ProtFlags) -> io::Result<Self> {
+        let mut mapping = Self::reserve(len)?;
+        // SAFETY: replaces only addresses that `mapping` owns and nobody has seen yet.
+        unsafe {
+            mm::mmap(
+                mapping.as_ptr(),
+                len,
+                protection,
+                MapFlags::SHARED | MapFlags::FIXED,
+                file,
+                0,
+            )?;
+            mm::madvise(mapping.as_ptr(), len, Advice::LinuxDontFork)?;
+            // Only a hint: kernels without huge pages refuse it.
+            let _ = mm::madvise(mapping.as_ptr(), len, Advice::LinuxHugepage);
+        }
+        mapping.only_in = Some(Era::now());
+        Ok(mapping)
+    }
+
+    fn as_ptr(&self) -> *mut c_void {
+        std::ptr::with_exposed_provenance_mut(self.start)
+    }
+
+    /// # Safety
+    /// The first `len` bytes are mapped for reading and writing.
+    unsafe fn into_region(self, len: usize) -> RegionMut {
+        // SAFETY: the mapping owns the bytes until it is dropped.
+        unsafe { RegionMut::from_raw(self.as_ptr().cast(), len, Arc::new(self)) }
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        if self.only_in.is_none_or(Era::is_current) {
+            // SAFETY: we own these addresses, and every region on them has gone.
+            let _ = unsafe { mm::munmap(self.as_ptr(), self.len) };
+        }
+    }
+}
+
+/// Maps zeroed private memory, in huge pages where the kernel allows.
+pub fn private(len: usize) -> io::Result<RegionMut> {
+    let mapping = Mapping::reserve(len)?;
+    // SAFETY: replaces only addresses that `mapping` owns, with readable and writable ones.
+    unsafe {
+        let flags = MapFlags::PRIVATE | MapFlags::FIXED;
+        mm::mmap_anonymous(
+            mapping.as_ptr(),
+            mapping.len,
+            ProtFlags::READ | ProtFlags::WRITE,
+            flags,
+        )?;
+        // Only a hint: kernels without huge pages refuse it.
+        let _ = mm::madvise(mapping.as_ptr(), mapping.len, Advice::LinuxHugepage);
+        Ok(mapping.into_region(len))
+    }
+}
+
+/// Maps the pages of `bytes` in one call, which is cheaper than a fault for each. Best effort.
+pub fn populate(bytes: Span<'_>) {
+    let skew = bytes.as_ptr().addr() % rustix::param::page_size();
+    let start = bytes.as_ptr().wrapping_sub(skew).cast_mut().cast();
+    // SAFETY: this advice changes no byte and no mapping.
+    let _ = unsafe { mm::madvise(start, bytes.len() + skew, Advice::LinuxPopulateRead) };
+}
+
+/// A file in memory that has no name, so it goes when its last user does. Its size is sealed:
+/// no peer can make a mapping of it fault.
+#[derive(Debug)]
+pub struct SharedFile {
+    fd: Fd,
+    bytes: RegionMut,
+}
+
+impl SharedFile {
+    /// Makes and maps a file. [`Self::commit`] each part before writing it.
+    pub fn create(name: &str, len: usize) -> io::Result<Self> {
+        let fd =
+            Fd::open(|| fs::memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING))?;
+        fs::ftruncate(&fd, len as u64)?;
+        fs::fcntl_add_seals(&fd, SealFlags::SHRINK | SealFlags::GROW)?;
+        let bytes = map_writable(&fd)?;
+        Ok(Self { fd, bytes })
+    }
+
+    /// The whole file.
+    pub fn bytes(&self) -> &RegionMut {
+        &self.bytes
+    }
+
+    /// A descriptor with which a peer can write the file.
+    pub fn fd(&self) -> &Fd {
+        &self.fd
+    }
+
+    /// A descriptor with which a peer can only read the file.
+    pub fn read_only(&self) -> io::Result<Fd> {
+        let path = format!("/proc/self/fd/{}", self.fd.as_raw_fd());
+        Fd::open(|| fs::open(path, OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty()))
+    }
+
+    /// Backs `len` bytes from `offset` with memory, so that running out is an error here and not
+    /// a SIGBUS later.
+    pub fn commit(&self, offset: usize, len: usize) -> io::Result<()> {
+        let allocate = |offset: usize, len: usize| {
+            rustix::io::retry_on_intr(|| {
+                fs::fallocate(&self.fd, FallocateFlags::empty(), offset as u64, len as u64)
+            })
+        };
+        for start in (offset..offset + len).step_by(HUGE_PAGE) {
+            let page = self.bytes.span_mut().slice(start, HUGE_PAGE.min(offset + len - start));
+            // Most systems give a memfd small pages, which fill at a tenth of the speed. Collapsing
+            // gets a huge one regardless, provided that one small page is there already.
+            allocate(start, 1)?;
+            let collapsed = page.len() == HUGE_PAGE
+                // SAFETY: this advice changes no byte, and the range is within our mapping.
+                && unsafe { libc::madvise(page.as_mut_ptr().cast(), HUGE_PAGE, MADV_COLLAPSE) } == 0;
+            if !collapsed {
+                allocate(start, page.len())?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Frees the memory even if peers still have the file mapped. They then read zeros.
+    pub fn discard(&self) {
+        let punch = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+        let _ = fs::fallocate(&self.fd, punch, 0, self.bytes.len() as u64);
+    }
+}
+
+fn sealed_len(file: impl AsFd) -> io::Result<usize> {
+    if !fs::fcntl_get_seals(&file)?.contains(SealFlags::SHRINK) {
+        return Err(io::Error::other("the shared file's size is not sealed"));
+    }
+    usize::try_from(fs::fstat(&file)?.st_size).map_err(io::Error::other)
+}
+
+/// Maps the whole of a [`SharedFile`] for reading.
+pub fn map_readable(file: &Fd) -> io::Result<Region> {
+    let len = sealed_len(file)?;
+    let mapping = Mapping::of_file(file, len, ProtFlags::READ)?;
+    // SAFETY: the mapping owns the bytes, and the file cannot shrink under it.
+    Ok(unsafe { Region::from_raw(mapping.as_ptr().cast(), len, Arc::new(mapping)) })
+}
+
+/// Maps the whole of a [`SharedFile`] for reading and writing.
+pub fn map_writable(file: &Fd) -> io::Result<RegionMut> {
+    let len = sealed_len(file)?;
+    let mapping = Mapping::of_file(file, len, ProtFlags::READ | ProtFlags::WRITE)?;
+    // SAFETY: mapped just above, and the file cannot shrink under it.
+    Ok(unsafe { mapping.into_region(len) })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::copy::{Stores, copy};
+
+    #[test]
+    fn a_reader_sees_the_file_but_cannot_write_it() {
+        let file = SharedFile::create("test", HUGE_PAGE + 4096).unwrap();
+        file.commit(0, HUGE_PAGE + 4096).unwrap();
+        copy(
+            file.bytes().span_mut().slice(HUGE_PAGE - 1, 2),
+            b"hi".as_slice().into(),
+            Stores::Cached,
+        );
+        let shared = file.read_only().unwrap();
+        assert_eq!(map_readable(&shared).unwrap().slice(HUGE_PAGE - 1, 2).to_vec(), b"hi");
+        assert!(map_writable(&shared).is_err());
+    }
+
+    #[test]
+    fn a_file_that_could_shrink_is_not_mapped() {
+        let file = Fd::open(|| fs::memfd_create("test", MemfdFlags::ALLOW_SEALING)).unwrap();
+        fs::ftruncate(&file, 4096).unwrap();
+        assert!(map_readable(&file).is_err());
+    }
+}
