@@ -32,27 +32,48 @@ pub fn copy(to: SpanMut<'_>, from: Span<'_>, stores: Stores) {
     unsafe { std::ptr::copy(from.as_ptr(), to.as_mut_ptr(), len) }
 }
 
-/// Copies `count` runs of `run` bytes, which start `to_step` and `from_step` bytes apart.
-/// Panics if a run is out of bounds.
+/// Where evenly spaced runs of bytes start within a span.
+#[derive(Clone, Copy, Debug)]
+pub struct Steps {
+    /// The offset of the first run.
+    pub first: usize,
+    /// The distance from each run to the next.
+    pub step: isize,
+}
+
+impl Steps {
+    fn at(self, index: usize) -> usize {
+        self.first.wrapping_add_signed(self.step.wrapping_mul(index as isize))
+    }
+
+    fn fits(self, run: usize, count: usize, len: usize) -> bool {
+        let last = self.first as i128 + self.step as i128 * (count as i128 - 1);
+        last >= 0 && last.max(self.first as i128) + run as i128 <= len as i128
+    }
+}
+
+/// Copies `count` runs of `run` bytes. Panics if a run is out of bounds.
 pub fn copy_runs(
-    (to, to_step): (SpanMut<'_>, usize),
-    (from, from_step): (Span<'_>, usize),
+    (to, to_steps): (SpanMut<'_>, Steps),
+    (from, from_steps): (Span<'_>, Steps),
     (run, count): (usize, usize),
     stores: Stores,
 ) {
-    let Some(last) = count.checked_sub(1) else { return };
-    let fits = |step: usize, len| {
-        last.checked_mul(step).and_then(|n| n.checked_add(run)).is_some_and(|end| end <= len)
-    };
-    assert!(fits(to_step, to.len()) && fits(from_step, from.len()), "run out of bounds");
+    if count == 0 {
+        return;
+    }
+    assert!(
+        to_steps.fits(run, count, to.len()) && from_steps.fits(run, count, from.len()),
+        "run out of bounds"
+    );
     macro_rules! by_element {
         ($element:ty) => {
             for i in 0..count {
-                // SAFETY: the last run of each side was checked above, and the others precede it.
+                // SAFETY: each side's first and last runs were checked, and the rest lie between.
                 unsafe {
                     let element =
-                        from.as_ptr().add(i * from_step).cast::<$element>().read_unaligned();
-                    to.as_mut_ptr().add(i * to_step).cast::<$element>().write_unaligned(element);
+                        from.as_ptr().add(from_steps.at(i)).cast::<$element>().read_unaligned();
+                    to.as_mut_ptr().add(to_steps.at(i)).cast::<$element>().write_unaligned(element);
                 }
             }
         };
@@ -63,8 +84,9 @@ pub fn copy_runs(
         4 => by_element!(u32),
         8 => by_element!(u64),
         16 => by_element!(u128),
-        _ => (0..count)
-            .for_each(|i| copy(to.slice(i * to_step, run), from.slice(i * from_step, run), stores)),
+        _ => (0..count).for_each(|i| {
+            copy(to.slice(to_steps.at(i), run), from.slice(from_steps.at(i), run), stores)
+        }),
     }
 }
 
@@ -165,9 +187,10 @@ mod tests {
     #[should_panic(expected = "run out of bounds")]
     fn runs_cannot_leave_their_span() {
         let (mut to, from) = ([0; 8], [0; 8]);
+        let (forwards, backwards) = (Steps { first: 0, step: 4 }, Steps { first: 3, step: -4 });
         copy_runs(
-            (to.as_mut_slice().into(), 4),
-            (from.as_slice().into(), 5),
+            (to.as_mut_slice().into(), forwards),
+            (from.as_slice().into(), backwards),
             (4, 2),
             Stores::Cached,
         );

@@ -6,7 +6,9 @@
 #[cfg(not(target_os = "linux"))]
 compile_error!("Tensorway runs on Linux only");
 
+pub mod arena;
 pub mod copy;
+pub mod crew;
 pub mod fork;
 pub mod mapping;
 pub mod region;

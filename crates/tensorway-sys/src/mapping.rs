@@ -9,7 +9,7 @@ use rustix::fs::{self, FallocateFlags, MemfdFlags, Mode, OFlags, SealFlags};
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 
 use crate::fork::{Era, Fd};
-use crate::region::{Region, RegionMut, Span};
+use crate::region::{Region, RegionMut};
 
 /// The size and alignment of a huge page.
 pub const HUGE_PAGE: usize = 2 << 20;
@@ -104,14 +104,6 @@ pub fn private(len: usize) -> io::Result<RegionMut> {
         let _ = mm::madvise(mapping.as_ptr(), mapping.len, Advice::LinuxHugepage);
         Ok(mapping.into_region(len))
     }
-}
-
-/// Maps the pages of `bytes` in one call, which is cheaper than a fault for each. Best effort.
-pub fn populate(bytes: Span<'_>) {
-    let skew = bytes.as_ptr().addr() % rustix::param::page_size();
-    let start = bytes.as_ptr().wrapping_sub(skew).cast_mut().cast();
-    // SAFETY: this advice changes no byte and no mapping.
-    let _ = unsafe { mm::madvise(start, bytes.len() + skew, Advice::LinuxPopulateRead) };
 }
 
 /// A file in memory that has no name, so it goes when its last user does. Its size is sealed:

@@ -5,6 +5,7 @@
 //! change what is read but never where.
 
 use std::any::Any;
+use std::borrow::Borrow;
 use std::marker::PhantomData;
 use std::ops::Deref;
 use std::sync::Arc;
@@ -45,6 +46,12 @@ impl<'a> Span<'a> {
         Self { start: self.start.wrapping_add(offset), len, ..self }
     }
 
+    /// Both spans as one, if `next` starts where this ends.
+    pub fn join(self, next: Self) -> Option<Self> {
+        (self.start.wrapping_add(self.len) == next.start)
+            .then_some(Self { len: self.len + next.len, ..self })
+    }
+
     /// Copies the bytes out.
     pub fn to_vec(self) -> Vec<u8> {
         let mut bytes = vec![0; self.len];
@@ -74,6 +81,11 @@ impl SpanMut<'_> {
     #[inline]
     pub fn slice(self, offset: usize, len: usize) -> Self {
         Self(self.0.slice(offset, len))
+    }
+
+    /// Both spans as one, if `next` starts where this ends.
+    pub fn join(self, next: Self) -> Option<Self> {
+        self.0.join(next.0).map(Self)
     }
 }
 
@@ -183,27 +195,21 @@ impl RegionMut {
         Self(self.0.slice(offset, len))
     }
 
-    /// The same bytes, now keeping `guard` alive too.
-    pub fn guarded_by<G: Send + Sync + 'static>(self, guard: G) -> Self {
-        let Region { span, owner } = self.0;
-        Self(Region { span, owner: Arc::new(Guarded { guard, _memory: owner }) })
+    pub(crate) fn into_owner(self) -> Owner {
+        self.0.owner
     }
-
-    /// The guard given to the latest [`Self::guarded_by`], if it is a `G`.
-    pub fn guard<G: 'static>(&self) -> Option<&G> {
-        self.0.owner.downcast_ref::<Guarded<G>>().map(|guarded| &guarded.guard)
-    }
-}
-
-struct Guarded<G> {
-    guard: G,
-    _memory: Owner,
 }
 
 impl Deref for RegionMut {
     type Target = Region;
 
     fn deref(&self) -> &Region {
+        &self.0
+    }
+}
+
+impl Borrow<Region> for RegionMut {
+    fn borrow(&self) -> &Region {
         &self.0
     }
 }

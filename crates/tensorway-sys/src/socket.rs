@@ -1,7 +1,7 @@
 //! Vectored reads and writes between non-blocking sockets and spans.
 
 use std::io;
-use std::os::fd::{AsRawFd, RawFd};
+use std::os::fd::AsRawFd;
 
 use rustix::pipe::{self, PipeFlags, SpliceFlags};
 
@@ -35,19 +35,6 @@ pub fn receive(socket: &Fd, spans: &[SpanMut<'_>]) -> io::Result<usize> {
     let mut header = header(spans.as_ptr().cast(), spans.len());
     // SAFETY: spans are laid out as iovecs of writable memory.
     counted(unsafe { libc::recvmsg(socket.as_raw_fd(), &mut header, 0) })
-}
-
-/// Sets an integer socket option that `rustix` lacks.
-pub fn set_option(
-    socket: &Fd,
-    level: libc::c_int,
-    name: libc::c_int,
-    value: libc::c_int,
-) -> io::Result<()> {
-    let (fd, size): (RawFd, _) = (socket.as_raw_fd(), size_of_val(&value) as libc::socklen_t);
-    // SAFETY: the pointer and size describe `value`.
-    counted(unsafe { libc::setsockopt(fd, level, name, (&raw const value).cast(), size) } as isize)
-        .map(drop)
 }
 
 /// Sends pages by reference, through a pipe, which spares the sender's copy.
@@ -89,9 +76,9 @@ impl Splicer {
     }
 
     /// Sends as much of what is held as fits.
-    pub fn flush(&mut self, socket: &Fd) -> io::Result<()> {
-        self.held -=
-            pipe::splice(&self.read, None, socket, None, self.held, SpliceFlags::NONBLOCK)?;
-        Ok(())
+    pub fn flush(&mut self, socket: &Fd) -> io::Result<usize> {
+        let sent = pipe::splice(&self.read, None, socket, None, self.held, SpliceFlags::NONBLOCK)?;
+        self.held -= sent;
+        Ok(sent)
     }
 }
