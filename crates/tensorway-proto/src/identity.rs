@@ -1,0 +1,105 @@
+//! How processes and values are named and reached.
+
+use std::fmt;
+use std::net::SocketAddr;
+
+use serde::{Deserialize, Serialize};
+
+macro_rules! random_id {
+    ($(#[$doc:meta] $name:ident)*) => {$(
+        #[$doc]
+        #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+        pub struct $name(pub [u8; 16]);
+
+        impl fmt::Debug for $name {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                write!(f, "{:032x}", u128::from_be_bytes(self.0))
+            }
+        }
+    )*};
+}
+
+random_id! {
+    /// A process. Random, because a process id can be reused.
+    PeerId
+    /// A value. Random, so that a stale ref never names a newer value.
+    ObjectId
+    /// One call, so that a retry of it counts once.
+    CallId
+    /// One network namespace of one running kernel.
+    HostId
+}
+
+impl HostId {
+    /// Derives the id from whatever tells hosts apart.
+    pub fn of(description: &str) -> Self {
+        let mut id = [0; 16];
+        blake3::Hasher::new().update(description.as_bytes()).finalize_xof().fill(&mut id);
+        Self(id)
+    }
+}
+
+/// What a peer must know to be served. It never prints.
+#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Secret(pub [u8; 32]);
+
+impl fmt::Debug for Secret {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Secret(..)")
+    }
+}
+
+/// A process as people know it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Name {
+    /// The host's name.
+    pub host: String,
+    /// The process id, on that host.
+    pub pid: u32,
+}
+
+impl fmt::Display for Name {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} pid {}", self.host.escape_debug(), self.pid)
+    }
+}
+
+/// A way for data to travel between two processes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum Transport {
+    /// Shared memory, on one host.
+    Shm,
+    /// TCP.
+    Tcp,
+}
+
+impl Transport {
+    /// Every transport, best first.
+    pub const ALL: &[Self] = &[Self::Shm, Self::Tcp];
+
+    /// The name used in settings and statistics.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Shm => "shm",
+            Self::Tcp => "tcp",
+        }
+    }
+}
+
+/// All that it takes to reach a process and be served.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Contact {
+    /// Which process. It also names the process's Unix socket.
+    pub id: PeerId,
+    /// What both sides prove that they know.
+    pub secret: Secret,
+    /// For messages.
+    pub name: Name,
+    /// Where the process runs.
+    pub host: HostId,
+    /// The transports that it allows.
+    pub transports: Vec<Transport>,
+    /// Where it listens, best first.
+    pub addresses: Vec<SocketAddr>,
+}

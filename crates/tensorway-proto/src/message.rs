@@ -1,0 +1,183 @@
+//! What a reader and a source say to each other after the handshake.
+//!
+//! A frame is a length (`u32`, little-endian) and that many bytes of postcard. A frame of no
+//! bytes is a doorbell for a ring and means nothing else. The reader sends a request and waits
+//! for its reply, so one connection carries one transfer at a time.
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::DecodeError;
+use crate::identity::{CallId, Name, ObjectId};
+
+/// The bytes of a frame's length.
+pub const HEADER_LEN: usize = 4;
+/// A frame that only wakes the peer.
+pub const DOORBELL: [u8; HEADER_LEN] = [0; HEADER_LEN];
+/// The most metadata in one value.
+pub const MAX_META: usize = 1 << 30;
+/// The most buffers in one value, and the most values in one batch.
+pub const MAX_COUNT: usize = 1 << 24;
+/// The longest frame: room for a value at both limits above.
+pub const MAX_FRAME: usize = 3 << 29;
+
+/// Names one of a source's shared files, for as long as the source lives.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct FileId(pub u64);
+
+/// A range of a value's bytes, which are its buffers laid end to end.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Piece {
+    /// The value.
+    pub object: ObjectId,
+    /// Where the range starts.
+    pub offset: u64,
+    /// Its length.
+    pub len: u64,
+}
+
+/// From a reader.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Request {
+    /// Says who is asking. No reply.
+    Introduce(Name),
+    /// Asks what values hold: [`Reply::Opened`].
+    Open {
+        /// The values.
+        objects: Vec<ObjectId>,
+        /// Whether small values may come in the reply itself.
+        inline: bool,
+    },
+    /// Asks for the segment that holds a pooled value: [`Reply::File`].
+    Map(ObjectId),
+    /// Asks for bytes: [`Reply::Reading`], and then the pieces end to end.
+    Read(Vec<Piece>),
+    /// Gives back the ring that reads have used. No reply.
+    Finish,
+    /// Asks whether values are still live, which proves that what was read of them is right:
+    /// [`Reply::Ok`].
+    Confirm(Vec<ObjectId>),
+    /// Counts one reader of each value as finished: [`Reply::Ok`].
+    Done(Vec<ObjectId>, CallId),
+    /// Releases a value: [`Reply::Ok`].
+    Release(ObjectId),
+    /// Asks for [`Reply::Released`] once the value is.
+    Watch(ObjectId),
+}
+
+/// From a source.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Reply {
+    /// The request was carried out.
+    Ok,
+    /// The request names a value that has gone.
+    Released(ObjectId),
+    /// The source cannot do this just now, for the reason given.
+    Refused(String),
+    /// Describes the first values asked for: at least one, and all unless their metadata is huge.
+    Opened {
+        /// One for each value.
+        manifests: Vec<Manifest>,
+        /// How many shared files the source has dropped. When it changes, forget the mapped ones.
+        files_dropped: u64,
+    },
+    /// Comes with a read-only descriptor.
+    File,
+    /// The bytes follow.
+    Reading(Route),
+}
+
+/// How the bytes of a read travel.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Route {
+    /// On the connection's socket.
+    Socket {
+        /// Why not by a better way, if there was one.
+        fallback: Option<String>,
+    },
+    /// Through a ring. Its descriptor comes with the reply.
+    Ring(FileId),
+    /// As in this connection's previous read.
+    Unchanged,
+}
+
+/// What a value holds.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Manifest {
+    /// The owner's description of the buffers.
+    #[serde(with = "serde_bytes")]
+    pub meta: Vec<u8>,
+    /// The length of each buffer.
+    pub lens: Vec<u64>,
+    /// Where the bytes are.
+    pub place: Place,
+}
+
+/// Where a value's bytes are.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Place {
+    /// Here.
+    Inline(#[serde(with = "serde_bytes")] Vec<u8>),
+    /// In a segment, which a reader on the same host may map.
+    Pooled {
+        /// The segment.
+        file: FileId,
+        /// Where in it the value starts.
+        offset: u64,
+    },
+    /// In the owner's own memory.
+    Lent,
+}
+
+/// Appends `message` to `frames` as one frame.
+pub fn encode(message: &impl Serialize, frames: &mut Vec<u8>) {
+    let start = frames.len();
+    frames.extend([0; HEADER_LEN]);
+    postcard::to_io(message, &mut *frames).expect("writing to a vector cannot fail");
+    // Too long a frame gets a length that the peer refuses.
+    let len = u32::try_from(frames.len() - start - HEADER_LEN).unwrap_or(u32::MAX);
+    frames[start..start + HEADER_LEN].copy_from_slice(&len.to_le_bytes());
+}
+
+/// The length of the body that follows `header`.
+pub fn body_len(header: [u8; HEADER_LEN]) -> Result<usize, DecodeError> {
+    let len = u32::from_le_bytes(header) as usize;
+    (len <= MAX_FRAME).then_some(len).ok_or(DecodeError::Malformed("a frame is too long"))
+}
+
+/// Reads a frame's body.
+pub fn decode<M: DeserializeOwned>(body: &[u8]) -> Result<M, DecodeError> {
+    match postcard::take_from_bytes(body) {
+        Ok((message, [])) => Ok(message),
+        _ => Err(DecodeError::Malformed("a message makes no sense")),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use proptest::prelude::*;
+
+    #[test]
+    fn a_message_survives_its_frame() {
+        let request =
+            Request::Read(vec![Piece { object: ObjectId([3; 16]), offset: 1 << 40, len: 9 }]);
+        let mut frame = Vec::new();
+        encode(&request, &mut frame);
+        let (header, body) = frame.split_first_chunk().unwrap();
+        assert_eq!((body_len(*header), decode(body)), (Ok(body.len()), Ok(request)));
+    }
+
+    proptest! {
+        #[test]
+        fn noise_decodes_to_an_error_or_to_a_message_no_longer_than_itself(
+            kind in 0..10u8, noise in prop::collection::vec(any::<u8>(), 0..64),
+        ) {
+            let body = [&[kind][..], &noise].concat();
+            let mut frames = Vec::new();
+            decode::<Request>(&body).iter().for_each(|request| encode(request, &mut frames));
+            decode::<Reply>(&body).iter().for_each(|reply| encode(reply, &mut frames));
+            prop_assert!(frames.len() <= 2 * (HEADER_LEN + body.len()));
+        }
+    }
+}
