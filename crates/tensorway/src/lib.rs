@@ -1,1 +1,48 @@
 //! Moves tensors directly between processes, at memory speed.
+//!
+//! A process [puts](Node::put) a value and passes the small [`Ref`] on by any means. Any process
+//! that has the ref can [get](Node::get) the value, through shared memory on one host and over
+//! the network between hosts. A value is a list of buffers, with metadata of your own that says
+//! what they mean.
+//!
+//! ```
+//! use tensorway::{Config, Node, PutOptions, Ref, Wait};
+//!
+//! let source = Node::new(Config::default());
+//! let weights = vec![7u8; 1 << 20];
+//! let token = source.put(b"u8[1048576]".to_vec(), vec![weights.into()], PutOptions::default())?.to_token();
+//!
+//! // Normally in another process.
+//! let reader = Node::new(Config::default());
+//! let reference = Ref::from_token(&token)?;
+//! let value = reader.get(&reference, Wait::default())?;
+//! assert_eq!(value.buffers[0][..], [7; 1 << 20]);
+//! reader.release(&reference, Wait::default())?;
+//! # Ok::<(), tensorway::Error>(())
+//! ```
+
+#![forbid(unsafe_code)]
+
+mod config;
+mod deadline;
+mod error;
+mod memory;
+mod node;
+mod object;
+mod peer;
+mod random;
+mod reactor;
+mod stats;
+mod transport;
+
+pub use config::Config;
+pub use deadline::Wait;
+pub use error::{Error, ErrorKind, Result};
+pub use memory::{Source, Target, View};
+pub use node::Node;
+pub use object::{Get, PutOptions, Ref, Value, Watch};
+pub use stats::{LiveRef, PoolStats, Stats, Transfer};
+pub use tensorway_proto::identity::Transport;
+pub use tensorway_proto::layout::Layout;
+pub use tensorway_sys::arena::Block;
+pub use tensorway_sys::region::{Region, RegionMut};

@@ -1,0 +1,137 @@
+//! Settings, and how they are read from text.
+
+use std::time::Duration;
+
+use log::LevelFilter;
+use tensorway_proto::identity::Transport;
+use tensorway_proto::units::{parse_duration, parse_size};
+
+use crate::memory::limits;
+use crate::{Error, ErrorKind, Result};
+
+const PREFIX: &str = "TENSORWAY_";
+/// Eight threads fill the memory channels of one socket, and more would crowd the program.
+const DEFAULT_MAX_THREADS: usize = 8;
+const MAX_THREADS: usize = 256;
+
+/// The settings of a [`Node`](crate::Node).
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Config {
+    /// The paths that data may take. By default, all.
+    pub transports: Vec<Transport>,
+    /// How long a call may take unless it is given a time of its own. By default, five minutes.
+    pub timeout: Duration,
+    /// The most bytes that the pools may hold. By default, four fifths of the host's or the
+    /// container's memory.
+    pub pool_limit: usize,
+    /// The most threads that work on one copy. By default the cores, up to eight.
+    pub threads: usize,
+    /// The level asked for by the `log` setting. Applying it is up to the program's logger.
+    pub log: Option<LevelFilter>,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self {
+            transports: Transport::ALL.to_vec(),
+            timeout: Duration::from_secs(300),
+            pool_limit: limits::total_memory() / 5 * 4,
+            threads: std::thread::available_parallelism()
+                .map_or(1, |cores| cores.get().min(DEFAULT_MAX_THREADS)),
+            log: None,
+        }
+    }
+}
+
+impl Config {
+    /// The names that [`Self::set`] takes.
+    pub const NAMES: &[&str] = &["transports", "timeout", "pool_limit", "threads", "log"];
+
+    /// The defaults, changed by any `TENSORWAY_*` variables.
+    pub fn from_env() -> Result<Self> {
+        let mut config = Self::default();
+        for (variable, text) in std::env::vars_os() {
+            let (variable, text) = (variable.to_string_lossy(), text.to_string_lossy());
+            let Some(name) = variable.strip_prefix(PREFIX).map(str::to_ascii_lowercase) else {
+                continue;
+            };
+            if Self::NAMES.contains(&name.as_str()) {
+                config.set(&name, &text).map_err(|error| error.during(variable))?;
+            } else if !name.starts_with("test_") {
+                log::warn!("{variable} is ignored: {}", unknown_setting(&name));
+            }
+        }
+        Ok(config)
+    }
+
+    /// Changes one setting, given as a person would type it. Empty text changes nothing.
+    pub fn set(&mut self, name: &str, text: &str) -> Result<()> {
+        let text = text.trim_matches(|c: char| c.is_whitespace() || c == '"' || c == '\'');
+        let wrong = |wanted: &str| {
+            Error::new(ErrorKind::Config, format!("{name} is {text:?}, but must be {wanted}"))
+        };
+        match name {
+            _ if text.is_empty() && Self::NAMES.contains(&name) => {}
+            "transports" => {
+                let known = || {
+                    Transport::ALL
+                        .iter()
+                        .map(|transport| transport.name())
+                        .collect::<Vec<_>>()
+                        .join(", ")
+                };
+                self.transports = parse_transports(text)
+                    .ok_or_else(|| wrong(&format!("one or more of {}", known())))?;
+            }
+            "timeout" => {
+                let timeout = parse_duration(text).filter(|timeout| !timeout.is_zero());
+                self.timeout =
+                    timeout.ok_or_else(|| wrong("a time above zero, such as 30s or 5min"))?;
+            }
+            "pool_limit" => {
+                let limit = parse_size(text)
+                    .and_then(|limit| limit.try_into().ok())
+                    .filter(|&limit| limit > 0);
+                self.pool_limit = limit.ok_or_else(|| wrong("a size above zero, such as 8GiB"))?;
+            }
+            "threads" => {
+                let threads =
+                    text.parse().ok().filter(|threads| (1..=MAX_THREADS).contains(threads));
+                self.threads = threads
+                    .ok_or_else(|| wrong(&format!("a whole number from 1 to {MAX_THREADS}")))?;
+            }
+            "log" => {
+                let level = text.to_ascii_lowercase().replace("warning", "warn").parse().ok();
+                self.log = Some(level.ok_or_else(|| wrong("off, error, warning, info or debug"))?);
+            }
+            _ => return Err(unknown_setting(name)),
+        }
+        Ok(())
+    }
+
+    pub(crate) fn allows(&self, transport: Transport) -> bool {
+        self.transports.contains(&transport)
+    }
+}
+
+fn unknown_setting(name: &str) -> Error {
+    Error::new(
+        ErrorKind::Config,
+        format!("there is no setting {name:?}, only {}", Config::NAMES.join(", ")),
+    )
+}
+
+/// The named transports, best first whatever order they were given in.
+fn parse_transports(text: &str) -> Option<Vec<Transport>> {
+    let named = text
+        .split([',', ' ', ';', '"', '\''])
+        .filter(|word| !word.is_empty())
+        .map(|word| {
+            Transport::ALL.iter().find(|transport| transport.name().eq_ignore_ascii_case(word))
+        })
+        .collect::<Option<Vec<_>>>()?;
+    (!named.is_empty()).then(|| {
+        Transport::ALL.iter().filter(|transport| named.contains(transport)).copied().collect()
+    })
+}

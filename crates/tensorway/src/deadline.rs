@@ -1,0 +1,142 @@
+//! Every wait ends: by its deadline, by an interrupt, or because the rest of its call failed.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use rustix::event::{PollFd, Timespec};
+use rustix::io::Errno;
+
+use crate::{Error, ErrorKind, Result};
+
+/// The longest that a waiting thread goes without looking for a reason to stop.
+pub(crate) const TICK: Duration = Duration::from_millis(50);
+/// Longer than any run, and short enough to add to a clock.
+pub(crate) const FOR_EVER: Duration = Duration::from_secs(1 << 32);
+
+type Interrupt = Arc<dyn Fn() -> bool + Send + Sync>;
+
+/// How long a call may take, and what else may stop it.
+#[derive(Clone, Default)]
+pub struct Wait {
+    timeout: Option<Duration>,
+    interrupt: Option<Interrupt>,
+}
+
+impl Wait {
+    /// Allows the whole call `timeout`, in place of [`Config::timeout`](crate::Config::timeout).
+    pub fn timeout(self, timeout: Duration) -> Self {
+        Self { timeout: Some(timeout), ..self }
+    }
+
+    /// Stops the call once `stop` returns true. The calling thread asks about every 50 ms.
+    pub fn interrupt(self, stop: impl Fn() -> bool + Send + Sync + 'static) -> Self {
+        Self { interrupt: Some(Arc::new(stop)), ..self }
+    }
+
+    pub(crate) fn start(self, default: Duration) -> Deadline {
+        let (started, timeout) = (Instant::now(), self.timeout.unwrap_or(default).min(FOR_EVER));
+        Deadline {
+            started,
+            timeout,
+            interrupt: self.interrupt,
+            asked: Mutex::new(started),
+            stopped: AtomicBool::new(false),
+        }
+    }
+}
+
+/// The limits of one call, shared by the threads that work on it.
+pub(crate) struct Deadline {
+    started: Instant,
+    timeout: Duration,
+    interrupt: Option<Interrupt>,
+    asked: Mutex<Instant>,
+    stopped: AtomicBool,
+}
+
+impl Deadline {
+    pub fn elapsed(&self) -> Duration {
+        self.started.elapsed()
+    }
+
+    pub fn left(&self) -> Duration {
+        self.timeout.saturating_sub(self.elapsed())
+    }
+
+    /// Makes every later check fail, on all threads.
+    pub fn stop(&self) {
+        self.stopped.store(true, Ordering::Relaxed);
+    }
+
+    pub fn check(&self) -> Result<()> {
+        let now = Instant::now();
+        if let Some(interrupt) = &self.interrupt
+            && !tensorway_sys::crew::is_helper()
+            && now.duration_since(*self.asked.lock()) >= TICK
+        {
+            if interrupt() {
+                self.stop();
+            }
+            *self.asked.lock() = Instant::now();
+        }
+        if self.stopped.load(Ordering::Relaxed) {
+            return Err(Error::new(ErrorKind::Interrupted, "interrupted"));
+        }
+        if now.duration_since(self.started) >= self.timeout {
+            return Err(Error::new(
+                ErrorKind::Deadline,
+                format!("timed out after {:.1?}", self.timeout),
+            ));
+        }
+        Ok(())
+    }
+
+    /// Sleeps until one of `fds` is ready, or for at most `longest`. Says whether one is.
+    pub fn poll_for(&self, fds: &mut [PollFd<'_>], longest: Duration) -> Result<bool> {
+        let nap = timespec(longest.min(TICK).min(self.left()));
+        match rustix::event::poll(fds, Some(&nap)) {
+            Ok(0) | Err(Errno::INTR) => self.check().map(|()| false),
+            Ok(_) => Ok(true),
+            Err(error) => Err(error.into()),
+        }
+    }
+
+    /// Sleeps until one of `fds` is ready.
+    pub fn poll(&self, fds: &mut [PollFd<'_>]) -> Result<()> {
+        while !self.poll_for(fds, TICK)? {}
+        Ok(())
+    }
+}
+
+pub(crate) fn timespec(duration: Duration) -> Timespec {
+    Timespec { tv_sec: duration.as_secs() as _, tv_nsec: duration.subsec_nanos() as _ }
+}
+
+/// Waits by spinning, briefly, for a peer that is probably about to act.
+pub(crate) struct Spin {
+    limit: Duration,
+    started: Option<Instant>,
+}
+
+impl Spin {
+    pub fn new(limit: Duration) -> Self {
+        Self { limit, started: None }
+    }
+
+    /// Lets a moment pass. False once it is time to sleep instead.
+    pub fn again(&mut self) -> bool {
+        if self.started.get_or_insert_with(Instant::now).elapsed() >= self.limit {
+            return false;
+        }
+        // The peer may be waiting for this very core.
+        std::thread::yield_now();
+        true
+    }
+
+    /// Call on progress.
+    pub fn reset(&mut self) {
+        self.started = None;
+    }
+}

@@ -1,0 +1,118 @@
+//! Errors, by cause.
+
+use std::fmt::Display;
+use std::io;
+
+use rustix::io::Errno;
+use tensorway_proto::DecodeError;
+
+/// The result of anything in Tensorway that can fail.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// The cause of an [`Error`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// The other process has exited.
+    PeerLost,
+    /// No allowed path leads to the other process, which may well be alive.
+    Unreachable,
+    /// The time ran out.
+    Deadline,
+    /// The value has been released.
+    Released,
+    /// There is not enough memory, or there are too few descriptors or threads.
+    Capacity,
+    /// Two things that must agree do not: a value and its target, a token and its checksum, or
+    /// the format versions of two peers.
+    Mismatch,
+    /// A setting or an option is wrong.
+    Config,
+    /// The caller's [interrupt](crate::Wait::interrupt) asked to stop.
+    Interrupted,
+    /// The operating system refused something else.
+    System,
+}
+
+/// What went wrong, with whom, on which path, and why.
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{message}")]
+pub struct Error {
+    kind: ErrorKind,
+    message: String,
+    touched: bool,
+}
+
+impl Error {
+    pub(crate) fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
+        Self { kind, message: message.into(), touched: false }
+    }
+
+    /// The cause.
+    pub fn kind(&self) -> ErrorKind {
+        self.kind
+    }
+
+    /// Whether a failed get may have written to the caller's targets.
+    pub fn touched(&self) -> bool {
+        self.touched
+    }
+
+    /// A peer broke the protocol.
+    pub(crate) fn protocol(what: &str) -> Self {
+        Self::new(ErrorKind::Mismatch, format!("the peer sent {what}"))
+    }
+
+    pub(crate) fn during(self, activity: impl Display) -> Self {
+        Self { message: format!("{activity}: {}", self.message), ..self }
+    }
+
+    pub(crate) fn noting(self, note: impl Display) -> Self {
+        Self { message: format!("{}{note}", self.message), ..self }
+    }
+
+    pub(crate) fn with_touched(self, touched: bool) -> Self {
+        let note =
+            if touched { "; the output was partly written" } else { "; the output is untouched" };
+        Self { touched, ..self.noting(note) }
+    }
+
+    /// Whether a connection broke, so that a new one might do better.
+    pub(crate) fn is_disconnection(&self) -> bool {
+        matches!(self.kind, ErrorKind::PeerLost | ErrorKind::Unreachable)
+    }
+}
+
+impl From<io::Error> for Error {
+    fn from(error: io::Error) -> Self {
+        use io::ErrorKind::*;
+        if matches!(Errno::from_io_error(&error), Some(Errno::MFILE | Errno::NFILE)) {
+            return Self::new(ErrorKind::Capacity, format!("{error}; raise `ulimit -n`"));
+        }
+        let kind = match error.kind() {
+            UnexpectedEof | ConnectionReset | ConnectionAborted | BrokenPipe | NotConnected => {
+                return Self::new(ErrorKind::PeerLost, "connection closed");
+            }
+            ConnectionRefused => ErrorKind::PeerLost,
+            TimedOut | HostUnreachable | NetworkUnreachable | NetworkDown | AddrNotAvailable => {
+                ErrorKind::Unreachable
+            }
+            OutOfMemory | StorageFull => ErrorKind::Capacity,
+            InvalidData => ErrorKind::Mismatch,
+            _ => ErrorKind::System,
+        };
+        Self::new(kind, error.to_string())
+    }
+}
+
+impl From<Errno> for Error {
+    fn from(errno: Errno) -> Self {
+        io::Error::from(errno).into()
+    }
+}
+
+impl From<DecodeError> for Error {
+    fn from(error: DecodeError) -> Self {
+        Self::new(ErrorKind::Mismatch, error.to_string())
+    }
+}

@@ -1,0 +1,250 @@
+//! Strided views of memory, and chains that lay views end to end as one run of bytes.
+
+use std::borrow::Borrow;
+use std::ops::Range;
+
+use tensorway_proto::layout::Runs;
+use tensorway_sys::copy::{Steps, Stores, copy_runs};
+use tensorway_sys::region::{Span, SpanMut};
+use tensorway_sys::socket::MAX_SPANS;
+
+use crate::{Error, ErrorKind, Layout, Region, RegionMut, Result};
+
+/// Shorter runs are cheaper to pack than to hand to the kernel one by one.
+const MIN_KERNEL_RUN: usize = 1024;
+
+/// The bytes that a [`Layout`] picks out of a region, in row-major order.
+#[derive(Clone, Debug)]
+pub struct View<R> {
+    region: R,
+    layout: Layout,
+}
+
+/// Bytes to send.
+pub type Source = View<Region>;
+/// Where to put bytes that arrive.
+pub type Target = View<RegionMut>;
+
+#[allow(clippy::len_without_is_empty)]
+impl<R: Borrow<Region>> View<R> {
+    /// A strided view whose lowest byte is the region's first.
+    pub fn new(region: R, layout: Layout) -> Result<Self> {
+        let (needed, len) = (layout.extent(), region.borrow().len());
+        if needed > len {
+            return Err(Error::new(
+                ErrorKind::Mismatch,
+                format!("a layout reaches over {needed} bytes of a region of {len}"),
+            ));
+        }
+        Ok(Self { region, layout })
+    }
+
+    /// The bytes of all its elements.
+    pub fn len(&self) -> usize {
+        self.layout.len()
+    }
+
+    pub(crate) fn layout(&self) -> &Layout {
+        &self.layout
+    }
+
+    pub(crate) fn region(&self) -> &R {
+        &self.region
+    }
+}
+
+impl<R: Borrow<Region>> From<R> for View<R> {
+    fn from(region: R) -> Self {
+        Self { layout: Layout::contiguous(region.borrow().len()), region }
+    }
+}
+
+impl From<Vec<u8>> for Source {
+    fn from(bytes: Vec<u8>) -> Self {
+        Region::from(bytes).into()
+    }
+}
+
+/// The part of a view from `skip`, which stands at `place` in its chain.
+#[derive(Clone)]
+struct Link<R> {
+    view: View<R>,
+    skip: usize,
+    place: Range<usize>,
+}
+
+/// Views end to end. Whatever moves bytes works on a range of a chain, so that its cost follows
+/// the bytes and not the count of tensors.
+#[derive(Clone)]
+pub(crate) struct Chain<R>(Vec<Link<R>>);
+
+impl<R> Default for Chain<R> {
+    fn default() -> Self {
+        Self(Vec::new())
+    }
+}
+
+impl<R: Borrow<Region> + Clone> Chain<R> {
+    pub fn of(views: impl IntoIterator<Item = View<R>>) -> Self {
+        let mut chain = Self::default();
+        views.into_iter().for_each(|view| chain.push(view));
+        chain
+    }
+
+    pub fn len(&self) -> usize {
+        self.0.last().map_or(0, |link| link.place.end)
+    }
+
+    pub fn push(&mut self, view: View<R>) {
+        self.push_part(0..view.len(), view);
+    }
+
+    pub fn push_range(&mut self, other: &Self, range: Range<usize>) {
+        other.parts(range).for_each(|(view, part, _)| self.push_part(part, view.clone()));
+    }
+
+    fn push_part(&mut self, part: Range<usize>, view: View<R>) {
+        if !part.is_empty() {
+            self.0.push(Link {
+                view,
+                skip: part.start,
+                place: self.len()..self.len() + part.len(),
+            });
+        }
+    }
+
+    /// Each view that `range` covers, with the part of it and that part's place in the chain.
+    pub fn parts(
+        &self,
+        range: Range<usize>,
+    ) -> impl Iterator<Item = (&View<R>, Range<usize>, usize)> {
+        let first = self.0.partition_point(|link| link.place.end <= range.start);
+        self.0[first..].iter().map_while(move |Link { view, skip, place }| {
+            let (start, end) = (range.start.max(place.start), range.end.min(place.end));
+            (start < end)
+                .then(|| (view, skip + start - place.start..skip + end - place.start, start))
+        })
+    }
+
+    /// Calls `visit` with the runs of `range`, and how far into the range they start.
+    fn walk(&self, range: Range<usize>, mut visit: impl FnMut(&R, Runs, usize)) {
+        let mut done = 0;
+        for (view, part, _) in self.parts(range) {
+            for runs in view.layout.walk(part) {
+                visit(&view.region, runs, done);
+                done += runs.run * runs.count;
+            }
+        }
+    }
+
+    /// The start of `range` as spans for one system call, with adjacent ones merged. It stops at
+    /// a finely strided view, so it is empty if `range` starts in one.
+    fn spans_by<'a, S: Copy>(
+        &'a self,
+        range: Range<usize>,
+        span: impl Fn(&'a R, usize, usize) -> S,
+        join: impl Fn(S, S) -> Option<S>,
+    ) -> Vec<S> {
+        let mut spans = Vec::new();
+        let coarse =
+            |view: &View<R>| view.layout.is_contiguous() || view.layout.run() >= MIN_KERNEL_RUN;
+        for (view, part, _) in self.parts(range).take_while(|(view, ..)| coarse(view)) {
+            for Runs { first, step, run, count } in view.layout.walk(part) {
+                for index in 0..count {
+                    let next =
+                        span(&view.region, first.wrapping_add_signed(step * index as isize), run);
+                    if let Some(last) = spans.last_mut()
+                        && let Some(joined) = join(*last, next)
+                    {
+                        *last = joined;
+                    } else if spans.len() < MAX_SPANS {
+                        spans.push(next);
+                    } else {
+                        return spans;
+                    }
+                }
+            }
+        }
+        spans
+    }
+}
+
+fn strided(runs: Runs) -> Steps {
+    Steps { first: runs.first, step: runs.step }
+}
+
+fn packed(runs: Runs, first: usize) -> Steps {
+    Steps { first, step: runs.run as isize }
+}
+
+impl Chain<Region> {
+    /// Fills `to` with the bytes from `offset`.
+    pub fn read(&self, offset: usize, to: SpanMut<'_>, stores: Stores) {
+        self.walk(offset..offset + to.len(), |region, runs, done| {
+            copy_runs(
+                (to, packed(runs, done)),
+                (region.span(), strided(runs)),
+                (runs.run, runs.count),
+                stores,
+            );
+        });
+    }
+
+    pub fn to_vec(&self, range: Range<usize>) -> Vec<u8> {
+        let mut bytes = vec![0; range.len()];
+        self.read(range.start, bytes.as_mut_slice().into(), Stores::Cached);
+        bytes
+    }
+
+    pub fn spans(&self, range: Range<usize>) -> Vec<Span<'_>> {
+        self.spans_by(range, |region, offset, len| region.span().slice(offset, len), Span::join)
+    }
+}
+
+impl Chain<RegionMut> {
+    /// Overwrites the bytes from `offset` with `from`.
+    pub fn write(&self, offset: usize, from: Span<'_>, stores: Stores) {
+        self.walk(offset..offset + from.len(), |region, runs, done| {
+            copy_runs(
+                (region.span_mut(), strided(runs)),
+                (from, packed(runs, done)),
+                (runs.run, runs.count),
+                stores,
+            );
+        });
+    }
+
+    pub fn spans(&self, range: Range<usize>) -> Vec<SpanMut<'_>> {
+        self.spans_by(
+            range,
+            |region, offset, len| region.span_mut().slice(offset, len),
+            SpanMut::join,
+        )
+    }
+
+    /// Copies `range` of `from` to the same range here.
+    pub fn copy_from(&self, from: &Chain<Region>, range: Range<usize>, stores: Stores) {
+        /// Small enough to stay in the cache between packing and unpacking.
+        const BOUNCE: usize = 64 << 10;
+        for (view, part, at) in self.parts(range) {
+            if view.layout.is_contiguous() {
+                from.read(at, view.region.span_mut().slice(part.start, part.len()), stores);
+                continue;
+            }
+            for (view, part, at) in from.parts(at..at + part.len()) {
+                if view.layout.is_contiguous() {
+                    self.write(at, view.region.span().slice(part.start, part.len()), stores);
+                    continue;
+                }
+                let end = at + part.len();
+                for start in (at..end).step_by(BOUNCE) {
+                    self.write(
+                        start,
+                        from.to_vec(start..end.min(start + BOUNCE)).as_slice().into(),
+                        stores,
+                    );
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,13 @@
+//! The pools, views of memory that keep it alive, and the threads that copy between them.
+
+mod chain;
+pub(crate) mod limits;
+mod pool;
+mod segment;
+mod workers;
+
+pub(crate) use chain::Chain;
+pub use chain::{Source, Target, View};
+pub(crate) use pool::Pool;
+pub(crate) use segment::{Segment, files_dropped, new_file_id, note_file_dropped};
+pub(crate) use workers::{Workers, stores_for};

@@ -1,0 +1,36 @@
+//! The shared files that hold copied values.
+
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use tensorway_proto::message::FileId;
+use tensorway_sys::mapping::SharedFile;
+
+static FILES_MADE: AtomicU64 = AtomicU64::new(0);
+static FILES_DROPPED: AtomicU64 = AtomicU64::new(0);
+
+/// An id that this process has never used.
+pub(crate) fn new_file_id() -> FileId {
+    FileId(FILES_MADE.fetch_add(1, Ordering::Relaxed))
+}
+
+pub(crate) fn note_file_dropped() {
+    FILES_DROPPED.fetch_add(1, Ordering::Relaxed);
+}
+
+/// Readers watch this count, so that they do not keep dead files mapped.
+pub(crate) fn files_dropped() -> u64 {
+    FILES_DROPPED.load(Ordering::Relaxed)
+}
+
+/// The file behind one shared arena.
+pub(crate) struct Segment {
+    pub id: FileId,
+    pub file: SharedFile,
+}
+
+impl Drop for Segment {
+    fn drop(&mut self) {
+        self.file.discard();
+        note_file_dropped();
+    }
+}

@@ -1,0 +1,160 @@
+//! Has one source send the bytes that this process cannot copy by itself.
+//!
+//! The bytes of all its values are one range. Each lane is a connection that keeps claiming a
+//! stripe of what is left, so a slow lane takes less and a broken one resumes where it stopped.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use tensorway_proto::identity::ObjectId;
+use tensorway_proto::message::{Piece, Reply, Request, Route};
+use tensorway_proto::units::Size;
+use tensorway_sys::mapping;
+use tensorway_sys::ring::End;
+
+use super::open::Share;
+use crate::deadline::Deadline;
+use crate::memory::{Chain, stores_for};
+use crate::node::Parts;
+use crate::peer::{Connection, Remote};
+use crate::transport::shm::RingChannel;
+use crate::transport::stream::Stream;
+use crate::transport::{Channel, receive_all};
+use crate::{Error, RegionMut, Result, Transport};
+
+/// A stripe costs a round trip, which is a few percent of the time for this much.
+const MIN_STRIPE: usize = 4 << 20;
+
+#[derive(Default)]
+struct Progress {
+    claimed: usize,
+    landed: usize,
+}
+
+pub(super) struct Fetch<'a> {
+    share: &'a Share<'a>,
+    remote: &'a Arc<Remote>,
+    /// Each value, and where it lies in `into`.
+    values: Vec<(ObjectId, Range<usize>)>,
+    into: Chain<RegionMut>,
+    progress: Mutex<Progress>,
+}
+
+impl<'a> Fetch<'a> {
+    pub fn new(share: &'a Share<'a>, remote: &'a Arc<Remote>) -> Self {
+        Self {
+            share,
+            remote,
+            values: Vec::new(),
+            into: Chain::default(),
+            progress: Mutex::default(),
+        }
+    }
+
+    pub fn add(&mut self, id: ObjectId, targets: impl Iterator<Item = crate::Target>) {
+        let start = self.into.len();
+        targets.for_each(|target| self.into.push(target));
+        self.values.push((id, start..self.into.len()));
+    }
+
+    pub fn has_written(&self) -> bool {
+        self.progress.lock().landed > 0
+    }
+
+    /// How many lanes pay. Each ring keeps two cores of this host busy.
+    pub fn lanes(&self, threads: usize) -> usize {
+        let most = if self.remote.path().0 == Some(Transport::Shm) { threads / 2 } else { threads };
+        most.max(1).min(self.into.len().div_ceil(MIN_STRIPE))
+    }
+
+    fn claim(&self, lanes: usize) -> Range<usize> {
+        let mut progress = self.progress.lock();
+        let (start, left) = (progress.claimed, self.into.len() - progress.claimed);
+        progress.claimed +=
+            if lanes == 1 { left } else { (left / (2 * lanes)).max(MIN_STRIPE).min(left) };
+        start..progress.claimed
+    }
+
+    fn pieces(&self, stripe: &Range<usize>) -> Vec<Piece> {
+        let first = self.values.partition_point(|(_, place)| place.end <= stripe.start);
+        let covered = self.values[first..].iter().take_while(|(_, place)| place.start < stripe.end);
+        let piece = |(object, place): &(ObjectId, Range<usize>)| {
+            let (start, end) = (stripe.start.max(place.start), stripe.end.min(place.end));
+            Piece {
+                object: *object,
+                offset: (start - place.start) as u64,
+                len: (end - start) as u64,
+            }
+        };
+        covered.map(piece).collect()
+    }
+
+    /// Works as one lane until no stripe is left.
+    pub fn run_lane(&self, parts: &Parts, deadline: &Deadline) -> Result<()> {
+        let lanes = self.lanes(parts.workers.threads());
+        let mut stripe = self.claim(lanes);
+        if stripe.is_empty() {
+            return Ok(());
+        }
+        let lane = |connection: &mut Connection| {
+            let mut channel = None;
+            while !stripe.is_empty() {
+                let channel =
+                    match connection.ask(&Request::Read(self.pieces(&stripe)), deadline)? {
+                        Reply::Reading(route) => self.follow(route, connection, &mut channel)?,
+                        reply => return Err(self.share.denied(reply)),
+                    };
+                let start = stripe.start;
+                let received = receive_all(
+                    channel,
+                    &self.into,
+                    &mut stripe,
+                    stores_for(self.into.len()),
+                    deadline,
+                );
+                let mut progress = self.progress.lock();
+                progress.landed += stripe.start - start;
+                received.map_err(|error| {
+                    error.noting(format_args!(" with {} received", Size(progress.landed as u64)))
+                })?;
+                drop(progress);
+                stripe = self.claim(lanes);
+            }
+            connection.link.send(&Request::Finish, deadline)
+        };
+        self.remote
+            .call(&parts.network, deadline, lane)
+            .map_err(|error| self.share.blame("get", error))
+    }
+
+    fn follow<'c>(
+        &self,
+        route: Route,
+        connection: &mut Connection,
+        channel: &'c mut Option<Box<dyn Channel>>,
+    ) -> Result<&'c mut dyn Channel> {
+        let socket = connection.link.socket().clone();
+        match route {
+            Route::Unchanged => {}
+            Route::Socket { fallback } => {
+                let mut known = self.share.fallback.lock();
+                *known = known.take().or(fallback);
+                *channel = Some(Box::new(Stream::new(socket)));
+            }
+            Route::Ring(id) => {
+                let (file, mut mapped) = (connection.link.take_file(), self.remote.mapped.lock());
+                let memory = match mapped.rings.get(&id) {
+                    Some(memory) => memory.clone(),
+                    None => mapping::map_writable(&file?)?,
+                };
+                mapped.rings.insert(id, memory.clone());
+                *channel = Some(Box::new(RingChannel::new(memory, End::Receiver, socket)?));
+            }
+        }
+        match channel {
+            Some(channel) => Ok(channel.as_mut()),
+            None => Err(Error::protocol("no route for a first read")),
+        }
+    }
+}

@@ -1,0 +1,20 @@
+//! Values: putting, getting and releasing them.
+//!
+//! A source keeps no state for a reader between requests, so no reader can hold its memory.
+//! Instead a reader copies first and then confirms that the value is still live. Ids are never
+//! reused and memory is freed only after release, so a confirmed read is a right one.
+
+mod fetch;
+mod get;
+mod lifetime;
+mod open;
+mod put;
+mod reference;
+mod serve;
+mod table;
+
+pub use get::{Get, Value};
+pub use lifetime::Watch;
+pub use put::PutOptions;
+pub use reference::Ref;
+pub(crate) use table::Objects;

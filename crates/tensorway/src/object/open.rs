@@ -1,0 +1,212 @@
+//! The first half of a get: asks one source what its values hold, and gets at those that this
+//! process can copy by itself.
+
+use std::sync::Arc;
+
+use tensorway_proto::identity::ObjectId;
+use tensorway_proto::message::{FileId, Manifest, Place, Reply, Request};
+use tensorway_sys::mapping;
+
+use crate::deadline::Deadline;
+use crate::memory::Chain;
+use crate::node::Parts;
+use crate::peer::{Connection, Remote};
+use crate::{Error, ErrorKind, Ref, Region, Result, Transport};
+
+/// One value, described.
+pub(super) struct Opened {
+    pub meta: Vec<u8>,
+    pub lens: Vec<usize>,
+    /// The bytes, unless the source has to send them.
+    pub bytes: Option<Chain<Region>>,
+    /// Whether the source has vouched for those bytes already.
+    pub confirmed: bool,
+}
+
+/// The values of a batch that one source holds.
+pub(super) struct Share<'a> {
+    /// `None` if this node is the source.
+    pub remote: Option<Arc<Remote>>,
+    pub refs: Vec<&'a Ref>,
+    pub fallback: parking_lot::Mutex<Option<String>>,
+}
+
+impl<'a> Share<'a> {
+    pub fn new(parts: &Parts, first: &'a Ref) -> Result<Self> {
+        let source = &first.0.source;
+        let remote =
+            if parts.network.is_self(source) { None } else { Some(parts.network.remote(source)?) };
+        Ok(Self { remote, refs: vec![first], fallback: None.into() })
+    }
+
+    pub fn ids(&self) -> Vec<ObjectId> {
+        self.refs.iter().map(|reference| reference.0.object).collect()
+    }
+
+    /// The name of the path, and why it is not a better one.
+    pub fn path(&self) -> (Option<&'static str>, Option<String>) {
+        let Some(remote) = &self.remote else { return (Some("local"), None) };
+        let (transport, fallback) = remote.path();
+        (transport.map(Transport::name), fallback.or_else(|| self.fallback.lock().clone()))
+    }
+
+    /// Makes `error` name the values, the source and the path.
+    pub fn blame(&self, verb: &str, error: Error) -> Error {
+        let others = match self.refs.len() - 1 {
+            0 => String::new(),
+            count => format!(", with {count} more,"),
+        };
+        let path = self
+            .remote
+            .as_ref()
+            .and(self.path().0)
+            .map(|path| format!(" over {path}"))
+            .unwrap_or_default();
+        error.during(format_args!("{verb} of {}{others}{path}", self.refs[0]))
+    }
+
+    fn released(&self, id: ObjectId) -> Error {
+        let which = match self.refs.iter().find(|reference| reference.0.object == id) {
+            Some(reference) if self.refs.len() > 1 => reference.to_string(),
+            _ => "it".to_owned(),
+        };
+        Error::new(
+            ErrorKind::Released,
+            format!("{which} has been released, by a call, its last reader or its ttl"),
+        )
+    }
+
+    /// The error for a reply that is not the one hoped for.
+    pub fn denied(&self, reply: Reply) -> Error {
+        match reply {
+            Reply::Released(id) => self.released(id),
+            Reply::Refused(reason) => {
+                Error::new(ErrorKind::Capacity, format!("the source refused: {reason}"))
+            }
+            _ => Error::protocol("the wrong kind of reply"),
+        }
+    }
+
+    /// Sends a request whose only good answer is `Ok`.
+    pub fn tell(
+        &self,
+        remote: &Arc<Remote>,
+        request: &Request,
+        parts: &Parts,
+        deadline: &Deadline,
+    ) -> Result<()> {
+        match remote
+            .call(&parts.network, deadline, |connection| connection.ask(request, deadline))?
+        {
+            Reply::Ok => Ok(()),
+            reply => Err(self.denied(reply)),
+        }
+    }
+
+    /// Checks that the values are still live.
+    pub fn confirm(&self, parts: &Parts, deadline: &Deadline) -> Result<()> {
+        match &self.remote {
+            None => parts.objects.confirm(&self.ids()).map_err(|id| self.released(id)),
+            Some(remote) => self.tell(remote, &Request::Confirm(self.ids()), parts, deadline),
+        }
+    }
+
+    pub fn open(&self, parts: &Parts, deadline: &Deadline) -> Result<Vec<Opened>> {
+        let Some(remote) = &self.remote else {
+            let objects = parts.objects.find(self.ids()).map_err(|id| self.released(id))?;
+            let opened = objects.iter().map(|object| Opened {
+                meta: object.meta.clone(),
+                lens: object.lens.iter().map(|&len| len as usize).collect(),
+                bytes: Some(object.bytes.clone()),
+                confirmed: false,
+            });
+            return Ok(opened.collect());
+        };
+        // A denial is the inner error, so that the connection is kept.
+        remote.call(&parts.network, deadline, |connection| {
+            let mut opened = Vec::with_capacity(self.refs.len());
+            while let refs @ [_, ..] = &self.refs[opened.len()..] {
+                let objects = refs.iter().map(|reference| reference.0.object).collect();
+                let (manifests, files_dropped) =
+                    match connection.ask(&Request::Open { objects, inline: true }, deadline)? {
+                        Reply::Opened { manifests, files_dropped } if !manifests.is_empty() => {
+                            (manifests, files_dropped)
+                        }
+                        reply => return Ok(Err(self.denied(reply))),
+                    };
+                remote.mapped.lock().note_files_dropped(files_dropped);
+                for (manifest, reference) in manifests.into_iter().zip(refs) {
+                    opened.push(self.accept(manifest, reference, remote, connection, deadline)?);
+                }
+            }
+            Ok(Ok(opened))
+        })?
+    }
+
+    fn accept(
+        &self,
+        manifest: Manifest,
+        reference: &Ref,
+        remote: &Remote,
+        connection: &mut Connection,
+        deadline: &Deadline,
+    ) -> Result<Opened> {
+        let Manifest { meta, lens, place } = manifest;
+        let total = lens.iter().try_fold(0u64, |sum, &len| sum.checked_add(len));
+        let total =
+            total.filter(|&total| total == reference.nbytes() && total <= isize::MAX as u64);
+        let total = total
+            .ok_or_else(|| Error::protocol("a value of another size than its ref says"))?
+            as usize;
+        let confirmed = matches!(place, Place::Inline(_));
+        let (region, offset) = match place {
+            Place::Inline(bytes) => (Some(Region::from(bytes)), 0),
+            Place::Pooled { file, offset } if connection.link.transport() == Transport::Shm => {
+                (self.segment(file, reference, remote, connection, deadline)?, offset as usize)
+            }
+            Place::Pooled { .. } | Place::Lent => (None, 0),
+        };
+        if region
+            .as_ref()
+            .is_some_and(|region| offset > region.len() || total > region.len() - offset)
+        {
+            return Err(Error::protocol("a value that lies outside its memory"));
+        }
+        let bytes = region.map(|region| Chain::of([region.slice(offset, total).into()]));
+        Ok(Opened {
+            meta,
+            lens: lens.into_iter().map(|len| len as usize).collect(),
+            bytes,
+            confirmed,
+        })
+    }
+
+    /// Maps a segment once. If that cannot be done, the source will have to send the bytes.
+    fn segment(
+        &self,
+        file: FileId,
+        reference: &Ref,
+        remote: &Remote,
+        connection: &mut Connection,
+        deadline: &Deadline,
+    ) -> Result<Option<Region>> {
+        if let Some(segment) = remote.mapped.lock().segments.get(&file) {
+            return Ok(Some(segment.clone()));
+        }
+        let mapped = match connection.ask(&Request::Map(reference.0.object), deadline)? {
+            Reply::File => {
+                connection.link.take_file().and_then(|fd| Ok(mapping::map_readable(&fd)?))
+            }
+            Reply::Released(id) => return Err(self.released(id)),
+            reply => Err(self.denied(reply)),
+        };
+        match &mapped {
+            Ok(segment) => drop(remote.mapped.lock().segments.insert(file, segment.clone())),
+            Err(error) => {
+                *self.fallback.lock() =
+                    Some(format!("the source's memory cannot be mapped: {error}"))
+            }
+        }
+        Ok(mapped.ok())
+    }
+}

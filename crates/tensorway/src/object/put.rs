@@ -1,0 +1,124 @@
+//! Makes a value available.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use tensorway_proto::identity::ObjectId;
+use tensorway_proto::message::{MAX_COUNT, MAX_META};
+use tensorway_proto::ticket::Ticket;
+use tensorway_proto::units::Size;
+
+use super::serve::Service;
+use super::table::{Object, OnRelease};
+use crate::deadline::FOR_EVER;
+use crate::memory::Chain;
+use crate::node::Parts;
+use crate::reactor::{Next, Waker};
+use crate::{Error, ErrorKind, Node, Ref, Region, RegionMut, Result, Source, Wait, random};
+
+/// Labels travel in every ref, which should stay small.
+const MAX_LABEL: usize = 1024;
+
+/// How a value is held, and for how long.
+#[derive(Clone, Default)]
+#[non_exhaustive]
+pub struct PutOptions {
+    /// Serves the buffers where they are instead of copying them. The caller must not change
+    /// them until the value is released.
+    pub lend: bool,
+    /// Releases the value once this many readers are [done](Node::done).
+    pub readers: Option<usize>,
+    /// Releases the value after this long.
+    pub ttl: Option<Duration>,
+    /// A name for errors and statistics.
+    pub label: Option<String>,
+    /// The limits of the copy.
+    pub wait: Wait,
+}
+
+impl Node {
+    /// Holds a value until it is released, and serves it to anyone with the ref.
+    pub fn put(&self, meta: Vec<u8>, buffers: Vec<Source>, options: PutOptions) -> Result<Ref> {
+        let parts = self.parts()?;
+        let nbytes = check(&meta, &buffers, &options)?;
+        let PutOptions { lend, readers, ttl, label, wait } = options;
+        let source = parts.network.contact(|| {
+            let objects = parts.objects.clone();
+            Box::new(move |link| Box::new(Service::new(link, objects.clone())))
+        })?;
+        let lens = buffers.iter().map(|buffer| buffer.len() as u64).collect();
+        let mut object = Object { meta, lens, bytes: Chain::of(buffers), pooled: None };
+        if !lend {
+            copy_to_pool(parts, &mut object, wait).map_err(|error| match &label {
+                Some(label) => error.during(format_args!(
+                    "put of '{}' ({})",
+                    label.escape_debug(),
+                    Size(nbytes)
+                )),
+                None => error.during(format_args!("put of {}", Size(nbytes))),
+            })?;
+        }
+        let id = ObjectId(random::bytes());
+        parts.objects.insert(id, object, label.clone(), readers);
+        if let Some(ttl) = ttl {
+            expire(parts, id, Instant::now() + ttl.min(FOR_EVER))?;
+        }
+        Ok(Ref(Ticket { source: source.clone(), object: id, nbytes, label }))
+    }
+}
+
+/// Gives the value's size.
+fn check(meta: &[u8], buffers: &[Source], options: &PutOptions) -> Result<u64> {
+    let too_much = |what: String| {
+        Err(Error::new(ErrorKind::Capacity, format!("a value may have at most {what}")))
+    };
+    if options.readers == Some(0) {
+        return Err(Error::new(ErrorKind::Config, "readers must be at least 1"));
+    }
+    if options.label.as_ref().is_some_and(|label| label.len() > MAX_LABEL) {
+        return Err(Error::new(
+            ErrorKind::Config,
+            format!("a label may have at most {MAX_LABEL} bytes"),
+        ));
+    }
+    if meta.len() > MAX_META {
+        return too_much(format!(
+            "{} outside its tensors, and this has {}",
+            Size(MAX_META as u64),
+            Size(meta.len() as u64)
+        ));
+    }
+    if buffers.len() > MAX_COUNT {
+        return too_much(format!("{MAX_COUNT} tensors, and this has {}", buffers.len()));
+    }
+    match buffers.iter().try_fold(0isize, |sum, buffer| sum.checked_add_unsigned(buffer.len())) {
+        Some(nbytes) => Ok(nbytes as u64),
+        None => too_much(Size(isize::MAX as u64).to_string()),
+    }
+}
+
+fn copy_to_pool(parts: &Parts, object: &mut Object, wait: Wait) -> Result<()> {
+    let deadline = parts.deadline(wait);
+    let (block, segment) = parts.pool.shared(object.bytes.len(), &parts.workers, &deadline)?;
+    let offset = block.as_ptr().addr() - segment.file.bytes().span().as_ptr().addr();
+    let copy = RegionMut::from(block);
+    parts.workers.copy(&Chain::of([copy.clone().into()]), &object.bytes, &deadline)?;
+    object.bytes = Chain::of([Region::from(copy).into()]);
+    object.pooled = Some((segment, offset));
+    Ok(())
+}
+
+/// The timer ends with the value, so that long lives do not pile up.
+fn expire(parts: &Parts, id: ObjectId, at: Instant) -> Result<()> {
+    let (objects, mut watcher) = (parts.objects.clone(), None);
+    parts.network.running()?.reactor.spawn(move |waker: &Waker| {
+        let waker = waker.clone();
+        let watcher = watcher.insert(Arc::new(move || waker.wake()) as OnRelease);
+        if Instant::now() < at && objects.watch(id, watcher) {
+            return Ok(Next::Sleep(Some(at)));
+        }
+        objects.release(id);
+        Ok(Next::Done)
+    });
+    Ok(())
+}

@@ -1,0 +1,284 @@
+//! The source's side of one connection.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use rustix::event::epoll::EventFlags;
+use tensorway_proto::identity::{Name, ObjectId};
+use tensorway_proto::message::{MAX_COUNT, Manifest, Piece, Place, Reply, Request, Route};
+use tensorway_sys::fork::Fd;
+use tensorway_sys::ring::End;
+
+use super::table::{Objects, OnRelease};
+use crate::deadline::Spin;
+use crate::memory::{Chain, files_dropped};
+use crate::peer::Link;
+use crate::reactor::{Next, Task, Waker};
+use crate::transport::shm::{RingChannel, RingLease};
+use crate::transport::stream::Stream;
+use crate::transport::{Channel, Direction};
+use crate::{Error, ErrorKind, Region, Result, Transport};
+
+/// Up to this many bytes come with the reply to an open, which saves the further round trips.
+const INLINE_BUDGET: usize = 64 << 10;
+/// A reply describes no further values once it is this long.
+const REPLY_BUDGET: usize = 64 << 20;
+/// The bytes that one connection sends before the others have a turn.
+const TURN: usize = 8 << 20;
+/// How often a stalled read looks whether it holds memory that has been released.
+const STALL_CHECK: Duration = Duration::from_millis(250);
+
+/// A read that is under way.
+struct Sending {
+    objects: Vec<ObjectId>,
+    bytes: Chain<Region>,
+    sent: usize,
+}
+
+pub(super) struct Service {
+    link: Link,
+    objects: Arc<Objects>,
+    reader: Option<Name>,
+    /// What carries reads, from a connection's first until the reader has finished.
+    channel: Option<(Box<dyn Channel>, Option<RingLease>)>,
+    sending: Option<Sending>,
+    watching: Option<(ObjectId, OnRelease)>,
+    last_progress: Instant,
+}
+
+impl Task for Service {
+    fn poll(&mut self, waker: &Waker) -> Result<Next> {
+        self.step(waker).map_err(|error| match &self.reader {
+            Some(reader) => error.during(format_args!("serving {reader}")),
+            None => error,
+        })
+    }
+}
+
+impl Service {
+    pub fn new(link: Link, objects: Arc<Objects>) -> Self {
+        Self {
+            link,
+            objects,
+            reader: None,
+            channel: None,
+            sending: None,
+            watching: None,
+            last_progress: Instant::now(),
+        }
+    }
+
+    fn step(&mut self, waker: &Waker) -> Result<Next> {
+        if self.sending.is_none()
+            && self.link.try_flush()?
+            && let Some(request) = self.link.try_receive()?
+        {
+            self.last_progress = Instant::now();
+            match self.answer(request, waker) {
+                Ok(None) => {}
+                Ok(Some(reply)) => self.link.queue(&reply),
+                Err(Denial::Released(id)) => self.link.queue(&Reply::Released(id)),
+                Err(Denial::Failed(error)) => self.link.queue(&Reply::Refused(error.to_string())),
+            }
+        }
+        if let Some((id, _)) =
+            self.watching.take_if(|(id, _)| self.objects.confirm(&[*id]).is_err())
+        {
+            self.link.queue(&Reply::Released(id));
+        }
+        if !self.link.try_flush()? {
+            waker.wake_on(self.link.socket(), EventFlags::OUT)?;
+            return self.stalled();
+        }
+        if let Some(next) = self.send(waker)? {
+            return Ok(next);
+        }
+        waker.wake_on(self.link.socket(), EventFlags::IN)?;
+        if self.channel.is_some() { self.stalled() } else { Ok(Next::Sleep(None)) }
+    }
+
+    /// Sends one turn of the read that is under way. `None` once there is none.
+    fn send(&mut self, waker: &Waker) -> Result<Option<Next>> {
+        let (Some(sending), Some((channel, _))) = (&mut self.sending, &mut self.channel) else {
+            return Ok(None);
+        };
+        let (turn_end, mut spin) = (sending.sent + TURN, Spin::new(channel.patience()));
+        while sending.sent < sending.bytes.len() {
+            if sending.sent >= turn_end {
+                return Ok(Some(Next::Again));
+            }
+            let sent = channel.send(&sending.bytes, sending.sent..sending.bytes.len())?;
+            sending.sent += sent;
+            if sent > 0 {
+                self.last_progress = Instant::now();
+                spin.reset();
+            } else if !spin.again() {
+                let alarms = channel.prepare_to_sleep(Direction::Send)?;
+                for (fd, events) in &alarms {
+                    waker.wake_on(fd, EventFlags::from_bits_truncate(events.bits().into()))?;
+                }
+                if !alarms.is_empty() {
+                    return self.stalled().map(Some);
+                }
+            }
+        }
+        self.sending = None;
+        Ok(None)
+    }
+
+    /// Waits for a reader that holds something of ours, but not for ever. One that is cut off
+    /// and wakes later asks again, and so learns why.
+    fn stalled(&self) -> Result<Next> {
+        let waited = self.last_progress.elapsed();
+        let released = |sending: &Sending| self.objects.confirm(&sending.objects).is_err();
+        if waited >= STALL_CHECK
+            && (waited >= self.objects.stall_limit() || self.sending.as_ref().is_some_and(released))
+        {
+            return Err(Error::new(ErrorKind::Deadline, "the reader has stalled"));
+        }
+        Ok(Next::Sleep(Some(Instant::now() + STALL_CHECK)))
+    }
+
+    fn answer(&mut self, request: Request, waker: &Waker) -> Result<Option<Reply>, Denial> {
+        match request {
+            Request::Introduce(name) => self.reader = Some(name),
+            Request::Open { objects, inline } => return self.open(&objects, inline).map(Some),
+            Request::Map(id) => return self.map(id).map(Some),
+            Request::Read(pieces) => return self.read(&pieces).map(Some),
+            Request::Finish => self
+                .channel
+                .take()
+                .and_then(|(_, ring)| ring)
+                .into_iter()
+                .for_each(RingLease::give_back),
+            Request::Confirm(objects) => {
+                self.objects.confirm(&objects)?;
+                return Ok(Some(Reply::Ok));
+            }
+            Request::Done(objects, call) => {
+                self.objects.done(&objects, call);
+                return Ok(Some(Reply::Ok));
+            }
+            Request::Release(id) => {
+                self.objects.release(id);
+                return Ok(Some(Reply::Ok));
+            }
+            Request::Watch(id) => {
+                let waker = waker.clone();
+                let (_, watcher) = self.watching.insert((id, Arc::new(move || waker.wake())));
+                self.objects.watch(id, watcher);
+            }
+        }
+        Ok(None)
+    }
+
+    fn open(&self, ids: &[ObjectId], inline: bool) -> Result<Reply, Denial> {
+        let objects = self.objects.find(ids.iter().copied())?;
+        let inline = inline
+            && objects
+                .iter()
+                .try_fold(INLINE_BUDGET, |left, object| left.checked_sub(object.bytes.len()))
+                .is_some();
+        let (mut manifests, mut size) = (Vec::new(), 0);
+        for object in &objects {
+            size += object.meta.len() + size_of_val(&object.lens[..]);
+            if size > REPLY_BUDGET && !manifests.is_empty() {
+                break;
+            }
+            let place = match &object.pooled {
+                _ if inline => Place::Inline(object.bytes.to_vec(0..object.bytes.len())),
+                Some((segment, offset)) => {
+                    Place::Pooled { file: segment.id, offset: *offset as u64 }
+                }
+                None => Place::Lent,
+            };
+            manifests.push(Manifest {
+                meta: object.meta.clone(),
+                lens: object.lens.clone(),
+                place,
+            });
+        }
+        if inline {
+            // The owner may have released a lent value and changed it while we copied.
+            self.objects.confirm(ids)?;
+        }
+        Ok(Reply::Opened { manifests, files_dropped: files_dropped() })
+    }
+
+    fn map(&mut self, id: ObjectId) -> Result<Reply, Denial> {
+        let objects = self.objects.find([id])?;
+        let pooled = objects
+            .iter()
+            .find_map(|object| object.pooled.as_ref())
+            .filter(|_| self.link.transport() == Transport::Shm);
+        let (segment, _) =
+            pooled.ok_or_else(|| Error::protocol("a request for a file that it cannot have"))?;
+        self.link.attach(segment.file.read_only().map_err(Error::from)?);
+        Ok(Reply::File)
+    }
+
+    fn read(&mut self, pieces: &[Piece]) -> Result<Reply, Denial> {
+        let ids: Vec<_> = pieces.iter().map(|piece| piece.object).take(MAX_COUNT).collect();
+        let mut bytes = Chain::default();
+        for (piece, object) in pieces.iter().zip(self.objects.find(ids.iter().copied())?) {
+            let end =
+                piece.offset.checked_add(piece.len).filter(|&end| end <= object.bytes.len() as u64);
+            let end = end.filter(|_| piece.len <= (isize::MAX as usize - bytes.len()) as u64);
+            bytes.push_range(
+                &object.bytes,
+                piece.offset as usize
+                    ..end.ok_or_else(|| Error::protocol("a range outside its value"))? as usize,
+            );
+        }
+        self.sending = Some(Sending { objects: ids, bytes, sent: 0 });
+        Ok(Reply::Reading(if self.channel.is_some() {
+            Route::Unchanged
+        } else {
+            self.choose_channel()
+        }))
+    }
+
+    fn choose_channel(&mut self) -> Route {
+        let ring = (self.link.transport() == Transport::Shm).then(|| self.lend_ring());
+        match ring {
+            Some(Ok(route)) => route,
+            _ => {
+                self.channel =
+                    Some((Box::new(Stream::by_reference(self.link.socket().clone())), None));
+                Route::Socket {
+                    fallback: ring
+                        .and_then(Result::err)
+                        .map(|error| format!("no ring to be had: {error}")),
+                }
+            }
+        }
+    }
+
+    fn lend_ring(&mut self) -> Result<Route> {
+        let lease = self.objects.rings.lend()?;
+        let (id, file) = lease.file();
+        let channel =
+            RingChannel::new(file.bytes().clone(), End::Sender, self.link.socket().clone())?;
+        self.link.attach(Fd::open(|| rustix::io::fcntl_dupfd_cloexec(file.fd(), 0))?);
+        self.channel = Some((Box::new(channel), Some(lease)));
+        Ok(Route::Ring(id))
+    }
+}
+
+/// Why a request is not carried out. The connection lives on.
+enum Denial {
+    Released(ObjectId),
+    Failed(Error),
+}
+
+impl From<ObjectId> for Denial {
+    fn from(id: ObjectId) -> Self {
+        Self::Released(id)
+    }
+}
+
+impl From<Error> for Denial {
+    fn from(error: Error) -> Self {
+        Self::Failed(error)
+    }
+}

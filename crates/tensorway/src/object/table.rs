@@ -1,0 +1,191 @@
+//! The values that a node holds.
+
+use std::collections::{HashMap, HashSet};
+use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use tensorway_proto::identity::{CallId, ObjectId};
+use tensorway_proto::units::Size;
+
+use crate::memory::{Chain, Segment};
+use crate::transport::shm::Rings;
+use crate::{Config, LiveRef, Region};
+
+/// More live values than any one batch has, so most likely a leak.
+const SUSPICIOUS_COUNT: usize = 10_000;
+/// A few huge values are no sign of one.
+const SUSPICIOUS_FEW: usize = 8;
+
+/// Called once when a value is released. It is forgotten if its owner drops it first.
+pub(crate) type OnRelease = Arc<dyn Fn() + Send + Sync>;
+
+/// The part of a value that never changes.
+pub(crate) struct Object {
+    pub meta: Vec<u8>,
+    pub lens: Vec<u64>,
+    pub bytes: Chain<Region>,
+    /// Where a copied value lies.
+    pub pooled: Option<(Arc<Segment>, usize)>,
+}
+
+struct Entry {
+    object: Arc<Object>,
+    label: Option<String>,
+    created: Instant,
+    readers: Option<usize>,
+    finished: HashSet<(CallId, usize)>,
+    watchers: Vec<Weak<dyn Fn() + Send + Sync>>,
+}
+
+#[derive(Default)]
+struct State {
+    entries: HashMap<ObjectId, Entry>,
+    bytes: usize,
+    /// The count and the bytes at the latest warning of a leak.
+    warned_at: (usize, usize),
+    pool_limit: usize,
+    stall_limit: Duration,
+}
+
+#[derive(Default)]
+pub(crate) struct Objects {
+    state: Mutex<State>,
+    pub rings: Rings,
+}
+
+impl Objects {
+    pub fn new(config: &Config) -> Self {
+        let objects = Self::default();
+        objects.reconfigure(config);
+        objects
+    }
+
+    pub fn reconfigure(&self, config: &Config) {
+        let mut state = self.state.lock();
+        (state.pool_limit, state.stall_limit) = (config.pool_limit, config.timeout);
+    }
+
+    /// How long a reader may take no bytes before it is cut off.
+    pub fn stall_limit(&self) -> Duration {
+        self.state.lock().stall_limit
+    }
+
+    pub fn insert(
+        &self,
+        id: ObjectId,
+        object: Object,
+        label: Option<String>,
+        readers: Option<usize>,
+    ) {
+        let mut state = self.state.lock();
+        state.bytes = state.bytes.saturating_add(object.bytes.len());
+        let entry = Entry {
+            object: Arc::new(object),
+            label,
+            created: Instant::now(),
+            readers,
+            finished: HashSet::new(),
+            watchers: Vec::new(),
+        };
+        state.entries.insert(id, entry);
+        state.warn_of_leak();
+    }
+
+    /// The values, or the first that has been released.
+    pub fn find(
+        &self,
+        ids: impl IntoIterator<Item = ObjectId>,
+    ) -> Result<Vec<Arc<Object>>, ObjectId> {
+        let state = self.state.lock();
+        ids.into_iter()
+            .map(|id| state.entries.get(&id).map(|entry| entry.object.clone()).ok_or(id))
+            .collect()
+    }
+
+    /// Fails with the first value that has been released.
+    pub fn confirm(&self, ids: &[ObjectId]) -> Result<(), ObjectId> {
+        let state = self.state.lock();
+        ids.iter().find(|id| !state.entries.contains_key(id)).map_or(Ok(()), |&id| Err(id))
+    }
+
+    /// Counts one reader of each value that is still live as finished, once for each call.
+    pub fn done(&self, ids: &[ObjectId], call: CallId) {
+        let (mut state, mut ended) = (self.state.lock(), Vec::new());
+        for (place, id) in ids.iter().enumerate() {
+            if let Some(Entry { readers: Some(readers), finished, .. }) = state.entries.get_mut(id)
+            {
+                finished.insert((call, place));
+                if finished.len() >= *readers {
+                    ended.extend(state.remove(id));
+                }
+            }
+        }
+        drop(state);
+        ended.into_iter().for_each(Entry::end);
+    }
+
+    pub fn release(&self, id: ObjectId) {
+        let entry = self.state.lock().remove(&id);
+        entry.into_iter().for_each(Entry::end);
+    }
+
+    /// False if the value has been released already.
+    pub fn watch(&self, id: ObjectId, watcher: &OnRelease) -> bool {
+        let mut state = self.state.lock();
+        let Some(entry) = state.entries.get_mut(&id) else { return false };
+        entry.watchers.retain(|watcher| watcher.strong_count() > 0);
+        entry.watchers.push(Arc::downgrade(watcher));
+        true
+    }
+
+    pub fn live(&self) -> Vec<LiveRef> {
+        let now = Instant::now();
+        let describe = |entry: &Entry| LiveRef {
+            label: entry.label.clone(),
+            age: now.saturating_duration_since(entry.created),
+            nbytes: entry.object.bytes.len(),
+            lent: entry.object.pooled.is_none(),
+            readers_left: entry.readers.map(|readers| readers - entry.finished.len()),
+        };
+        let mut live: Vec<_> = self.state.lock().entries.values().map(describe).collect();
+        live.sort_by_key(|value| std::cmp::Reverse(value.age));
+        live
+    }
+}
+
+impl Entry {
+    /// Lets go of the memory first, so that whoever is woken finds it free.
+    fn end(self) {
+        drop(self.object);
+        self.watchers.iter().filter_map(Weak::upgrade).for_each(|watcher| watcher());
+    }
+}
+
+impl State {
+    fn remove(&mut self, id: &ObjectId) -> Option<Entry> {
+        let entry = self.entries.remove(id)?;
+        self.bytes = self.bytes.saturating_sub(entry.object.bytes.len());
+        Some(entry)
+    }
+
+    /// Warns each time that the live values have doubled past a suspicious level.
+    fn warn_of_leak(&mut self) {
+        let (count, bytes) = (self.entries.len(), self.bytes);
+        let many = count >= SUSPICIOUS_COUNT.max(2 * self.warned_at.0);
+        let large = count >= SUSPICIOUS_FEW
+            && bytes >= (self.pool_limit / 2).max(self.warned_at.1.saturating_mul(2));
+        if (many || large)
+            && let Some(oldest) = self.entries.values().min_by_key(|entry| entry.created)
+        {
+            self.warned_at = (count, bytes);
+            log::warn!(
+                "unreleased refs keep growing: {count} hold {}, and the oldest ({:?}) is {:.0?} old; \
+                 dropping a ref frees nothing, so release it or put it with readers= or ttl=",
+                Size(bytes as u64),
+                oldest.label.as_deref().unwrap_or("no label"),
+                oldest.created.elapsed(),
+            );
+        }
+    }
+}

@@ -1,0 +1,297 @@
+//! Finds the best way to a peer by trying them, and tells a dead peer from an unreachable one.
+//!
+//! Attempts start in order of preference, a moment apart, and the first to finish the handshake
+//! wins. So a dead address costs a moment, and an address that leads elsewhere costs nothing.
+
+use std::collections::VecDeque;
+use std::fmt;
+use std::net::SocketAddr;
+use std::time::{Duration, Instant};
+
+use rustix::event::{PollFd, PollFlags};
+use rustix::net::{self, RecvFlags, SendFlags};
+use tensorway_proto::DecodeError;
+use tensorway_proto::handshake::{self, Challenge, Hello};
+use tensorway_proto::identity::{Contact, HostId};
+use tensorway_sys::fork::Fd;
+
+use super::{Link, host};
+use crate::deadline::Deadline;
+use crate::transport::{arrived, progress, tcp, unix};
+use crate::{Error, ErrorKind, Result, Transport, random};
+
+/// The head start that each address has over the next.
+const STAGGER: Duration = Duration::from_millis(250);
+/// How long to try when nothing answers at all: time for three lost packets.
+const CONNECT_LIMIT: Duration = Duration::from_secs(10);
+/// How long the other addresses get once one has said that the peer has gone.
+const LAST_CHANCE: Duration = Duration::from_millis(500);
+/// A process that is exiting may still take a connection, and then drop it.
+const MAX_RETRIES: usize = 8;
+const RETRY_PAUSE: Duration = Duration::from_millis(20);
+
+/// One way to reach a peer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Door {
+    Unix,
+    Tcp(SocketAddr),
+}
+
+impl fmt::Display for Door {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Unix => f.write_str("its Unix socket"),
+            Self::Tcp(address) => address.fmt(f),
+        }
+    }
+}
+
+/// The doors that both sides' settings allow, best first.
+pub(crate) fn doors(contact: &Contact, allowed: &[Transport], here: HostId) -> Vec<Door> {
+    let both = |transport| allowed.contains(&transport) && contact.transports.contains(&transport);
+    let useful = |address: &&SocketAddr| {
+        both(Transport::Tcp) && (contact.host == here || !address.ip().is_loopback())
+    };
+    let unix = both(Transport::Shm).then_some(Door::Unix);
+    unix.into_iter()
+        .chain(contact.addresses.iter().filter(useful).copied().map(Door::Tcp))
+        .collect()
+}
+
+pub(crate) struct Dialled {
+    pub link: Link,
+    pub door: Door,
+    /// Why shared memory is not used, if the peer seems to be on this host.
+    pub fallback: Option<String>,
+}
+
+struct Attempt {
+    door: Door,
+    socket: Fd,
+    hello: Hello,
+    connected: bool,
+    challenge: Challenge,
+    received: usize,
+}
+
+impl Attempt {
+    fn start(door: Door, contact: &Contact) -> std::io::Result<Self> {
+        let socket = match door {
+            Door::Unix => unix::connect(contact.id)?,
+            Door::Tcp(address) => tcp::connect(address)?,
+        };
+        Ok(Self {
+            door,
+            socket,
+            hello: handshake::hello(random::bytes()),
+            connected: false,
+            challenge: [0; _],
+            received: 0,
+        })
+    }
+
+    /// Says whether the handshake is over. A new socket takes these few bytes whole or not at all.
+    fn advance(&mut self, contact: &Contact) -> Result<bool> {
+        if !self.connected {
+            self.connected =
+                progress(net::send(&self.socket, &self.hello, SendFlags::NOSIGNAL))? > 0;
+            return Ok(false);
+        }
+        let room = &mut self.challenge[self.received..];
+        self.received +=
+            arrived(net::recv(&self.socket, room, RecvFlags::empty()).map(|(len, _)| len))?;
+        if self.received < self.challenge.len() {
+            return Ok(false);
+        }
+        let proof =
+            handshake::answer(&contact.secret, &self.hello, &self.challenge).map_err(|error| {
+                match error {
+                    DecodeError::Version(_) => error.into(),
+                    DecodeError::Malformed(what) => Error::new(ErrorKind::PeerLost, what),
+                }
+            })?;
+        net::send(&self.socket, &proof, SendFlags::NOSIGNAL)?;
+        Ok(true)
+    }
+
+    fn was_dropped_unanswered(&self) -> bool {
+        self.connected && self.received == 0
+    }
+}
+
+struct Race<'a> {
+    contact: &'a Contact,
+    same_host: bool,
+    waiting: VecDeque<Door>,
+    next_start: Instant,
+    attempts: Vec<Attempt>,
+    retries: usize,
+    failures: Vec<(Door, Error)>,
+    /// When a door that would surely lead to the peer first turned out not to.
+    missed_at: Option<Instant>,
+}
+
+pub(crate) fn dial(
+    contact: &Contact,
+    doors: Vec<Door>,
+    here: HostId,
+    deadline: &Deadline,
+) -> Result<Dialled> {
+    let started = Instant::now();
+    let mut race = Race {
+        contact,
+        same_host: contact.host == here,
+        waiting: doors.into(),
+        next_start: started,
+        attempts: Vec::new(),
+        retries: 0,
+        failures: Vec::new(),
+        missed_at: None,
+    };
+    loop {
+        race.start_due();
+        if let Some(dialled) = race.advance() {
+            return Ok(dialled);
+        }
+        // A peer whose kernel took the connection is alive, if frozen: only the deadline applies.
+        let give_up = race.missed_at.map_or(started + CONNECT_LIMIT, |at| at + LAST_CHANCE);
+        let hopeless =
+            !race.attempts.iter().any(|attempt| attempt.connected) && Instant::now() >= give_up;
+        if hopeless || race.attempts.is_empty() && race.waiting.is_empty() {
+            return Err(race.verdict());
+        }
+        race.sleep(deadline).map_err(|error| match error.kind() {
+            ErrorKind::Deadline if race.attempts.iter().any(|attempt| attempt.connected) => {
+                error.noting("; the process takes connections but does not answer, as if stopped")
+            }
+            ErrorKind::Deadline => {
+                error.noting(format_args!(" while connecting ({})", race.story()))
+            }
+            _ => error,
+        })?;
+    }
+}
+
+impl Race<'_> {
+    /// Only the peer itself listens on its Unix socket, so no other door need be tried.
+    fn may_start(&self) -> bool {
+        !self.waiting.is_empty() && !self.attempts.iter().any(|attempt| attempt.door == Door::Unix)
+    }
+
+    fn start_due(&mut self) {
+        while self.may_start()
+            && Instant::now() >= self.next_start
+            && let Some(door) = self.waiting.pop_front()
+        {
+            match Attempt::start(door, self.contact) {
+                Ok(attempt) => {
+                    self.attempts.push(attempt);
+                    self.next_start = Instant::now()
+                        + if self.missed_at.is_some() { Duration::ZERO } else { STAGGER };
+                }
+                Err(error) if error.kind() == std::io::ErrorKind::WouldBlock => self.retry(door),
+                Err(error) => self.fail(door, error.into()),
+            }
+        }
+    }
+
+    fn advance(&mut self) -> Option<Dialled> {
+        let mut index = 0;
+        while let Some(attempt) = self.attempts.get_mut(index) {
+            match attempt.advance(self.contact) {
+                Ok(false) => index += 1,
+                Ok(true) => return Some(self.win(index)),
+                Err(error) => {
+                    let attempt = self.attempts.remove(index);
+                    if attempt.was_dropped_unanswered() && self.retries < MAX_RETRIES {
+                        self.retries += 1;
+                        self.retry(attempt.door);
+                    } else {
+                        self.fail(attempt.door, error);
+                    }
+                }
+            }
+        }
+        None
+    }
+
+    fn win(&mut self, index: usize) -> Dialled {
+        let Attempt { door, socket, .. } = self.attempts.remove(index);
+        let unix = self.failures.iter().find(|(door, _)| self.same_host && *door == Door::Unix);
+        let fallback =
+            unix.map(|(_, error)| format!("the source's Unix socket cannot be used: {error}"));
+        let transport = if door == Door::Unix { Transport::Shm } else { Transport::Tcp };
+        Dialled { link: Link::new(socket, transport), door, fallback }
+    }
+
+    fn retry(&mut self, door: Door) {
+        self.waiting.push_front(door);
+        self.next_start = Instant::now() + RETRY_PAUSE;
+    }
+
+    fn fail(&mut self, door: Door, error: Error) {
+        // On another host, the Unix socket and any address that we have too lead back to us.
+        let leads_to_peer = || {
+            self.same_host
+                || matches!(door, Door::Tcp(address) if !host::addresses().contains(&address.ip()))
+        };
+        if error.kind() == ErrorKind::PeerLost && leads_to_peer() {
+            self.missed_at.get_or_insert_with(Instant::now);
+        }
+        self.next_start = Instant::now();
+        self.failures.push((door, error));
+    }
+
+    fn sleep(&self, deadline: &Deadline) -> Result<()> {
+        let events =
+            |attempt: &Attempt| if attempt.connected { PollFlags::IN } else { PollFlags::OUT };
+        let mut fds: Vec<_> = self
+            .attempts
+            .iter()
+            .map(|attempt| PollFd::new(&attempt.socket, events(attempt)))
+            .collect();
+        let longest = if self.may_start() {
+            self.next_start.saturating_duration_since(Instant::now())
+        } else {
+            STAGGER
+        };
+        deadline.poll_for(&mut fds, longest).map(drop)
+    }
+
+    fn story(&self) -> String {
+        let failed = self.failures.iter().filter(|(door, _)| self.same_host || *door != Door::Unix);
+        let silent = self.attempts.iter().map(|attempt| format!("{}: no answer", attempt.door));
+        failed
+            .map(|(door, error)| format!("{door}: {error}"))
+            .chain(silent)
+            .collect::<Vec<_>>()
+            .join("; ")
+    }
+
+    fn verdict(self) -> Error {
+        let ours =
+            |error: &&Error| matches!(error.kind(), ErrorKind::Mismatch | ErrorKind::Capacity);
+        if let Some(error) = self.failures.iter().map(|(_, error)| error).find(ours) {
+            return error.clone();
+        }
+        match self.story() {
+            _ if self.missed_at.is_some() && self.same_host => {
+                Error::new(ErrorKind::PeerLost, "the process has exited")
+            }
+            story if self.missed_at.is_some() => {
+                Error::new(ErrorKind::PeerLost, format!("the process has exited ({story})"))
+            }
+            story if story.is_empty() => {
+                let theirs: Vec<_> =
+                    self.contact.transports.iter().map(|transport| transport.name()).collect();
+                let message = format!(
+                    "no path is open to both sides; the peer allows {} and listens on {:?}; check TENSORWAY_TRANSPORTS on both",
+                    theirs.join(","),
+                    self.contact.addresses,
+                );
+                Error::new(ErrorKind::Unreachable, message)
+            }
+            story => Error::new(ErrorKind::Unreachable, format!("cannot connect ({story})")),
+        }
+    }
+}

@@ -1,0 +1,137 @@
+//! Identity, the handshake, the choice of path, and liveness.
+
+mod dial;
+mod host;
+mod link;
+mod listen;
+mod remote;
+
+use std::collections::HashMap;
+use std::net::SocketAddr;
+use std::sync::{Arc, OnceLock};
+
+use parking_lot::Mutex;
+use tensorway_proto::identity::{Contact, HostId, Name, PeerId, Secret};
+
+pub(crate) use link::Link;
+use listen::{Gate, Listener, Welcome};
+pub(crate) use remote::{Connection, Remote};
+
+use crate::reactor::Reactor;
+use crate::transport::{tcp, unix};
+use crate::{Config, Error, ErrorKind, Result, Transport, random};
+
+/// The sources to which this node has a connection.
+#[derive(Default)]
+struct Directory {
+    remotes: HashMap<PeerId, Arc<Remote>>,
+    connections: usize,
+}
+
+/// What exists once a node has first listened or dialled.
+pub(crate) struct Running {
+    pub reactor: Reactor,
+    config: Config,
+    name: Name,
+    host: HostId,
+    directory: Arc<Mutex<Directory>>,
+}
+
+pub(crate) struct Network {
+    id: PeerId,
+    /// Also held while starting.
+    config: Mutex<Config>,
+    running: OnceLock<Running>,
+    contact: OnceLock<Arc<Contact>>,
+}
+
+impl Network {
+    pub fn new(config: &Config) -> Self {
+        Self {
+            id: PeerId(random::bytes()),
+            config: Mutex::new(config.clone()),
+            running: OnceLock::new(),
+            contact: OnceLock::new(),
+        }
+    }
+
+    pub fn is_self(&self, contact: &Contact) -> bool {
+        contact.id == self.id
+    }
+
+    pub fn reconfigure(&self, new: &Config) -> Result<()> {
+        let mut config = self.config.lock();
+        if self.running.get().is_some() {
+            let message =
+                "only timeout, pool_limit and log can change after a process's first put or get";
+            return Err(Error::new(ErrorKind::Config, message));
+        }
+        *config = new.clone();
+        Ok(())
+    }
+
+    fn once<'a, T>(
+        &self,
+        cell: &'a OnceLock<T>,
+        make: impl FnOnce(&Config) -> Result<T>,
+    ) -> Result<&'a T> {
+        if let Some(made) = cell.get() {
+            return Ok(made);
+        }
+        let config = self.config.lock();
+        match cell.get() {
+            Some(made) => Ok(made),
+            None => make(&config).map(|made| cell.get_or_init(|| made)),
+        }
+    }
+
+    pub fn running(&self) -> Result<&Running> {
+        self.once(&self.running, |config| {
+            let reactor = Reactor::new()?;
+            reactor.staff(1)?;
+            Ok(Running {
+                reactor,
+                config: config.clone(),
+                name: host::name(),
+                host: host::id(),
+                directory: Arc::default(),
+            })
+        })
+    }
+
+    /// How peers reach this node. The first call starts to listen.
+    pub fn contact(&self, welcome: impl FnOnce() -> Welcome) -> Result<&Arc<Contact>> {
+        let running = self.running()?;
+        self.once(&self.contact, |config| {
+            running.reactor.staff(config.threads)?;
+            let (mut sockets, mut addresses) = (Vec::new(), Vec::new());
+            if config.allows(Transport::Shm) {
+                sockets.push((unix::listen(self.id)?, Transport::Shm));
+            }
+            for ip in if config.allows(Transport::Tcp) { host::addresses() } else { Vec::new() } {
+                match tcp::listen(SocketAddr::new(ip, 0)) {
+                    Ok((socket, address)) => {
+                        sockets.push((socket, Transport::Tcp));
+                        addresses.push(address);
+                    }
+                    // An IPv6 address cannot be used until the network has been checked for a twin.
+                    Err(error) if error.kind() == std::io::ErrorKind::AddrNotAvailable => {}
+                    Err(error) => return Err(Error::from(error).during(format_args!("cannot listen on {ip}"))),
+                }
+            }
+            let secret = Secret(random::bytes());
+            let gate = Gate::new(secret.clone(), welcome());
+            for (socket, transport) in sockets {
+                running.reactor.spawn(Listener { socket, transport, gate: gate.clone() });
+            }
+            let (name, transports) = (running.name.clone(), config.transports.clone());
+            Ok(Arc::new(Contact { id: self.id, secret, name, host: running.host, transports, addresses }))
+        })
+    }
+
+    /// The source that `contact` names. Nothing is dialled until it is called.
+    pub fn remote(&self, contact: &Arc<Contact>) -> Result<Arc<Remote>> {
+        let known = self.running()?.directory.lock().remotes.get(&contact.id).cloned();
+        Ok(known.unwrap_or_else(|| Arc::new(Remote::new(contact.clone()))))
+    }
+}

@@ -1,0 +1,108 @@
+//! What a node holds and has lately moved.
+
+use std::collections::{HashSet, VecDeque};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+
+const RECENT_TRANSFERS: usize = 256;
+
+/// A snapshot from [`Node::stats`](crate::Node::stats).
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Stats {
+    /// The values that this node has put and still holds, oldest first.
+    pub refs: Vec<LiveRef>,
+    /// Its memory.
+    pub pool: PoolStats,
+    /// Its latest gets, oldest first, one for each source of a batch.
+    pub transfers: Vec<Transfer>,
+}
+
+/// A value that has not been released.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct LiveRef {
+    /// What its owner called it.
+    pub label: Option<String>,
+    /// The time since it was put.
+    pub age: Duration,
+    /// The size of its buffers.
+    pub nbytes: usize,
+    /// Whether it is lent rather than copied.
+    pub lent: bool,
+    /// How many of its readers have yet to finish, if they were counted.
+    pub readers_left: Option<usize>,
+}
+
+/// The bytes in the pools that hold copied values and results.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct PoolStats {
+    /// In use.
+    pub used: usize,
+    /// In use or kept warm.
+    pub reserved: usize,
+    /// The most that may be reserved.
+    pub limit: usize,
+}
+
+/// One get from one source.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Transfer {
+    /// The source's host and process id.
+    pub peer: String,
+    /// `local`, a transport's name, or `none` if the source was never reached.
+    pub path: &'static str,
+    /// Why a better path was not taken, if there was one.
+    pub fallback: Option<String>,
+    /// The label of the first value.
+    pub label: Option<String>,
+    /// How many values.
+    pub values: usize,
+    /// Their size.
+    pub nbytes: u64,
+    /// The time that the whole get took.
+    pub time: Duration,
+    /// The part of it spent connecting and asking what the values hold.
+    pub open_time: Duration,
+    /// What went wrong, if anything.
+    pub error: Option<String>,
+}
+
+/// Keeps the latest transfers, and logs them.
+#[derive(Default)]
+pub(crate) struct Journal {
+    recent: Mutex<VecDeque<Transfer>>,
+    warned: Mutex<HashSet<String>>,
+}
+
+impl Journal {
+    pub fn record(&self, transfer: Transfer) {
+        log::debug!("{transfer:?}");
+        if let Some(reason) = &transfer.fallback
+            && self.is_news(reason)
+        {
+            log::warn!(
+                "the get from {} took a slower way, over {}: {reason}",
+                transfer.peer,
+                transfer.path
+            );
+        }
+        let mut recent = self.recent.lock();
+        if recent.len() == RECENT_TRANSFERS {
+            recent.pop_front();
+        }
+        recent.push_back(transfer);
+    }
+
+    fn is_news(&self, reason: &str) -> bool {
+        let mut warned = self.warned.lock();
+        warned.len() < RECENT_TRANSFERS && warned.insert(reason.to_owned())
+    }
+
+    pub fn recent(&self) -> Vec<Transfer> {
+        self.recent.lock().iter().cloned().collect()
+    }
+}

@@ -1,0 +1,108 @@
+//! The ways in which bytes cross from one process to another.
+//!
+//! A [`Channel`] never blocks, so the same one can be driven by a reader's own thread or by the
+//! reactor. Transports do not know each other: `peer` and `object` choose between them.
+
+pub(crate) mod shm;
+pub(crate) mod stream;
+pub(crate) mod tcp;
+pub(crate) mod unix;
+
+use std::io;
+use std::ops::Range;
+use std::os::fd::BorrowedFd;
+use std::time::Duration;
+
+use rustix::event::{PollFd, PollFlags};
+use tensorway_sys::copy::{Stores, fence};
+
+use crate::deadline::{Deadline, Spin};
+use crate::memory::Chain;
+use crate::{Region, RegionMut, Result};
+
+/// Which way a channel's user wants to move bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Direction {
+    Send,
+    Receive,
+}
+
+/// A descriptor, and the events on it that mean that a channel should be tried again.
+pub(crate) type Alarm<'a> = (BorrowedFd<'a>, PollFlags);
+
+/// An ordered stream of bytes to or from one peer.
+pub(crate) trait Channel: Send {
+    /// Sends a bounded part of the start of `range`, and says how much: zero if there is no room.
+    /// The channel may have staged more than that, so the next call must carry on from there.
+    fn send(&mut self, from: &Chain<Region>, range: Range<usize>) -> Result<usize>;
+
+    /// Fills a bounded part of the start of `range`, and says how much: zero if nothing has come.
+    /// Nothing is written to `into` after it returns.
+    fn receive(
+        &mut self,
+        into: &Chain<RegionMut>,
+        range: Range<usize>,
+        stores: Stores,
+    ) -> Result<usize>;
+
+    /// How long it pays to retry before sleeping.
+    fn patience(&self) -> Duration;
+
+    /// What to sleep on, which also fires if the peer dies. Empty if there is work already.
+    fn prepare_to_sleep(&mut self, direction: Direction) -> Result<Vec<Alarm<'_>>>;
+}
+
+/// Fills `range` from `channel` on this thread. `range` shrinks as bytes land, so after a
+/// failure it is what is still missing.
+pub(crate) fn receive_all(
+    channel: &mut dyn Channel,
+    into: &Chain<RegionMut>,
+    range: &mut Range<usize>,
+    stores: Stores,
+    deadline: &Deadline,
+) -> Result<()> {
+    let mut spin = Spin::new(channel.patience());
+    let mut run = || {
+        while range.start < range.end {
+            let received = channel.receive(into, range.clone(), stores)?;
+            range.start += received;
+            if received > 0 {
+                spin.reset();
+            } else if !spin.again() {
+                let alarms = channel.prepare_to_sleep(Direction::Receive)?;
+                let mut fds: Vec<_> = alarms
+                    .into_iter()
+                    .map(|(fd, events)| PollFd::from_borrowed_fd(fd, events))
+                    .collect();
+                if !fds.is_empty() {
+                    deadline.poll(&mut fds)?;
+                }
+            }
+            deadline.check()?;
+        }
+        Ok(())
+    };
+    let result = run();
+    fence();
+    result
+}
+
+/// The count from a non-blocking call, with "try again" as zero.
+pub(crate) fn progress(result: Result<usize, impl Into<io::Error>>) -> Result<usize> {
+    match result.map_err(Into::into) {
+        Err(error)
+            if matches!(error.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted) =>
+        {
+            Ok(0)
+        }
+        result => Ok(result?),
+    }
+}
+
+/// Like [`progress`] for a read, where a real zero means that the peer has closed the socket.
+pub(crate) fn arrived(result: Result<usize, impl Into<io::Error>>) -> Result<usize> {
+    match result {
+        Ok(0) => Err(io::Error::from(io::ErrorKind::UnexpectedEof).into()),
+        result => progress(result),
+    }
+}

@@ -1,0 +1,168 @@
+//! The channel through a ring in shared memory: the sender copies in while the receiver copies
+//! out. An end sleeps on the connection's socket, so it wakes at once if the other dies.
+
+use std::ops::Range;
+use std::os::fd::AsFd;
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use rustix::event::PollFlags;
+use rustix::net::{self, RecvFlags, SendFlags};
+use tensorway_proto::message::{DOORBELL, FileId};
+use tensorway_sys::copy::Stores;
+use tensorway_sys::fork::Fd;
+use tensorway_sys::mapping::{HUGE_PAGE, SharedFile};
+use tensorway_sys::ring::{End, Ring};
+
+use super::{Alarm, Channel, Direction, arrived};
+use crate::memory::{Chain, new_file_id, note_file_dropped};
+use crate::{Error, ErrorKind, Region, RegionMut, Result};
+
+/// One huge page, in slots of about 256 KiB.
+const RING_LEN: usize = HUGE_PAGE;
+const SLOTS: usize = 8;
+/// Bounds a source's ring memory, however many peers it has.
+const MAX_RINGS: usize = 16;
+/// A few slots' worth: a peer that takes longer has lost its core.
+const PATIENCE: Duration = Duration::from_micros(150);
+
+/// One end of a ring, which carries bytes one way.
+pub(crate) struct RingChannel {
+    ring: Ring,
+    socket: Arc<Fd>,
+    /// How much of the filled slot has been taken.
+    taken: usize,
+}
+
+impl RingChannel {
+    pub fn new(memory: RegionMut, end: End, socket: Arc<Fd>) -> Result<Self> {
+        Ok(Self { ring: Ring::attach(memory, SLOTS, end)?, socket, taken: 0 })
+    }
+
+    fn wake_peer(&self) {
+        if self.ring.take_sleeper() {
+            // A full socket wakes the peer anyway, and a dead peer shows when we next sleep.
+            let _ = net::send(&*self.socket, &DOORBELL, SendFlags::NOSIGNAL);
+        }
+    }
+}
+
+impl Channel for RingChannel {
+    fn send(&mut self, from: &Chain<Region>, range: Range<usize>) -> Result<usize> {
+        let Some(slot) = self.ring.vacant() else { return Ok(0) };
+        let len = slot.len().min(range.len());
+        from.read(range.start, slot.slice(0, len), Stores::Cached);
+        self.ring.publish(len);
+        self.wake_peer();
+        Ok(len)
+    }
+
+    fn receive(
+        &mut self,
+        into: &Chain<RegionMut>,
+        range: Range<usize>,
+        stores: Stores,
+    ) -> Result<usize> {
+        let Some(slot) = self.ring.filled() else { return Ok(0) };
+        let left = slot.len().checked_sub(self.taken).filter(|&left| left > 0);
+        let left = left.ok_or_else(|| Error::protocol("an empty slot"))?;
+        let len = left.min(range.len());
+        into.write(range.start, slot.slice(self.taken, len), stores);
+        self.taken += len;
+        if len == left {
+            self.taken = 0;
+            self.ring.consume();
+            self.wake_peer();
+        }
+        Ok(len)
+    }
+
+    fn patience(&self) -> Duration {
+        PATIENCE
+    }
+
+    fn prepare_to_sleep(&mut self, _: Direction) -> Result<Vec<Alarm<'_>>> {
+        // While an end waits for the ring, the other sends nothing but doorbells.
+        let mut bells = [0; 16 * DOORBELL.len()];
+        let drained =
+            arrived(net::recv(&*self.socket, &mut bells, RecvFlags::empty()).map(|(len, _)| len));
+        if !self.ring.prepare_to_sleep() {
+            return Ok(Vec::new());
+        }
+        drained.map(|_| vec![(self.socket.as_fd(), PollFlags::IN)])
+    }
+}
+
+struct RingFile {
+    id: FileId,
+    file: SharedFile,
+}
+
+impl Drop for RingFile {
+    fn drop(&mut self) {
+        note_file_dropped();
+    }
+}
+
+#[derive(Default)]
+struct Stock {
+    idle: Vec<RingFile>,
+    lent: usize,
+}
+
+/// A source's rings, each lent to one connection at a time.
+#[derive(Default)]
+pub(crate) struct Rings(Arc<Mutex<Stock>>);
+
+impl Rings {
+    pub fn lend(&self) -> Result<RingLease> {
+        let mut stock = self.0.lock();
+        let ring = match stock.idle.pop() {
+            Some(ring) => ring,
+            None if stock.lent >= MAX_RINGS => {
+                return Err(Error::new(
+                    ErrorKind::Capacity,
+                    format!("all {MAX_RINGS} of the source's rings are in use"),
+                ));
+            }
+            None => {
+                let file = SharedFile::create("tensorway-ring", RING_LEN)?;
+                file.commit(0, RING_LEN)?;
+                RingFile { id: new_file_id(), file }
+            }
+        };
+        stock.lent += 1;
+        Ok(RingLease { ring: Some(ring), stock: self.0.clone() })
+    }
+
+    pub fn trim(&self) -> usize {
+        let idle = std::mem::take(&mut self.0.lock().idle);
+        idle.iter().for_each(|ring| ring.file.discard());
+        idle.len() * RING_LEN
+    }
+}
+
+/// A lent ring. Unless it is given back, it is never used again: its reader may still be in it.
+pub(crate) struct RingLease {
+    ring: Option<RingFile>,
+    stock: Arc<Mutex<Stock>>,
+}
+
+impl RingLease {
+    pub fn file(&self) -> (FileId, &SharedFile) {
+        let ring = self.ring.as_ref().expect("a lease has its ring until it ends");
+        (ring.id, &ring.file)
+    }
+
+    /// Call once the reader has said that it has finished.
+    pub fn give_back(mut self) {
+        self.stock.lock().idle.extend(self.ring.take());
+    }
+}
+
+impl Drop for RingLease {
+    fn drop(&mut self) {
+        self.stock.lock().lent -= 1;
+    }
+}
