@@ -1,0 +1,94 @@
+//! Python's memory as regions, and pool blocks as Python buffers.
+
+use std::ffi::c_int;
+use std::sync::Arc;
+
+use pyo3::exceptions::PyValueError;
+use pyo3::ffi;
+use pyo3::prelude::*;
+use pyo3::types::PyTuple;
+use tensorway::{Layout, Region, RegionMut, Source, Target, View};
+
+use crate::call::raise;
+use crate::mailbox::Mailbox;
+
+/// A Python object that keeps some memory alive, and that any thread may let go of.
+pub struct Keeper {
+    object: Option<Py<PyAny>>,
+    mailbox: Arc<Mailbox>,
+}
+
+impl Keeper {
+    pub fn new(object: Py<PyAny>, mailbox: &Arc<Mailbox>) -> Arc<Self> {
+        Arc::new(Self { object: Some(object), mailbox: mailbox.clone() })
+    }
+
+    /// Lets go of the object at once if nothing else needs it, which spares waking a thread.
+    pub fn finish(self: Arc<Self>, py: Python<'_>) {
+        if let Some(object) = Arc::into_inner(self).and_then(|mut keeper| keeper.object.take()) {
+            object.drop_ref(py);
+        }
+    }
+
+    pub fn source(self: &Arc<Self>, memory: &Bound<'_, PyTuple>) -> PyResult<Source> {
+        let (start, layout) = locate(memory)?;
+        // SAFETY: the Python package describes only memory that the kept object holds in place.
+        let region = unsafe { Region::from_raw(start, layout.extent(), self.clone()) };
+        View::new(region, layout).map_err(raise)
+    }
+
+    pub fn target(self: &Arc<Self>, memory: &Bound<'_, PyTuple>) -> PyResult<Target> {
+        let (start, layout) = locate(memory)?;
+        // SAFETY: as for a source, and the package has checked that the memory is writable.
+        let region = unsafe { RegionMut::from_raw(start, layout.extent(), self.clone()) };
+        View::new(region, layout).map_err(raise)
+    }
+}
+
+impl Drop for Keeper {
+    fn drop(&mut self) {
+        if let Some(object) = self.object.take() {
+            self.mailbox.discard(object);
+        }
+    }
+}
+
+/// Reads `(address, nbytes)` or `(address, itemsize, [(count, stride), ...])`.
+fn locate(memory: &Bound<'_, PyTuple>) -> PyResult<(*mut u8, Layout)> {
+    let (first, size): (usize, usize) =
+        (memory.get_borrowed_item(0)?.extract()?, memory.get_borrowed_item(1)?.extract()?);
+    let layout = match memory.len() {
+        2 => Some(Layout::contiguous(size)),
+        _ => Layout::strided(size, &memory.get_borrowed_item(2)?.extract::<Vec<_>>()?),
+    };
+    match layout {
+        Some(layout) if layout.len() == 0 => Ok((std::ptr::dangling_mut(), layout)),
+        Some(layout) if first > layout.origin() => {
+            Ok((std::ptr::with_exposed_provenance_mut(first - layout.origin()), layout))
+        }
+        _ => Err(PyValueError::new_err("a tensor has no memory, or more than can be addressed")),
+    }
+}
+
+/// The memory of one received tensor. It goes back to the pool when Python drops it.
+#[pyclass(frozen, module = "tensorway._native")]
+pub struct Block(pub tensorway::Block);
+
+#[pymethods]
+impl Block {
+    unsafe fn __getbuffer__(
+        this: Bound<'_, Self>,
+        view: *mut ffi::Py_buffer,
+        flags: c_int,
+    ) -> PyResult<()> {
+        let (start, len) = this.get().0.as_raw_parts();
+        // SAFETY: Python gives a valid view. The view holds `this`, which owns the bytes, and
+        // Rust never borrows them again.
+        match unsafe {
+            ffi::PyBuffer_FillInfo(view, this.as_ptr(), start.cast(), len as _, 0, flags)
+        } {
+            0 => Ok(()),
+            _ => Err(PyErr::fetch(this.py())),
+        }
+    }
+}

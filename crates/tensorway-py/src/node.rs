@@ -1,0 +1,204 @@
+//! The process's node, as Python calls it.
+
+use std::collections::BTreeMap;
+use std::os::fd::{AsFd, AsRawFd, RawFd};
+use std::sync::Arc;
+
+use log::LevelFilter;
+use pyo3::prelude::*;
+use pyo3::types::{PyBytes, PyDict, PyTuple};
+use tensorway::{Config, Get, PutOptions, Value};
+
+use crate::buffer::{Block, Keeper};
+use crate::call::{Call, Cancel, duration, raise};
+use crate::mailbox::{Mail, Mailbox};
+use crate::ticket::Ticket;
+
+/// The index of a value and of its buffer, the memory to land in, and that memory's name.
+type Landing<'py> = (usize, usize, Bound<'py, PyTuple>, String);
+type Received<'py> = Vec<(Bound<'py, PyBytes>, Vec<Block>)>;
+
+#[pyclass(frozen, module = "tensorway._native")]
+pub struct Node {
+    pub node: tensorway::Node,
+    pub mailbox: Arc<Mailbox>,
+}
+
+fn with_settings(mut config: Config, settings: BTreeMap<String, String>) -> PyResult<Config> {
+    settings.iter().try_for_each(|(name, text)| config.set(name, text)).map_err(raise)?;
+    Ok(config)
+}
+
+#[pymethods]
+impl Node {
+    #[new]
+    fn new(settings: BTreeMap<String, String>) -> PyResult<Self> {
+        let mailbox = Mailbox::install()?;
+        log::set_max_level(LevelFilter::Info);
+        let config = with_settings(Config::from_env().map_err(raise)?, settings)?;
+        Ok(Self { node: tensorway::Node::new(config), mailbox })
+    }
+
+    fn configure(&self, settings: BTreeMap<String, String>) -> PyResult<()> {
+        let config = with_settings(self.node.config().map_err(raise)?, settings)?;
+        self.node.reconfigure(config).map_err(raise)
+    }
+
+    #[getter]
+    fn timeout(&self) -> PyResult<f64> {
+        Ok(self.node.config().map_err(raise)?.timeout.as_secs_f64())
+    }
+
+    #[getter]
+    fn log_level(&self) -> PyResult<Option<&'static str>> {
+        Ok(self.node.config().map_err(raise)?.log.map(|level| level.as_str()))
+    }
+
+    fn log_debug(&self, enabled: bool) {
+        log::set_max_level(if enabled { LevelFilter::Debug } else { LevelFilter::Info });
+    }
+
+    fn mail_fileno(&self) -> RawFd {
+        self.mailbox.fileno()
+    }
+
+    fn collect_mail(&self) -> Option<Mail> {
+        self.mailbox.collect()
+    }
+
+    #[allow(clippy::too_many_arguments)]
+    fn put(
+        &self,
+        py: Python<'_>,
+        meta: &[u8],
+        memory: Vec<Bound<'_, PyTuple>>,
+        keep: Py<PyAny>,
+        lend: bool,
+        readers: Option<usize>,
+        ttl: Option<f64>,
+        label: Option<String>,
+    ) -> PyResult<Ticket> {
+        let (call, keeper) = (Call::default(), Keeper::new(keep, &self.mailbox));
+        let buffers = memory.iter().map(|memory| keeper.source(memory)).collect::<PyResult<_>>()?;
+        let mut options = PutOptions::default();
+        (options.lend, options.readers, options.ttl) = (lend, readers, ttl.map(duration));
+        (options.label, options.wait) = (label, call.wait(None, None));
+        let reference = call.run(py, || self.node.put(meta.to_vec(), buffers, options));
+        keeper.finish(py);
+        reference.map(Ticket)
+    }
+
+    fn get<'py>(
+        &self,
+        py: Python<'py>,
+        tickets: Vec<Bound<'py, Ticket>>,
+        plan: Option<Bound<'py, PyAny>>,
+        timeout: Option<f64>,
+        done: bool,
+        cancel: Option<&Cancel>,
+    ) -> PyResult<Received<'py>> {
+        let call = Call::default();
+        let (refs, wait) = (
+            tickets.iter().map(|ticket| &ticket.get().0).collect::<Vec<_>>(),
+            call.wait(timeout, cancel),
+        );
+        let values = match plan {
+            None => call.run(py, || self.node.open(refs, wait)?.finish(done))?,
+            Some(plan) => {
+                let get = call.run(py, || self.node.open(refs, wait))?;
+                let metas: Vec<_> =
+                    (0..tickets.len()).map(|value| PyBytes::new(py, get.meta(value))).collect();
+                let (landings, keep) = plan.call1((metas,))?.extract()?;
+                let keeper = Keeper::new(keep, &self.mailbox);
+                let values =
+                    aim(get, landings, &keeper).and_then(|get| call.run(py, || get.finish(done)));
+                keeper.finish(py);
+                values?
+            }
+        };
+        let received = |value: Value| {
+            (PyBytes::new(py, &value.meta), value.buffers.into_iter().map(Block).collect())
+        };
+        Ok(values.into_iter().map(received).collect())
+    }
+
+    fn release(&self, py: Python<'_>, ticket: &Ticket, timeout: Option<f64>) -> PyResult<()> {
+        let call = Call::default();
+        call.run(py, || self.node.release(&ticket.0, call.wait(timeout, None)))
+    }
+
+    fn done(&self, py: Python<'_>, ticket: &Ticket, timeout: Option<f64>) -> PyResult<()> {
+        let call = Call::default();
+        call.run(py, || self.node.done(&ticket.0, call.wait(timeout, None)))
+    }
+
+    fn wait(&self, py: Python<'_>, ticket: &Ticket, timeout: Option<f64>) -> PyResult<()> {
+        let call = Call::default();
+        call.run(py, || self.node.wait(&ticket.0, call.wait(timeout, None)))
+    }
+
+    fn watch(
+        &self,
+        py: Python<'_>,
+        ticket: &Ticket,
+        timeout: Option<f64>,
+        cancel: &Cancel,
+    ) -> PyResult<Option<Watch>> {
+        let call = Call::default();
+        Ok(call
+            .run(py, || self.node.watch(&ticket.0, call.wait(timeout, Some(cancel))))?
+            .map(Watch))
+    }
+
+    fn trim(&self, py: Python<'_>) -> PyResult<usize> {
+        Call::default().run(py, || self.node.trim())
+    }
+
+    /// The fields of `tensorway.stats()`, with each record as a tuple in its class's order.
+    fn stats<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
+        let (stats, fields) = (self.node.stats().map_err(raise)?, PyDict::new(py));
+        let refs = stats
+            .refs
+            .into_iter()
+            .map(|r| (r.label, r.age.as_secs_f64(), r.nbytes, r.lent, r.readers_left));
+        let transfers = stats.transfers.into_iter().map(|t| {
+            (
+                t.peer,
+                t.path,
+                t.fallback,
+                t.label,
+                t.values,
+                t.nbytes,
+                t.time.as_secs_f64(),
+                t.open_time.as_secs_f64(),
+                t.error,
+            )
+        });
+        fields.set_item("refs", refs.collect::<Vec<_>>())?;
+        fields.set_item("pool", (stats.pool.used, stats.pool.reserved, stats.pool.limit))?;
+        fields.set_item("transfers", transfers.collect::<Vec<_>>())?;
+        fields.set_item("threads", self.node.config().map_err(raise)?.threads)?;
+        Ok(fields)
+    }
+}
+
+fn aim<'a>(
+    mut get: Get<'a>,
+    landings: Vec<Landing<'_>>,
+    keeper: &Arc<Keeper>,
+) -> PyResult<Get<'a>> {
+    for (value, buffer, memory, name) in landings {
+        get.land_in(value, buffer, keeper.target(&memory)?, name).map_err(raise)?;
+    }
+    Ok(get)
+}
+
+#[pyclass(frozen, module = "tensorway._native")]
+pub struct Watch(tensorway::Watch);
+
+#[pymethods]
+impl Watch {
+    fn fileno(&self) -> RawFd {
+        self.0.as_fd().as_raw_fd()
+    }
+}

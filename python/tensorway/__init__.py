@@ -1,0 +1,46 @@
+"""Moves tensors directly between processes, at memory speed.
+
+    import tensorway as tw
+
+    ref = tw.put(model.state_dict())       # in one process
+    tw.get(ref, out=model.state_dict())    # in any other, on any host
+    ref.release()
+
+For Ray's ``tensor_transport="tensorway"``, see :mod:`tensorway.ray`.
+"""
+
+from tensorway._errors import (
+    CapacityError,
+    ConfigError,
+    DeadlineError,
+    Error,
+    MismatchError,
+    PeerLostError,
+    ReleasedError,
+    UnreachableError,
+)
+from tensorway._native import VERSION as _VERSION
+from tensorway._ref import Ref
+from tensorway._settings import configure
+from tensorway._stats import stats, trim
+from tensorway._transfer import get, get_async, put
+
+__version__: str = _VERSION
+
+__all__ = [
+    "CapacityError",
+    "ConfigError",
+    "DeadlineError",
+    "Error",
+    "MismatchError",
+    "PeerLostError",
+    "Ref",
+    "ReleasedError",
+    "UnreachableError",
+    "configure",
+    "get",
+    "get_async",
+    "put",
+    "stats",
+    "trim",
+]

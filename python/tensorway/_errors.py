@@ -1,0 +1,61 @@
+"""The errors. Each descends from `Error` and from the built-in that fits."""
+
+
+class Error(Exception):
+    """Anything that Tensorway raises."""
+
+    out_touched: bool = False
+    """Whether the failed get may have written to its ``out``."""
+
+
+class PeerLostError(Error, ConnectionError):
+    """The other process has exited."""
+
+
+class UnreachableError(Error, ConnectionError):
+    """No allowed path leads to the other process, which may well be alive."""
+
+
+class DeadlineError(Error, TimeoutError):
+    """The time ran out."""
+
+
+class ReleasedError(Error, LookupError):
+    """The value has been released."""
+
+
+class CapacityError(Error, MemoryError):
+    """There is not enough memory, or there are too few descriptors or threads."""
+
+
+class MismatchError(Error, ValueError):
+    """Two things disagree: a value and ``out``, a token and its checksum, or two versions."""
+
+
+class ConfigError(Error, ValueError):
+    """A setting, an option or an installed version is wrong."""
+
+
+class UnsendableError(Error, TypeError):
+    """Part of a value cannot be sent. Users know it as both of its bases."""
+
+
+_BY_KIND: dict[str, type[Error]] = {
+    "PeerLost": PeerLostError,
+    "Unreachable": UnreachableError,
+    "Deadline": DeadlineError,
+    "Released": ReleasedError,
+    "Capacity": CapacityError,
+    "Mismatch": MismatchError,
+    "Config": ConfigError,
+}
+
+for _public in (Error, *_BY_KIND.values()):
+    _public.__module__ = "tensorway"
+
+
+def from_native(kind: str, message: str, touched: bool) -> Error:
+    """The exception for an error of the Rust core."""
+    error = _BY_KIND.get(kind, Error)(message)
+    error.out_touched = touched
+    return error

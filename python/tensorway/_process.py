@@ -1,0 +1,69 @@
+"""This process's node, made on first use and made afresh in a forked child."""
+
+import logging
+import os
+import threading
+
+from tensorway import _native
+
+logger = logging.getLogger("tensorway")
+
+settings: dict[str, str] = {}
+"""What `configure` has been given, as text."""
+
+_node: _native.Node | None = None
+_lock = threading.RLock()
+
+_LEVELS = {"OFF": 60, "ERROR": 40, "WARN": 30, "INFO": 20, "DEBUG": 10, "TRACE": 10}
+
+
+def node() -> _native.Node:
+    return _node or change({})
+
+
+def change(new: dict[str, str]) -> _native.Node:
+    """Applies settings, all or none."""
+    global _node
+    with _lock:
+        if _node is None:
+            made = _native.Node(settings | new)
+            name = "tensorway-mail"
+            threading.Thread(target=_read_mail, args=(made,), name=name, daemon=True).start()
+            _node = made
+        else:
+            _node.configure(new)
+        settings.update(new)
+        _set_up_logging(_node)
+        collect_mail(_node)
+        return _node
+
+
+def _set_up_logging(node: _native.Node) -> None:
+    if node.log_level is not None:
+        logger.setLevel(_LEVELS[node.log_level])
+        if not logger.hasHandlers():
+            handler = logging.StreamHandler()
+            handler.setFormatter(logging.Formatter("tensorway %(levelname)s: %(message)s"))
+            logger.addHandler(handler)
+    node.log_debug(logger.isEnabledFor(logging.DEBUG))
+
+
+def collect_mail(node: _native.Node) -> None:
+    """Emits what Rust threads have logged, and drops the tensors that they have let go of."""
+    if mail := node.collect_mail():
+        for level, message in mail[0]:
+            logger.log(level, "%s", message)
+
+
+def _read_mail(node: _native.Node) -> None:
+    bell = node.mail_fileno()
+    while os.eventfd_read(bell):
+        collect_mail(node)
+
+
+def _forget() -> None:
+    global _node, _lock
+    _node, _lock = None, threading.RLock()
+
+
+os.register_at_fork(after_in_child=_forget)

@@ -1,0 +1,78 @@
+"""What this process holds and has lately moved."""
+
+from dataclasses import dataclass
+
+from tensorway import _process
+
+
+@dataclass(frozen=True)
+class LiveRef:
+    """A value that this process has put and that has not been released."""
+
+    label: str | None
+    age: float
+    """Seconds since the put."""
+    nbytes: int
+    lent: bool
+    readers_left: int | None
+
+
+@dataclass(frozen=True)
+class Pool:
+    """The bytes that hold copied values and results."""
+
+    used: int
+    reserved: int
+    """In use, or kept warm."""
+    limit: int
+
+
+@dataclass(frozen=True)
+class Transfer:
+    """One get from one source."""
+
+    peer: str
+    path: str
+    """``local``, a transport's name, or ``none`` if the source was never reached."""
+    fallback: str | None
+    """Why a better path was not taken, if there was one."""
+    label: str | None
+    values: int
+    nbytes: int
+    seconds: float
+    open_seconds: float
+    """The part of ``seconds`` spent connecting and asking what the values hold."""
+    error: str | None
+
+
+@dataclass(frozen=True)
+class Stats:
+    """A snapshot from :func:`stats`."""
+
+    refs: list[LiveRef]
+    """Oldest first."""
+    pool: Pool
+    transfers: list[Transfer]
+    """The latest gets, oldest first."""
+    threads: int
+    """The most threads that work on one copy."""
+
+
+def stats() -> Stats:
+    """What this process holds and has lately moved.
+
+    >>> tw.stats().transfers[-1].path
+    'shm'
+    """
+    fields = _process.node().stats()
+    return Stats(
+        refs=[LiveRef(*ref) for ref in fields["refs"]],
+        pool=Pool(*fields["pool"]),
+        transfers=[Transfer(*transfer) for transfer in fields["transfers"]],
+        threads=fields["threads"],
+    )
+
+
+def trim() -> int:
+    """Gives the warm memory that is not in use back to the system, and returns its size."""
+    return _process.node().trim()

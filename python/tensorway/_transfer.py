@@ -1,0 +1,149 @@
+"""Putting and getting values."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any, overload
+
+from tensorway import _native, _process, _threads
+from tensorway._errors import ConfigError, MismatchError
+from tensorway._ref import Ref
+from tensorway._settings import Seconds, seconds
+from tensorway._values.landing import Landing
+from tensorway._values.pack import pack
+from tensorway._values.unpack import unpack
+
+
+def put(
+    value: object,
+    *,
+    copy: bool = True,
+    readers: int | None = None,
+    ttl: Seconds | None = None,
+    label: str | None = None,
+) -> Ref:
+    """Holds a value in this process and serves it to anyone with the ref, until it is released.
+
+        ref = tw.put(model.state_dict(), readers=2, ttl=60, label="step 7")
+
+    Args:
+        value: A tensor, an array, or any picklable value that holds them.
+        copy: If false, the tensors are lent: do not write or resize them until the release.
+        readers: Releases the value once this many readers are done.
+        ttl: Releases the value after this many seconds.
+        label: A name for errors and :func:`stats`.
+
+    Raises:
+        TypeError: Part of the value cannot be sent. The message names its place.
+        CapacityError: The pool has no room for the copy.
+    """
+    if readers is not None and operator.index(readers) < 1:
+        raise ConfigError(f"readers is {readers}, but must be at least 1")
+    node, ttl = _process.node(), seconds("ttl", ttl)
+    ticket = node.put(*pack(value, lend=not copy), not copy, readers, ttl, label)
+    _process.collect_mail(node)
+    return Ref(ticket)
+
+
+@overload
+def get(
+    refs: Ref, *, out: object = None, timeout: Seconds | None = None, done: bool = False
+) -> Any: ...
+@overload
+def get(
+    refs: Sequence[Ref],
+    *,
+    out: Sequence[object] | None = None,
+    timeout: Seconds | None = None,
+    done: bool = False,
+) -> list[Any]: ...
+def get(
+    refs: Ref | Sequence[Ref],
+    *,
+    out: object = None,
+    timeout: Seconds | None = None,
+    done: bool = False,
+) -> Any:
+    """Gets a value, or a list of them in one batch, from any process on any host.
+
+        weights = tw.get(ref)
+        tw.get(ref, out=model.state_dict(), done=True)
+
+    Args:
+        refs: A ref or a list of refs.
+        out: Tensors to land in, in the same structure as the value; for a list of refs, a list of
+            those, or of ``None``. All is checked before the first write.
+        timeout: The seconds that the whole get may take. By default, the setting of that name.
+        done: Counts this reader as finished if the get succeeds, like :meth:`Ref.done`.
+
+    Returns:
+        The value, which is the caller's own. With ``out``, it holds the tensors of ``out``.
+
+    Raises:
+        Error: Its ``out_touched`` says whether ``out`` may have been written.
+    """
+    return fetch(refs, out, seconds("timeout", timeout), done, None)
+
+
+@overload
+async def get_async(
+    refs: Ref, *, out: object = None, timeout: Seconds | None = None, done: bool = False
+) -> Any: ...
+@overload
+async def get_async(
+    refs: Sequence[Ref],
+    *,
+    out: Sequence[object] | None = None,
+    timeout: Seconds | None = None,
+    done: bool = False,
+) -> list[Any]: ...
+async def get_async(
+    refs: Ref | Sequence[Ref],
+    *,
+    out: object = None,
+    timeout: Seconds | None = None,
+    done: bool = False,
+) -> Any:
+    """Like :func:`get`, without blocking the event loop.
+
+    If it is cancelled, nothing writes ``out`` once the ``CancelledError`` has come out of it.
+    """
+    limit = seconds("timeout", timeout)
+    return await _threads.run(
+        lambda left, cancel: fetch(refs, out, left, done, cancel),
+        _process.node().timeout if limit is None else limit,
+    )
+
+
+def fetch(
+    refs: Ref | Sequence[Ref],
+    out: object,
+    timeout: float | None,
+    done: bool,
+    cancel: _native.Cancel | None,
+) -> Any:
+    """`get`, for callers that may need to stop it."""
+    node, single = _process.node(), isinstance(refs, Ref)
+    tickets = [refs._ticket] if isinstance(refs, Ref) else _tickets(refs)
+    if out is None:
+        values = [unpack(*value) for value in node.get(tickets, None, timeout, done, cancel)]
+    else:
+        landing = Landing({"out": out} if single else _named(out, len(tickets)))
+        values = landing.finish(node.get(tickets, landing.plan, timeout, done, cancel))
+    _process.collect_mail(node)
+    return values[0] if single else values
+
+
+def _tickets(refs: object) -> list[_native.Ticket]:
+    items = refs if isinstance(refs, Sequence) and not isinstance(refs, str | bytes) else [refs]
+    for item in items:
+        if not isinstance(item, Ref):
+            kind = type(item).__name__
+            hint = {"ObjectRef": "; pass it to ray.get", "str": "; see Ref.from_token"}
+            raise TypeError(f"get takes a Ref or a list of them, not {kind}{hint.get(kind, '')}")
+    return [item._ticket for item in items]
+
+
+def _named(outs: object, count: int) -> dict[str, object]:
+    if not isinstance(outs, Sequence) or len(outs) != count:
+        raise MismatchError(f"out must be a list of {count}, with an entry for each ref")
+    return {f"out[{index}]": out for index, out in enumerate(outs)}

@@ -1,0 +1,74 @@
+"""numpy arrays."""
+
+import weakref
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import numpy as np
+import numpy.typing as npt
+
+from tensorway._values.dense import Memory, Spec, check_fit, in_order, leaf, packed_strides
+
+if TYPE_CHECKING:
+    from tensorway._native import Block
+    from tensorway._values.pack import Buffers
+
+Array: TypeAlias = npt.NDArray[Any]
+
+
+def reduce(array: Array, buffers: "Buffers") -> Any:
+    """How to pickle `array` with its bytes left out, or ``NotImplemented`` for the usual way."""
+    kind = type(array)
+    if array.dtype.hasobject:
+        return NotImplemented
+    if kind is np.ndarray or kind is np.memmap:
+        return leaf, (add(array, buffers),)
+    if kind.__reduce__ is np.ndarray.__reduce__ and kind.__reduce_ex__ is np.ndarray.__reduce_ex__:
+        return _as_subclass, (buffers.stand_in(array, array.view(np.ndarray), add), kind)
+    return NotImplemented
+
+
+def _as_subclass(array: Array, kind: type[Array]) -> Array:
+    return array.view(kind)
+
+
+def add(array: Array, buffers: "Buffers") -> int:
+    address, shape, strides, dtype = array.ctypes.data, array.shape, array.strides, array.dtype
+    view = (address, dtype, shape, strides)
+    index = buffers.find(array, view)
+    if index is not None:
+        return index
+    memory: Memory = (address, array.nbytes)
+    if not array.flags.c_contiguous:
+        packed = packed_strides(shape, strides, array.itemsize)
+        memory, strides = in_order(address, array.itemsize, shape, strides, packed), packed
+    spec = ("numpy", dtype.str if dtype.isbuiltin == 1 else dtype, shape, strides)
+    return buffers.add(array, view, spec, memory, _hold(array) if buffers.lend else array)
+
+
+def _hold(array: Array) -> object:
+    """An array that has a weak reference refuses to be resized, even without its own check."""
+    owner = array
+    while isinstance(owner.base, np.ndarray):
+        owner = owner.base
+    return array, weakref.ref(owner)
+
+
+def build(spec: Spec, block: "Block") -> Array:
+    return np.ndarray(spec[2], spec[1], block, 0, spec[3])
+
+
+def alias(tensor: Array) -> Array:
+    return tensor.view()
+
+
+def target(out: Any, spec: Spec) -> Memory:
+    if not isinstance(out, np.ndarray):
+        raise ValueError("is a torch tensor, but the value has a numpy array")
+    check_fit(out.shape, out.dtype, spec, np.dtype(spec[1]))
+    if not out.flags.writeable:
+        raise ValueError("is read-only")
+    return in_order(out.ctypes.data, out.itemsize, out.shape, out.strides, spec[3])
+
+
+def copy(to: Array, source: Array) -> None:
+    np.copyto(to, source)

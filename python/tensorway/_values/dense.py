@@ -1,0 +1,81 @@
+"""Dense tensors of either framework: how they are described, and in what order they travel."""
+
+import functools
+import sys
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
+
+import numpy as np
+
+if TYPE_CHECKING:
+    from tensorway._native import Block
+
+Memory: TypeAlias = tuple[int, int] | tuple[int, int, list[tuple[int, int]]]
+"""Where bytes lie: (address, nbytes) or (address, itemsize, [(count, stride in bytes), ...])."""
+
+Spec: TypeAlias = tuple[str, Any, tuple[int, ...], tuple[int, ...]]
+"""What a buffer holds: framework, dtype, shape, and its packed strides in the framework's unit."""
+
+
+class Framework(Protocol):
+    """What `arrays` and `tensors` each provide."""
+
+    def build(self, spec: Spec, block: "Block") -> Any:
+        """The tensor that lies in `block`."""
+
+    def alias(self, tensor: Any) -> Any:
+        """Another object for the same memory."""
+
+    def target(self, out: Any, spec: Spec) -> Memory:
+        """The memory of `out`, in travelling order. Raises `ValueError` if it does not fit."""
+
+    def copy(self, to: Any, source: Any) -> None:
+        """Copies between two targets."""
+
+
+@functools.cache
+def framework(name: str) -> Framework:
+    """Imports torch only once a tensor has been met."""
+    if name == "torch":
+        from tensorway._values import tensors
+
+        return tensors
+    from tensorway._values import arrays
+
+    return arrays
+
+
+def tensor_types() -> tuple[type, ...]:
+    torch = sys.modules.get("torch")
+    return (np.ndarray, torch.Tensor) if hasattr(torch, "Tensor") else (np.ndarray,)  # type: ignore[union-attr]
+
+
+def leaf(buffer: int, requires_grad: bool = False) -> Any:
+    """Stands for a dense tensor in a pickle. `unpack` puts its own function in this one's place."""
+    raise NotImplementedError("this pickle can be loaded only by tensorway.get")
+
+
+def in_order(
+    address: int, itemsize: int, shape: Sequence[int], strides: Sequence[int], by: Sequence[int]
+) -> Memory:
+    """Memory with `strides` in bytes, walked with the dimensions sorted by the strides `by`."""
+    return address, itemsize, [(shape[dim], strides[dim]) for dim in _outermost_first(by)]
+
+
+def packed_strides(shape: Sequence[int], strides: Sequence[int], unit: int) -> tuple[int, ...]:
+    """Strides without gaps that keep the order of `strides`, so a transpose stays one."""
+    repeats = any(stride == 0 and count > 1 for count, stride in zip(shape, strides, strict=True))
+    packed = [0] * len(shape)
+    for dim in reversed(range(len(shape)) if repeats else _outermost_first(strides)):
+        packed[dim] = unit
+        unit *= max(shape[dim], 1)
+    return tuple(packed)
+
+
+def _outermost_first(strides: Sequence[int]) -> list[int]:
+    return sorted(range(len(strides)), key=lambda dim: -abs(strides[dim]))
+
+
+def check_fit(shape: tuple[int, ...], dtype: object, spec: Spec, wanted: object) -> None:
+    if shape != spec[2] or dtype != wanted:
+        raise ValueError(f"is {dtype} {list(shape)}, but the value has {wanted} {list(spec[2])}")

@@ -1,0 +1,132 @@
+"""Turns a value into metadata and the memory of its tensors."""
+
+import functools
+import io
+import pickle
+import sys
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
+
+import numpy as np
+
+from tensorway._errors import Error, UnsendableError
+from tensorway._values import arrays
+from tensorway._values.dense import Memory, Spec, leaf, tensor_types
+from tensorway._values.places import Place, children, find_tensors, spell
+
+_T = TypeVar("_T")
+
+
+class Buffers:
+    """The distinct dense tensors of one value."""
+
+    def __init__(self, lend: bool) -> None:
+        self.lend = lend
+        self.specs: list[Spec] = []
+        self.memory: list[Memory] = []
+        self.keep: list[object] = []
+        """What must live for as long as the memory is read."""
+        self.by_id: dict[int, tuple[int, object]] = {}
+        """Each tensor's buffer, and the tensor, so that its id is not used again."""
+        self._by_view: dict[Hashable, int] = {}
+
+    def find(self, tensor: object, view: Hashable) -> int | None:
+        """The buffer of an identical view, if there has been one."""
+        index = self._by_view.get(view)
+        if index is not None:
+            self.by_id[id(tensor)] = index, tensor
+        return index
+
+    def add(self, tensor: object, view: Hashable, spec: Spec, memory: Memory, keep: object) -> int:
+        index = self._by_view[view] = len(self.specs)
+        self.by_id[id(tensor)] = index, tensor
+        self.specs.append(spec)
+        self.memory.append(memory)
+        self.keep.append(keep)
+        return index
+
+    def stand_in(self, original: object, plain: _T, add: Callable[[_T, "Buffers"], int]) -> _T:
+        """Notes that `plain` is to be pickled for the bytes of `original`, and returns it."""
+        self.by_id[id(original)] = add(plain, self), original
+        return plain
+
+
+@functools.cache
+def _reducer_for(kind: type) -> Callable[[Any, Buffers], Any] | None:
+    if issubclass(kind, np.ndarray):
+        return arrays.reduce
+    if any(base.__module__.partition(".")[0] == "torch" for base in kind.__mro__):
+        from tensorway._values import layouts
+
+        return layouts.reduce if issubclass(kind, layouts.TYPES) else None
+    return None
+
+
+@functools.cache
+def _pickler_over(base: Any) -> Any:
+    usual = getattr(base, "reducer_override", lambda self, value: NotImplemented)
+
+    class Pickler(base):  # type: ignore[misc]
+        buffers: Buffers
+
+        def reducer_override(self, value: object) -> Any:
+            reduce = _reducer_for(type(value))
+            return usual(self, value) if reduce is None else reduce(value, self.buffers)
+
+    return Pickler
+
+
+def _dump(value: object, buffers: Buffers) -> bytes:
+    # Within Ray, its pickler also takes what only the driver's script defines.
+    ray = sys.modules.get("ray")
+    in_ray = ray is not None and hasattr(ray, "is_initialized") and ray.is_initialized()
+    base = sys.modules["ray.cloudpickle"].CloudPickler if in_ray else pickle.Pickler
+    file = io.BytesIO()
+    pickler = _pickler_over(base)(file, protocol=5)
+    pickler.buffers = buffers
+    pickler.dump(value)
+    return file.getvalue()
+
+
+def pack(value: object, lend: bool) -> tuple[bytes, list[Memory], object]:
+    """The metadata, the memory of each buffer, and what keeps that memory in place."""
+    buffers = Buffers(lend)
+    try:
+        reduce = _reducer_for(type(value))
+        if reduce is not None and reduce(value, buffers) in ((leaf, (0,)), (leaf, (0, False))):
+            return pickle.dumps((buffers.specs, None, None), 5), buffers.memory, buffers.keep
+        buffers = Buffers(lend)
+        skeleton, known = _dump(value, buffers), buffers.by_id
+        found = find_tensors(value).items()
+        places = {place: known[id(tensor)][0] for place, tensor in found if id(tensor) in known}
+        meta = pickle.dumps((buffers.specs, skeleton, _dump(places, buffers)), 5)
+    except (Error, MemoryError):
+        raise
+    except Exception as error:
+        place, culprit, cause = _blame((), value, error, set())
+        what = f"{spell('value', place)}, a {type(culprit).__name__},"
+        ours = isinstance(culprit, tensor_types()) and str(cause).startswith(("is ", "has "))
+        message = (
+            f"cannot send {what} which {cause}" if ours else f"cannot send {what[:-1]}: {cause}"
+        )
+        raise UnsendableError(message) from cause
+    return meta, buffers.memory, buffers.keep
+
+
+def _blame(
+    place: Place, value: object, error: Exception, seen: set[int]
+) -> tuple[Place, object, Exception]:
+    """The innermost part of `value` that cannot be pickled by itself, and why."""
+    if isinstance(error, RecursionError) or isinstance(value, type):
+        return place, value, error
+    seen.add(id(value))
+    for key, child in children(value) or getattr(value, "__dict__", {}).items():
+        if id(child) not in seen:
+            try:
+                _dump(child, Buffers(lend=False))
+            except Exception as inner:
+                found = _blame((*place, key), child, inner, seen)
+                # A child that only leads back to a parent is not itself at fault.
+                if found[1] is not child or not any(id(c) in seen for _, c in children(child)):
+                    return found
+    return place, value, error

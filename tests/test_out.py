@@ -1,0 +1,104 @@
+"""`out=` lands in the caller's memory, and is checked before the first write."""
+
+import numpy as np
+import pytest
+import torch
+
+import tensorway as tw
+
+
+def model(seed, tied=True):
+    torch.manual_seed(seed)
+    layers = torch.nn.Embedding(900, 64), torch.nn.BatchNorm1d(64), torch.nn.Linear(64, 900)
+    if tied:
+        layers[2].weight = layers[0].weight
+    return torch.nn.Sequential(*layers).eval()
+
+
+@pytest.mark.parametrize("copy", [True, False])
+@pytest.mark.parametrize("transports", ["shm", "tcp"])
+def test_a_state_dict_lands_in_a_models_own_parameters(spawn, transports, copy):
+    ref = spawn(transports=transports)(lambda: tw.put(model(1).state_dict(), copy=copy))
+    for reader in model(2), model(3, tied=False):
+        address, used = reader[0].weight.data_ptr(), tw.stats().pool.used
+        received = tw.get(ref, out=reader.state_dict())
+        assert torch.equal(reader(torch.arange(900)), model(1)(torch.arange(900)))
+        assert reader[0].weight.data_ptr() == received["0.weight"].data_ptr() == address
+        assert tw.stats().pool.used == used
+
+
+def test_strided_views_are_filled_and_their_gaps_left_alone():
+    parts = [torch.randn(50, 30), torch.randn(30, 50).t()]
+    fused = torch.zeros(50, 100)
+    with tw.put(parts) as ref:
+        tw.get(ref, out=[fused[:, :30], fused[:, 40:70]])
+    assert torch.equal(
+        fused, torch.cat([parts[0], torch.zeros(50, 10), parts[1], torch.zeros(50, 30)], 1)
+    )
+    backwards = np.zeros((4, 6))
+    with tw.put(np.arange(12.0).reshape(4, 3)) as ref:
+        tw.get(ref, out=backwards[::-1, ::2])
+    assert backwards[:, 0].tolist() == [9, 6, 3, 0] and not backwards[:, 1::2].any()
+
+
+def test_a_batch_takes_a_list_with_gaps():
+    out = torch.nn.Parameter(torch.zeros(3))
+    with tw.put(torch.ones(3)) as a, tw.put({"step": 7, "x": np.ones(2)}) as b:
+        first, second = tw.get([a, b], out=[out, None])
+        assert first is out and out.tolist() == [1, 1, 1] and second["step"] == 7
+        with pytest.raises(tw.MismatchError, match="a list of 2"):
+            tw.get([a, b], out=[out])
+    assert tw.get([]) == []
+
+
+def _freed():
+    tensor = torch.zeros(2, 3)
+    tensor.untyped_storage().resize_(0)
+    return tensor
+
+
+WRONG = {
+    "shape": (
+        lambda a: {"b": torch.zeros(3, 2)},
+        r"out\['b'\] is torch.float32 \[3, 2\], but .* \[2, 3\]",
+    ),
+    "dtype": (lambda a: {"b": torch.zeros(2, 3).int()}, r"out\['b'\] is torch.int32"),
+    "keys": (lambda a: {"c": torch.zeros(2, 3)}, r"out\['c'\] has no .*; out\['b'\] is missing"),
+    "array": (lambda a: {"b": np.zeros((2, 3), "f4")}, "is a numpy array"),
+    "expanded": (lambda a: {"b": torch.zeros(3).expand(2, 3)}, "elements that share memory"),
+    "tied": (lambda a: {"b": a}, r"out\['a'\] and out\['b'\] share memory"),
+    "sparse": (lambda a: {"b": torch.zeros(2, 3).to_sparse()}, "not a plain dense tensor"),
+    "meta": (lambda a: {"b": torch.zeros(2, 3, device="meta")}, "not a plain dense tensor"),
+    "freed": (lambda a: {"b": _freed()}, "has been freed"),
+}
+
+
+@pytest.mark.parametrize(("rest", "message"), WRONG.values(), ids=WRONG)
+def test_a_wrong_out_is_named_and_nothing_is_written_or_counted(rest, message):
+    a = torch.zeros(2, 3)
+    with tw.put({"a": torch.ones(2, 3), "b": torch.ones(2, 3)}, readers=1) as ref:
+        with pytest.raises(tw.MismatchError, match=f"{message}.*untouched") as raised:
+            tw.get(ref, out={"a": a, **rest(a)}, done=True)
+        assert not a.any() and not raised.value.out_touched
+        assert tw.get(ref)["a"].all()
+
+
+def test_a_read_only_array_is_refused():
+    with tw.put(np.ones(1)) as ref, pytest.raises(tw.MismatchError, match="out is read-only"):
+        tw.get(ref, out=np.frombuffer(bytes(8)))
+
+
+def test_landing_in_a_lent_tensor_leaves_its_readers_the_old_bytes():
+    tensor = torch.zeros(1000)
+    with tw.put(tensor, copy=False) as old, tw.put(torch.ones(1000)) as new:
+        tw.get(new, out=tensor)
+        assert tensor.all() and not tw.get(old).any()
+
+
+def test_autograd_notices_that_a_saved_tensor_was_overwritten():
+    weight = torch.ones(3, requires_grad=True)
+    loss = (weight * weight).sum()
+    with tw.put(torch.zeros(3)) as ref:
+        tw.get(ref, out=weight)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
