@@ -1,0 +1,32 @@
+"""Tensorway as a transport of Ray Direct Transport.
+
+    import ray
+    import tensorway.ray
+
+    tensorway.ray.enable()
+    ray.init()
+
+    @ray.remote
+    class Trainer:
+        @ray.method(tensor_transport="tensorway")
+        def weights(self):
+            return self.model.state_dict()
+
+``"tensorway"`` lends the returned tensors, like Ray's own transports. ``"tensorway_copy"``
+copies them on return, so that the actor may change them at once.
+"""
+
+from tensorway import _versions
+
+try:
+    import ray as _ray
+except ModuleNotFoundError as _error:
+    raise ModuleNotFoundError(
+        "tensorway.ray needs Ray; run: pip install 'tensorway[ray]'", name="ray"
+    ) from _error
+
+_versions.require("ray", _ray.__version__)
+
+from tensorway.ray._startup import enable, setup  # noqa: E402
+
+__all__ = ["enable", "setup"]
