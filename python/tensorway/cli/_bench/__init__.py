@@ -1,0 +1,163 @@
+"""`tensorway bench`: its arguments. The measurements are in `_suites`."""
+
+import argparse
+import os
+import shlex
+from collections.abc import Callable
+from ipaddress import IPv4Address
+from pathlib import Path
+from typing import TypeVar
+
+from tensorway.cli._bench._case import Case
+from tensorway.cli._bench._hosts import find_link
+from tensorway.cli._bench._suite import Options, Suite
+from tensorway.cli._bench._suites import SUITES
+from tensorway.cli._errors import CommandError, require
+
+SUMMARY = "measure Tensorway beside its peers and this machine's limits"
+
+_PLOT_FORMATS = (".png", ".svg", ".pdf")
+_REPEATS = 15
+_QUICK_REPEATS = 3
+_EXAMPLES = """\
+examples:
+  tensorway bench --json bench.json --plot bench.png
+  tensorway bench ray --sizes 2048x32KiB --peers tensorway,gloo
+  tensorway bench --remote 'ssh node2' --address 10.0.0.1
+"""
+
+T = TypeVar("T")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.description = (
+        "Measures Tensorway, its peers and the machine's limits in turns, checks every byte, and\n"
+        "says which targets hold. Wrong bytes are an error; a missed target is not."
+    )
+    suites = "".join(
+        f"  {suite.name:8}{suite.summary}\n  {'':8}peers: {', '.join(suite.peers)}\n"
+        for suite in SUITES.values()
+    )
+    parser.epilog = f"suites:\n{suites}\n{_EXAMPLES}"
+    add = parser.add_argument
+    add("suites", nargs="*", type=_one(_suite), metavar="SUITE", help="what to run (default: all)")
+    add(
+        "--sizes",
+        type=_many(Case.parse),
+        metavar="LIST",
+        help="the values to move, each one tensor or COUNTxSIZE, as in 1KiB,256MiB,2048x32KiB",
+    )
+    add("--peers", type=_many(str), metavar="LIST", help="what to measure (default: all)")
+    add(
+        "--repeats",
+        type=_one(_positive),
+        metavar="N",
+        help=f"timed turns for each peer; a small value moves many times a turn "
+        f"(default: {_REPEATS})",
+    )
+    add("--quick", action="store_true", help="small sizes and few repeats, as a smoke test")
+    add(
+        "--remote",
+        type=_one(_command),
+        metavar="COMMAND",
+        help="a prefix that runs a program on a second host, which must have this Python at the "
+        "same path",
+    )
+    add(
+        "--address",
+        type=_one(IPv4Address),
+        metavar="IP",
+        help="this host's IPv4 address on the network to measure; goes with --remote",
+    )
+    add(
+        "--hosts",
+        type=_many(_positive),
+        metavar="LIST",
+        help="how many hosts a case spans (default: 1, or 1,2 with --remote)",
+    )
+    add("--json", type=Path, metavar="FILE", help="write the results, with every sample")
+    add("--plot", type=Path, metavar="FILE", help="draw the timings: .png, .svg or .pdf")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    require("bench", "rich", *(["matplotlib"] if arguments.plot else []))
+    suites = _choose_suites(arguments)
+    _check_outputs(arguments.json, arguments.plot)
+    options = _options(arguments)
+    from tensorway.cli._bench import _driver
+
+    _driver.run(suites, options, json=arguments.json, plot=arguments.plot)
+
+
+def _choose_suites(arguments: argparse.Namespace) -> list[Suite]:
+    for suite in arguments.suites:
+        require("bench", *suite.needs)
+    suites: list[Suite] = list(dict.fromkeys(arguments.suites or SUITES.values()))
+    if arguments.peers is None:
+        return suites
+    known = dict.fromkeys(peer for suite in suites for peer in suite.peers)
+    for peer in arguments.peers:
+        if peer not in known:
+            raise CommandError(f"no peer is named {peer!r}; choose from {', '.join(known)}")
+    return [suite for suite in suites if set(suite.peers) & set(arguments.peers)]
+
+
+def _check_outputs(json: Path | None, plot: Path | None) -> None:
+    """A run takes minutes, so what would stop its results being saved is found first."""
+    if plot and plot.suffix.lower() not in _PLOT_FORMATS:
+        raise CommandError(f"--plot {plot} must end in one of {', '.join(_PLOT_FORMATS)}")
+    for path in filter(None, (json, plot)):
+        if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
+            raise CommandError(f"cannot write {path}")
+
+
+def _options(arguments: argparse.Namespace) -> Options:
+    if (arguments.remote is None) != (arguments.address is None):
+        raise CommandError("--remote and --address go together")
+    available = 2 if arguments.remote else 1
+    hosts = arguments.hosts or tuple(range(1, available + 1))
+    if max(hosts) > available:
+        raise CommandError("--hosts takes 1, and 2 with --remote")
+    return Options(
+        sizes=arguments.sizes,
+        peers=arguments.peers,
+        repeats=arguments.repeats or (_QUICK_REPEATS if arguments.quick else _REPEATS),
+        quick=arguments.quick,
+        hosts=hosts,
+        link=find_link(arguments.remote, str(arguments.address)) if max(hosts) > 1 else None,
+    )
+
+
+def _suite(name: str) -> Suite:
+    if name not in SUITES:
+        raise ValueError(f"no suite is named {name!r}; choose from {', '.join(SUITES)}")
+    return SUITES[name]
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise ValueError(f"{text!r} is not a whole number above 0")
+    return int(text)
+
+
+def _command(text: str) -> tuple[str, ...]:
+    if not text.strip():
+        raise ValueError("the command is empty")
+    return tuple(shlex.split(text))
+
+
+def _one(parse: Callable[[str], T]) -> Callable[[str], T]:
+    """An argparse type that keeps `parse`'s own error message."""
+
+    def checked(text: str) -> T:
+        try:
+            return parse(text)
+        except ValueError as error:
+            raise argparse.ArgumentTypeError(str(error)) from None
+
+    return checked
+
+
+def _many(parse: Callable[[str], T]) -> Callable[[str], tuple[T, ...]]:
+    """An argparse type for a comma-separated list, with repeats dropped."""
+    return _one(lambda text: tuple(dict.fromkeys(parse(item.strip()) for item in text.split(","))))

@@ -1,0 +1,57 @@
+"""What a suite can find: a timing, a reading of some resource, or a peer that cannot run."""
+
+import math
+import statistics
+from dataclasses import dataclass
+from typing import Literal
+
+from tensorway.cli._bench._case import Case
+
+State = Literal["warm", "cold"]
+Unit = Literal["bytes", "count", "cores", "ratio"]
+
+
+@dataclass(frozen=True)
+class Timing:
+    hosts: int
+    case: Case
+    peer: str
+    state: State
+    seconds: tuple[float, ...]
+    note: str = ""
+    moves_value: bool = True
+
+    @property
+    def p50(self) -> float:
+        return statistics.median(self.seconds)
+
+    @property
+    def p99(self) -> float:
+        """By nearest rank, so it is the slowest run unless there are 100 or more."""
+        return sorted(self.seconds)[math.ceil(0.99 * len(self.seconds)) - 1]
+
+    @property
+    def bytes_per_second(self) -> float | None:
+        return self.case.nbytes / self.p50 if self.moves_value else None
+
+
+@dataclass(frozen=True)
+class Reading:
+    """One quantity, at both ends of a transfer."""
+
+    hosts: int
+    case: Case
+    peer: str
+    quantity: str
+    unit: Unit
+    source: float
+    reader: float
+
+
+@dataclass(frozen=True)
+class Skipped:
+    peer: str
+    reason: str
+
+
+Result = Timing | Reading | Skipped

@@ -1,0 +1,8 @@
+"""The suites of `tensorway bench`. To add one, write a module with a `SUITE` and list it here.
+
+`--help` imports them all, so each imports anything beyond numpy only once it runs.
+"""
+
+from tensorway.cli._bench._suites import _get, _memory, _ray
+
+SUITES = {suite.name: suite for suite in (_get.SUITE, _ray.SUITE, _memory.SUITE)}

@@ -1,0 +1,9 @@
+"""Which way this process's data really came, for the commands to print beside their times."""
+
+import tensorway as tw
+
+
+def last_path() -> str:
+    """The path of the latest `get`, with the reason if it was a fallback."""
+    transfer = tw.stats().transfers[-1]
+    return f"{transfer.path} ({transfer.fallback})" if transfer.fallback else transfer.path
