@@ -1,0 +1,51 @@
+# `make demo` and `make test` each set up all that they need, in .venv.
+
+PYTHON ?= python3
+BIN := $(CURDIR)/.venv/bin
+export PATH := $(BIN):$(PATH)
+export VIRTUAL_ENV := $(CURDIR)/.venv
+export PYO3_PYTHON := $(BIN)/python
+export RAY_USAGE_STATS_ENABLED := 0
+
+.PHONY: demo test lint format bench wheel build build-dev
+
+demo: build
+	tensorway demo $(ARGS)
+
+test: build-dev
+	cargo test --locked --no-run
+	tools/isolated cargo test --locked --offline
+	tools/isolated pytest $(ARGS)
+
+lint: build-dev
+	cargo fmt --all --check
+	cargo clippy --locked --workspace --all-targets -- -D warnings
+	RUSTDOCFLAGS="-D warnings" cargo doc --locked --no-deps
+	ruff format --check
+	ruff check
+	mypy
+
+format: .venv/dev.installed
+	cargo fmt --all
+	ruff check --fix-only
+	ruff format
+
+bench: build-dev
+	tools/isolated tensorway bench $(ARGS)
+
+wheel: .venv/demo.installed
+	maturin build --release --locked --out dist
+
+build: .venv/demo.installed
+build-dev: .venv/dev.installed
+build build-dev:
+	maturin develop --release --locked --uv --quiet
+
+$(BIN)/uv:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Tensorway needs Python 3.11 or later: make PYTHON=python3.12 ...")'
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt uv
+
+.venv/%.installed: pyproject.toml constraints.txt | $(BIN)/uv
+	uv pip install --system-certs --constraint constraints.txt --requirements pyproject.toml --extra $* maturin
+	touch $@
