@@ -133,7 +133,7 @@ def fetch(
     return values[0] if single else values
 
 
-def _tickets(refs: object) -> list[_native.Ticket]:
+def _tickets(refs: Any) -> list[_native.Ticket]:
     items = refs if isinstance(refs, Sequence) and not isinstance(refs, str | bytes) else [refs]
     for item in items:
         if not isinstance(item, Ref):

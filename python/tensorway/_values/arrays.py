@@ -54,7 +54,7 @@ def _hold(array: Array) -> object:
 
 
 def build(spec: Spec, block: "Block") -> Array:
-    return np.ndarray(spec[2], spec[1], block, 0, spec[3])
+    return np.ndarray(spec[2], spec[1], block, 0, spec[3])  # type: ignore[arg-type]
 
 
 def alias(tensor: Array) -> Array:

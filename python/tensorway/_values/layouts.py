@@ -34,7 +34,7 @@ def reduce(value: Any, buffers: "Buffers") -> Any:
         return _join, (value.layout, value.shape, value.requires_grad, *_split(value.detach()))
     # torch's own reducers come down to dense tensors and storages. Calling them here gets past
     # the serializer that Ray registers for tensors.
-    return value.__reduce_ex__(5)
+    return value.__reduce_ex__(5)  # type: ignore[no-untyped-call]
 
 
 def _state(tensor: torch.Tensor) -> Any:

@@ -52,7 +52,7 @@ class Buffers:
 
 
 @functools.cache
-def _reducer_for(kind: type) -> Callable[[Any, Buffers], Any] | None:
+def _reducer_for(kind: Any) -> Callable[[Any, Buffers], Any] | None:
     if issubclass(kind, np.ndarray):
         return arrays.reduce
     if any(base.__module__.partition(".")[0] == "torch" for base in kind.__mro__):
@@ -70,7 +70,8 @@ def _pickler_over(base: Any) -> Any:
         buffers: Buffers
 
         def reducer_override(self, value: object) -> Any:
-            reduce = _reducer_for(type(value))
+            kind: Any = type(value)
+            reduce = _reducer_for(kind)
             return usual(self, value) if reduce is None else reduce(value, self.buffers)
 
     return Pickler
@@ -91,8 +92,9 @@ def _dump(value: object, buffers: Buffers) -> bytes:
 def pack(value: object, lend: bool) -> tuple[bytes, list[Memory], object]:
     """The metadata, the memory of each buffer, and what keeps that memory in place."""
     buffers = Buffers(lend)
+    kind: Any = type(value)
     try:
-        reduce = _reducer_for(type(value))
+        reduce = _reducer_for(kind)
         if reduce is not None and reduce(value, buffers) in ((leaf, (0,)), (leaf, (0, False))):
             return pickle.dumps((buffers.specs, None, None), 5), buffers.memory, buffers.keep
         buffers = Buffers(lend)

@@ -23,7 +23,8 @@ def console(*, stderr: bool = False) -> Console:
 def table(title: str, **columns: Literal["left", "right"]) -> Table:
     result = Table(title=title, title_justify="left", title_style="bold", box=box.SIMPLE_HEAD)
     for name, justify in columns.items():
-        result.add_column(name.replace("_", " "), justify=justify, overflow="fold")
+        header = name.replace("_per_", "/").replace("_", " ")
+        result.add_column(header, justify=justify, overflow="fold")
     return result
 
 

@@ -70,7 +70,9 @@ class _Client:
             run = subprocess.run(command, capture_output=True, text=True, timeout=_DEADLINE_SECONDS)
         except subprocess.TimeoutExpired as error:
             raise CommandError(f"iperf3 did not finish in {_DEADLINE_SECONDS} s") from error
-        report = json.loads(run.stdout) if run.stdout else {"error": run.stderr.strip()}
+        if not run.stdout:
+            raise CommandError(f"iperf3 failed: {run.stderr.strip()}")
+        report = json.loads(run.stdout)
         if "error" in report:
             raise CommandError(f"iperf3 failed: {report['error']}")
         return float(report["end"]["sum_received"]["bits_per_second"]) / 8

@@ -35,6 +35,6 @@ def round_trip(peer: str) -> Iterator[Contender]:
                 raise CommandError(f"wrong result: sent {sent!r} and received {received!r}")
         return seconds
 
-    with subprocess.Popen([sys.executable, "-Ic", _ECHO], stdin=theirs), ours:
+    with subprocess.Popen([sys.executable, "-Ic", _ECHO], stdin=theirs.fileno()), ours:
         theirs.close()
         yield Contender(peer, "warm", turn, lambda: "1-byte round trip", moves_value=False)

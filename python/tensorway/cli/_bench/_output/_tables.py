@@ -64,7 +64,7 @@ def _timings(title: str, timings: Sequence[Timing]) -> Table:
         peer="left",
         p50="right",
         p99="right",
-        **{"GB/s": "right"},
+        GB_per_s="right",
         runs="right",
         note="left",
     )

@@ -27,9 +27,13 @@ def cluster(link: Link | None) -> Iterator[tuple[str, str]]:
         with link.there.start(Node) as node:
             node.call(Node.join, context.gcs_address, link.there.address)
             deadline = time.monotonic() + _JOIN_SECONDS
-            while not (others := [n["NodeID"] for n in ray.nodes() if n["NodeID"] != here]):
+            while not (others := _node_ids() - {here}):
                 node.call(Node.check)
                 if time.monotonic() > deadline:
                     raise CommandError(f"the second Ray node did not join in {_JOIN_SECONDS} s")
                 time.sleep(_POLL_SECONDS)
-            yield here, others[0]
+            yield here, others.pop()
+
+
+def _node_ids() -> set[str]:
+    return {node["NodeID"] for node in ray.nodes()}  # type: ignore[no-untyped-call]
