@@ -1,4 +1,5 @@
-# `make demo` and `make test` each set up all that they need, in .venv.
+# `make demo` and `make test` each set up all that they need, in .venv. Ray then runs in a private
+# network where the machine allows one, so whatever must be downloaded is fetched first.
 
 PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
@@ -6,13 +7,17 @@ export PATH := $(BIN):$(PATH)
 export VIRTUAL_ENV := $(CURDIR)/.venv
 export PYO3_PYTHON := $(BIN)/python
 export RAY_USAGE_STATS_ENABLED := 0
+# uv installs no bytecode, and without it every actor would spend seconds compiling torch.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint format bench wheel build build-dev
 
 demo: build
-	tensorway demo $(ARGS)
+	tensorway demo --download-only $(ARGS)
+	tools/isolated tensorway demo $(ARGS)
 
 test: build-dev
+	tensorway demo --download-only
 	cargo test --locked --no-run
 	tools/isolated cargo test --locked --offline
 	tools/isolated pytest $(ARGS)

@@ -52,9 +52,7 @@ def setup() -> None:
     ray.init(runtime_env={"worker_process_setup_hook": "tensorway.ray.setup"})
     tensorway.ray.enable()
     """
-    # Importing torch here would slow every worker's start, and would fix torch's thread count
-    # before Ray sets it. Ray imports torch itself before it looks for any transport.
-    when_imported("torch", _register)
+    # Loading this module has seen to the registration.
     if next_hook := os.environ.get(_NEXT_SETUP_HOOK):
         _load(next_hook)()
 
@@ -103,3 +101,9 @@ def _before(theirs: Callable[[], object]) -> Callable[[], None]:
         theirs()
 
     return set_up_worker
+
+
+# On import, because `@ray.method` checks the transport's name, often before `enable` has run.
+# Importing torch now would slow every worker's start, and would fix torch's thread count before
+# Ray sets it. Ray imports torch itself before it looks for any transport.
+when_imported("torch", _register)

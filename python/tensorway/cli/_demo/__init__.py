@@ -1,6 +1,7 @@
 """`tensorway demo`: a trainer's weights go to two rollout actors, three ways."""
 
 import argparse
+import sys
 
 from tensorway.cli._errors import require
 
@@ -20,10 +21,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="a causal language model and its tokenizer: a name on the Hugging Face Hub, or a "
         "folder (default: %(default)s)",
     )
+    parser.add_argument(
+        "--download-only",
+        action="store_true",
+        help="only fetch the model, so that a later run needs no network",
+    )
 
 
 def run(arguments: argparse.Namespace) -> None:
     require("demo", "ray", "rich", "torch", "transformers")
-    from tensorway.cli._demo import _driver
+    from tensorway.cli._demo._model import locate
 
-    _driver.run(arguments.model)
+    folder = locate(arguments.model, lambda text: print(text, file=sys.stderr))
+    if not arguments.download_only:
+        from tensorway.cli._demo import _driver
+
+        _driver.run(arguments.model, folder)

@@ -4,12 +4,12 @@ import statistics
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from tensorway.cli import _terminal
-from tensorway.cli._demo._model import locate
 from tensorway.cli._errors import CommandError
 from tensorway.cli._ray import local_ray, result, start_actor
 from tensorway.cli._units import format_bytes, format_seconds, significant
@@ -29,9 +29,8 @@ class _Sync:
     gap_after: float
 
 
-def run(model: str) -> None:
+def run(model: str, folder: Path) -> None:
     with _terminal.progress() as say:
-        folder = locate(model, say)
         say("Starting Ray")
         with local_ray():
             say(f"Loading {model} into a trainer and {_ROLLOUTS} rollout actors")

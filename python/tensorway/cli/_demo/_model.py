@@ -6,7 +6,6 @@ from contextlib import suppress
 from pathlib import Path
 
 from huggingface_hub import snapshot_download
-from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from tensorway.cli._errors import CommandError, one_line
 
@@ -27,7 +26,6 @@ def locate(model: str, say: Callable[[str], None]) -> Path:
             return folder
 
     say(f"Downloading {model}")
-    disable_progress_bars()
     try:
         folder = _snapshot(model, offline=False)
     except Exception as error:  # The Hub's client passes its HTTP library's errors through.
