@@ -11,13 +11,16 @@ use std::mem::ManuallyDrop;
 use std::ops::Deref;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, IntoRawFd, OwnedFd, RawFd};
 use std::sync::atomic::{AtomicU32, Ordering};
-use std::sync::{Mutex, MutexGuard, Once, PoisonError};
+use std::sync::{Mutex, MutexGuard, Once, PoisonError, RwLock, RwLockWriteGuard};
 
 static FORKS: AtomicU32 = AtomicU32::new(0);
 // The standard mutex is a bare futex, so a child may unlock it.
 static OPEN: Mutex<BTreeSet<RawFd>> = Mutex::new(BTreeSet::new());
+static GATE: RwLock<()> = RwLock::new(());
 
 thread_local! {
+    static GATE_OVER_FORK: RefCell<Option<RwLockWriteGuard<'static, ()>>> =
+        const { RefCell::new(None) };
     static HELD_OVER_FORK: RefCell<Option<MutexGuard<'static, BTreeSet<RawFd>>>> =
         const { RefCell::new(None) };
 }
@@ -27,11 +30,13 @@ fn open_descriptors() -> MutexGuard<'static, BTreeSet<RawFd>> {
 }
 
 extern "C" fn before_fork() {
+    GATE_OVER_FORK.set(Some(GATE.write().unwrap_or_else(PoisonError::into_inner)));
     HELD_OVER_FORK.set(Some(open_descriptors()));
 }
 
 extern "C" fn in_parent() {
     HELD_OVER_FORK.take();
+    GATE_OVER_FORK.take();
 }
 
 extern "C" fn in_child() {
@@ -43,6 +48,22 @@ extern "C" fn in_child() {
         }
         std::mem::forget(std::mem::take(&mut *open));
     }
+    GATE_OVER_FORK.take();
+}
+
+/// Runs `work`, which may be slow but must not call this again, while no fork can happen.
+pub(crate) fn postponed<R>(work: impl FnOnce() -> R) -> R {
+    Era::now();
+    let _gate = GATE.read().unwrap_or_else(PoisonError::into_inner);
+    work()
+}
+
+/// Has `hook` run in the forking thread ahead of every fork, before forks are locked out.
+pub fn before_each(hook: extern "C" fn()) {
+    // Handlers run in reverse order of registration, so ours must be there first.
+    Era::now();
+    // SAFETY: the handler is a plain function that lives as long as this library.
+    unsafe { libc::pthread_atfork(Some(hook), None, None) };
 }
 
 /// The stretch of a process's life between forks.
@@ -126,6 +147,12 @@ impl Fd {
             all.insert(raw);
             Self { raw, era }
         })
+    }
+
+    /// Gives the descriptor up without closing it, to a library that will.
+    pub(crate) fn disown(self) {
+        open_descriptors().remove(&self.raw);
+        std::mem::forget(self);
     }
 }
 

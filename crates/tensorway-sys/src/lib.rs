@@ -15,3 +15,4 @@ pub mod region;
 pub mod ring;
 pub mod socket;
 pub mod thread;
+pub mod verbs;

@@ -90,7 +90,16 @@ impl Drop for Mapping {
 
 /// Maps zeroed private memory, in huge pages where the kernel allows.
 pub fn private(len: usize) -> io::Result<RegionMut> {
-    let mapping = Mapping::reserve(len)?;
+    anonymous(len, true)
+}
+
+/// Like [`private`], but a forked child does not get it.
+pub(crate) fn private_to_this_process(len: usize) -> io::Result<RegionMut> {
+    anonymous(len, false)
+}
+
+fn anonymous(len: usize, inherited: bool) -> io::Result<RegionMut> {
+    let mut mapping = Mapping::reserve(len)?;
     // SAFETY: replaces only addresses that `mapping` owns, with readable and writable ones.
     unsafe {
         let flags = MapFlags::PRIVATE | MapFlags::FIXED;
@@ -102,6 +111,10 @@ pub fn private(len: usize) -> io::Result<RegionMut> {
         )?;
         // Only a hint: kernels without huge pages refuse it.
         let _ = mm::madvise(mapping.as_ptr(), mapping.len, Advice::LinuxHugepage);
+        if !inherited {
+            mm::madvise(mapping.as_ptr(), mapping.len, Advice::LinuxDontFork)?;
+            mapping.only_in = Some(Era::now());
+        }
         Ok(mapping.into_region(len))
     }
 }

@@ -1,0 +1,154 @@
+//! Memory that a device may use. A registration keeps its bytes alive, so it can never come to
+//! stand for other memory at the same address.
+
+use std::ffi::c_void;
+use std::io;
+use std::sync::Arc;
+
+use rustix::mm::{self, Advice};
+
+use super::device::Device;
+use super::ffi;
+use super::library::Handle;
+use crate::fork;
+use crate::region::{Region, RegionMut, Span};
+
+/// Maps zeroed memory that forked children do not get, so that it is safe to register on any
+/// kernel and costs a fork nothing. A child must not touch it.
+pub fn unforked(len: usize) -> io::Result<RegionMut> {
+    fork::postponed(|| crate::mapping::private_to_this_process(len))
+}
+
+struct Registration {
+    device: Arc<Device>,
+    handle: Handle<ffi::Mr>,
+    local_key: u32,
+    remote_key: u32,
+    writable: bool,
+    memory: Region,
+}
+
+impl Drop for Registration {
+    fn drop(&mut self) {
+        let deregister = || {
+            // SAFETY: no posted work names it, as that would hold a reference.
+            unsafe { (self.device.verbs.ibv_dereg_mr)(self.handle.get()) }
+        };
+        if self.device.era.is_current() && fork::postponed(deregister) != 0 {
+            // The device may still use the bytes, so nobody else may have them.
+            std::mem::forget(self.memory.clone());
+        }
+    }
+}
+
+/// Where a peer can read bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Remote {
+    /// The address of the first byte.
+    pub address: u64,
+    /// The key of the registration that holds it.
+    pub key: u32,
+}
+
+/// A range of a registration, which ends when its last range goes.
+#[derive(Clone)]
+pub struct Registered {
+    whole: Arc<Registration>,
+    offset: usize,
+    len: usize,
+}
+
+impl Device {
+    /// Pins `memory` for peers to read with its key, and for sends.
+    ///
+    /// Set `inherited` for memory that a forked child may read: it is refused unless
+    /// [`super::pinning_survives_fork`].
+    pub fn expose(self: &Arc<Self>, memory: Region, inherited: bool) -> io::Result<Registered> {
+        self.register(memory, ffi::ACCESS_REMOTE_READ, inherited)
+    }
+
+    /// Pins `memory` for this process's own reads, sends and receives. Peers cannot name it.
+    /// `inherited` is as for [`Self::expose`].
+    pub fn pin(self: &Arc<Self>, memory: RegionMut, inherited: bool) -> io::Result<Registered> {
+        self.register(memory.into(), ffi::ACCESS_LOCAL_WRITE, inherited)
+    }
+
+    fn register(
+        self: &Arc<Self>,
+        memory: Region,
+        access: u32,
+        inherited: bool,
+    ) -> io::Result<Registered> {
+        if inherited && !self.verbs.copies_on_fork {
+            let why = "pinning private memory is unsafe before Linux 5.12 and rdma-core 35";
+            return Err(io::Error::new(io::ErrorKind::Unsupported, why));
+        }
+        let (domain, len) = (self.domain()?, memory.len());
+        let start = memory.span().as_ptr().cast_mut().cast::<c_void>();
+        let handle = fork::postponed(|| {
+            // We learn of arrivals from completions alone, so PCIe may reorder the writes. The
+            // library drops that flag where the kernel does not know it.
+            let flags = access | ffi::ACCESS_RELAXED_ORDERING;
+            // SAFETY: the registration will own the bytes, and only `pin` lets them be written.
+            let handle = Handle::new(unsafe {
+                (self.verbs.ibv_reg_mr_iova2)(domain, start, len, start.addr() as u64, flags)
+            })?;
+            if inherited {
+                // Once anyone has called `ibv_fork_init`, as NCCL does, the library may hide the
+                // pages from children even on a kernel that has no need of it.
+                let skew = start.addr() % rustix::param::page_size();
+                // SAFETY: this advice changes no byte and no mapping of this process.
+                let _ = unsafe {
+                    mm::madvise(start.wrapping_byte_sub(skew), len + skew, Advice::LinuxDoFork)
+                };
+            }
+            io::Result::Ok(handle)
+        })?;
+        // SAFETY: the library has just made it.
+        let (local_key, remote_key) = unsafe { ((*handle.get()).lkey, (*handle.get()).rkey) };
+        let (device, writable) = (self.clone(), access & ffi::ACCESS_LOCAL_WRITE != 0);
+        let whole = Registration { device, handle, local_key, remote_key, writable, memory };
+        Ok(Registered { whole: Arc::new(whole), offset: 0, len })
+    }
+}
+
+impl Registered {
+    /// The bytes.
+    pub fn span(&self) -> Span<'_> {
+        self.whole.memory.span().slice(self.offset, self.len)
+    }
+
+    /// `len` bytes from `offset`. Panics if they are out of bounds.
+    pub fn slice(&self, offset: usize, len: usize) -> Self {
+        let len = self.span().slice(offset, len).len();
+        Self { whole: self.whole.clone(), offset: self.offset + offset, len }
+    }
+
+    /// The range that holds exactly `bytes`, if they lie within this one.
+    pub fn find(&self, bytes: Span<'_>) -> Option<Self> {
+        let offset = bytes.as_ptr().addr().checked_sub(self.span().as_ptr().addr())?;
+        (bytes.len() <= self.len.checked_sub(offset)?).then(|| self.slice(offset, bytes.len()))
+    }
+
+    /// What a peer needs to read the range, if it was [`Device::expose`]d.
+    pub fn remote(&self) -> Remote {
+        Remote { address: self.span().as_ptr().addr() as u64, key: self.whole.remote_key }
+    }
+
+    /// Describes the range for work on `device`, which will write it if `written`.
+    pub(super) fn entry(&self, device: &Arc<Device>, written: bool) -> io::Result<ffi::Sge> {
+        // Another device would take the key for one of its own, and so for other memory.
+        let fits = Arc::ptr_eq(device, &self.whole.device) && (self.whole.writable || !written);
+        let length = u32::try_from(self.len).ok().filter(|_| fits);
+        let length = length.ok_or_else(|| {
+            io::Error::new(io::ErrorKind::InvalidInput, "the memory is not registered for this")
+        })?;
+        Ok(ffi::Sge { addr: self.remote().address, length, lkey: self.whole.local_key })
+    }
+}
+
+impl std::fmt::Debug for Registered {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "Registered({} bytes on {})", self.len, self.whole.device.name())
+    }
+}

@@ -1,0 +1,178 @@
+//! The verbs owners on real devices. `tests/test_rdma.py` runs these in `tools/softroce-vm`.
+
+use std::io;
+use std::os::fd::AsRawFd;
+use std::sync::Arc;
+
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use tensorway_sys::copy::{Stores, copy};
+use tensorway_sys::mapping::private;
+use tensorway_sys::region::RegionMut;
+use tensorway_sys::verbs::*;
+
+const DEPTHS: Depths = Depths { outgoing: 4, incoming: 4 };
+
+fn end(device: &Arc<Device>, depths: Depths) -> QueuePair {
+    let port = device.ports().unwrap().remove(0);
+    let gid = port.gids.iter().find(|gid| gid.address.to_ipv4_mapped().is_some()).unwrap();
+    QueuePair::new(device, &port, *gid, depths).unwrap()
+}
+
+fn connected(far_depths: Depths) -> [(Arc<Device>, QueuePair); 2] {
+    let [near, far] = ["rxe0", "rxe1"].map(|name| Device::open(name).unwrap());
+    let (mut a, mut b) = (end(&near, DEPTHS), end(&far, far_depths));
+    a.connect(&b.address()).unwrap();
+    b.connect(&a.address()).unwrap();
+    [(near, a), (far, b)]
+}
+
+fn next(pair: &mut QueuePair) -> io::Result<Completion> {
+    loop {
+        pair.arm()?;
+        if let Some(completion) = pair.poll()? {
+            return Ok(completion);
+        }
+        let mut events = [PollFd::new(pair.events().unwrap(), PollFlags::IN)];
+        assert_eq!(poll(&mut events, Some(&Timespec { tv_sec: 30, tv_nsec: 0 }))?, 1);
+    }
+}
+
+fn pattern(len: usize, seed: usize) -> Vec<u8> {
+    (0..len).map(|i| ((i + seed) % 251) as u8).collect()
+}
+
+/// Runs `child` in a forked process, and says whether it returned true.
+fn in_a_child(child: impl FnOnce() -> bool) -> bool {
+    // SAFETY: the child runs only `child`, and leaves without unwinding into the test harness.
+    unsafe {
+        let pid = libc::fork();
+        if pid == 0 {
+            let passed = std::panic::catch_unwind(std::panic::AssertUnwindSafe(child));
+            libc::_exit(i32::from(!passed.unwrap_or(false)));
+        }
+        let mut status = -1;
+        libc::waitpid(pid, &mut status, 0);
+        status == 0
+    }
+}
+
+#[test]
+#[ignore = "needs Soft-RoCE"]
+fn ports_tell_their_state_and_addresses() {
+    assert!(device_names().unwrap().contains(&"rxe1".to_owned()));
+    let ports = Device::open("rxe1").unwrap().ports().unwrap();
+    let [port] = ports.as_slice() else { panic!("{ports:?}") };
+    assert_eq!((port.active, port.link_layer, port.mtu), (true, LinkLayer::Ethernet, 4096));
+    assert!(port.gids.iter().any(|gid| gid.address.to_canonical().to_string() == "192.0.2.2"));
+    assert!(Device::open("rxe99").is_err());
+}
+
+#[test]
+#[ignore = "needs Soft-RoCE"]
+fn a_read_lands_exactly_where_it_was_told() {
+    let [(near, mut reader), (far, passive)] = connected(Depths::default());
+    assert!(passive.events().is_none());
+    let source = far.expose(pattern(300_000, 0).into(), true).unwrap();
+    let target = near.pin(vec![0; 200_002].into(), true).unwrap();
+    reader.read(target.slice(1, 200_000), source.slice(7, 200_000).remote()).unwrap();
+    assert_eq!(next(&mut reader).unwrap(), Completion::Done);
+    assert_eq!(target.span().to_vec(), [&[0][..], &pattern(200_000, 7), &[0]].concat());
+}
+
+#[test]
+#[ignore = "needs Soft-RoCE"]
+fn messages_arrive_in_order_with_their_words() {
+    let [(near, mut sender), (far, mut receiver)] = connected(DEPTHS);
+    let from = near.expose(pattern(9000, 0).into(), true).unwrap();
+    let to = far.pin(unforked(20_000).unwrap(), false).unwrap();
+    for (offset, len, word) in [(0, 9000, 0x0102_0304), (10_000, 0, 7)] {
+        receiver.receive(to.slice(offset, 10_000)).unwrap();
+        sender.send(from.slice(0, len), word).unwrap();
+    }
+    assert_eq!(next(&mut receiver).unwrap(), Completion::Received { len: 9000, word: 0x0102_0304 });
+    assert_eq!(next(&mut receiver).unwrap(), Completion::Received { len: 0, word: 7 });
+    assert_eq!(to.slice(0, 9000).span().to_vec(), pattern(9000, 0));
+}
+
+#[test]
+#[ignore = "needs Soft-RoCE"]
+fn posted_memory_lives_until_the_pair_is_destroyed() {
+    let device = Device::open("rxe0").unwrap();
+    let (mut pair, guard) = (end(&device, DEPTHS), Arc::new(()));
+    let memory = RegionMut::from(vec![0; 64]).guarded_by(guard.clone());
+    pair.receive(device.pin(memory, true).unwrap()).unwrap();
+    drop(device);
+    assert_eq!(Arc::strong_count(&guard), 2);
+    drop(pair);
+    assert_eq!(Arc::strong_count(&guard), 1);
+}
+
+#[test]
+#[ignore = "needs Soft-RoCE"]
+fn only_exposed_memory_can_be_read_and_only_while_it_is() {
+    for ended in [false, true] {
+        let [(near, mut reader), (far, _source)] = connected(Depths::default());
+        let pinned = far.pin(vec![1; 64].into(), true).unwrap();
+        let exposed = far.expose(vec![1; 64].into(), true).unwrap().remote();
+        let target = near.pin(vec![0; 64].into(), true).unwrap();
+        reader.read(target.clone(), if ended { exposed } else { pinned.remote() }).unwrap();
+        assert!(Failure::of(&next(&mut reader).unwrap_err()).unwrap().is_refusal());
+        assert_eq!(target.span().to_vec(), [0; 64]);
+    }
+}
+
+#[test]
+#[ignore = "needs Soft-RoCE"]
+fn work_that_hardware_would_refuse_is_never_posted() {
+    let [(near, mut reader), (far, _source)] = connected(Depths::default());
+    let source = far.expose(vec![1; 64].into(), true).unwrap().remote();
+    let too_long = near.pin(private(reader.max_message() + 1).unwrap(), true).unwrap();
+    let read_only = near.expose(vec![0; 64].into(), true).unwrap();
+    let elsewhere = far.pin(vec![0; 64].into(), true).unwrap();
+    for target in [too_long, read_only, elsewhere] {
+        assert_eq!(reader.read(target, source).unwrap_err().kind(), io::ErrorKind::InvalidInput);
+    }
+    let nonsense = Address { mtu: 100, ..reader.address() };
+    assert!(end(&near, DEPTHS).connect(&nonsense).is_err());
+}
+
+#[test]
+#[ignore = "needs Soft-RoCE"]
+fn a_peer_that_has_gone_is_an_error_and_not_a_hang() {
+    let [(near, mut reader), (far, source)] = connected(Depths::default());
+    let bytes = far.expose(vec![1; 64].into(), true).unwrap();
+    drop(source);
+    reader.read(near.pin(vec![0; 64].into(), true).unwrap(), bytes.remote()).unwrap();
+    assert_eq!(next(&mut reader).unwrap_err().to_string(), "the peer's port does not answer");
+}
+
+/// Also run with `RDMAV_FORK_SAFE=1`, under which the library hides pinned pages from children.
+#[test]
+#[ignore = "needs Soft-RoCE"]
+fn a_forked_child_reads_what_landed_and_disturbs_nothing() {
+    assert!(pinning_survives_fork());
+    let [(near, mut reader), (far, _source)] = connected(Depths::default());
+    let source = far.expose(pattern(9000, 0).into(), true).unwrap();
+    let memory = private(8192).unwrap();
+    let target = near.pin(memory.clone(), true).unwrap();
+    reader.read(target.clone(), source.remote()).unwrap();
+    next(&mut reader).unwrap();
+
+    let events = reader.events().unwrap().as_raw_fd();
+    let mut inherited = Some(reader);
+    assert!(in_a_child(|| {
+        let closed = std::fs::read_link(format!("/proc/self/fd/{events}")).is_err();
+        let refused = inherited.take().unwrap().poll().is_err();
+        let [(near, mut own), (far, _source)] = connected(Depths::default());
+        let bytes = far.expose(vec![1; 64].into(), true).unwrap();
+        own.read(near.pin(vec![0; 64].into(), true).unwrap(), bytes.remote()).unwrap();
+        closed && refused && next(&mut own).is_ok() && memory.to_vec() == pattern(8192, 0)
+    }));
+
+    // A write after a fork is what parts a process from its pinned pages on an old kernel.
+    copy(memory.span_mut(), [0; 8192].as_slice().into(), Stores::Cached);
+    let mut reader = inherited.unwrap();
+    reader.read(target, source.slice(5, 8192).remote()).unwrap();
+    next(&mut reader).unwrap();
+    assert_eq!(memory.to_vec(), pattern(8192, 5));
+}
