@@ -14,6 +14,8 @@ Seconds: TypeAlias = float | timedelta
 def configure(
     *,
     transports: str | Iterable[str] | None = None,
+    interfaces: str | Iterable[str] | None = None,
+    ports: int | str | Iterable[int | str] | None = None,
     timeout: Seconds | str | None = None,
     pool_limit: int | str | None = None,
     threads: int | None = None,
@@ -28,6 +30,9 @@ def configure(
 
     Args:
         transports: The paths that data may take.
+        interfaces: The network interfaces to use: names, globs, subnets and exclusions, as in
+            ``"ib*,10.1.0.0/16,^ib3"``. Large transfers are striped over all that are named.
+        ports: The TCP ports to listen on, as in ``"7000-7099"``.
         timeout: How long a call may take unless it is given a time of its own.
         pool_limit: The most memory for copied values and results together.
         threads: The most threads that work on one copy.
@@ -38,6 +43,8 @@ def configure(
     """
     given: dict[str, object] = {
         "transports": transports,
+        "interfaces": interfaces,
+        "ports": ports,
         "timeout": timeout,
         "pool_limit": pool_limit,
         "threads": threads,

@@ -34,6 +34,8 @@ class Transfer:
     peer: str
     path: str
     """``local``, a transport's name, or ``none`` if the source was never reached."""
+    nics: list[str]
+    """The interfaces or RDMA ports of this host that carried the bytes."""
     fallback: str | None
     """Why a better path was not taken, if there was one."""
     label: str | None

@@ -87,6 +87,15 @@ impl Transport {
     }
 }
 
+/// One place where a process listens.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Endpoint {
+    /// The TCP address.
+    pub address: SocketAddr,
+    /// Equal for the addresses of one network interface.
+    pub interface: u8,
+}
+
 /// All that it takes to reach a process and be served.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Contact {
@@ -101,5 +110,7 @@ pub struct Contact {
     /// The transports that it allows.
     pub transports: Vec<Transport>,
     /// Where it listens, best first.
-    pub addresses: Vec<SocketAddr>,
+    pub endpoints: Vec<Endpoint>,
+    /// Whether its settings name those interfaces, so that transfers are striped over them all.
+    pub striped: bool,
 }

@@ -79,7 +79,10 @@ mod tests {
             name: Name { host: "node-4".into(), pid: 811 },
             host: HostId::of("here"),
             transports: Transport::ALL.to_vec(),
-            addresses: vec!["192.0.2.1:7".parse().unwrap(), "[2001:db8::1]:7".parse().unwrap()],
+            endpoints: ["192.0.2.1:7", "[2001:db8::1]:7"]
+                .map(|address| Endpoint { address: address.parse().unwrap(), interface: 0 })
+                .into(),
+            striped: false,
         };
         Ticket {
             source: source.into(),

@@ -36,6 +36,7 @@ impl Node {
         let mailbox = Mailbox::install()?;
         log::set_max_level(LevelFilter::Info);
         let config = with_settings(Config::from_env().map_err(raise)?, settings)?;
+        config.check().map_err(raise)?;
         Ok(Self { node: tensorway::Node::new(config), mailbox })
     }
 
@@ -165,6 +166,7 @@ impl Node {
             (
                 t.peer,
                 t.path,
+                t.nics,
                 t.fallback,
                 t.label,
                 t.values,

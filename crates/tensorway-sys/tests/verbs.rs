@@ -5,9 +5,9 @@ use std::os::fd::AsRawFd;
 use std::sync::Arc;
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use tensorway_sys::arena::Arena;
 use tensorway_sys::copy::{Stores, copy};
 use tensorway_sys::mapping::private;
-use tensorway_sys::region::RegionMut;
 use tensorway_sys::verbs::*;
 
 const DEPTHS: Depths = Depths { outgoing: 4, incoming: 4 };
@@ -98,13 +98,13 @@ fn messages_arrive_in_order_with_their_words() {
 #[ignore = "needs Soft-RoCE"]
 fn posted_memory_lives_until_the_pair_is_destroyed() {
     let device = Device::open("rxe0").unwrap();
-    let (mut pair, guard) = (end(&device, DEPTHS), Arc::new(()));
-    let memory = RegionMut::from(vec![0; 64]).guarded_by(guard.clone());
-    pair.receive(device.pin(memory, true).unwrap()).unwrap();
+    let (mut pair, arena, mut blocks) = (end(&device, DEPTHS), Arena::private(64).unwrap(), vec![]);
+    arena.take(64, &[64], &mut blocks);
+    pair.receive(device.pin(blocks.remove(0).into(), true).unwrap()).unwrap();
     drop(device);
-    assert_eq!(Arc::strong_count(&guard), 2);
+    assert_eq!(arena.used(), 64);
     drop(pair);
-    assert_eq!(Arc::strong_count(&guard), 1);
+    assert_eq!(arena.used(), 0);
 }
 
 #[test]

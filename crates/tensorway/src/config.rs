@@ -6,6 +6,9 @@ use log::LevelFilter;
 use tensorway_proto::identity::Transport;
 use tensorway_proto::units::{parse_duration, parse_size};
 
+use crate::host::interface;
+use crate::host::ports::Ports;
+use crate::host::selector::Selector;
 use crate::memory::limits;
 use crate::{Error, ErrorKind, Result};
 
@@ -14,7 +17,8 @@ const PREFIX: &str = "TENSORWAY_";
 const DEFAULT_MAX_THREADS: usize = 8;
 const MAX_THREADS: usize = 256;
 
-/// The settings of a [`Node`](crate::Node).
+/// The settings of a [`Node`](crate::Node). Those that have no field here are changed with
+/// [`Self::set`].
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Config {
@@ -29,6 +33,8 @@ pub struct Config {
     pub threads: usize,
     /// The level asked for by the `log` setting. Applying it is up to the program's logger.
     pub log: Option<LevelFilter>,
+    pub(crate) interfaces: Selector,
+    pub(crate) ports: Ports,
 }
 
 impl Default for Config {
@@ -40,13 +46,16 @@ impl Default for Config {
             threads: std::thread::available_parallelism()
                 .map_or(1, |cores| cores.get().min(DEFAULT_MAX_THREADS)),
             log: None,
+            interfaces: Selector::default(),
+            ports: Ports::default(),
         }
     }
 }
 
 impl Config {
     /// The names that [`Self::set`] takes.
-    pub const NAMES: &[&str] = &["transports", "timeout", "pool_limit", "threads", "log"];
+    pub const NAMES: &[&str] =
+        &["transports", "interfaces", "ports", "timeout", "pool_limit", "threads", "log"];
 
     /// The defaults, changed by any `TENSORWAY_*` variables.
     pub fn from_env() -> Result<Self> {
@@ -71,6 +80,8 @@ impl Config {
         let wrong = |wanted: &str| {
             Error::new(ErrorKind::Config, format!("{name} is {text:?}, but must be {wanted}"))
         };
+        let unreadable =
+            |why: String| Error::new(ErrorKind::Config, format!("{name} is {text:?}, but {why}"));
         match name {
             _ if text.is_empty() && Self::NAMES.contains(&name) => {}
             "transports" => {
@@ -84,6 +95,8 @@ impl Config {
                 self.transports = parse_transports(text)
                     .ok_or_else(|| wrong(&format!("one or more of {}", known())))?;
             }
+            "interfaces" => self.interfaces = text.parse().map_err(unreadable)?,
+            "ports" => self.ports = text.parse().map_err(unreadable)?,
             "timeout" => {
                 let timeout = parse_duration(text).filter(|timeout| !timeout.is_zero());
                 self.timeout =
@@ -106,6 +119,15 @@ impl Config {
                 self.log = Some(level.ok_or_else(|| wrong("off, error, warning, info or debug"))?);
             }
             _ => return Err(unknown_setting(name)),
+        }
+        Ok(())
+    }
+
+    /// Checks that this host has what the settings name. A node finds that out by itself, but
+    /// only when it first needs the network.
+    pub fn check(&self) -> Result<()> {
+        if self.interfaces.is_set() {
+            interface::choose(&interface::survey(), &self.interfaces)?;
         }
         Ok(())
     }

@@ -26,6 +26,7 @@
 mod config;
 mod deadline;
 mod error;
+mod host;
 mod memory;
 mod node;
 mod object;

@@ -74,6 +74,7 @@ impl Node {
             ..config.clone()
         };
         if fixed(&config) != new {
+            new.check()?;
             parts.network.reconfigure(&new)?;
             parts.workers.set_threads(new.threads);
         }

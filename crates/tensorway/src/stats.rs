@@ -55,6 +55,8 @@ pub struct Transfer {
     pub peer: String,
     /// `local`, a transport's name, or `none` if the source was never reached.
     pub path: &'static str,
+    /// The interfaces or RDMA ports of this host that carried the bytes.
+    pub nics: Vec<String>,
     /// Why a better path was not taken, if there was one.
     pub fallback: Option<String>,
     /// The label of the first value.

@@ -64,7 +64,10 @@ impl<'a> Fetch<'a> {
 
     /// How many lanes pay. Each ring keeps two cores of this host busy.
     pub fn lanes(&self, threads: usize) -> usize {
-        let most = if self.remote.path().0 == Some(Transport::Shm) { threads / 2 } else { threads };
+        let most = match self.remote.path().0 {
+            Some(Transport::Shm) => threads / 2,
+            _ => threads.max(self.remote.rails()),
+        };
         most.max(1).min(self.into.len().div_ceil(MIN_STRIPE))
     }
 
@@ -90,8 +93,8 @@ impl<'a> Fetch<'a> {
         covered.map(piece).collect()
     }
 
-    /// Works as one lane until no stripe is left.
-    pub fn run_lane(&self, parts: &Parts, deadline: &Deadline) -> Result<()> {
+    /// Works as the `rank`th lane until no stripe is left.
+    pub fn run_lane(&self, rank: usize, parts: &Parts, deadline: &Deadline) -> Result<()> {
         let lanes = self.lanes(parts.workers.threads());
         let mut stripe = self.claim(lanes);
         if stripe.is_empty() {
@@ -113,6 +116,9 @@ impl<'a> Fetch<'a> {
                     stores_for(self.into.len()),
                     deadline,
                 );
+                if stripe.start > start {
+                    self.share.taken.lock().nics.extend(connection.nic.clone());
+                }
                 let mut progress = self.progress.lock();
                 progress.landed += stripe.start - start;
                 received.map_err(|error| {
@@ -124,7 +130,7 @@ impl<'a> Fetch<'a> {
             connection.link.send(&Request::Finish, deadline)
         };
         self.remote
-            .call(&parts.network, deadline, lane)
+            .call_on(rank, &parts.network, deadline, lane)
             .map_err(|error| self.share.blame("get", error))
     }
 
@@ -138,7 +144,7 @@ impl<'a> Fetch<'a> {
         match route {
             Route::Unchanged => {}
             Route::Socket { fallback } => {
-                let mut known = self.share.fallback.lock();
+                let known = &mut self.share.taken.lock().fallback;
                 *known = known.take().or(fallback);
                 *channel = Some(Box::new(Stream::new(socket)));
             }

@@ -110,6 +110,7 @@ impl<'a> Batch<'a> {
             self.parts.journal.record(Transfer {
                 peer: share.refs[0].0.source.name.to_string(),
                 path: path.unwrap_or("none"),
+                nics: share.taken.lock().nics.iter().cloned().collect(),
                 fallback,
                 label: share.refs[0].0.label.clone(),
                 values: share.refs.len(),
@@ -292,7 +293,7 @@ impl Get<'_> {
         let moved =
             parts.workers.each_on(parts.workers.streams(), lanes.len(), deadline, |index| {
                 match lanes[index].1 {
-                    Some(fetch) => fetch.run_lane(parts, deadline),
+                    Some(fetch) => fetch.run_lane(lanes[index].0, parts, deadline),
                     None => {
                         touched.store(true, Ordering::Relaxed);
                         parts

@@ -1,8 +1,10 @@
 //! The first half of a get: asks one source what its values hold, and gets at those that this
 //! process can copy by itself.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
+use parking_lot::Mutex;
 use tensorway_proto::identity::ObjectId;
 use tensorway_proto::message::{FileId, Manifest, Place, Reply, Request};
 use tensorway_sys::mapping;
@@ -28,7 +30,15 @@ pub(super) struct Share<'a> {
     /// `None` if this node is the source.
     pub remote: Option<Arc<Remote>>,
     pub refs: Vec<&'a Ref>,
-    pub fallback: parking_lot::Mutex<Option<String>>,
+    pub taken: Mutex<Taken>,
+}
+
+/// What a get has found out about the way that its bytes took.
+#[derive(Default)]
+pub(super) struct Taken {
+    /// This host's interfaces that carried some.
+    pub nics: BTreeSet<String>,
+    pub fallback: Option<String>,
 }
 
 impl<'a> Share<'a> {
@@ -36,7 +46,7 @@ impl<'a> Share<'a> {
         let source = &first.0.source;
         let remote =
             if parts.network.is_self(source) { None } else { Some(parts.network.remote(source)?) };
-        Ok(Self { remote, refs: vec![first], fallback: None.into() })
+        Ok(Self { remote, refs: vec![first], taken: Mutex::default() })
     }
 
     pub fn ids(&self) -> Vec<ObjectId> {
@@ -47,7 +57,7 @@ impl<'a> Share<'a> {
     pub fn path(&self) -> (Option<&'static str>, Option<String>) {
         let Some(remote) = &self.remote else { return (Some("local"), None) };
         let (transport, fallback) = remote.path();
-        (transport.map(Transport::name), fallback.or_else(|| self.fallback.lock().clone()))
+        (transport.map(Transport::name), fallback.or_else(|| self.taken.lock().fallback.clone()))
     }
 
     /// Makes `error` name the values, the source and the path.
@@ -135,6 +145,9 @@ impl<'a> Share<'a> {
                         reply => return Ok(Err(self.denied(reply))),
                     };
                 remote.mapped.lock().note_files_dropped(files_dropped);
+                if matches!(manifests[0].place, Place::Inline(_)) {
+                    self.taken.lock().nics.extend(connection.nic.clone());
+                }
                 for (manifest, reference) in manifests.into_iter().zip(refs) {
                     opened.push(self.accept(manifest, reference, remote, connection, deadline)?);
                 }
@@ -203,7 +216,7 @@ impl<'a> Share<'a> {
         match &mapped {
             Ok(segment) => drop(remote.mapped.lock().segments.insert(file, segment.clone())),
             Err(error) => {
-                *self.fallback.lock() =
+                self.taken.lock().fallback =
                     Some(format!("the source's memory cannot be mapped: {error}"))
             }
         }

@@ -4,18 +4,17 @@
 //! wins. So a dead address costs a moment, and an address that leads elsewhere costs nothing.
 
 use std::collections::VecDeque;
-use std::fmt;
-use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags};
 use rustix::net::{self, RecvFlags, SendFlags};
 use tensorway_proto::DecodeError;
 use tensorway_proto::handshake::{self, Challenge, Hello};
-use tensorway_proto::identity::{Contact, HostId};
+use tensorway_proto::identity::Contact;
 use tensorway_sys::fork::Fd;
 
-use super::{Link, host};
+use super::Link;
+use super::doors::{Door, Place};
 use crate::deadline::Deadline;
 use crate::transport::{arrived, progress, tcp, unix};
 use crate::{Error, ErrorKind, Result, Transport, random};
@@ -30,39 +29,13 @@ const LAST_CHANCE: Duration = Duration::from_millis(500);
 const MAX_RETRIES: usize = 8;
 const RETRY_PAUSE: Duration = Duration::from_millis(20);
 
-/// One way to reach a peer.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Door {
-    Unix,
-    Tcp(SocketAddr),
-}
-
-impl fmt::Display for Door {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Unix => f.write_str("its Unix socket"),
-            Self::Tcp(address) => address.fmt(f),
-        }
-    }
-}
-
-/// The doors that both sides' settings allow, best first.
-pub(crate) fn doors(contact: &Contact, allowed: &[Transport], here: HostId) -> Vec<Door> {
-    let both = |transport| allowed.contains(&transport) && contact.transports.contains(&transport);
-    let useful = |address: &&SocketAddr| {
-        both(Transport::Tcp) && (contact.host == here || !address.ip().is_loopback())
-    };
-    let unix = both(Transport::Shm).then_some(Door::Unix);
-    unix.into_iter()
-        .chain(contact.addresses.iter().filter(useful).copied().map(Door::Tcp))
-        .collect()
-}
-
 pub(crate) struct Dialled {
     pub link: Link,
     pub door: Door,
     /// Why shared memory is not used, if the peer seems to be on this host.
     pub fallback: Option<String>,
+    /// The doors that were tried earlier and did not lead to the peer, each with what happened.
+    pub passed: Vec<(Door, String)>,
 }
 
 struct Attempt {
@@ -78,7 +51,7 @@ impl Attempt {
     fn start(door: Door, contact: &Contact) -> std::io::Result<Self> {
         let socket = match door {
             Door::Unix => unix::connect(contact.id)?,
-            Door::Tcp(address) => tcp::connect(address)?,
+            Door::Tcp(way) => tcp::connect(way.to, way.from)?,
         };
         Ok(Self {
             door,
@@ -131,16 +104,18 @@ struct Race<'a> {
     missed_at: Option<Instant>,
 }
 
+/// `hint` says what the user should look at if no door leads to the peer.
 pub(crate) fn dial(
     contact: &Contact,
     doors: Vec<Door>,
-    here: HostId,
+    same_host: bool,
+    hint: impl Fn() -> String,
     deadline: &Deadline,
 ) -> Result<Dialled> {
     let started = Instant::now();
     let mut race = Race {
         contact,
-        same_host: contact.host == here,
+        same_host,
         waiting: doors.into(),
         next_start: started,
         attempts: Vec::new(),
@@ -158,7 +133,7 @@ pub(crate) fn dial(
         let hopeless =
             !race.attempts.iter().any(|attempt| attempt.connected) && Instant::now() >= give_up;
         if hopeless || race.attempts.is_empty() && race.waiting.is_empty() {
-            return Err(race.verdict());
+            return Err(race.verdict(&hint()));
         }
         race.sleep(deadline).map_err(|error| match error.kind() {
             ErrorKind::Deadline if race.attempts.iter().any(|attempt| attempt.connected) => {
@@ -221,7 +196,11 @@ impl Race<'_> {
         let fallback =
             unix.map(|(_, error)| format!("the source's Unix socket cannot be used: {error}"));
         let transport = if door == Door::Unix { Transport::Shm } else { Transport::Tcp };
-        Dialled { link: Link::new(socket, transport), door, fallback }
+        let failed = self.failures.iter().map(|(door, error)| (*door, error.to_string()));
+        let silent = self.attempts[..index].iter().filter(|attempt| !attempt.connected);
+        let passed =
+            failed.chain(silent.map(|attempt| (attempt.door, "no answer".into()))).collect();
+        Dialled { link: Link::new(socket, transport), door, fallback, passed }
     }
 
     fn retry(&mut self, door: Door) {
@@ -231,11 +210,9 @@ impl Race<'_> {
 
     fn fail(&mut self, door: Door, error: Error) {
         // On another host, the Unix socket and any address that we have too lead back to us.
-        let leads_to_peer = || {
-            self.same_host
-                || matches!(door, Door::Tcp(address) if !host::addresses().contains(&address.ip()))
-        };
-        if error.kind() == ErrorKind::PeerLost && leads_to_peer() {
+        let leads_to_peer =
+            self.same_host || matches!(door, Door::Tcp(way) if way.place != Place::Ours);
+        if error.kind() == ErrorKind::PeerLost && leads_to_peer {
             self.missed_at.get_or_insert_with(Instant::now);
         }
         self.next_start = Instant::now();
@@ -268,7 +245,7 @@ impl Race<'_> {
             .join("; ")
     }
 
-    fn verdict(self) -> Error {
+    fn verdict(self, hint: &str) -> Error {
         let ours =
             |error: &&Error| matches!(error.kind(), ErrorKind::Mismatch | ErrorKind::Capacity);
         if let Some(error) = self.failures.iter().map(|(_, error)| error).find(ours) {
@@ -281,17 +258,10 @@ impl Race<'_> {
             story if self.missed_at.is_some() => {
                 Error::new(ErrorKind::PeerLost, format!("the process has exited ({story})"))
             }
-            story if story.is_empty() => {
-                let theirs: Vec<_> =
-                    self.contact.transports.iter().map(|transport| transport.name()).collect();
-                let message = format!(
-                    "no path is open to both sides; the peer allows {} and listens on {:?}; check TENSORWAY_TRANSPORTS on both",
-                    theirs.join(","),
-                    self.contact.addresses,
-                );
-                Error::new(ErrorKind::Unreachable, message)
+            story if story.is_empty() => Error::new(ErrorKind::Unreachable, hint),
+            story => {
+                Error::new(ErrorKind::Unreachable, format!("cannot connect ({story}); {hint}"))
             }
-            story => Error::new(ErrorKind::Unreachable, format!("cannot connect ({story})")),
         }
     }
 }

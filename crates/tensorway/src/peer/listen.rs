@@ -1,5 +1,7 @@
 //! Takes connections, and passes on those that prove that they know the secret.
 
+use std::io::ErrorKind::{AddrInUse, AddrNotAvailable};
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
@@ -9,13 +11,15 @@ use rustix::io::Errno;
 use rustix::net::{self, RecvFlags, SendFlags, SocketFlags};
 use tensorway_proto::DecodeError;
 use tensorway_proto::handshake::{self, Expected, Hello, Proof};
-use tensorway_proto::identity::Secret;
+use tensorway_proto::identity::{Endpoint, Secret};
 use tensorway_sys::fork::Fd;
 
 use super::Link;
+use crate::host::interface::Interface;
+use crate::host::ports::Ports;
 use crate::reactor::{Next, Task, Waker};
-use crate::transport::arrived;
-use crate::{Error, Result, Transport, random};
+use crate::transport::{arrived, tcp};
+use crate::{Error, ErrorKind, Result, Transport, random};
 
 /// The most connections that may be unproven at once. The rest wait in the kernel's queue.
 const MAX_STRANGERS: usize = 256;
@@ -24,6 +28,42 @@ const HANDSHAKE_LIMIT: Duration = Duration::from_secs(30);
 const CROWDED_LIMIT: Duration = Duration::from_millis(500);
 /// How long to leave the queue alone when there is no room or no descriptor.
 const PAUSE: Duration = Duration::from_millis(20);
+
+/// Every ref lists the addresses, so a host with hundreds offers only its best.
+const MAX_ENDPOINTS: usize = 16;
+const MAX_OF_A_FAMILY: usize = 2;
+
+/// Listens on the addresses of `interfaces`, in their order.
+pub(super) fn on(interfaces: &[Interface], ports: &Ports) -> Result<Vec<(Fd, Endpoint)>> {
+    let candidates = ports.candidates(usize::from_ne_bytes(random::bytes()));
+    let addresses = (0..=u8::MAX).zip(interfaces).flat_map(|(number, interface)| {
+        let all = interface.addresses.iter().map(move |net| (number, net.address));
+        let family = move |v6| all.clone().filter(move |(_, ip)| ip.is_ipv6() == v6);
+        family(false).take(MAX_OF_A_FAMILY).chain(family(true).take(MAX_OF_A_FAMILY))
+    });
+    let mut listening = Vec::new();
+    for (interface, ip) in addresses.take(MAX_ENDPOINTS) {
+        let mut tries = candidates.iter().map(|&port| tcp::listen(SocketAddr::new(ip, port)));
+        match tries.find(|result| !result.as_ref().is_err_and(|error| error.kind() == AddrInUse)) {
+            Some(Ok((socket, address))) => {
+                listening.push((socket, Endpoint { address, interface }))
+            }
+            // An IPv6 address cannot be used until the network has been checked for a twin.
+            Some(Err(error)) if error.kind() == AddrNotAvailable => {}
+            Some(Err(error)) => {
+                return Err(Error::from(error).during(format_args!("cannot listen on {ip}")));
+            }
+            None => {
+                let message = format!(
+                    "cannot listen on {ip}: every port is in use ({ports}); give TENSORWAY_PORTS \
+                     one for each process of this host that puts values"
+                );
+                return Err(Error::new(ErrorKind::Capacity, message));
+            }
+        }
+    }
+    Ok(listening)
+}
 
 /// Makes the task that serves a proven peer.
 pub(crate) type Welcome = Box<dyn Fn(Link) -> Box<dyn Task> + Send + Sync>;

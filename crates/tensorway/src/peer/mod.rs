@@ -1,25 +1,28 @@
 //! Identity, the handshake, the choice of path, and liveness.
 
 mod dial;
-mod host;
+mod doors;
 mod link;
 mod listen;
 mod remote;
+mod silence;
 
 use std::collections::HashMap;
-use std::net::SocketAddr;
 use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
-use tensorway_proto::identity::{Contact, HostId, Name, PeerId, Secret};
+use tensorway_proto::identity::{Contact, Name, PeerId, Secret};
 
+use doors::Here;
 pub(crate) use link::Link;
 use listen::{Gate, Listener, Welcome};
 pub(crate) use remote::{Connection, Remote};
 
+use silence::Silence;
+
 use crate::reactor::Reactor;
-use crate::transport::{tcp, unix};
-use crate::{Config, Error, ErrorKind, Result, Transport, random};
+use crate::transport::unix;
+use crate::{Config, Error, ErrorKind, Result, Transport, host, random};
 
 /// The sources to which this node has a connection.
 #[derive(Default)]
@@ -33,7 +36,8 @@ pub(crate) struct Running {
     pub reactor: Reactor,
     config: Config,
     name: Name,
-    host: HostId,
+    here: Here,
+    silence: Silence,
     directory: Arc<Mutex<Directory>>,
 }
 
@@ -87,13 +91,15 @@ impl Network {
 
     pub fn running(&self) -> Result<&Running> {
         self.once(&self.running, |config| {
+            let here = Here::new(config)?;
             let reactor = Reactor::new()?;
             reactor.staff(1)?;
             Ok(Running {
                 reactor,
                 config: config.clone(),
                 name: host::name(),
-                host: host::id(),
+                here,
+                silence: Silence::default(),
                 directory: Arc::default(),
             })
         })
@@ -104,19 +110,14 @@ impl Network {
         let running = self.running()?;
         self.once(&self.contact, |config| {
             running.reactor.staff(config.threads)?;
-            let (mut sockets, mut addresses) = (Vec::new(), Vec::new());
+            let (mut sockets, mut endpoints) = (Vec::new(), Vec::new());
             if config.allows(Transport::Shm) {
                 sockets.push((unix::listen(self.id)?, Transport::Shm));
             }
-            for ip in if config.allows(Transport::Tcp) { host::addresses() } else { Vec::new() } {
-                match tcp::listen(SocketAddr::new(ip, 0)) {
-                    Ok((socket, address)) => {
-                        sockets.push((socket, Transport::Tcp));
-                        addresses.push(address);
-                    }
-                    // An IPv6 address cannot be used until the network has been checked for a twin.
-                    Err(error) if error.kind() == std::io::ErrorKind::AddrNotAvailable => {}
-                    Err(error) => return Err(Error::from(error).during(format_args!("cannot listen on {ip}"))),
+            if config.allows(Transport::Tcp) {
+                for (socket, endpoint) in listen::on(&running.here.chosen, &config.ports)? {
+                    sockets.push((socket, Transport::Tcp));
+                    endpoints.push(endpoint);
                 }
             }
             let secret = Secret(random::bytes());
@@ -124,8 +125,15 @@ impl Network {
             for (socket, transport) in sockets {
                 running.reactor.spawn(Listener { socket, transport, gate: gate.clone() });
             }
-            let (name, transports) = (running.name.clone(), config.transports.clone());
-            Ok(Arc::new(Contact { id: self.id, secret, name, host: running.host, transports, addresses }))
+            Ok(Arc::new(Contact {
+                id: self.id,
+                secret,
+                name: running.name.clone(),
+                host: running.here.id,
+                transports: config.transports.clone(),
+                endpoints,
+                striped: config.interfaces.is_explicit(),
+            }))
         })
     }
 

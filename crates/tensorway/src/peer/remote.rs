@@ -5,7 +5,7 @@
 //! mappings, and a dead source's memory is freed even if this process never calls again.
 
 use std::collections::HashMap;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
 use rustix::event::epoll::EventFlags;
@@ -13,10 +13,12 @@ use rustix::net::{self, Shutdown};
 use tensorway_proto::identity::Contact;
 use tensorway_proto::message::{FileId, Reply, Request};
 
-use super::dial::{self, Dialled, Door};
+use super::dial::{self, Dialled};
+use super::doors::{Door, Ranking};
 use super::{Link, Network, Running};
 use crate::deadline::Deadline;
 use crate::reactor::{Next, Waker};
+use crate::transport::tcp;
 use crate::{Error, ErrorKind, Region, RegionMut, Result, Transport};
 
 /// How often a call is tried on a new connection after its connection broke.
@@ -27,6 +29,9 @@ const MAX_KEPT: usize = 512;
 /// A link that is shut down when dropped, although its watcher holds the socket too.
 pub(crate) struct Connection {
     pub link: Link,
+    /// The interface of this host that it uses, unless it stays on this host.
+    pub nic: Option<String>,
+    door: Door,
 }
 
 impl Connection {
@@ -66,18 +71,23 @@ struct State {
     open: usize,
     /// The door that worked last.
     door: Option<Door>,
+    /// Why not shared memory, and why not a better address.
     fallback: Option<String>,
+    detour: Option<String>,
+    /// How many interfaces a transfer is striped over.
+    rails: usize,
 }
 
 pub(crate) struct Remote {
     contact: Arc<Contact>,
+    doors: OnceLock<Vec<Door>>,
     state: Mutex<State>,
     pub mapped: Mutex<Mapped>,
 }
 
 impl Remote {
     pub fn new(contact: Arc<Contact>) -> Self {
-        Self { contact, state: Mutex::default(), mapped: Mutex::default() }
+        Self { contact, doors: OnceLock::new(), state: Mutex::default(), mapped: Mutex::default() }
     }
 
     /// The transport of the latest connection, and why it is not a better one.
@@ -85,8 +95,36 @@ impl Remote {
         let state = self.state.lock();
         (
             state.door.map(|door| if door == Door::Unix { Transport::Shm } else { Transport::Tcp }),
-            state.fallback.clone(),
+            state.fallback.clone().or_else(|| state.detour.clone()),
         )
+    }
+
+    /// How many interfaces a transfer is striped over, as of the latest call.
+    pub fn rails(&self) -> usize {
+        self.state.lock().rails
+    }
+
+    /// The doors for the `lane`th of the connections that share a transfer.
+    fn rank(&self, running: &Running, lane: usize) -> Ranking {
+        let doors = self.doors.get_or_init(|| running.here.doors(&self.contact));
+        let striped = self.contact.striped || running.config.interfaces.is_explicit();
+        let silent = |way: &_| running.silence.check(self.contact.host, way, &running.reactor);
+        let ranking = Ranking::new(doors, silent, striped, lane);
+        let mut state = self.state.lock();
+        (state.rails, state.detour) = (ranking.rails, ranking.detour.clone());
+        ranking
+    }
+
+    fn take_idle(&self, running: &Running, lane: usize) -> Option<Connection> {
+        let mut state = self.state.lock();
+        if state.idle.is_empty() || state.door == Some(Door::Unix) {
+            return state.idle.pop();
+        }
+        drop(state);
+        let rail = self.rank(running, lane).doors.iter().find_map(Door::rail);
+        let mut state = self.state.lock();
+        let index = state.idle.iter().rposition(|idle| idle.door.rail() == rail)?;
+        Some(state.idle.remove(index))
     }
 
     /// Runs `exchange` on a connection. If that breaks, it runs again on a new one: either that
@@ -95,21 +133,32 @@ impl Remote {
         self: &Arc<Self>,
         network: &Network,
         deadline: &Deadline,
+        exchange: impl FnMut(&mut Connection) -> Result<T>,
+    ) -> Result<T> {
+        self.call_on(0, network, deadline, exchange)
+    }
+
+    /// Like [`Self::call`], for the `lane`th of the connections that share a transfer.
+    pub fn call_on<T>(
+        self: &Arc<Self>,
+        lane: usize,
+        network: &Network,
+        deadline: &Deadline,
         mut exchange: impl FnMut(&mut Connection) -> Result<T>,
     ) -> Result<T> {
-        let mut broken: Option<Error> = None;
+        let (running, mut broken) = (network.running()?, None::<Error>);
         for _ in 0..=RETRIES {
-            let idle = if broken.is_none() { self.state.lock().idle.pop() } else { None };
+            let idle = if broken.is_none() { self.take_idle(running, lane) } else { None };
             let mut connection = match idle {
                 Some(connection) => connection,
-                None => self.connect(network, deadline).map_err(|error| match &broken {
+                None => self.dial(running, lane, deadline).map_err(|error| match &broken {
                     Some(broken) => Error::new(error.kind(), format!("{broken}; {error}")),
                     None => error,
                 })?,
             };
             match exchange(&mut connection) {
                 Ok(result) => {
-                    self.keep(connection, network.running()?);
+                    self.keep(connection, running);
                     return Ok(result);
                 }
                 Err(error) if error.is_disconnection() => broken = Some(error),
@@ -125,21 +174,36 @@ impl Remote {
 
     fn keep(&self, connection: Connection, running: &Running) {
         let mut state = self.state.lock();
-        if state.idle.len() <= running.config.threads
-            && running.directory.lock().connections <= MAX_KEPT
-        {
+        if running.directory.lock().connections <= MAX_KEPT {
+            // The oldest makes way, as it may be on a door that is no longer the best.
+            if state.idle.len() > running.config.threads.max(state.rails) {
+                state.idle.remove(0);
+            }
             state.idle.push(connection);
         }
     }
 
     /// A new connection, for a caller that will not give it back.
     pub fn connect(self: &Arc<Self>, network: &Network, deadline: &Deadline) -> Result<Connection> {
-        let running = network.running()?;
-        let mut doors = dial::doors(&self.contact, &running.config.transports, running.host);
-        let known = self.state.lock().door;
-        doors.sort_by_key(|&door| door != Door::Unix && Some(door) != known);
-        let Dialled { mut link, door, fallback } =
-            dial::dial(&self.contact, doors, running.host, deadline)?;
+        self.dial(network.running()?, 0, deadline)
+    }
+
+    fn dial(
+        self: &Arc<Self>,
+        running: &Running,
+        lane: usize,
+        deadline: &Deadline,
+    ) -> Result<Connection> {
+        let (contact, here) = (&*self.contact, &running.here);
+        let (doors, same_host) = (self.rank(running, lane).doors, contact.host == here.id);
+        let Dialled { mut link, door, fallback, passed } =
+            dial::dial(contact, doors, same_host, || here.hint(contact), deadline)?;
+        let mut nic = None;
+        if let Door::Tcp(way) = door {
+            running.silence.note(contact.host, &way, passed);
+            self.rank(running, lane);
+            nic = tcp::own_address(link.socket()).and_then(|own| here.interface_with(own));
+        }
         link.queue(&Request::Introduce(running.name.clone()));
         let mut state = self.state.lock();
         (state.door, state.fallback) = (Some(door), fallback);
@@ -149,7 +213,7 @@ impl Remote {
         directory.remotes.insert(self.contact.id, self.clone());
         drop((directory, state));
         self.watch(&link, running);
-        Ok(Connection { link })
+        Ok(Connection { link, nic: nic.filter(|_| !same_host), door })
     }
 
     fn watch(self: &Arc<Self>, link: &Link, running: &Running) {

@@ -12,11 +12,14 @@ use tensorway_sys::fork::Fd;
 const SILENCE_LIMIT: Duration = Duration::from_secs(20);
 const PROBE_INTERVAL: Duration = Duration::from_secs(5);
 
+fn family(address: IpAddr) -> AddressFamily {
+    if address.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 }
+}
+
 fn socket(address: IpAddr) -> io::Result<Fd> {
-    let family = if address.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
     let socket = Fd::open(|| {
         net::socket_with(
-            family,
+            family(address),
             SocketType::STREAM,
             SocketFlags::CLOEXEC | SocketFlags::NONBLOCK,
             None,
@@ -34,6 +37,8 @@ fn socket(address: IpAddr) -> io::Result<Fd> {
 /// Listens on `address`, and says on which port if that was left to the system.
 pub(crate) fn listen(address: SocketAddr) -> io::Result<(Fd, SocketAddr)> {
     let socket = socket(address.ip())?;
+    // A restarted process must be able to take the port that its forerunner had.
+    sockopt::set_socket_reuseaddr(&socket, address.port() != 0)?;
     net::bind(&socket, &address)?;
     net::listen(&socket, i32::MAX)?;
     let bound = net::getsockname(&socket)?.try_into()?;
@@ -41,10 +46,27 @@ pub(crate) fn listen(address: SocketAddr) -> io::Result<(Fd, SocketAddr)> {
 }
 
 /// Starts to connect. The socket becomes writable once that has succeeded or failed.
-pub(crate) fn connect(address: SocketAddr) -> io::Result<Fd> {
+pub(crate) fn connect(address: SocketAddr, from: Option<IpAddr>) -> io::Result<Fd> {
     let socket = socket(address.ip())?;
+    if let Some(from) = from {
+        net::bind(&socket, &SocketAddr::new(from, 0))?;
+    }
     match net::connect(&socket, &address) {
         Ok(()) | Err(Errno::INPROGRESS) => Ok(socket),
         Err(error) => Err(error.into()),
     }
+}
+
+/// The address of this host that `socket` uses.
+pub(crate) fn own_address(socket: &Fd) -> Option<IpAddr> {
+    SocketAddr::try_from(net::getsockname(socket).ok()?).ok().map(|address| address.ip())
+}
+
+/// The address from which the routing table would reach `address`. Nothing is sent.
+pub(crate) fn route_to(address: SocketAddr) -> Option<IpAddr> {
+    let open =
+        || net::socket_with(family(address.ip()), SocketType::DGRAM, SocketFlags::CLOEXEC, None);
+    let socket = Fd::open(open).ok()?;
+    net::connect(&socket, &address).ok()?;
+    own_address(&socket)
 }
