@@ -3,7 +3,9 @@
 The metadata is a pickle of three things:
 
 - a `Spec` for each buffer;
-- the value's own pickle, in which each dense tensor is a call to `leaf`; or ``None`` if the value
-  is one plain tensor;
+- the value's own pickle, in which each dense tensor is a call to `leaf`;
 - a pickle of the place of each dense tensor, with its buffer, by which ``out=`` is matched.
+
+One plain tensor has neither pickle. Nor has a list of plain torch tensors: the buffer of each
+stands in for the first.
 """

@@ -57,7 +57,7 @@ def leaf(buffer: int, requires_grad: bool = False) -> Any:
 
 def in_order(
     address: int, itemsize: int, shape: Sequence[int], strides: Sequence[int], by: Sequence[int]
-) -> Memory:
+) -> tuple[int, int, list[tuple[int, int]]]:
     """Memory with `strides` in bytes, walked with the dimensions sorted by the strides `by`."""
     return address, itemsize, [(shape[dim], strides[dim]) for dim in _outermost_first(by)]
 

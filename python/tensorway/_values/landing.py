@@ -37,8 +37,10 @@ class Landing:
         return self._targets, self._landed
 
     def _match(self, value: int, meta: bytes, root: str, out: object) -> None:
-        specs, _, pickled = pickle.loads(meta)
+        specs, skeleton, pickled = pickle.loads(meta)
         places: dict[Place, int] = {(): 0} if pickled is None else pickle.loads(pickled)
+        if isinstance(skeleton, list):
+            places = {(index,): buffer for index, buffer in enumerate(skeleton)}
         tensors, landed, first_memory = find_tensors(out), self._landed[value], {}
         for place in tensors:
             if place not in places:

@@ -89,6 +89,15 @@ def _dump(value: object, buffers: Buffers) -> bytes:
     return file.getvalue()
 
 
+def _add_list(items: Any, buffers: Buffers) -> list[int] | None:
+    """Ray hands over every value as a list of tensors, which needs no pickler."""
+    if not items or type(items[0]) is not getattr(sys.modules.get("torch"), "Tensor", None):
+        return None
+    from tensorway._values import tensors
+
+    return tensors.add_all(items, buffers)
+
+
 def pack(value: object, lend: bool) -> tuple[bytes, list[Memory], object]:
     """The metadata, the memory of each buffer, and what keeps that memory in place."""
     buffers = Buffers(lend)
@@ -98,6 +107,8 @@ def pack(value: object, lend: bool) -> tuple[bytes, list[Memory], object]:
         if reduce is not None and reduce(value, buffers) in ((leaf, (0,)), (leaf, (0, False))):
             return pickle.dumps((buffers.specs, None, None), 5), buffers.memory, buffers.keep
         buffers = Buffers(lend)
+        if kind is list and (indices := _add_list(value, buffers)) is not None:
+            return pickle.dumps((buffers.specs, indices, None), 5), buffers.memory, buffers.keep
         skeleton, known = _dump(value, buffers), buffers.by_id
         found = find_tensors(value).items()
         places = {place: known[id(tensor)][0] for place, tensor in found if id(tensor) in known}

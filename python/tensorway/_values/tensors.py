@@ -1,6 +1,7 @@
 """Dense torch tensors on the CPU."""
 
 import functools
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -15,10 +16,35 @@ if TYPE_CHECKING:
 
 _versions.require("torch", torch.__version__)
 
+_HAS_NAMES = hasattr(torch.Tensor, "names")  # Newer releases have no named tensors.
 
-@functools.cache
-def _name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
+
+class _Form:
+    """What follows from a dtype, a shape and strides. Most tensors share theirs with others."""
+
+    __slots__ = ("dims", "itemsize", "reach", "spec")
+
+    def __init__(self, dtype: torch.dtype, shape: Sequence[int], strides: tuple[int, ...]) -> None:
+        shape, size = tuple(shape), dtype.itemsize
+        steps = [(count - 1) * stride for count, stride in zip(shape, strides, strict=True)]
+        self.itemsize = size
+        self.reach = 0 if 0 in shape else (1 + sum(steps)) * size
+        """The bytes from the first element to the end of the last."""
+        self.dims: list[tuple[int, int]] | None = None
+        """How to walk the memory, unless it is contiguous."""
+        if self.reach and not _is_contiguous(shape, strides):
+            in_bytes = [size * stride for stride in strides]
+            strides = packed_strides(shape, strides, 1)
+            self.dims = in_order(0, size, shape, in_bytes, strides)[2]
+        self.spec: Spec = ("torch", str(dtype).removeprefix("torch."), shape, strides)
+
+
+_form = functools.lru_cache(maxsize=4096)(_Form)
+
+
+def _is_contiguous(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
+    packed = packed_strides(shape, range(len(shape), 0, -1), 1)
+    return all(n == 1 or a == b for n, a, b in zip(shape, strides, packed, strict=True))
 
 
 def is_dense(tensor: torch.Tensor) -> bool:
@@ -35,43 +61,47 @@ def _has_lazy_values(tensor: torch.Tensor) -> bool:
     return tensor.is_conj() or tensor.is_neg() or tensor._is_zerotensor()
 
 
-def _check_storage(tensor: torch.Tensor, storage: torch.UntypedStorage) -> None:
+def _check_storage(tensor: torch.Tensor, storage: torch.UntypedStorage, form: _Form) -> None:
     """FSDP and others free a storage and keep its tensors, whose bytes are then not there."""
-    reach = tensor.numel()
-    if reach and not tensor.is_contiguous():
-        dims = zip(tensor.shape, tensor.stride(), strict=True)
-        reach = 1 + sum((count - 1) * stride for count, stride in dims)
-    if reach and (tensor.storage_offset() + reach) * tensor.itemsize > storage.nbytes():
+    if form.reach and tensor.storage_offset() * form.itemsize + form.reach > storage.nbytes():
         raise ValueError("has a storage that has been freed or shrunk")
 
 
-def _in_order(tensor: torch.Tensor, address: int, by: tuple[int, ...]) -> Memory:
-    size = tensor.itemsize
-    return in_order(address, size, tensor.shape, [size * step for step in tensor.stride()], by)
-
-
 def add(tensor: torch.Tensor, buffers: "Buffers") -> int:
-    held, storage = tensor, tensor.untyped_storage()
+    held = tensor
     if _has_lazy_values(tensor):
         held = torch.empty_like(tensor, requires_grad=False).copy_(tensor.detach())
-    else:
-        _check_storage(tensor, storage)
-    shape, dtype = tuple(tensor.shape), tensor.dtype
-    view = (lending.address(held), dtype, shape, held.stride())
+    storage, form = held.untyped_storage(), _form(held.dtype, held.shape, held.stride())
+    _check_storage(held, storage, form)
+    address = lending.address(held)
+    view = (address, form.spec, form.dims and held.stride())
     index = buffers.find(tensor, view)
     if index is not None:
         return index
     keep: object = storage
-    if held is not tensor:
-        keep = held
-    elif buffers.lend:
+    if buffers.lend and held is tensor:
         held, keep = lending.lend(tensor, storage)
-    address, strides = lending.address(held), held.stride()
-    memory: Memory = (address, held.nbytes)
-    if not held.is_contiguous():
-        strides = packed_strides(shape, strides, 1)
-        memory = _in_order(held, address, strides)
-    return buffers.add(tensor, view, ("torch", _name(dtype), shape, strides), memory, keep)
+        if (moved := lending.address(held)) != address:
+            address, form = moved, _form(held.dtype, held.shape, held.stride())
+    memory = (address, form.reach) if form.dims is None else (address, form.itemsize, form.dims)
+    return buffers.add(tensor, view, form.spec, memory, keep)
+
+
+def add_all(items: list[Any], buffers: "Buffers") -> list[int] | None:
+    """The buffer of each item, if all are distinct tensors that a spec describes in full."""
+    if len(set(map(id, items))) == len(items) and all(map(_is_plain, items)):
+        return [add(tensor, buffers) for tensor in items]
+    return None
+
+
+def _is_plain(value: Any) -> bool:
+    return (
+        type(value) is torch.Tensor
+        and value.is_cpu
+        and value.layout is torch.strided
+        and not (value.is_quantized or value.is_nested or value.requires_grad or value.__dict__)
+        and not (_HAS_NAMES and any(value.names))
+    )
 
 
 def build(spec: Spec, block: "Block") -> torch.Tensor:
@@ -92,12 +122,16 @@ def target(out: Any, spec: Spec) -> Memory:
     if not is_dense(out) or _has_lazy_values(out):
         raise ValueError("is not a plain dense tensor on the CPU")
     check_fit(tuple(out.shape), out.dtype, spec, getattr(torch, spec[1]))
-    _check_storage(out, out.untyped_storage())
+    strides = out.stride()
+    _check_storage(out, out.untyped_storage(), _form(out.dtype, out.shape, strides))
     # Autograd must notice if this overwrites something that it saved.
     torch.autograd.graph.increment_version(out)
     # Asking for the writable address also ends any sharing with a lent value.
     address = out.data_ptr()
-    return (address, out.nbytes) if out.stride() == spec[3] else _in_order(out, address, spec[3])
+    if strides == spec[3]:
+        return address, out.nbytes
+    size = out.itemsize
+    return in_order(address, size, out.shape, [size * step for step in strides], spec[3])
 
 
 def copy(to: torch.Tensor, source: torch.Tensor) -> None:

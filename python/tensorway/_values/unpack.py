@@ -42,6 +42,11 @@ def unpack(meta: bytes, blocks: "list[Block]", landed: dict[int, Any] | None = N
     specs, skeleton, _ = pickle.loads(meta)
     if skeleton is None:
         return landed[0] if landed else framework(specs[0][0]).build(specs[0], blocks[0])
+    leaves = _Leaves(specs, blocks, landed or {})
+    if isinstance(skeleton, list):
+        if landed or len(skeleton) > len(specs):
+            return list(map(leaves.make, skeleton))
+        return list(map(framework("torch").build, specs, blocks))
     unpickler = _Unpickler(io.BytesIO(skeleton))
-    unpickler.leaves = _Leaves(specs, blocks, landed or {})
+    unpickler.leaves = leaves
     return unpickler.load()

@@ -4,7 +4,7 @@
 use std::ops::Range;
 use std::os::fd::AsFd;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use rustix::event::PollFlags;
@@ -27,17 +27,60 @@ const MAX_RINGS: usize = 16;
 /// A few slots' worth: a peer that takes longer has lost its core.
 const PATIENCE: Duration = Duration::from_micros(150);
 
+/// Finds out how best to write into the ring by timing both ways. Which one wins depends on the
+/// CPU, and on whether the cores of the two ends share a cache just now.
+#[derive(Default)]
+struct Trial {
+    /// What the latest lap took each way, in the order of [`Self::WAYS`].
+    times: [Duration; 2],
+    way: usize,
+    laps: usize,
+    started: Option<Instant>,
+    sent: usize,
+}
+
+impl Trial {
+    const WAYS: [Stores; 2] = [Stores::Cached, Stores::Streaming];
+    /// Twice round the ring, so that a lap also shows what a way costs the receiver.
+    const LAP: usize = 2 * RING_LEN;
+    /// The loser has another try after this many laps.
+    const REMATCH: usize = 16;
+
+    fn stores(&self) -> Stores {
+        Self::WAYS[self.way]
+    }
+
+    fn note_sent(&mut self, len: usize, now: Instant) {
+        let Some(started) = self.started else { return self.started = Some(now) };
+        self.sent += len;
+        if self.sent >= Self::LAP {
+            self.times[self.way] = now - started;
+            self.laps += 1;
+            let is_rematch = self.laps.is_multiple_of(Self::REMATCH);
+            self.way = usize::from((self.times[1] < self.times[0]) != is_rematch);
+            (self.started, self.sent) = (Some(now), 0);
+        }
+    }
+
+    /// The time until the next send says nothing about either way.
+    fn pause(&mut self) {
+        (self.started, self.sent) = (None, 0);
+    }
+}
+
 /// One end of a ring, which carries bytes one way.
 pub(crate) struct RingChannel {
     ring: Ring,
     socket: Arc<Fd>,
     /// How much of the filled slot has been taken.
     taken: usize,
+    trial: Trial,
 }
 
 impl RingChannel {
     pub fn new(memory: RegionMut, end: End, socket: Arc<Fd>) -> Result<Self> {
-        Ok(Self { ring: Ring::attach(memory, SLOTS, end)?, socket, taken: 0 })
+        let ring = Ring::attach(memory, SLOTS, end)?;
+        Ok(Self { ring, socket, taken: 0, trial: Trial::default() })
     }
 
     fn wake_peer(&self) {
@@ -52,9 +95,14 @@ impl Channel for RingChannel {
     fn send(&mut self, from: &Chain<Region>, range: Range<usize>) -> Result<usize> {
         let Some(slot) = self.ring.vacant() else { return Ok(0) };
         let len = slot.len().min(range.len());
-        from.read(range.start, slot.slice(0, len), Stores::Cached);
+        from.read(range.start, slot.slice(0, len), self.trial.stores());
         self.ring.publish(len);
         self.wake_peer();
+        if len < range.len() {
+            self.trial.note_sent(len, Instant::now());
+        } else {
+            self.trial.pause();
+        }
         Ok(len)
     }
 
@@ -164,5 +212,25 @@ impl RingLease {
 impl Drop for RingLease {
     fn drop(&mut self) {
         self.stock.lock().lent -= 1;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_ring_is_written_the_faster_way_and_follows_a_change() {
+        let (mut trial, mut now) = (Trial::default(), Instant::now());
+        for faster in [Stores::Streaming, Stores::Cached, Stores::Streaming] {
+            let mut lap = || {
+                let won = trial.stores() == faster;
+                now += Duration::from_micros(if won { 300 } else { 500 });
+                trial.note_sent(Trial::LAP, now);
+                won
+            };
+            let wins = (0..10 * Trial::REMATCH).filter(|_| lap()).count();
+            assert!(wins >= 8 * Trial::REMATCH, "{faster:?} had only {wins} laps");
+        }
     }
 }

@@ -1,4 +1,4 @@
-"""Runs the Ray suite: every peer's actors stay up, and take turns at each case."""
+"""Runs the Ray suite: the peers' actors stay up, and take turns at each case."""
 
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -26,15 +26,24 @@ def run(plan: Plan) -> Iterator[Result]:
     if "nixl" in names and (reason := why_missing("bench", "nixl")):
         names.remove("nixl")
         yield Skipped("nixl", reason)
+    # NIXL's threads poll even when it is idle. That would take cores from every other peer, so
+    # its actors live only while it is being measured.
+    rounds = [name for name in names if name != "nixl"], [name for name in names if name == "nixl"]
     plan.say("starting Ray")
     with cluster(next(filter(None, plan.layouts), None)) as nodes:
         for link in plan.layouts:
-            yield from _run_layout(plan, names, link, nodes)
+            results = list(_run_round(plan, rounds[0], link, nodes, "memcpy" in plan.peers))
+            results += _run_round(plan, rounds[1], link, nodes, False)
+            yield from (result for result in results if not isinstance(result, Timing))
+            timings = [result for result in results if isinstance(result, Timing)]
+            yield from sorted(timings, key=lambda timing: plan.cases.index(timing.case))
 
 
-def _run_layout(
-    plan: Plan, names: list[str], link: Link | None, nodes: tuple[str, str]
+def _run_round(
+    plan: Plan, names: list[str], link: Link | None, nodes: tuple[str, str], memcpy: bool
 ) -> Iterator[Result]:
+    if not (names or memcpy):
+        return
     where = hosts_in_words(host_count(link))
     plan.say(f"{where}, starting actors")
     with ExitStack() as stack:
@@ -58,10 +67,12 @@ def _run_layout(
             plan.say(f"{where}, {case}")
             for pair in pairs.values():
                 pair.prepare(case)
-            yield from _run_case(plan, host_count(link), case, ready)
+            yield from _run_case(plan, host_count(link), case, ready, memcpy)
 
 
-def _run_case(plan: Plan, hosts: int, case: Case, pairs: dict[str, Pair]) -> Iterator[Timing]:
+def _run_case(
+    plan: Plan, hosts: int, case: Case, pairs: dict[str, Pair], memcpy: bool
+) -> Iterator[Timing]:
     def turn(name: str) -> list[float]:
         runs = min(runs_per_turn(case), _MOST_HOPS_PER_TURN)
         return [pairs[name].hop(PEERS[name]) for _ in range(runs)]
@@ -76,6 +87,6 @@ def _run_case(plan: Plan, hosts: int, case: Case, pairs: dict[str, Pair]) -> Ite
         Contender(name, "warm", partial(turn, name), pair.path) for name, pair in pairs.items()
     ]
     with ThreadPoolExecutor(1) as helpers:
-        if hosts == 1 and "memcpy" in plan.peers:
+        if hosts == 1 and memcpy:
             contenders.append(Memcpy(case, helpers).contender("memcpy", "warm", threads=1))
         yield from take_turns(hosts, case, contenders, plan.repeats)

@@ -9,7 +9,7 @@ from contextlib import suppress
 
 from tensorway.cli._errors import CommandError
 
-_STOP_SECONDS = 10
+_STOP_SECONDS = 1  # Enough to tell the head, while an orderly stop takes half a minute.
 
 
 class Node:
