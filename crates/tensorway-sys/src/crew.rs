@@ -7,17 +7,21 @@
 use std::cell::Cell;
 use std::collections::VecDeque;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
-
-use parking_lot::{Condvar, Mutex};
 
 thread_local!(static IS_HELPER: Cell<bool> = const { Cell::new(false) });
 
 /// Whether this thread belongs to a crew.
 pub fn is_helper() -> bool {
     IS_HELPER.get()
+}
+
+/// The standard locks are bare futexes. Helpers are nearly always asleep, and a lock that lists its
+/// sleepers in a global table would leave a forked child with pointers to threads that it lacks.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// A bounded set of threads, each started when it is first needed.
@@ -93,10 +97,12 @@ impl Crew {
         self.offer(&job, helpers);
         let mut panicked = catch_unwind(AssertUnwindSafe(work)).is_err();
 
-        self.shared.state.lock().offers.retain(|offer| !Arc::ptr_eq(offer, &job));
+        lock(&self.shared.state).offers.retain(|offer| !Arc::ptr_eq(offer, &job));
         loop {
-            let mut progress = job.progress.lock();
-            job.finished.wait_while_for(&mut progress, |progress| progress.helpers > 0, tick);
+            let (progress, _) = job
+                .finished
+                .wait_timeout_while(lock(&job.progress), tick, |progress| progress.helpers > 0)
+                .unwrap_or_else(PoisonError::into_inner);
             if progress.helpers == 0 {
                 return assert!(!panicked && !progress.panicked, "a transfer task panicked");
             }
@@ -106,7 +112,7 @@ impl Crew {
     }
 
     fn offer(&self, job: &Arc<Job>, helpers: usize) {
-        let mut state = self.shared.state.lock();
+        let mut state = lock(&self.shared.state);
         state.offers.extend(std::iter::repeat_n(job, helpers).cloned());
         while state.threads < self.limit.min(state.busy + state.offers.len()) {
             let shared = self.shared.clone();
@@ -125,21 +131,21 @@ impl Crew {
 impl Shared {
     fn help(&self) {
         IS_HELPER.set(true);
-        let mut state = self.state.lock();
+        let mut state = lock(&self.state);
         while !state.closed {
             let Some(job) = state.offers.pop_front() else {
-                self.offered.wait(&mut state);
+                state = self.offered.wait(state).unwrap_or_else(PoisonError::into_inner);
                 continue;
             };
             // Counted under the lock with which the caller withdraws its offers.
-            job.progress.lock().helpers += 1;
+            lock(&job.progress).helpers += 1;
             state.busy += 1;
             drop(state);
             // SAFETY: the caller waits for as long as we are counted.
             let panicked = catch_unwind(AssertUnwindSafe(unsafe { &*job.work })).is_err();
-            state = self.state.lock();
+            state = lock(&self.state);
             state.busy -= 1;
-            let mut progress = job.progress.lock();
+            let mut progress = lock(&job.progress);
             progress.helpers -= 1;
             progress.panicked |= panicked;
             job.finished.notify_one();
@@ -149,7 +155,7 @@ impl Shared {
 
 impl Drop for Crew {
     fn drop(&mut self) {
-        self.shared.state.lock().closed = true;
+        lock(&self.shared.state).closed = true;
         self.shared.offered.notify_all();
     }
 }
