@@ -83,6 +83,14 @@ def test_a_wrong_out_is_named_and_nothing_is_written_or_counted(rest, message):
         assert tw.get(ref)["a"].all()
 
 
+def test_a_tied_tensor_of_a_dtype_that_torch_cannot_copy_fills_both_targets():
+    sent = torch.arange(9, dtype=torch.uint8).view(torch.int4)
+    out = [torch.zeros(9, dtype=torch.uint8).view(torch.int4) for _ in range(2)]
+    with tw.put([sent, sent.detach()]) as ref:
+        tw.get(ref, out=out)
+    assert [tensor.view(torch.uint8).tolist() for tensor in out] == [list(range(9))] * 2
+
+
 def test_a_read_only_array_is_refused():
     with tw.put(np.ones(1)) as ref, pytest.raises(tw.MismatchError, match="out is read-only"):
         tw.get(ref, out=np.frombuffer(bytes(8)))

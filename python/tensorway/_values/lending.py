@@ -32,7 +32,7 @@ def lend(tensor: torch.Tensor, storage: torch.UntypedStorage) -> tuple[torch.Ten
         try:
             clone = torch._lazy_clone(tensor)
         except RuntimeError:  # It refuses memory from a custom allocator.
-            clone = tensor.clone()
+            clone = _copy_of(tensor)
         return clone, clone
     # An array may point into a storage that cannot be resized, so its bytes must not move. Only
     # `share_memory_` could free them, and it leaves a shared storage alone.
@@ -40,8 +40,17 @@ def lend(tensor: torch.Tensor, storage: torch.UntypedStorage) -> tuple[torch.Ten
         return tensor, storage
     if hasattr(storage, "_swap_data_ptr_") and not _may_be_pinned(tensor):
         return tensor, _anchor(storage)
-    clone = tensor.clone()
+    clone = _copy_of(tensor)
     return clone, clone
+
+
+def _copy_of(tensor: torch.Tensor) -> torch.Tensor:
+    return as_bits(tensor).clone().view(tensor.dtype)
+
+
+def as_bits(tensor: torch.Tensor) -> torch.Tensor:
+    """A view that torch can copy, which it cannot do for sub-byte dtypes such as ``int4``."""
+    return tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor
 
 
 def _may_be_pinned(tensor: torch.Tensor) -> bool:

@@ -136,4 +136,4 @@ def target(out: Any, spec: Spec) -> Memory:
 
 def copy(to: torch.Tensor, source: torch.Tensor) -> None:
     with torch.inference_mode():
-        to.copy_(source)
+        lending.as_bits(to).copy_(lending.as_bits(source))

@@ -52,6 +52,14 @@ def _describe(tensors: list[torch.Tensor]) -> list[Any]:
     return [distinct.setdefault(pair, pair) for pair in pairs]
 
 
+def _make_ray_forget(obj_id: str) -> None:
+    """Ray has stored the tensors already, and never frees those that a transport has refused."""
+    with contextlib.suppress(AttributeError, ImportError):  # These names are Ray's own.
+        from ray._private.worker import global_worker
+
+        global_worker.rdt_manager.rdt_store.pop_object(obj_id)
+
+
 def _get(fetches: list[_Fetch], timeout: float | None, cancel: _native.Cancel | None) -> None:
     outs = [wanted.targets for wanted in fetches]
     refs = [wanted.ref for wanted in fetches]
@@ -91,7 +99,11 @@ class Lending(TensorTransportManager):
     def extract_tensor_transport_metadata(self, obj_id: str, rdt_object: list[Any]) -> _Metadata:
         # A retried task describes the same object again.
         if obj_id not in self._held:
-            self._held[obj_id] = put(rdt_object, copy=self.copies, label=f"ObjectRef({obj_id})")
+            try:
+                self._held[obj_id] = put(rdt_object, copy=self.copies, label=f"ObjectRef({obj_id})")
+            except BaseException:
+                _make_ray_forget(obj_id)
+                raise
         return _Metadata(_describe(rdt_object), "cpu", ref=self._held[obj_id])
 
     def garbage_collect(self, obj_id: str, tensor_transport_meta: Any, tensors: list[Any]) -> None:
