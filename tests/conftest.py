@@ -5,6 +5,8 @@ import pytest
 from processes import Process
 
 os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+# Ray lowers its workers' priority, and on a busy machine they would hardly run.
+os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112
 
 
 @pytest.fixture
@@ -29,12 +31,47 @@ def hosts():
     return int(os.environ["TENSORWAY_TEST_HOSTS"])
 
 
+@pytest.fixture(params=["one host", "two hosts"])
+def peer(request, spawn):
+    """A `Process` on this host, and then one on another."""
+    if request.param == "one host":
+        return spawn()
+    request.getfixturevalue("hosts")
+    return spawn(host=2)
+
+
 @pytest.fixture(scope="session")
 def sealed():
     """For tests that start Ray, whose defaults probe outside addresses."""
     alone = [name for _, name in socket.if_nameindex()] == ["lo"]
     if not alone and "TENSORWAY_TEST_HOSTS" not in os.environ:
         pytest.skip("starts Ray, so it runs only inside tools/sealed or tools/hosts")
+
+
+@pytest.fixture(scope="session")
+def cluster(sealed):
+    """The address of the Ray cluster that all tests share. This process is a driver of it."""
+    from cluster import head
+
+    with head("TENSORWAY_TEST_HOSTS" in os.environ) as address:
+        yield address
+
+
+@pytest.fixture(scope="session")
+def actors(cluster):
+    """Three `cluster.Worker`s on this host. A test that harms an actor starts its own."""
+    from cluster import start_worker
+
+    return [start_worker() for _ in range(3)]
+
+
+@pytest.fixture(scope="session")
+def far_actor(cluster, hosts):
+    """A `cluster.Worker` on a second Ray node, on host 2."""
+    from cluster import node, start_worker
+
+    with node(cluster, host=2):
+        yield start_worker(host=2)
 
 
 @pytest.hookimpl(wrapper=True)

@@ -10,7 +10,13 @@ from pathlib import Path
 
 import cloudpickle
 
-kept = {}
+
+class _Kept(dict):
+    def __reduce__(self):
+        return "kept"  # By name, so that a function which is sent finds that process's own.
+
+
+kept = _Kept()
 """In a process that is being driven, a place for what must outlive one call."""
 
 
@@ -25,6 +31,12 @@ def eventually(condition, timeout=30):
         assert time.monotonic() < ends, "it never came true"
         time.sleep(0.01)
     return result
+
+
+def is_stopped(pid):
+    """Whether a SIGSTOP has reached every thread of a process that is not this one's child."""
+    stats = Path(f"/proc/{pid}/task").glob("*/stat")
+    return all(stat.read_text().rpartition(") ")[2][0] == "T" for stat in stats)
 
 
 class Process:

@@ -13,3 +13,13 @@ def noise(seed, nbytes):
 
 def is_noise(array, seed, nbytes):
     return np.array_equal(array, noise(seed, nbytes))
+
+
+def endless():
+    """Ones that take seconds to cross if they are lent, and take no memory."""
+    return np.broadcast_to(np.uint8(1), 4 << 30)
+
+
+def landing_for_endless():
+    """Zeros that take memory only as they are written."""
+    return np.zeros(4 << 30, np.uint8)
