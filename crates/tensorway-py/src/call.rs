@@ -4,9 +4,9 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use parking_lot::Mutex;
 use pyo3::prelude::*;
 use tensorway::{Error, Wait};
+use tensorway_sys::sync::Mutex;
 
 /// Stops a call from another thread.
 #[pyclass(frozen, module = "tensorway._native")]

@@ -8,10 +8,10 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use arc_swap::ArcSwapOption;
 use log::{Level, Log, Metadata, Record};
-use parking_lot::Mutex;
 use pyo3::prelude::*;
 use rustix::event::{EventfdFlags, eventfd};
 use tensorway_sys::fork::Fd;
+use tensorway_sys::sync::Mutex;
 
 /// Bounds the log's memory while Python is too busy to collect it.
 const MAX_RECORDS: usize = 10_000;

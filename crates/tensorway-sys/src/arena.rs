@@ -5,11 +5,10 @@ use std::io;
 use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
 
-use parking_lot::Mutex;
-
 use crate::fork::Era;
 use crate::mapping::{self, SharedFile};
 use crate::region::{Region, RegionMut};
+use crate::sync::Mutex;
 
 /// Every block starts on a cache line, which suits any element type and any vector load.
 const ALIGN: usize = 64;

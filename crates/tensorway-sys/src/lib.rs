@@ -14,5 +14,6 @@ pub mod mapping;
 pub mod region;
 pub mod ring;
 pub mod socket;
+pub mod sync;
 pub mod thread;
 pub mod verbs;

@@ -4,9 +4,9 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
-use parking_lot::Mutex;
 use rustix::event::{PollFd, Timespec};
 use rustix::io::Errno;
+use tensorway_sys::sync::Mutex;
 
 use crate::{Error, ErrorKind, Result};
 

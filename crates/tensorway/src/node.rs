@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use parking_lot::RwLock;
 use tensorway_sys::fork::Local;
+use tensorway_sys::sync::RwLock;
 
 use crate::deadline::Deadline;
 use crate::memory::{Pool, Workers};

@@ -13,11 +13,11 @@ use std::sync::{Arc, Weak};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-use parking_lot::Mutex;
 use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::event::{EventfdFlags, eventfd};
 use rustix::io::Errno;
 use tensorway_sys::fork::Fd;
+use tensorway_sys::sync::Mutex;
 
 use crate::deadline::timespec;
 use crate::{Error, ErrorKind, Result};

@@ -3,7 +3,7 @@
 use std::collections::{HashSet, VecDeque};
 use std::time::Duration;
 
-use parking_lot::Mutex;
+use tensorway_sys::sync::Mutex;
 
 const RECENT_TRANSFERS: usize = 256;
 

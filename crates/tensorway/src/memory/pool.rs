@@ -5,10 +5,10 @@
 
 use std::sync::Arc;
 
-use parking_lot::Mutex;
 use tensorway_proto::units::Size;
 use tensorway_sys::arena::{Arena, Block, footprint};
 use tensorway_sys::mapping::HUGE_PAGE;
+use tensorway_sys::sync::Mutex;
 
 use super::{Segment, Workers, limits, new_file_id};
 use crate::deadline::Deadline;

@@ -3,9 +3,9 @@
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use parking_lot::Mutex;
 use tensorway_sys::copy::{Stores, fence};
 use tensorway_sys::crew::Crew;
+use tensorway_sys::sync::Mutex;
 
 use super::Chain;
 use crate::deadline::{Deadline, TICK};

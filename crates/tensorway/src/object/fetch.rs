@@ -6,12 +6,12 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use parking_lot::Mutex;
 use tensorway_proto::identity::ObjectId;
 use tensorway_proto::message::{Piece, Reply, Request, Route};
 use tensorway_proto::units::Size;
 use tensorway_sys::mapping;
 use tensorway_sys::ring::End;
+use tensorway_sys::sync::Mutex;
 
 use super::open::Share;
 use crate::deadline::Deadline;

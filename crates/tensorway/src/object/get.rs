@@ -5,8 +5,8 @@ use std::collections::hash_map::Entry;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use parking_lot::Mutex;
 use tensorway_proto::message::MAX_COUNT;
+use tensorway_sys::sync::Mutex;
 
 use super::fetch::Fetch;
 use super::open::{Opened, Share};

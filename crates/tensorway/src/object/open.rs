@@ -4,10 +4,10 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use parking_lot::Mutex;
 use tensorway_proto::identity::ObjectId;
 use tensorway_proto::message::{FileId, Manifest, Place, Reply, Request};
 use tensorway_sys::mapping;
+use tensorway_sys::sync::Mutex;
 
 use crate::deadline::Deadline;
 use crate::memory::Chain;

@@ -4,9 +4,9 @@ use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
-use parking_lot::Mutex;
 use tensorway_proto::identity::{CallId, ObjectId};
 use tensorway_proto::units::Size;
+use tensorway_sys::sync::Mutex;
 
 use crate::memory::{Chain, Segment};
 use crate::transport::shm::Rings;

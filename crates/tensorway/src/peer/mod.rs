@@ -10,8 +10,8 @@ mod silence;
 use std::collections::HashMap;
 use std::sync::{Arc, OnceLock};
 
-use parking_lot::Mutex;
 use tensorway_proto::identity::{Contact, Name, PeerId, Secret};
+use tensorway_sys::sync::Mutex;
 
 use doors::Here;
 pub(crate) use link::Link;

@@ -7,11 +7,11 @@
 use std::collections::HashMap;
 use std::sync::{Arc, OnceLock};
 
-use parking_lot::Mutex;
 use rustix::event::epoll::EventFlags;
 use rustix::net::{self, Shutdown};
 use tensorway_proto::identity::Contact;
 use tensorway_proto::message::{FileId, Reply, Request};
+use tensorway_sys::sync::Mutex;
 
 use super::dial::{self, Dialled};
 use super::doors::{Door, Ranking};

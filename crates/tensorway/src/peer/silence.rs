@@ -8,9 +8,9 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use parking_lot::Mutex;
 use rustix::event::epoll::EventFlags;
 use tensorway_proto::identity::HostId;
+use tensorway_sys::sync::Mutex;
 
 use super::doors::{Door, Way};
 use crate::reactor::{Next, Reactor, Waker};

@@ -6,7 +6,6 @@ use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use parking_lot::Mutex;
 use rustix::event::PollFlags;
 use rustix::net::{self, RecvFlags, SendFlags};
 use tensorway_proto::message::{DOORBELL, FileId};
@@ -14,6 +13,7 @@ use tensorway_sys::copy::Stores;
 use tensorway_sys::fork::Fd;
 use tensorway_sys::mapping::{HUGE_PAGE, SharedFile};
 use tensorway_sys::ring::{End, Ring};
+use tensorway_sys::sync::Mutex;
 
 use super::{Alarm, Channel, Direction, arrived};
 use crate::memory::{Chain, new_file_id, note_file_dropped};
