@@ -26,6 +26,8 @@ random_id! {
     ObjectId
     /// One call, so that a retry of it counts once.
     CallId
+    /// A group. Random, so that an old invitation never leads to a newer group.
+    GroupId
     /// One network namespace of one running kernel.
     HostId
 }

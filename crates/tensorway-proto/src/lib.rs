@@ -4,6 +4,7 @@
 
 #![forbid(unsafe_code)]
 
+pub mod collective;
 pub mod handshake;
 pub mod identity;
 pub mod layout;

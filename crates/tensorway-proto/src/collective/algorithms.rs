@@ -1,0 +1,210 @@
+//! The building blocks of schedules. Each writes one rank's moves.
+//!
+//! Costs are for `n` members and `b` bytes: the steps that follow one another, and the bytes that
+//! the busiest member sends.
+
+use std::ops::Range;
+
+use super::Rank;
+use super::schedule::Buffer::{Input, Output, Scratch};
+use super::schedule::{Action, Spot};
+use super::topology::{Butterfly, position};
+
+/// A rank's place in a tree.
+#[derive(Default)]
+pub(super) struct Branch {
+    pub parent: Option<Rank>,
+    pub children: Vec<Rank>,
+}
+
+impl Branch {
+    /// The first member is the root. With one child each, the tree is a chain.
+    pub fn of(members: &[Rank], me: Rank, children_each: usize) -> Self {
+        let at = position(members, me);
+        Self {
+            parent: at.checked_sub(1).map(|before| members[before / children_each]),
+            children: members
+                .iter()
+                .copied()
+                .skip(at * children_each + 1)
+                .take(children_each)
+                .collect(),
+        }
+    }
+}
+
+pub(super) struct Writer {
+    pub me: Rank,
+    /// The bytes of an element, which no move splits.
+    pub item: usize,
+    pub actions: Vec<(Action, usize)>,
+}
+
+impl Writer {
+    pub fn send(&mut self, to: Rank, from: Spot, len: usize) {
+        self.actions.push((Action::Send { to, from }, len));
+    }
+
+    pub fn receive(&mut self, from: Rank, into: Spot, len: usize) {
+        self.actions.push((Action::Receive { from, into }, len));
+    }
+
+    pub fn copy(&mut self, from: Spot, into: Spot, len: usize) {
+        self.actions.push((Action::Copy { from, into }, len));
+    }
+
+    fn combine(&mut self, from: Rank, (with, into): (Spot, Spot), len: usize, last: bool) {
+        self.actions.push((Action::Combine { from, with, into, last }, len));
+    }
+
+    /// The `index`th of `count` nearly equal parts of `range`.
+    pub fn part(&self, range: &Range<usize>, count: usize, index: usize) -> Range<usize> {
+        let items = (range.len() / self.item) as u128;
+        let cut =
+            |index| range.start + (items * index as u128 / count as u128) as usize * self.item;
+        cut(index)..cut(index + 1)
+    }
+
+    /// Has a guest hand its bytes over and wait for the result, and its host do `rounds` for both.
+    fn in_pairs(
+        &mut self,
+        members: &[Rank],
+        (at, len): (Spot, usize),
+        rounds: impl FnOnce(&mut Self, &[super::topology::Partner]),
+    ) {
+        match Butterfly::of(members, self.me) {
+            Butterfly::Guest(host) => {
+                self.send(host, at, len);
+                self.receive(host, at, len);
+            }
+            Butterfly::Member { guest, partners } => {
+                guest.into_iter().for_each(|guest| self.combine(guest, (at, at), len, false));
+                rounds(self, &partners);
+                guest.into_iter().for_each(|guest| self.send(guest, at, len));
+            }
+        }
+    }
+
+    /// Allreduce by recursive doubling: `log n` steps, `b log n` bytes.
+    pub fn doubling_allreduce(&mut self, members: &[Rank], at: Spot, len: usize) {
+        self.in_pairs(members, (at, len), |this, partners| {
+            for (round, partner) in partners.iter().enumerate() {
+                this.send(partner.rank, at, len);
+                this.combine(partner.rank, (at, at), len, round + 1 == partners.len());
+            }
+        });
+    }
+
+    /// Allreduce by halving and then doubling: `2 log n` steps, `2b` bytes.
+    pub fn halving_allreduce(&mut self, members: &[Rank], range: Range<usize>) {
+        self.in_pairs(members, (Output.at(range.start), range.len()), |this, partners| {
+            let (mut kept, mut rounds) = (range, Vec::new());
+            for (round, partner) in partners.iter().enumerate() {
+                let given = this.part(&kept, 2, usize::from(partner.is_above));
+                kept = this.part(&kept, 2, usize::from(!partner.is_above));
+                let at = Output.at(kept.start);
+                this.send(partner.rank, Output.at(given.start), given.len());
+                this.combine(partner.rank, (at, at), kept.len(), round + 1 == partners.len());
+                rounds.push((partner.rank, kept.clone(), given));
+            }
+            for (partner, kept, given) in rounds.into_iter().rev() {
+                this.send(partner, Output.at(kept.start), kept.len());
+                this.receive(partner, Output.at(given.start), given.len());
+            }
+        });
+    }
+
+    /// The next and the previous member, and the positions from this one's backwards, without end.
+    fn ring(&self, members: &[Rank]) -> (Rank, Rank, impl Fn(usize) -> usize + use<>) {
+        let (n, at) = (members.len(), position(members, self.me));
+        (members[(at + 1) % n], members[(at + n - 1) % n], move |back| (at + n - back % n) % n)
+    }
+
+    /// Leaves each member with its own part of `range` reduced: `n - 1` steps, `b` bytes.
+    pub fn ring_reduce_in_place(&mut self, members: &[Rank], range: &Range<usize>, last: bool) {
+        let ((next, previous, behind), n) = (self.ring(members), members.len());
+        for step in 1..n {
+            let [sent, got] = [step, step + 1].map(|back| self.part(range, n, behind(back)));
+            let at = Output.at(got.start);
+            self.send(next, Output.at(sent.start), sent.len());
+            self.combine(previous, (at, at), got.len(), last && step + 1 == n);
+        }
+    }
+
+    /// Passes round the `parts` of the output, of which each member has its own: `n - 1` steps,
+    /// `b` bytes.
+    pub fn ring_spread(&mut self, members: &[Rank], parts: &[Range<usize>]) {
+        let (next, previous, behind) = self.ring(members);
+        for step in 1..members.len() {
+            let (sent, got) = (&parts[behind(step - 1)], &parts[behind(step)]);
+            self.send(next, Output.at(sent.start), sent.len());
+            self.receive(previous, Output.at(got.start), got.len());
+        }
+    }
+
+    /// Allgather of `len` bytes of each rank's, which lie `stride` apart in the output.
+    pub fn ring_allgather(&mut self, members: &[Rank], len: usize, stride: usize) {
+        let (first, own) = (self.actions.len(), Output.at(self.me.index() * stride));
+        let starts = members.iter().map(|member| member.index() * stride);
+        self.ring_spread(members, &starts.map(|start| start..start + len).collect::<Vec<_>>());
+        // The first send need not wait for the copy, which then finds the input in the cache.
+        if let Some((Action::Send { from, .. }, _)) = self.actions.get_mut(first) {
+            *from = Input.at(0);
+        }
+        self.copy(Input.at(0), own, len);
+    }
+
+    /// Allgather in which each rank passes on all that it has: `log n` steps, `b` bytes.
+    pub fn doubling_allgather(&mut self, n: usize, len: usize) {
+        let at = self.me.index();
+        self.copy(Input.at(0), Output.at(at * len), len);
+        for held in (0..).map(|round| 1 << round).take_while(|&held| held < n) {
+            let (to, from, count) = ((at + n - held) % n, (at + held) % n, held.min(n - held));
+            let wrapped = |first: usize| {
+                let straight = count.min(n - first);
+                [(Output.at(first * len), straight * len), (Output.at(0), (count - straight) * len)]
+            };
+            wrapped(at).into_iter().for_each(|(spot, len)| self.send(Rank(to as u32), spot, len));
+            for (spot, len) in wrapped(from) {
+                self.receive(Rank(from as u32), spot, len);
+            }
+        }
+    }
+
+    /// Reduce-scatter of `len` bytes for each rank, which lie `stride` apart in the input:
+    /// `n - 1` steps, `b` bytes.
+    pub fn ring_reduce_scatter(&mut self, members: &[Rank], len: usize, stride: usize) {
+        let ((next, previous, behind), n) = (self.ring(members), members.len());
+        let part = |back| Input.at(members[behind(back)].index() * stride);
+        let mut partial = part(1);
+        if n == 1 {
+            self.copy(partial, Output.at(0), len);
+        }
+        for step in 1..n {
+            self.send(next, partial, len);
+            partial = if step + 1 == n { Output.at(0) } else { Scratch.at((step + 1) % 2 * len) };
+            self.combine(previous, (part(step + 1), partial), len, step + 1 == n);
+        }
+    }
+
+    /// Broadcast down a tree: its depth in steps, and `b` bytes for each child.
+    pub fn tree_broadcast(&mut self, branch: &Branch, len: usize) {
+        let at = if branch.parent.is_some() { Output.at(0) } else { Input.at(0) };
+        branch.parent.into_iter().for_each(|parent| self.receive(parent, at, len));
+        branch.children.iter().for_each(|&child| self.send(child, at, len));
+    }
+
+    /// Reduce up a tree, into the root's output: its depth in steps, `b` bytes.
+    pub fn tree_reduce(&mut self, branch: &Branch, len: usize) {
+        let (mut partial, into) = match branch.parent {
+            Some(_) => (Input.at(0), Scratch.at(0)),
+            None => (Output.at(0), Output.at(0)),
+        };
+        for (index, &child) in branch.children.iter().rev().enumerate() {
+            let last = branch.parent.is_none() && index + 1 == branch.children.len();
+            self.combine(child, (partial, into), len, last);
+            partial = into;
+        }
+        branch.parent.into_iter().for_each(|parent| self.send(parent, partial, len));
+    }
+}

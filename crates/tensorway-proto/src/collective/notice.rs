@@ -1,0 +1,92 @@
+//! The messages that form a group, open its channels and spread news of failures.
+//!
+//! A connection that starts with [`Request::Join`](crate::message::Request::Join) goes on with a
+//! [`Purpose`]. A member's connection to rank 0 then carries [`Notice`]s both ways.
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use super::Rank;
+use crate::identity::Contact;
+
+/// Why one rank has dialled another.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[allow(missing_docs)]
+pub enum Purpose {
+    /// To become a member of a group of `size`. Rank 0 answers [`Notice::Welcome`], or hangs up
+    /// if that group is not forming.
+    Member { rank: Rank, size: u32, contact: Arc<Contact> },
+    /// To send bytes. The answer is an [`Answer`].
+    Channel { rank: Rank, lane: Lane, way: Way },
+}
+
+/// Tagged messages have channels of their own, so that they never wait behind a collective.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[allow(missing_docs)]
+pub enum Lane {
+    Collectives,
+    Messages,
+}
+
+/// How a channel's bytes are to travel.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Way {
+    /// On the connection's socket.
+    Socket,
+    /// Through the ring whose descriptor comes with this message.
+    Ring,
+}
+
+/// Whether a channel takes the way that was offered.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Answer {
+    /// It does.
+    Agreed,
+    /// It uses the socket instead, for the reason given.
+    Socket(String),
+}
+
+/// The kind of a [`Failure`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[allow(missing_docs)]
+pub enum Cause {
+    PeerLost,
+    Unreachable,
+    Deadline,
+    Capacity,
+    Mismatch,
+    Other,
+}
+
+/// Why a group is broken.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Failure {
+    /// Its kind.
+    pub cause: Cause,
+    /// What happened, in words that suit every rank.
+    pub story: String,
+    /// How many collectives the failed rank had completed. Slower ranks may still finish those.
+    pub completed: u64,
+}
+
+/// Between rank 0 and another member.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[allow(missing_docs)]
+pub enum Notice {
+    /// The member has been counted.
+    Welcome,
+    /// All have come.
+    Roster(Vec<Arc<Contact>>),
+    /// The group is broken. Rank 0 passes it on.
+    Failed(Failure),
+    /// A rank has left after `completed` collectives, or has died. Rank 0 passes it on.
+    Gone { rank: Rank, completed: Option<u64> },
+    /// A rank has run out of time. Rank 0 finds out who is missing, adds that to the story, and
+    /// breaks the group.
+    Overdue(Failure),
+    /// Asks for [`Self::Present`].
+    RollCall,
+    /// The member runs, and has entered this many collectives.
+    Present { entered: u64 },
+}

@@ -1,0 +1,109 @@
+//! Which ranks share a host, and the pattern of pairs that log-step algorithms follow.
+
+use std::collections::HashMap;
+use std::hash::Hash;
+
+use super::Rank;
+
+/// The ranks of a group, by host.
+#[derive(Clone, Debug)]
+pub struct Topology {
+    hosts: Vec<Vec<Rank>>,
+    order: Vec<Rank>,
+}
+
+impl Topology {
+    /// From each rank's host, in the order of the ranks.
+    pub fn new(hosts_by_rank: impl IntoIterator<Item = impl Hash + Eq>) -> Self {
+        let (mut hosts, mut known) = (Vec::<Vec<Rank>>::new(), HashMap::new());
+        for (rank, host) in hosts_by_rank.into_iter().enumerate() {
+            let index = *known.entry(host).or_insert(hosts.len());
+            hosts.resize(hosts.len().max(index + 1), Vec::new());
+            hosts[index].push(Rank(rank as u32));
+        }
+        Self { order: hosts.concat(), hosts }
+    }
+
+    /// The number of ranks.
+    pub fn size(&self) -> usize {
+        self.order.len()
+    }
+
+    /// The ranks of each host.
+    pub fn hosts(&self) -> &[Vec<Rank>] {
+        &self.hosts
+    }
+
+    /// All ranks, host after host, so that a ring crosses each host's link once.
+    pub fn order(&self) -> &[Rank] {
+        &self.order
+    }
+
+    /// The ranks on the same host as `rank`, itself included.
+    pub fn neighbours(&self, rank: Rank) -> &[Rank] {
+        self.hosts.iter().find(|host| host.contains(&rank)).expect("every rank has a host")
+    }
+
+    /// The exchanges by which `me` learns that every rank has made the same call. Each
+    /// [`Word::Tell`] waits for every [`Word::Hear`] before it, and so vouches for those ranks.
+    ///
+    /// The pattern is the same for every collective, so ranks that disagree still meet.
+    pub fn agreement(&self, me: Rank) -> Vec<Word> {
+        match Butterfly::of(&self.order, me) {
+            Butterfly::Guest(host) => vec![Word::Tell(host), Word::Hear(host)],
+            Butterfly::Member { guest, partners } => {
+                let rounds = partners.iter().flat_map(|p| [Word::Tell(p.rank), Word::Hear(p.rank)]);
+                guest
+                    .map(Word::Hear)
+                    .into_iter()
+                    .chain(rounds)
+                    .chain(guest.map(Word::Tell))
+                    .collect()
+            }
+        }
+    }
+}
+
+/// One step of an agreement.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Word {
+    /// Describe this rank's call to another.
+    Tell(Rank),
+    /// Check another's description.
+    Hear(Rank),
+}
+
+/// A rank's part in an exchange between pairs at doubling distances. That needs a power of two,
+/// so each rank beyond one is the guest of its neighbour, who acts for both.
+pub(super) enum Butterfly {
+    Guest(Rank),
+    Member { guest: Option<Rank>, partners: Vec<Partner> },
+}
+
+pub(super) struct Partner {
+    pub rank: Rank,
+    pub is_above: bool,
+}
+
+pub(super) fn position(members: &[Rank], rank: Rank) -> usize {
+    members.iter().position(|&member| member == rank).expect("a rank is among its own members")
+}
+
+impl Butterfly {
+    pub fn of(members: &[Rank], me: Rank) -> Self {
+        let (at, rounds) = (position(members, me), members.len().ilog2());
+        let guests = members.len() - (1 << rounds);
+        if at < 2 * guests && at % 2 == 1 {
+            return Self::Guest(members[at - 1]);
+        }
+        let seat = if at < 2 * guests { at / 2 } else { at - guests };
+        let partner = |round: u32| {
+            let other = seat ^ (1 << round);
+            Partner { rank: members[other + other.min(guests)], is_above: other > seat }
+        };
+        Self::Member {
+            guest: (at < 2 * guests).then(|| members[at + 1]),
+            partners: (0..rounds).map(partner).collect(),
+        }
+    }
+}
