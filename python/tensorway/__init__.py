@@ -9,6 +9,8 @@
 For Ray's ``tensor_transport="tensorway"``, see :mod:`tensorway.ray`.
 """
 
+from tensorway._collective.group import Group
+from tensorway._collective.work import Work
 from tensorway._errors import (
     CapacityError,
     ConfigError,
@@ -32,11 +34,13 @@ __all__ = [
     "ConfigError",
     "DeadlineError",
     "Error",
+    "Group",
     "MismatchError",
     "PeerLostError",
     "Ref",
     "ReleasedError",
     "UnreachableError",
+    "Work",
     "configure",
     "get",
     "get_async",

@@ -9,7 +9,7 @@ class Error(Exception):
 
 
 class PeerLostError(Error, ConnectionError):
-    """The other process has exited."""
+    """The other process has exited, or has left or aborted its group."""
 
 
 class UnreachableError(Error, ConnectionError):

@@ -8,7 +8,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::DecodeError;
-use crate::identity::{CallId, Name, ObjectId};
+use crate::identity::{CallId, GroupId, Name, ObjectId};
 
 /// The bytes of a frame's length.
 pub const HEADER_LEN: usize = 4;
@@ -41,6 +41,8 @@ pub struct Piece {
 pub enum Request {
     /// Says who is asking. No reply.
     Introduce(Name),
+    /// In place of `Introduce`: hands the connection to a [group](crate::collective::notice).
+    Join(GroupId),
     /// Asks what values hold: [`Reply::Opened`].
     Open {
         /// The values.

@@ -1,13 +1,13 @@
 //! Python's memory as regions, and pool blocks as Python buffers.
 
-use std::ffi::c_int;
+use std::ffi::{CStr, c_int};
 use std::sync::Arc;
 
 use pyo3::exceptions::PyValueError;
 use pyo3::ffi;
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
-use tensorway::{Layout, Region, RegionMut, Source, Target, View};
+use tensorway::{DType, Layout, Region, RegionMut, Source, Target, View};
 
 use crate::call::raise;
 use crate::mailbox::Mailbox;
@@ -42,6 +42,33 @@ impl Keeper {
         // SAFETY: as for a source, and the package has checked that the memory is writable.
         let region = unsafe { RegionMut::from_raw(start, layout.extent(), self.clone()) };
         View::new(region, layout).map_err(raise)
+    }
+}
+
+/// The bytes of a contiguous numpy array of plain numbers, found without running any Python.
+/// `None` for any other array, and for one that is read-only.
+pub fn plain_array(array: &Bound<'_, PyAny>, keeper: &Arc<Keeper>) -> Option<(RegionMut, DType)> {
+    let mut view = ffi::Py_buffer::new();
+    let flags = ffi::PyBUF_C_CONTIGUOUS | ffi::PyBUF_FORMAT | ffi::PyBUF_WRITABLE;
+    // SAFETY: the view is read only between getting and releasing it, and a format was asked for.
+    // An array's bytes stay where they are for as long as the keeper refers to the array.
+    unsafe {
+        if ffi::PyObject_GetBuffer(array.as_ptr(), &mut view, flags) != 0 {
+            ffi::PyErr_Clear();
+            return None;
+        }
+        let dtype = match (CStr::from_ptr(view.format).to_bytes(), view.itemsize) {
+            (b"f", 4) => Some(DType::F32),
+            (b"d", 8) => Some(DType::F64),
+            (b"e", 2) => Some(DType::F16),
+            (b"l" | b"q", 8) => Some(DType::I64),
+            (b"i", 4) => Some(DType::I32),
+            (b"B", 1) => Some(DType::U8),
+            _ => None,
+        };
+        let region = RegionMut::from_raw(view.buf.cast(), view.len as usize, keeper.clone());
+        ffi::PyBuffer_Release(&mut view);
+        Some((region, dtype?))
     }
 }
 

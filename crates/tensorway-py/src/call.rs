@@ -64,6 +64,11 @@ impl Call {
         }
     }
 
+    /// Has [`Self::run`] raise `error`, whatever its work returns.
+    pub fn raise_later(&self, error: PyErr) {
+        *self.0.lock() = Some(error);
+    }
+
     /// Runs `work` without the GIL.
     pub fn run<T: Send>(
         &self,

@@ -4,8 +4,10 @@
 
 mod buffer;
 mod call;
+mod group;
 mod mailbox;
 mod node;
+mod operands;
 mod ticket;
 
 #[pyo3::pymodule]
@@ -14,6 +16,8 @@ mod _native {
     use crate::buffer::Block;
     #[pymodule_export]
     use crate::call::Cancel;
+    #[pymodule_export]
+    use crate::group::{Group, Work};
     #[pymodule_export]
     use crate::node::{Node, Watch};
     #[pymodule_export]

@@ -20,7 +20,7 @@ type Received<'py> = Vec<(Bound<'py, PyBytes>, Vec<Block>)>;
 
 #[pyclass(frozen, module = "tensorway._native")]
 pub struct Node {
-    pub node: tensorway::Node,
+    pub node: Arc<tensorway::Node>,
     pub mailbox: Arc<Mailbox>,
 }
 
@@ -37,7 +37,7 @@ impl Node {
         log::set_max_level(LevelFilter::Info);
         let config = with_settings(Config::from_env().map_err(raise)?, settings)?;
         config.check().map_err(raise)?;
-        Ok(Self { node: tensorway::Node::new(config), mailbox })
+        Ok(Self { node: Arc::new(tensorway::Node::new(config)), mailbox })
     }
 
     fn configure(&self, settings: BTreeMap<String, String>) -> PyResult<()> {

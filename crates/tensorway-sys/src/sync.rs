@@ -4,7 +4,8 @@
 //! global table, so a child would inherit pointers to threads that it does not have, and crash on
 //! a lock of its own.
 
-use std::sync::{MutexGuard, PoisonError, RwLockReadGuard, RwLockWriteGuard};
+pub use std::sync::MutexGuard;
+use std::sync::{PoisonError, RwLockReadGuard, RwLockWriteGuard};
 
 /// A lock for one thread at a time.
 #[derive(Debug, Default)]
@@ -35,6 +36,30 @@ impl<T> Mutex<T> {
 impl<T> From<T> for Mutex<T> {
     fn from(value: T) -> Self {
         Self::new(value)
+    }
+}
+
+/// Wakes threads that wait for a change under a [`Mutex`].
+#[derive(Debug, Default)]
+pub struct Condvar(std::sync::Condvar);
+
+impl Condvar {
+    /// Lets go of the lock for as long as `keep_waiting` holds, up to `longest`.
+    pub fn wait_while<'a, T>(
+        &self,
+        guard: MutexGuard<'a, T>,
+        longest: std::time::Duration,
+        keep_waiting: impl FnMut(&mut T) -> bool,
+    ) -> MutexGuard<'a, T> {
+        self.0
+            .wait_timeout_while(guard, longest, keep_waiting)
+            .unwrap_or_else(PoisonError::into_inner)
+            .0
+    }
+
+    /// Wakes every waiting thread. It costs a system call even if there is none.
+    pub fn notify_all(&self) {
+        self.0.notify_all();
     }
 }
 

@@ -35,6 +35,12 @@ impl Wait {
         Self { interrupt: Some(Arc::new(stop)), ..self }
     }
 
+    /// Adds a second reason to stop.
+    pub(crate) fn or_interrupt(self, stop: impl Fn() -> bool + Send + Sync + 'static) -> Self {
+        let first = self.interrupt.clone();
+        self.interrupt(move || stop() || first.as_ref().is_some_and(|first| first()))
+    }
+
     pub(crate) fn start(self, default: Duration) -> Deadline {
         let (started, timeout) = (Instant::now(), self.timeout.unwrap_or(default).min(FOR_EVER));
         Deadline {
@@ -65,16 +71,34 @@ impl Deadline {
         self.timeout.saturating_sub(self.elapsed())
     }
 
+    /// The time allowed, and when it ends.
+    pub fn limits(&self) -> (Duration, Instant) {
+        (self.timeout, self.started + self.timeout)
+    }
+
+    /// The same interrupt, for a wait that has a time of its own.
+    pub fn interrupt(&self) -> Wait {
+        Wait { timeout: None, interrupt: self.interrupt.clone() }
+    }
+
     /// Makes every later check fail, on all threads.
     pub fn stop(&self) {
         self.stopped.store(true, Ordering::Relaxed);
     }
 
     pub fn check(&self) -> Result<()> {
-        let now = Instant::now();
+        self.check_interrupt()?;
+        if self.elapsed() >= self.timeout {
+            let message = format!("timed out after {:.1?}", self.timeout);
+            return Err(Error::new(ErrorKind::Deadline, message));
+        }
+        Ok(())
+    }
+
+    pub fn check_interrupt(&self) -> Result<()> {
         if let Some(interrupt) = &self.interrupt
             && !tensorway_sys::crew::is_helper()
-            && now.duration_since(*self.asked.lock()) >= TICK
+            && self.asked.lock().elapsed() >= TICK
         {
             if interrupt() {
                 self.stop();
@@ -83,12 +107,6 @@ impl Deadline {
         }
         if self.stopped.load(Ordering::Relaxed) {
             return Err(Error::new(ErrorKind::Interrupted, "interrupted"));
-        }
-        if now.duration_since(self.started) >= self.timeout {
-            return Err(Error::new(
-                ErrorKind::Deadline,
-                format!("timed out after {:.1?}", self.timeout),
-            ));
         }
         Ok(())
     }

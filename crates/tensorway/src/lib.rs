@@ -23,6 +23,7 @@
 
 #![forbid(unsafe_code)]
 
+mod collective;
 mod config;
 mod deadline;
 mod error;
@@ -33,9 +34,13 @@ mod object;
 mod peer;
 mod random;
 mod reactor;
+mod reception;
 mod stats;
 mod transport;
 
+pub use collective::{
+    Group, GroupOptions, Input, KeyValueStore, Operation, Output, Rendezvous, Tensor, Work,
+};
 pub use config::Config;
 pub use deadline::Wait;
 pub use error::{Error, ErrorKind, Result};
@@ -43,6 +48,7 @@ pub use memory::{Source, Target, View};
 pub use node::Node;
 pub use object::{Get, PutOptions, Ref, Value, Watch};
 pub use stats::{LiveRef, PoolStats, Stats, Transfer};
+pub use tensorway_proto::collective::call::{DType, ReduceOp};
 pub use tensorway_proto::identity::Transport;
 pub use tensorway_proto::layout::Layout;
 pub use tensorway_sys::arena::Block;

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use tensorway_sys::fork::Local;
 use tensorway_sys::sync::RwLock;
 
+use crate::collective::Groups;
 use crate::deadline::Deadline;
 use crate::memory::{Pool, Workers};
 use crate::object::Objects;
@@ -22,6 +23,7 @@ pub(crate) struct Parts {
     // First, so that the threads end before what they use.
     pub network: Network,
     pub objects: Arc<Objects>,
+    pub groups: Arc<Groups>,
     pub pool: Pool,
     pub workers: Workers,
     pub journal: Journal,
@@ -40,6 +42,7 @@ impl Node {
         Self(Local::new(Parts {
             network: Network::new(&config),
             objects: Arc::new(Objects::new(&config)),
+            groups: Arc::default(),
             pool: Pool::new(config.pool_limit),
             workers: Workers::new(config.threads),
             journal: Journal::default(),

@@ -1,5 +1,6 @@
 """numpy arrays."""
 
+import functools
 import weakref
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -68,6 +69,20 @@ def target(out: Any, spec: Spec) -> Memory:
     if not out.flags.writeable:
         raise ValueError("is read-only")
     return in_order(out.ctypes.data, out.itemsize, out.shape, out.strides, spec[3])
+
+
+def operand(array: Array, writable: bool) -> tuple[Memory, str, Array]:
+    if array.dtype.hasobject:
+        raise ValueError("holds Python objects")
+    if writable and not array.flags.writeable:
+        raise ValueError("is read-only")
+    memory: Memory = (array.ctypes.data, array.nbytes)
+    if not array.flags.c_contiguous:
+        memory = (memory[0], array.itemsize, list(zip(array.shape, array.strides, strict=True)))
+    return memory, _name(array.dtype), array
+
+
+_name = functools.lru_cache(maxsize=256)(str)
 
 
 def copy(to: Array, source: Array) -> None:

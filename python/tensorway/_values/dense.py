@@ -29,6 +29,9 @@ class Framework(Protocol):
     def target(self, out: Any, spec: Spec) -> Memory:
         """The memory of `out`, in travelling order. Raises `ValueError` if it does not fit."""
 
+    def operand(self, tensor: Any, writable: bool) -> tuple[Memory, str, object]:
+        """For a collective: the memory in row-major order, the dtype's name, and its owner."""
+
     def copy(self, to: Any, source: Any) -> None:
         """Copies between two targets."""
 

@@ -134,6 +134,22 @@ def target(out: Any, spec: Spec) -> Memory:
     return in_order(address, size, out.shape, [size * step for step in strides], spec[3])
 
 
+def operand(tensor: torch.Tensor, writable: bool) -> tuple[Memory, str, torch.UntypedStorage]:
+    if not is_dense(tensor):
+        raise ValueError("is not a plain dense tensor on the CPU")
+    if _has_lazy_values(tensor):
+        if writable:
+            raise ValueError("is a lazy conjugate, negation or zero, which cannot be written")
+        tensor = torch.empty_like(tensor, requires_grad=False).copy_(tensor.detach())
+    shape, strides, storage = tensor.shape, tensor.stride(), tensor.untyped_storage()
+    form = _form(tensor.dtype, shape, strides)
+    _check_storage(tensor, storage, form)
+    if form.dims is None:
+        return (tensor.data_ptr(), form.reach), form.spec[1], storage
+    dims = [(count, step * form.itemsize) for count, step in zip(shape, strides, strict=True)]
+    return (tensor.data_ptr(), form.itemsize, dims), form.spec[1], storage
+
+
 def copy(to: torch.Tensor, source: torch.Tensor) -> None:
     with torch.inference_mode():
         lending.as_bits(to).copy_(lending.as_bits(source))

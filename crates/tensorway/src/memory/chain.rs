@@ -65,6 +65,24 @@ impl From<Vec<u8>> for Source {
     }
 }
 
+/// Two of the targets that surely share memory. Strided ones may interleave without touching.
+pub(crate) fn find_overlap<'a>(
+    targets: impl Iterator<Item = &'a Target>,
+) -> Option<(usize, usize)> {
+    let solid = |(index, Target { region, layout }): (usize, &Target)| {
+        let start = region.span().as_ptr().addr();
+        (
+            start,
+            start + if layout.len() == layout.extent() { layout.len() } else { layout.run() },
+            index,
+        )
+    };
+    let mut solids: Vec<_> =
+        targets.enumerate().filter(|(_, target)| target.len() > 0).map(solid).collect();
+    solids.sort_by_key(|&(start, ..)| start);
+    solids.windows(2).find(|pair| pair[1].0 < pair[0].1).map(|pair| (pair[0].2, pair[1].2))
+}
+
 /// The part of a view from `skip`, which stands at `place` in its chain.
 #[derive(Clone)]
 struct Link<R> {
@@ -124,6 +142,12 @@ impl<R: Borrow<Region> + Clone> Chain<R> {
             (start < end)
                 .then(|| (view, skip + start - place.start..skip + end - place.start, start))
         })
+    }
+
+    /// The region and the bytes of it in which `range` starts, if they lie in a row.
+    fn first_run(&self, range: Range<usize>) -> Option<(&R, Range<usize>)> {
+        let (view, part, _) = self.parts(range).next()?;
+        view.layout.is_contiguous().then_some((&view.region, part))
     }
 
     /// Calls `visit` with the runs of `range`, and how far into the range they start.
@@ -196,6 +220,11 @@ impl Chain<Region> {
         bytes
     }
 
+    /// As much of the start of `range` as one contiguous view holds.
+    pub fn run_at(&self, range: Range<usize>) -> Option<Span<'_>> {
+        self.first_run(range).map(|(region, part)| region.span().slice(part.start, part.len()))
+    }
+
     pub fn spans(&self, range: Range<usize>) -> Vec<Span<'_>> {
         self.spans_by(range, |region, offset, len| region.span().slice(offset, len), Span::join)
     }
@@ -212,6 +241,21 @@ impl Chain<RegionMut> {
                 stores,
             );
         });
+    }
+
+    /// As much of the start of `range` as one contiguous view holds.
+    pub fn run_at(&self, range: Range<usize>) -> Option<SpanMut<'_>> {
+        self.first_run(range).map(|(region, part)| region.span_mut().slice(part.start, part.len()))
+    }
+
+    /// The same bytes, for reading.
+    pub fn read_only(&self) -> Chain<Region> {
+        let read_only = |Link { view, skip, place }: Link<RegionMut>| Link {
+            view: View { region: view.region.into(), layout: view.layout },
+            skip,
+            place,
+        };
+        Chain(self.0.iter().cloned().map(read_only).collect())
     }
 
     pub fn spans(&self, range: Range<usize>) -> Vec<SpanMut<'_>> {

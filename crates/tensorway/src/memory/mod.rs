@@ -6,7 +6,7 @@ mod pool;
 mod segment;
 mod workers;
 
-pub(crate) use chain::Chain;
+pub(crate) use chain::{Chain, find_overlap};
 pub use chain::{Source, Target, View};
 pub(crate) use pool::Pool;
 pub(crate) use segment::{Segment, files_dropped, new_file_id, note_file_dropped};

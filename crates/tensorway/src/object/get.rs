@@ -11,7 +11,7 @@ use tensorway_sys::sync::Mutex;
 use super::fetch::Fetch;
 use super::open::{Opened, Share};
 use crate::deadline::Deadline;
-use crate::memory::Chain;
+use crate::memory::{Chain, find_overlap};
 use crate::node::Parts;
 use crate::{Block, Error, ErrorKind, Node, Ref, RegionMut, Result, Target, Transfer, Wait};
 
@@ -213,29 +213,16 @@ impl Get<'_> {
         Ok(self.wanted.into_iter().map(value).collect())
     }
 
-    /// Strided targets may interleave without touching, so only sure overlaps are refused.
     fn check_overlap(&self) -> Result<()> {
-        let targets = self.wanted.iter().flat_map(|wanted| wanted.targets.iter().flatten());
-        let mut extents: Vec<_> = targets
-            .filter(|(target, _)| target.len() > 0)
-            .map(|(target, name)| {
-                let (start, layout) = (target.region().span().as_ptr().addr(), target.layout());
-                let solid =
-                    if layout.len() == layout.extent() { layout.len() } else { layout.run() };
-                (start, start + solid, name)
-            })
-            .collect();
-        extents.sort_by_key(|&(start, ..)| start);
-        match extents.windows(2).find(|pair| pair[1].0 < pair[0].1) {
-            None => Ok(()),
-            Some(pair) => {
-                let message = format!(
-                    "{} and {} share memory, but different tensors are to land in them",
-                    pair[0].2, pair[1].2
-                );
-                Err(Error::new(ErrorKind::Mismatch, message))
-            }
-        }
+        let named: Vec<_> =
+            self.wanted.iter().flat_map(|wanted| wanted.targets.iter().flatten()).collect();
+        let Some((a, b)) = find_overlap(named.iter().map(|(target, _)| target)) else {
+            return Ok(());
+        };
+        let (a, b) = (&named[a].1, &named[b].1);
+        let message =
+            format!("{a} and {b} share memory, but different tensors are to land in them");
+        Err(Error::new(ErrorKind::Mismatch, message))
     }
 
     /// A block for every buffer of every value, in order.

@@ -17,4 +17,5 @@ pub use get::{Get, Value};
 pub use lifetime::Watch;
 pub use put::PutOptions;
 pub use reference::Ref;
+pub(crate) use serve::Service;
 pub(crate) use table::Objects;

@@ -8,7 +8,6 @@ use tensorway_proto::message::{MAX_COUNT, MAX_META};
 use tensorway_proto::ticket::Ticket;
 use tensorway_proto::units::Size;
 
-use super::serve::Service;
 use super::table::{Object, OnRelease};
 use crate::deadline::FOR_EVER;
 use crate::memory::Chain;
@@ -42,10 +41,7 @@ impl Node {
         let parts = self.parts()?;
         let nbytes = check(&meta, &buffers, &options)?;
         let PutOptions { lend, readers, ttl, label, wait } = options;
-        let source = parts.network.contact(|| {
-            let objects = parts.objects.clone();
-            Box::new(move |link| Box::new(Service::new(link, objects.clone())))
-        })?;
+        let source = parts.contact()?;
         let lens = buffers.iter().map(|buffer| buffer.len() as u64).collect();
         let mut object = Object { meta, lens, bytes: Chain::of(buffers), pooled: None };
         if !lend {

@@ -35,10 +35,10 @@ struct Sending {
     sent: usize,
 }
 
-pub(super) struct Service {
+pub(crate) struct Service {
     link: Link,
     objects: Arc<Objects>,
-    reader: Option<Name>,
+    reader: Name,
     /// What carries reads, from a connection's first until the reader has finished.
     channel: Option<(Box<dyn Channel>, Option<RingLease>)>,
     sending: Option<Sending>,
@@ -48,19 +48,16 @@ pub(super) struct Service {
 
 impl Task for Service {
     fn poll(&mut self, waker: &Waker) -> Result<Next> {
-        self.step(waker).map_err(|error| match &self.reader {
-            Some(reader) => error.during(format_args!("serving {reader}")),
-            None => error,
-        })
+        self.step(waker).map_err(|error| error.during(format_args!("serving {}", self.reader)))
     }
 }
 
 impl Service {
-    pub fn new(link: Link, objects: Arc<Objects>) -> Self {
+    pub fn new(link: Link, reader: Name, objects: Arc<Objects>) -> Self {
         Self {
             link,
             objects,
-            reader: None,
+            reader,
             channel: None,
             sending: None,
             watching: None,
@@ -141,7 +138,9 @@ impl Service {
 
     fn answer(&mut self, request: Request, waker: &Waker) -> Result<Option<Reply>, Denial> {
         match request {
-            Request::Introduce(name) => self.reader = Some(name),
+            Request::Introduce(_) | Request::Join(_) => {
+                return Err(Error::protocol("a second introduction").into());
+            }
             Request::Open { objects, inline } => return self.open(&objects, inline).map(Some),
             Request::Map(id) => return self.map(id).map(Some),
             Request::Read(pieces) => return self.read(&pieces).map(Some),

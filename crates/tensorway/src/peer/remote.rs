@@ -47,6 +47,12 @@ impl Drop for Connection {
     }
 }
 
+struct Reached {
+    link: Link,
+    nic: Option<String>,
+    door: Door,
+}
+
 /// The source's files that this process has mapped.
 #[derive(Default)]
 pub(crate) struct Mapped {
@@ -188,15 +194,21 @@ impl Remote {
         self.dial(network.running()?, 0, deadline)
     }
 
-    fn dial(
-        self: &Arc<Self>,
-        running: &Running,
-        lane: usize,
+    /// A proven link on which nothing has been said, for a caller that watches it by itself. With
+    /// it come this host's interface, and why the path is not a better one.
+    pub fn link(
+        &self,
+        network: &Network,
         deadline: &Deadline,
-    ) -> Result<Connection> {
+    ) -> Result<(Link, Option<String>, Option<String>)> {
+        let Reached { link, nic, .. } = self.reach(network.running()?, 0, deadline)?;
+        Ok((link, nic, self.path().1))
+    }
+
+    fn reach(&self, running: &Running, lane: usize, deadline: &Deadline) -> Result<Reached> {
         let (contact, here) = (&*self.contact, &running.here);
         let (doors, same_host) = (self.rank(running, lane).doors, contact.host == here.id);
-        let Dialled { mut link, door, fallback, passed } =
+        let Dialled { link, door, fallback, passed } =
             dial::dial(contact, doors, same_host, || here.hint(contact), deadline)?;
         let mut nic = None;
         if let Door::Tcp(way) = door {
@@ -204,16 +216,27 @@ impl Remote {
             self.rank(running, lane);
             nic = tcp::own_address(link.socket()).and_then(|own| here.interface_with(own));
         }
-        link.queue(&Request::Introduce(running.name.clone()));
         let mut state = self.state.lock();
         (state.door, state.fallback) = (Some(door), fallback);
+        Ok(Reached { link, nic: nic.filter(|_| !same_host), door })
+    }
+
+    fn dial(
+        self: &Arc<Self>,
+        running: &Running,
+        lane: usize,
+        deadline: &Deadline,
+    ) -> Result<Connection> {
+        let Reached { mut link, nic, door } = self.reach(running, lane, deadline)?;
+        link.queue(&Request::Introduce(running.name.clone()));
+        let mut state = self.state.lock();
         state.open += 1;
         let mut directory = running.directory.lock();
         directory.connections += 1;
         directory.remotes.insert(self.contact.id, self.clone());
         drop((directory, state));
         self.watch(&link, running);
-        Ok(Connection { link, nic: nic.filter(|_| !same_host), door })
+        Ok(Connection { link, nic, door })
     }
 
     fn watch(self: &Arc<Self>, link: &Link, running: &Running) {

@@ -15,6 +15,7 @@ use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags};
 use tensorway_sys::copy::{Stores, fence};
+use tensorway_sys::region::Span;
 
 use crate::deadline::{Deadline, Spin};
 use crate::memory::Chain;
@@ -44,6 +45,14 @@ pub(crate) trait Channel: Send {
         range: Range<usize>,
         stores: Stores,
     ) -> Result<usize>;
+
+    /// The next bytes that have come, where they lie, if this channel can show them so.
+    fn peek(&mut self) -> Option<Span<'_>> {
+        None
+    }
+
+    /// Passes over the first `len` of the bytes that [`Self::peek`] has just shown.
+    fn skip(&mut self, _len: usize) {}
 
     /// How long it pays to retry before sleeping.
     fn patience(&self) -> Duration;

@@ -12,6 +12,7 @@ use tensorway_proto::message::{DOORBELL, FileId};
 use tensorway_sys::copy::Stores;
 use tensorway_sys::fork::Fd;
 use tensorway_sys::mapping::{HUGE_PAGE, SharedFile};
+use tensorway_sys::region::Span;
 use tensorway_sys::ring::{End, Ring};
 use tensorway_sys::sync::Mutex;
 
@@ -117,13 +118,22 @@ impl Channel for RingChannel {
         let left = left.ok_or_else(|| Error::protocol("an empty slot"))?;
         let len = left.min(range.len());
         into.write(range.start, slot.slice(self.taken, len), stores);
+        self.skip(len);
+        Ok(len)
+    }
+
+    fn peek(&mut self) -> Option<Span<'_>> {
+        let slot = self.ring.filled()?;
+        Some(slot.slice(self.taken, slot.len().checked_sub(self.taken)?))
+    }
+
+    fn skip(&mut self, len: usize) {
         self.taken += len;
-        if len == left {
+        if self.ring.filled().is_some_and(|slot| self.taken >= slot.len()) {
             self.taken = 0;
             self.ring.consume();
             self.wake_peer();
         }
-        Ok(len)
     }
 
     fn patience(&self) -> Duration {

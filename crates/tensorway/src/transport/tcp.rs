@@ -57,6 +57,11 @@ pub(crate) fn connect(address: SocketAddr, from: Option<IpAddr>) -> io::Result<F
     }
 }
 
+/// Lets the peer leave its window shut for any time. The limit on silence would count that too.
+pub(crate) fn wait_for_slow_reader(socket: &Fd) -> io::Result<()> {
+    Ok(sockopt::set_tcp_user_timeout(socket, 0)?)
+}
+
 /// The address of this host that `socket` uses.
 pub(crate) fn own_address(socket: &Fd) -> Option<IpAddr> {
     SocketAddr::try_from(net::getsockname(socket).ok()?).ok().map(|address| address.ip())

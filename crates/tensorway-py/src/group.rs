@@ -1,0 +1,140 @@
+//! The Rust side of `tensorway.Group`.
+
+use std::io;
+use std::sync::Arc;
+
+use pyo3::IntoPyObjectExt;
+use pyo3::prelude::*;
+use pyo3::types::PyBytes;
+use tensorway::{GroupOptions, KeyValueStore, Rendezvous};
+use tensorway_sys::sync::Mutex;
+
+use crate::buffer::Keeper;
+use crate::call::{Call, Cancel, duration, raise};
+use crate::mailbox::Mailbox;
+use crate::node::Node;
+use crate::operands::{Operands, seconds};
+
+/// A `tensorway._collective.rendezvous.Store`. What it raises is raised from `call`.
+struct Store<'a> {
+    store: Py<PyAny>,
+    call: &'a Call,
+}
+
+impl Store<'_> {
+    fn ask<T>(&self, ask: impl FnOnce(&Bound<'_, PyAny>) -> PyResult<T>) -> io::Result<T> {
+        Python::attach(|py| ask(self.store.bind(py))).map_err(|error| {
+            self.call.raise_later(error);
+            io::Error::other("it raised an exception")
+        })
+    }
+}
+
+impl KeyValueStore for Store<'_> {
+    fn set(&self, key: &str, value: &[u8]) -> io::Result<()> {
+        self.ask(|store| {
+            store.call_method1("set", (key, PyBytes::new(store.py(), value))).map(drop)
+        })
+    }
+
+    fn get(&self, key: &str) -> io::Result<Option<Vec<u8>>> {
+        self.ask(|store| store.call_method1("get", (key,))?.extract())
+    }
+}
+
+#[pyclass(frozen, module = "tensorway._native")]
+pub struct Group {
+    group: tensorway::Group,
+    mailbox: Arc<Mailbox>,
+}
+
+#[pymethods]
+impl Group {
+    #[new]
+    fn new(
+        node: &Node,
+        rank: usize,
+        size: usize,
+        rendezvous: Bound<'_, PyAny>,
+        name: String,
+        timeout: Option<f64>,
+    ) -> PyResult<Self> {
+        let (call, address) = (Call::default(), rendezvous.extract::<String>().ok());
+        let store = Store { store: rendezvous.clone().unbind(), call: &call };
+        let meeting = address.as_deref().map_or(Rendezvous::Store(&store), Rendezvous::Address);
+        let mut options = GroupOptions::default();
+        (options.name, options.wait) = (name, call.wait(timeout, None));
+        let form = || tensorway::Group::new(&node.node, rank, size, meeting, options);
+        Ok(Self { group: call.run(rendezvous.py(), form)?, mailbox: node.mailbox.clone() })
+    }
+
+    /// Gives a `Work` for a call in the background, and else a receive's sender or `None`.
+    #[allow(clippy::too_many_arguments)]
+    fn call(
+        &self,
+        kind: &str,
+        out: &Bound<'_, PyAny>,
+        tensor: &Bound<'_, PyAny>,
+        op_or_tag: &Bound<'_, PyAny>,
+        rank: &Bound<'_, PyAny>,
+        in_background: &Bound<'_, PyAny>,
+        timeout: &Bound<'_, PyAny>,
+    ) -> PyResult<Py<PyAny>> {
+        let (py, mut operands) =
+            (out.py(), Operands { mailbox: &self.mailbox, keepers: Vec::new() });
+        let operation = operands.operation(&self.group, kind, [out, tensor, op_or_tag, rank]);
+        let (operation, timeout) =
+            operation.and_then(|made| Ok((made, seconds(timeout)?))).inspect_err(|_| {
+                if !matches!(kind, "send" | "recv") {
+                    self.group.skip();
+                }
+            })?;
+        if in_background.is_truthy()? {
+            let work = self.group.start(operation, timeout.map(duration)).map_err(raise)?;
+            return Work { work, keepers: Mutex::new(operands.keepers) }.into_py_any(py);
+        }
+        let call = Call::default();
+        let sender = call.run(py, || self.group.run(operation, call.wait(timeout, None)));
+        operands.keepers.into_iter().for_each(|keeper| keeper.finish(py));
+        sender?.into_py_any(py)
+    }
+
+    fn skip(&self) {
+        self.group.skip();
+    }
+
+    fn abort(&self, reason: &str) {
+        self.group.abort(reason);
+    }
+
+    fn close(&self) {
+        self.group.close();
+    }
+}
+
+#[pyclass(frozen, module = "tensorway._native")]
+pub struct Work {
+    work: tensorway::Work,
+    /// Held here too, so that the waiting thread lets go of the tensors and no other is woken to.
+    keepers: Mutex<Vec<Arc<Keeper>>>,
+}
+
+#[pymethods]
+impl Work {
+    fn is_done(&self) -> bool {
+        self.work.is_done()
+    }
+
+    fn wait(
+        &self,
+        py: Python<'_>,
+        timeout: Option<f64>,
+        cancel: Option<&Cancel>,
+    ) -> PyResult<Option<usize>> {
+        let call = Call::default();
+        let sender = call.run(py, || self.work.wait(call.wait(timeout, cancel)));
+        let keepers = std::mem::take(&mut *self.keepers.lock());
+        keepers.into_iter().for_each(|keeper| keeper.finish(py));
+        sender
+    }
+}

@@ -1,0 +1,331 @@
+//! The reductions. They are here so that they are compiled once, and not with each change to the
+//! crate that uses them.
+//!
+//! Each gives the same bits whichever operand comes first, and on any CPU, so two ranks that
+//! combine the same pair agree. For that, every NaN that comes out is the same NaN, and minus zero
+//! is less than zero. Half types are worked in `f32` and rounded once a step.
+
+use std::array::from_fn;
+
+use half::f16;
+use half::slice::{HalfBitsSliceExt, HalfFloatSliceExt};
+
+use crate::region::{Span, SpanMut};
+use crate::zip::{LANES, Lanes, Plain, zip};
+
+/// A type that can be reduced.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub enum Number {
+    Bool,
+    U8,
+    U16,
+    U32,
+    U64,
+    I8,
+    I16,
+    I32,
+    I64,
+    F16,
+    BF16,
+    F32,
+    F64,
+}
+
+/// A reduction.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub enum Op {
+    Sum,
+    Product,
+    Min,
+    Max,
+    Avg,
+    BitAnd,
+    BitOr,
+    BitXor,
+}
+
+type Combine = fn(SpanMut<'_>, Span<'_>, Span<'_>);
+type Divide = fn(SpanMut<'_>, usize);
+
+/// One reduction of one type.
+#[derive(Clone, Copy)]
+pub struct Kernel {
+    /// Sets the first span from the other two.
+    pub combine: Combine,
+    /// For an average: divides a finished sum by the number of ranks.
+    pub divide: Option<Divide>,
+}
+
+impl Kernel {
+    /// `None` if the reduction means nothing for the type.
+    pub fn find(number: Number, op: Op) -> Option<Self> {
+        match number {
+            Number::F32 => float::<f32>(op),
+            Number::BF16 => float::<Brain>(op),
+            Number::F16 => float::<f16>(op),
+            Number::F64 => float::<f64>(op),
+            Number::I64 => i64::kernel(op),
+            Number::I32 => i32::kernel(op),
+            Number::I16 => i16::kernel(op),
+            Number::I8 => i8::kernel(op),
+            Number::U64 => u64::kernel(op),
+            Number::U32 => u32::kernel(op),
+            Number::U16 => u16::kernel(op),
+            Number::U8 => u8::kernel(op),
+            Number::Bool => boolean(op),
+        }
+    }
+}
+
+/// Applies `$each` to `$a` and `$b`, element by element.
+macro_rules! each {
+    ($number:ty, |$a:ident, $b:ident| $each:expr) => {
+        |to, a, b| {
+            zip::<$number>(
+                to,
+                a,
+                b,
+                #[inline(always)]
+                |a, b| {
+                    from_fn(|lane| {
+                        let ($a, $b) = (a[lane], b[lane]);
+                        $each
+                    })
+                },
+            )
+        }
+    };
+}
+
+fn boolean(op: Op) -> Option<Kernel> {
+    use Op::*;
+    let combine: Combine = match op {
+        Sum | Max | BitOr => each!(u8, |a, b| u8::from(a | b != 0)),
+        Product | Min | BitAnd => each!(u8, |a, b| u8::from(a.min(b) != 0)),
+        BitXor => each!(u8, |a, b| u8::from((a != 0) != (b != 0))),
+        _ => return None,
+    };
+    Some(Kernel { combine, divide: None })
+}
+
+trait Integer {
+    fn kernel(op: Op) -> Option<Kernel>;
+}
+
+macro_rules! integers {
+    ($($number:ty as $wide:ty),*) => {$(
+        impl Integer for $number {
+            fn kernel(op: Op) -> Option<Kernel> {
+                let combine: Combine = match op {
+                    Op::Sum | Op::Avg => each!($number, |a, b| a.wrapping_add(b)),
+                    Op::Product => each!($number, |a, b| a.wrapping_mul(b)),
+                    Op::Min => each!($number, |a, b| a.min(b)),
+                    Op::Max => each!($number, |a, b| a.max(b)),
+                    Op::BitAnd => each!($number, |a, b| a & b),
+                    Op::BitOr => each!($number, |a, b| a | b),
+                    Op::BitXor => each!($number, |a, b| a ^ b),
+                };
+                let divide: Divide = |sum, ranks| {
+                    zip::<$number>(sum, *sum, *sum, |sums, _| {
+                        sums.map(|sum| (sum as $wide / ranks as $wide) as $number)
+                    })
+                };
+                Some(Kernel { combine, divide: (op == Op::Avg).then_some(divide) })
+            }
+        }
+    )*};
+}
+
+integers!(
+    i8 as i64, i16 as i64, i32 as i64, i64 as i64, u8 as u64, u16 as u64, u32 as u64, u64 as u64
+);
+
+/// The arithmetic of `f32` or `f64`.
+trait Real: Copy + std::ops::Add<Output = Self> + std::ops::Mul<Output = Self> {
+    fn lesser(self, other: Self) -> Self;
+    fn greater(self, other: Self) -> Self;
+    fn share(self, ranks: usize) -> Self;
+    fn with_one_nan(self) -> Self;
+}
+
+/// A stored type, and the type in which it is worked.
+trait Float {
+    type Stored: Plain;
+    type Worked: Real;
+    fn widen(stored: &Lanes<Self::Stored>) -> Lanes<Self::Worked>;
+    fn narrow(worked: Lanes<Self::Worked>) -> Lanes<Self::Stored>;
+}
+
+macro_rules! reals {
+    ($($real:ty),*) => {$(
+        impl Real for $real {
+            #[inline(always)]
+            fn lesser(self, other: Self) -> Self {
+                // The two differ only for zeros and NaNs, where or-ing keeps the sign or the NaN.
+                let one = if self < other { self } else { other };
+                let two = if other < self { other } else { self };
+                Self::from_bits(one.to_bits() | two.to_bits())
+            }
+
+            #[inline(always)]
+            fn greater(self, other: Self) -> Self {
+                -(-self).lesser(-other)
+            }
+
+            #[inline(always)]
+            fn share(self, ranks: usize) -> Self {
+                self / ranks as Self
+            }
+
+            #[inline(always)]
+            fn with_one_nan(self) -> Self {
+                Self::from_bits(if self.is_nan() { Self::NAN.to_bits() } else { self.to_bits() })
+            }
+        }
+
+        impl Float for $real {
+            type Stored = Self;
+            type Worked = Self;
+
+            #[inline(always)]
+            fn widen(stored: &Lanes<Self>) -> Lanes<Self> {
+                *stored
+            }
+
+            #[inline(always)]
+            fn narrow(worked: Lanes<Self>) -> Lanes<Self> {
+                worked
+            }
+        }
+    )*};
+}
+
+reals!(f32, f64);
+
+impl Float for f16 {
+    type Stored = u16;
+    type Worked = f32;
+
+    #[inline(always)]
+    fn widen(stored: &Lanes<u16>) -> Lanes<f32> {
+        let mut worked = [0.0; LANES];
+        stored.reinterpret_cast::<f16>().convert_to_f32_slice(&mut worked);
+        worked
+    }
+
+    #[inline(always)]
+    fn narrow(worked: Lanes<f32>) -> Lanes<u16> {
+        let mut stored = [0; LANES];
+        stored.reinterpret_cast_mut::<f16>().convert_from_f32_slice(&worked);
+        stored
+    }
+}
+
+/// `bfloat16`, the top half of an `f32`. The `half` crate's conversions branch on NaN, which stops
+/// them being vectorised, and our one NaN needs no such care.
+struct Brain;
+
+impl Float for Brain {
+    type Stored = u16;
+    type Worked = f32;
+
+    #[inline(always)]
+    fn widen(stored: &Lanes<u16>) -> Lanes<f32> {
+        from_fn(|lane| f32::from_bits(u32::from(stored[lane]) << 16))
+    }
+
+    /// Rounds to the nearest, and ties to even.
+    #[inline(always)]
+    fn narrow(worked: Lanes<f32>) -> Lanes<u16> {
+        from_fn(|lane| {
+            let bits = worked[lane].to_bits();
+            (bits.wrapping_add(0x7FFF + (bits >> 16 & 1)) >> 16) as u16
+        })
+    }
+}
+
+#[inline(always)]
+fn zip_floats<F: Float>(
+    (to, a, b): (SpanMut<'_>, Span<'_>, Span<'_>),
+    each: impl Fn(F::Worked, F::Worked) -> F::Worked,
+) {
+    zip(
+        to,
+        a,
+        b,
+        #[inline(always)]
+        |a, b| {
+            let (a, b) = (F::widen(a), F::widen(b));
+            F::narrow(from_fn(|lane| each(a[lane], b[lane]).with_one_nan()))
+        },
+    );
+}
+
+fn float<F: Float>(op: Op) -> Option<Kernel> {
+    let combine: Combine = match op {
+        Op::Sum | Op::Avg => |to, a, b| zip_floats::<F>((to, a, b), |a, b| a + b),
+        Op::Product => |to, a, b| zip_floats::<F>((to, a, b), |a, b| a * b),
+        Op::Min => |to, a, b| zip_floats::<F>((to, a, b), Real::lesser),
+        Op::Max => |to, a, b| zip_floats::<F>((to, a, b), Real::greater),
+        _ => return None,
+    };
+    let divide: Divide = |sum, ranks| zip_floats::<F>((sum, *sum, *sum), |sum, _| sum.share(ranks));
+    Some(Kernel { combine, divide: (op == Op::Avg).then_some(divide) })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use half::bf16;
+
+    fn combined(number: Number, op: Op, a: &[u8], b: &[u8]) -> Vec<u8> {
+        let mut result = vec![0; a.len()];
+        (Kernel::find(number, op).unwrap().combine)(
+            result.as_mut_slice().into(),
+            a.into(),
+            b.into(),
+        );
+        result
+    }
+
+    #[test]
+    fn every_half_value_combines_as_scalar_arithmetic_does_in_either_order() {
+        type Conversions = (fn(u16) -> f32, fn(f32) -> u16);
+        let halves: [(Number, Conversions); 2] = [
+            (Number::F16, (|x| f16::from_bits(x).to_f32(), |x| f16::from_f32(x).to_bits())),
+            (Number::BF16, (|x| bf16::from_bits(x).to_f32(), |x| bf16::from_f32(x).to_bits())),
+        ];
+        let bytes = |all: &[u16]| all.iter().flat_map(|x| x.to_ne_bytes()).collect::<Vec<_>>();
+        let a: Vec<u16> = (0..=u16::MAX).collect();
+        for ((number, (widen, narrow)), mask) in halves
+            .into_iter()
+            .flat_map(|half| [0, 1, 0x8000, 0x1234, 0x7E55].map(|mask| (half, mask)))
+        {
+            let b: Vec<u16> = a.iter().map(|x| x ^ mask).collect();
+            for op in [Op::Sum, Op::Product, Op::Min, Op::Max] {
+                let scalar = |(&a, &b): (&u16, &u16)| {
+                    let (a, b) = (widen(a), widen(b));
+                    let result = match op {
+                        _ if a.is_nan() || b.is_nan() => f32::NAN,
+                        Op::Sum => a + b,
+                        Op::Product => a * b,
+                        Op::Min => std::cmp::min_by(a, b, f32::total_cmp),
+                        _ => std::cmp::max_by(a, b, f32::total_cmp),
+                    };
+                    narrow(if result.is_nan() { f32::NAN } else { result })
+                };
+                let expected = bytes(&a.iter().zip(&b).map(scalar).collect::<Vec<_>>());
+                assert!(
+                    combined(number, op, &bytes(&a), &bytes(&b)) == expected,
+                    "{number:?} {op:?}"
+                );
+                assert!(
+                    combined(number, op, &bytes(&b), &bytes(&a)) == expected,
+                    "{number:?} {op:?}"
+                );
+            }
+        }
+    }
+}

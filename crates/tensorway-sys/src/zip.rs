@@ -1,0 +1,121 @@
+//! Runs an element-wise function over spans, compiled for the widest vectors that this CPU has.
+
+use crate::region::{Span, SpanMut};
+
+/// The elements that the function is given at a time: a few vectors of any type.
+pub const LANES: usize = 64;
+
+/// A number of which any bits are a value.
+pub trait Plain: Copy + Default + sealed::Sealed {}
+
+mod sealed {
+    pub trait Sealed {}
+}
+
+macro_rules! plain {
+    ($($number:ty),*) => {$(
+        impl sealed::Sealed for $number {}
+        impl Plain for $number {}
+    )*};
+}
+
+plain!(u8, u16, u32, u64, i8, i16, i32, i64, f32, f64);
+
+/// What is worked on at a time.
+pub type Lanes<T> = [T; LANES];
+
+/// Sets `to` to `combine` of `a` and `b`, either of which may be `to` itself. No alignment is
+/// needed. Mark `combine` `#[inline(always)]`, or it keeps to the baseline instructions.
+///
+/// Panics unless all three have the same whole number of elements.
+pub fn zip<T: Plain>(
+    to: SpanMut<'_>,
+    a: Span<'_>,
+    b: Span<'_>,
+    combine: impl Fn(&Lanes<T>, &Lanes<T>) -> Lanes<T>,
+) {
+    #[cfg(target_arch = "x86_64")]
+    {
+        use std::is_x86_feature_detected as has;
+        if has!("avx512bw") && has!("avx512dq") && has!("avx512vl") && has!("f16c") {
+            // SAFETY: the CPU has just been checked.
+            return unsafe { avx512(to, a, b, combine) };
+        }
+        if has!("avx2") && has!("f16c") {
+            // SAFETY: as above.
+            return unsafe { avx2(to, a, b, combine) };
+        }
+    }
+    portable(to, a, b, combine);
+}
+
+macro_rules! widened {
+    ($name:ident, $features:literal) => {
+        #[cfg(target_arch = "x86_64")]
+        #[target_feature(enable = $features)]
+        fn $name<T: Plain>(
+            to: SpanMut<'_>,
+            a: Span<'_>,
+            b: Span<'_>,
+            combine: impl Fn(&Lanes<T>, &Lanes<T>) -> Lanes<T>,
+        ) {
+            portable(to, a, b, combine);
+        }
+    };
+}
+
+widened!(avx512, "avx512bw,avx512dq,avx512vl,f16c");
+widened!(avx2, "avx2,f16c");
+
+#[inline(always)]
+fn portable<T: Plain>(
+    to: SpanMut<'_>,
+    a: Span<'_>,
+    b: Span<'_>,
+    combine: impl Fn(&Lanes<T>, &Lanes<T>) -> Lanes<T>,
+) {
+    let (len, step) = (to.len(), size_of::<Lanes<T>>());
+    assert!(a.len() == len && b.len() == len && len.is_multiple_of(size_of::<T>()));
+    let (to, a, b, whole) = (to.as_mut_ptr(), a.as_ptr(), b.as_ptr(), len - len % step);
+    for at in (0..whole).step_by(step) {
+        // SAFETY: `step` bytes from `at` are within all three spans, and any bits are a `T`.
+        unsafe {
+            let [a, b] = [a, b].map(|from| from.add(at).cast::<Lanes<T>>().read_unaligned());
+            to.add(at).cast::<Lanes<T>>().write_unaligned(combine(&a, &b));
+        }
+    }
+    if whole < len {
+        let [mut left, mut right] = [[T::default(); LANES]; 2];
+        // SAFETY: the rest is within all three spans, and shorter than the local arrays.
+        unsafe {
+            a.add(whole).copy_to_nonoverlapping(left.as_mut_ptr().cast(), len - whole);
+            b.add(whole).copy_to_nonoverlapping(right.as_mut_ptr().cast(), len - whole);
+            let result = combine(&left, &right);
+            to.add(whole).copy_from_nonoverlapping(result.as_ptr().cast(), len - whole);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn add(a: &Lanes<u16>, b: &Lanes<u16>) -> Lanes<u16> {
+        std::array::from_fn(|lane| a[lane] + b[lane])
+    }
+
+    #[test]
+    fn exactly_the_given_elements_change_in_place_and_off_alignment() {
+        for (count, widest) in (0..3 * LANES).flat_map(|count| [(count, true), (count, false)]) {
+            let (mut bytes, other) = (vec![1u8; 8 * LANES], vec![2u8; 2 * count]);
+            let to = SpanMut::from(&mut bytes[1..1 + 2 * count]);
+            if widest {
+                zip(to, *to, other.as_slice().into(), add);
+            } else {
+                portable(to, *to, other.as_slice().into(), add);
+            }
+            let expected = |at| if (1..1 + 2 * count).contains(&at) { 3 } else { 1 };
+            assert!(bytes.iter().enumerate().all(|(at, &byte)| byte == expected(at)));
+        }
+    }
+}

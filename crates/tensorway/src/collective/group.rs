@@ -1,0 +1,312 @@
+//! A rank's handle on its group, which lends the engine to one thread at a time.
+
+use std::collections::VecDeque;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use tensorway_proto::collective::Rank;
+use tensorway_proto::collective::call::Kind;
+use tensorway_sys::fork::Local;
+use tensorway_sys::sync::{Condvar, Mutex, MutexGuard};
+
+use super::control::{Control, ROLL_CALL};
+use super::engine::{Caller, Engine, interruption};
+use super::form::Forming;
+use super::operation::{Collective, Seat, Task};
+use super::work::Job;
+use super::{Operation, Rendezvous, Work};
+use crate::{Error, ErrorKind, Node, Result, Wait};
+
+/// Far beyond what rank 0's descriptors allow, and small enough for every count to fit.
+const MAX_RANKS: usize = 1 << 20;
+/// Names travel in the invitation, which should stay small.
+const MAX_NAME: usize = 1024;
+/// A group's thread ends when it has had nothing to do for this long.
+const THREAD_LINGERS: Duration = Duration::from_secs(5);
+
+/// How a group is formed.
+#[derive(Clone)]
+#[non_exhaustive]
+pub struct GroupOptions {
+    /// Keeps apart groups that form at the same rendezvous, and shows in errors.
+    pub name: String,
+    /// The limits of forming the group. Its timeout is also each call's default.
+    pub wait: Wait,
+}
+
+impl Default for GroupOptions {
+    fn default() -> Self {
+        Self { name: "default".to_owned(), wait: Wait::default() }
+    }
+}
+
+/// One rank of a group of processes that run collectives and send each other messages.
+///
+/// Every rank must make the same collective calls in the same order. A call that fails breaks the
+/// group for good, on every rank; the processes can then form another. Dropping a group
+/// [closes](Self::close) it.
+///
+/// ```
+/// use std::sync::Arc;
+/// use tensorway::*;
+///
+/// let rank = |rank: usize| -> Result<Vec<u8>> {
+///     let node = Arc::new(Node::new(Config::default()));
+///     let meeting = Rendezvous::Address("127.0.0.1:29517");
+///     let group = Group::new(&node, rank, 2, meeting, GroupOptions::default())?;
+///     let bytes = RegionMut::from(vec![rank as u8 + 1; 3]);
+///     let output = vec![Output::new(bytes.clone(), DType::U8)?];
+///     group.run(Operation::AllReduce { output, op: ReduceOp::Sum }, Wait::default())?;
+///     Ok(bytes.to_vec())
+/// };
+/// let other = std::thread::spawn(move || rank(1));
+/// assert_eq!(rank(0)?, [3, 3, 3]);
+/// assert_eq!(other.join().unwrap()?, [3, 3, 3]);
+/// # Ok::<(), Error>(())
+/// ```
+pub struct Group {
+    shared: Local<Arc<Shared>>,
+    timeout: Duration,
+}
+
+struct Shared {
+    control: Arc<Control>,
+    desk: Mutex<Desk>,
+    /// Wakes the group's own thread.
+    wanted: Condvar,
+}
+
+struct Desk {
+    /// `None` while a thread drives it.
+    engine: Option<Box<Engine>>,
+    inbox: VecDeque<(Task, Job)>,
+    has_thread: bool,
+    is_closed: bool,
+}
+
+impl Group {
+    /// Joins a group as `rank`, and returns once all `size` ranks have. Each needs its own node.
+    pub fn new(
+        node: &Arc<Node>,
+        rank: usize,
+        size: usize,
+        rendezvous: Rendezvous<'_>,
+        GroupOptions { name, wait }: GroupOptions,
+    ) -> Result<Self> {
+        let wrong = |message: String| Err(Error::new(ErrorKind::Config, message));
+        if !(1..=MAX_RANKS).contains(&size) {
+            return wrong(format!("world_size is {size}, but must be from 1 to {MAX_RANKS}"));
+        }
+        if rank >= size {
+            return wrong(format!("rank is {rank}, but must be below world_size, which is {size}"));
+        }
+        if name.len() > MAX_NAME {
+            return wrong(format!("a group's name may have at most {MAX_NAME} bytes"));
+        }
+        let (parts, seat) = (node.parts()?, Seat { me: Rank(rank as u32), size });
+        let forming =
+            Forming { parts, seat, name: &name, rendezvous, deadline: parts.deadline(wait) };
+        let (id, control) = forming.form().map_err(|error| {
+            error.during(format_args!(
+                "forming group '{}' as rank {rank} of {size}",
+                name.escape_debug()
+            ))
+        })?;
+        let engine = Some(Box::new(Engine::new(node.clone(), id, control.clone())));
+        let desk = Desk { engine, inbox: VecDeque::new(), has_thread: false, is_closed: false };
+        let shared = Shared { control, desk: Mutex::new(desk), wanted: Condvar::default() };
+        Ok(Self { shared: Local::new(Arc::new(shared)), timeout: forming.deadline.limits().0 })
+    }
+
+    /// This process's rank.
+    pub fn rank(&self) -> usize {
+        self.shared.control.seat.me.index()
+    }
+
+    /// The number of ranks.
+    pub fn size(&self) -> usize {
+        self.shared.control.seat.size
+    }
+
+    fn shared(&self) -> Result<&Arc<Shared>> {
+        if self.shared.is_inherited() {
+            return Err(Error::new(ErrorKind::Config, "this group belongs to the parent process"));
+        }
+        Ok(&self.shared)
+    }
+
+    fn check(&self, operation: Operation) -> Result<Task> {
+        let is_message = matches!(operation, Operation::Send { .. } | Operation::Receive { .. });
+        self.shared.control.seat.check(operation).inspect_err(|_| {
+            if !is_message {
+                self.skip();
+            }
+        })
+    }
+
+    /// Runs a call on this thread. A receive gives the rank that sent the message.
+    ///
+    /// Once this has returned, with an error or without, nothing uses the tensors. A call whose
+    /// arguments are wrong [skips](Self::skip) its turn.
+    pub fn run(&self, operation: Operation, wait: Wait) -> Result<Option<usize>> {
+        let (shared, deadline) = (self.shared()?, wait.start(self.timeout));
+        let task = self.check(operation)?;
+        let job = Job::new(&task, &deadline);
+        let (outcome, mut desk) = (job.outcome.clone(), shared.post(task, job));
+        if let Some(engine) = desk.engine.take() {
+            let caller = Caller { deadline: &deadline, has_ended: &|| outcome.has_ended() };
+            let desk = shared.drive(desk, engine, Some(caller));
+            shared.hand_over(desk);
+        } else {
+            shared.hand_over(desk);
+            // The engine keeps the call's time, unless a signal handler is making the call on the
+            // very thread that has the engine.
+            let patient = deadline.interrupt().start(deadline.left() + 4 * ROLL_CALL);
+            if let Err(error) = outcome.wait(Some(&patient)) {
+                let is_late = error.kind() == ErrorKind::Deadline;
+                shared.fail(&if is_late {
+                    error.during(self.shared.control.seat.me)
+                } else {
+                    interruption(&shared.control)
+                });
+                outcome.wait(None)?;
+            }
+        }
+        outcome.result(&shared.control)
+    }
+
+    /// Starts a call in the background. Leave its tensors alone until it has ended. `timeout`
+    /// counts from now.
+    pub fn start(&self, operation: Operation, timeout: Option<Duration>) -> Result<Work> {
+        self.shared()?;
+        Ok(self.start_task(self.check(operation)?, timeout))
+    }
+
+    fn start_task(&self, task: Task, timeout: Option<Duration>) -> Work {
+        let job = Job::new(&task, &Wait::default().start(timeout.unwrap_or(self.timeout)));
+        let work = Work::new(job.outcome.clone(), self.shared.control.clone());
+        self.shared.hand_over(self.shared.post(task, job));
+        work
+    }
+
+    /// Stands in for a collective that this rank cannot make, without waiting. If every rank skips
+    /// it, the group goes on. If not, the others fail rather than wait, or pair with a later call.
+    pub fn skip(&self) {
+        if self.shared().is_ok() {
+            self.start_task(Task::Collective(Collective::bare(Kind::Refused)), None);
+        }
+    }
+
+    /// Breaks the group on every rank. Calls that are under way, and all later ones, fail with
+    /// `reason`. Any thread may call it.
+    pub fn abort(&self, reason: &str) {
+        let Ok(shared) = self.shared() else { return };
+        let name = shared.control.state().name(shared.control.seat.me);
+        let reason = if reason.is_empty() { String::new() } else { format!(": {reason}") };
+        shared.fail(&Error::new(ErrorKind::PeerLost, format!("{name} aborted the group{reason}")));
+    }
+
+    /// Leaves the group and frees what it holds. This rank's unfinished calls fail, but the others
+    /// can finish whatever this rank has completed.
+    pub fn close(&self) {
+        let Ok(shared) = self.shared() else { return };
+        shared.control.leave();
+        shared.desk.lock().is_closed = true;
+        shared.fail(&shared.control.error());
+        shared.wanted.notify_all();
+    }
+}
+
+impl Drop for Group {
+    fn drop(&mut self) {
+        self.close();
+    }
+}
+
+impl Shared {
+    fn post(&self, task: Task, job: Job) -> MutexGuard<'_, Desk> {
+        let mut desk = self.desk.lock();
+        if let Task::Collective(_) = task {
+            self.control.entered.fetch_add(1, Ordering::Relaxed);
+        }
+        desk.inbox.push_back((task, job));
+        desk
+    }
+
+    fn fail(&self, error: &Error) {
+        self.control.fail(error);
+        let mut desk = self.desk.lock();
+        desk.inbox.clear();
+        if let Some(engine) = &mut desk.engine {
+            engine.give_up(error.clone().into());
+        }
+    }
+
+    fn drive<'a>(
+        &'a self,
+        desk: MutexGuard<'a, Desk>,
+        mut engine: Box<Engine>,
+        caller: Option<Caller<'_>>,
+    ) -> MutexGuard<'a, Desk> {
+        let collect = |engine: &mut Engine| {
+            while let Some((task, job)) = { self.desk.lock().inbox.pop_front() } {
+                engine.add(task, job);
+            }
+        };
+        drop(desk);
+        let drive = || {
+            collect(&mut engine);
+            engine.drive(caller, &collect);
+        };
+        if catch_unwind(AssertUnwindSafe(drive)).is_err() {
+            let story = format!("{} has hit a bug in Tensorway", self.control.seat.me);
+            engine.give_up(Error::new(ErrorKind::System, story).into());
+        }
+        let mut desk = self.desk.lock();
+        if desk.is_closed {
+            engine.give_up(self.control.error().into());
+        }
+        desk.engine = Some(engine);
+        desk
+    }
+
+    /// Makes sure that some thread will see to whatever is unfinished.
+    fn hand_over(self: &Arc<Self>, mut desk: MutexGuard<'_, Desk>) {
+        if desk.engine.is_none() {
+            self.control.announce();
+        } else if desk.has_work() && desk.has_thread {
+            drop(desk);
+            self.wanted.notify_all();
+        } else if desk.has_work() {
+            let shared = self.clone();
+            let started = tensorway_sys::thread::spawn("tensorway-group", move || shared.work());
+            desk.has_thread = started.is_ok();
+            drop(desk);
+            if let Err(error) = started {
+                let story = format!("{} cannot start a thread: {error}", self.control.seat.me);
+                self.fail(&Error::new(ErrorKind::Capacity, story));
+            }
+        }
+    }
+
+    fn work(&self) {
+        let mut desk = self.desk.lock();
+        loop {
+            let is_idle = |desk: &mut Desk| !desk.has_work() && !desk.is_closed;
+            desk = self.wanted.wait_while(desk, THREAD_LINGERS, is_idle);
+            let has_work = desk.has_work();
+            let Some(engine) = desk.engine.take_if(|_| has_work) else { break };
+            desk = self.drive(desk, engine, None);
+        }
+        desk.has_thread = false;
+    }
+}
+
+impl Desk {
+    /// Whether there are calls that no thread is seeing to.
+    fn has_work(&self) -> bool {
+        self.engine.as_ref().is_some_and(|engine| engine.is_busy() || !self.inbox.is_empty())
+    }
+}

@@ -1,0 +1,319 @@
+//! What a rank asks of its group, and the checks that turn that into something to run.
+
+use std::borrow::Borrow;
+
+use tensorway_proto::collective::Rank;
+use tensorway_proto::collective::call::{Call, Kind, Summary};
+use tensorway_proto::collective::plan::Shape;
+
+use super::kernels::{self, Kernel};
+use super::overlap;
+use crate::memory::Chain;
+use crate::{DType, Error, ErrorKind, ReduceOp, Region, RegionMut, Result, View};
+
+/// Elements of one type, taken in row-major order whatever their strides.
+#[derive(Clone, Debug)]
+pub struct Tensor<R> {
+    pub(super) view: View<R>,
+    pub(super) dtype: DType,
+}
+
+/// A tensor that is only read.
+pub type Input = Tensor<Region>;
+/// A tensor that is written.
+pub type Output = Tensor<RegionMut>;
+
+impl<R: Borrow<Region>> Tensor<R> {
+    /// Fails unless `view` holds a whole number of elements.
+    pub fn new(view: impl Into<View<R>>, dtype: DType) -> Result<Self> {
+        let view = view.into();
+        if !view.len().is_multiple_of(dtype.size()) {
+            return Err(unfit(format!("{} bytes are no whole number of {dtype}", view.len())));
+        }
+        Ok(Self { view, dtype })
+    }
+}
+
+/// One call on a [`Group`](crate::Group). A list of tensors counts as one, end to end, and may mix
+/// types. Where a list holds something for every rank, the ranks' parts follow one another.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+#[allow(missing_docs)]
+pub enum Operation {
+    /// Waits for every rank.
+    Barrier,
+    /// Reduces `output` over all ranks, in place.
+    AllReduce { output: Vec<Output>, op: ReduceOp },
+    /// Copies the root's `input` to the others' `output`. Each leaves its other list empty.
+    Broadcast { output: Vec<Output>, input: Vec<Input>, root: usize },
+    /// Reduces the others' `input` into the root's `output`, whose contents count too. Each
+    /// leaves its other list empty.
+    Reduce { output: Vec<Output>, input: Vec<Input>, root: usize, op: ReduceOp },
+    /// Fills `output` with every rank's `input`.
+    AllGather { output: Vec<Output>, input: Vec<Input> },
+    /// Fills `output` with the reduction of this rank's part of every rank's `input`.
+    ReduceScatter { output: Vec<Output>, input: Vec<Input>, op: ReduceOp },
+    /// Fills the root's `output` with every rank's `input`. The others' is ignored.
+    Gather { output: Vec<Output>, input: Vec<Input>, root: usize },
+    /// Fills `output` with this rank's part of the root's `input`. The others' is ignored.
+    Scatter { output: Vec<Output>, input: Vec<Input>, root: usize },
+    /// Sends `inputs[r]` to rank `r`, and fills `outputs[r]` from it. Their sizes may all differ.
+    AllToAll { outputs: Vec<Vec<Output>>, inputs: Vec<Vec<Input>> },
+    /// Sends a message. It may wait until the receiver asks for it.
+    Send { input: Vec<Input>, to: usize, tag: i64 },
+    /// Receives the oldest message with this tag, from one rank or from any.
+    Receive { output: Vec<Output>, from: Option<usize>, tag: i64 },
+}
+
+/// The tensors of one type, which one schedule covers.
+pub(super) struct Section {
+    pub shape: Shape,
+    pub item: usize,
+    pub kernel: Option<Kernel>,
+    pub input: Chain<Region>,
+    pub output: Chain<RegionMut>,
+}
+
+pub(super) struct Collective {
+    pub call: Call,
+    /// In an alltoall, the call as each rank is told it.
+    pub calls: Vec<Call>,
+    /// Last first.
+    pub sections: Vec<Section>,
+}
+
+pub(super) struct Message<R> {
+    pub tag: i64,
+    pub summary: Summary,
+    pub bytes: Chain<R>,
+}
+
+/// An operation that has passed its checks.
+pub(super) enum Task {
+    Collective(Collective),
+    Send(Rank, Message<Region>),
+    Receive(Option<Rank>, Message<RegionMut>),
+}
+
+pub(super) fn unfit(message: impl Into<String>) -> Error {
+    Error::new(ErrorKind::Mismatch, message)
+}
+
+fn summary<R: Borrow<Region>>(tensors: &[Tensor<R>]) -> Summary {
+    Summary::of(tensors.iter().map(|tensor| (tensor.dtype, tensor.view.len())))
+}
+
+fn total<R: Borrow<Region>>(tensors: &[Tensor<R>]) -> usize {
+    tensors.iter().map(|tensor| tensor.view.len()).sum()
+}
+
+fn chain<R: Borrow<Region> + Clone>(tensors: impl IntoIterator<Item = Tensor<R>>) -> Chain<R> {
+    Chain::of(tensors.into_iter().map(|tensor| tensor.view))
+}
+
+impl Collective {
+    /// One that moves no bytes.
+    pub fn bare(kind: Kind) -> Self {
+        let call = Call { kind, gives: Summary::default(), takes: Summary::default() };
+        Self { call, calls: Vec::new(), sections: Vec::new() }
+    }
+}
+
+/// Where a rank stands in its group.
+#[derive(Clone, Copy)]
+pub(super) struct Seat {
+    pub me: Rank,
+    pub size: usize,
+}
+
+impl Seat {
+    fn member(self, role: &str, rank: usize) -> Result<Rank> {
+        if rank >= self.size {
+            let message = format!("{role} is {rank}, but the group has {} ranks", self.size);
+            return Err(Error::new(ErrorKind::Config, message));
+        }
+        Ok(Rank(rank as u32))
+    }
+
+    fn other(self, role: &str, rank: usize) -> Result<Rank> {
+        if rank == self.me.index() {
+            let message = format!("{role} is {rank}, which is this rank");
+            return Err(Error::new(ErrorKind::Config, message));
+        }
+        self.member(role, rank)
+    }
+
+    pub fn check(self, operation: Operation) -> Result<Task> {
+        let root_of = |root| self.member("the root", root);
+        let (kind, output, input) = match operation {
+            Operation::Barrier => return Ok(Task::Collective(Collective::bare(Kind::Barrier))),
+            Operation::AllReduce { output, op } => (Kind::AllReduce(op), output, Vec::new()),
+            Operation::Broadcast { output, input, root } => {
+                (Kind::Broadcast(root_of(root)?), output, input)
+            }
+            Operation::Reduce { output, input, root, op } => {
+                (Kind::Reduce(root_of(root)?, op), output, input)
+            }
+            Operation::AllGather { output, input } => (Kind::AllGather, output, input),
+            Operation::ReduceScatter { output, input, op } => {
+                (Kind::ReduceScatter(op), output, input)
+            }
+            Operation::Gather { output, input, root } => {
+                (Kind::Gather(root_of(root)?), output, input)
+            }
+            Operation::Scatter { output, input, root } => {
+                (Kind::Scatter(root_of(root)?), output, input)
+            }
+            Operation::AllToAll { outputs, inputs } => return self.all_to_all(outputs, inputs),
+            Operation::Send { input, to, tag } => {
+                let message = Message { tag, summary: summary(&input), bytes: chain(input) };
+                return Ok(Task::Send(self.other("the receiver", to)?, message));
+            }
+            Operation::Receive { output, from, tag } => {
+                overlap::check_outputs(&output)?;
+                let from = from.map(|from| self.other("the sender", from)).transpose()?;
+                let message = Message { tag, summary: summary(&output), bytes: chain(output) };
+                return Ok(Task::Receive(from, message));
+            }
+        };
+        self.collective(kind, output, input).map(Task::Collective)
+    }
+
+    /// How many ranks' worth of bytes the output and the input hold, on this rank.
+    fn multiples(self, kind: Kind) -> (usize, usize) {
+        let at = |root: Rank, there, elsewhere| if root == self.me { there } else { elsewhere };
+        match kind {
+            Kind::Broadcast(root) => at(root, (0, 1), (1, 0)),
+            Kind::Reduce(root, _) => at(root, (1, 0), (0, 1)),
+            Kind::AllGather => (self.size, 1),
+            Kind::ReduceScatter(_) => (1, self.size),
+            Kind::Gather(root) => at(root, (self.size, 1), (0, 1)),
+            Kind::Scatter(root) => at(root, (1, self.size), (1, 0)),
+            _ => (1, 0),
+        }
+    }
+
+    fn collective(
+        self,
+        kind: Kind,
+        mut output: Vec<Output>,
+        mut input: Vec<Input>,
+    ) -> Result<Collective> {
+        let (outputs, inputs) = self.multiples(kind);
+        output.truncate(if outputs == 0 { 0 } else { usize::MAX });
+        input.truncate(if inputs == 0 { 0 } else { usize::MAX });
+        if matches!(kind, Kind::AllReduce(_) | Kind::Broadcast(_) | Kind::Reduce(..)) {
+            overlap::drop_repeats(&mut output);
+            overlap::drop_repeats(&mut input);
+        }
+        overlap::check_outputs(&output)?;
+        let own = if inputs == 1 { summary(&input) } else { summary(&output) };
+        let call = Call { kind, gives: own, takes: own };
+        let crossed = overlap::crosses(&output, &input);
+        let mut sections = Vec::with_capacity(1);
+        while let Some(dtype) = output.first().map(|t| t.dtype).or(input.first().map(|t| t.dtype)) {
+            let output = chain(output.extract_if(.., |tensor| tensor.dtype == dtype));
+            let input = chain(input.extract_if(.., |tensor| tensor.dtype == dtype));
+            let len = if inputs == 1 { input.len() } else { output.len() };
+            if (Some(output.len()), Some(input.len()))
+                != (len.checked_mul(outputs), len.checked_mul(inputs))
+            {
+                let count = |len: usize| len / dtype.size();
+                let (name, has, ranks) = match inputs {
+                    1 => ("output", output.len(), outputs),
+                    _ => ("input", input.len(), inputs),
+                };
+                return Err(unfit(format!(
+                    "the {name} has {} x {dtype}, but {ranks} ranks with {} each make {}",
+                    count(has),
+                    count(len),
+                    count(len).saturating_mul(ranks),
+                )));
+            }
+            sections.push((dtype, self.section(kind, dtype, len, output, input)?));
+        }
+        if crossed {
+            let own_part =
+                |multiple: usize, len: usize| self.me.index() * len * usize::from(multiple > 1);
+            let is_in_place = |(_, Section { output, input, .. }): &(DType, Section)| {
+                let len = output.len().min(input.len());
+                overlap::coincide(
+                    (output, own_part(outputs, len)),
+                    (input, own_part(inputs, len)),
+                    len,
+                )
+            };
+            if !sections.iter().all(is_in_place) {
+                sections
+                    .iter_mut()
+                    .try_for_each(|(_, section)| overlap::detach(&mut section.input))?;
+            }
+        }
+        // The root of a gather may list its types in another order than the others see them.
+        sections.sort_by_key(|&(dtype, _)| dtype);
+        let sections = sections.into_iter().map(|(_, section)| section).collect();
+        Ok(Collective { call, calls: Vec::new(), sections })
+    }
+
+    fn section(
+        self,
+        kind: Kind,
+        dtype: DType,
+        len: usize,
+        output: Chain<RegionMut>,
+        input: Chain<Region>,
+    ) -> Result<Section> {
+        let (shape, op) = match kind {
+            Kind::AllReduce(op) => (Shape::AllReduce { len }, Some(op)),
+            Kind::Reduce(root, op) => (Shape::Reduce { len, root }, Some(op)),
+            Kind::ReduceScatter(op) => (Shape::ReduceScatter { len }, Some(op)),
+            Kind::Broadcast(root) => (Shape::Broadcast { len, root }, None),
+            Kind::Gather(root) => (Shape::Gather { len, root }, None),
+            Kind::Scatter(root) => (Shape::Scatter { len, root }, None),
+            _ => (Shape::AllGather { len }, None),
+        };
+        let kernel = op.map(|op| {
+            kernels::find(dtype, op)
+                .ok_or_else(|| unfit(format!("op={} means nothing for {dtype}", op.name())))
+        });
+        let item = if op.is_some() { dtype.size() } else { 1 };
+        Ok(Section { shape, item, kernel: kernel.transpose()?, input, output })
+    }
+
+    fn all_to_all(self, outputs: Vec<Vec<Output>>, inputs: Vec<Vec<Input>>) -> Result<Task> {
+        if (outputs.len(), inputs.len()) != (self.size, self.size) {
+            return Err(unfit(format!(
+                "there are {} outputs and {} inputs, but the group has {} ranks",
+                outputs.len(),
+                inputs.len(),
+                self.size
+            )));
+        }
+        let call = |(output, input): (&Vec<Output>, &Vec<Input>)| Call {
+            kind: Kind::AllToAll,
+            gives: summary(input),
+            takes: summary(output),
+        };
+        let calls: Vec<_> = outputs.iter().zip(&inputs).map(call).collect();
+        let own = calls[self.me.index()];
+        if own != own.mirrored() {
+            return Err(unfit(format!(
+                "this rank sends itself {}, but expects {}",
+                own.gives, own.takes
+            )));
+        }
+        let shape = Shape::AllToAll {
+            gives: inputs.iter().map(|part| total(part)).collect(),
+            takes: outputs.iter().map(|part| total(part)).collect(),
+        };
+        let (output, input) = (outputs.concat(), inputs.concat());
+        overlap::check_outputs(&output)?;
+        let crossed = overlap::crosses(&output, &input);
+        let mut section =
+            Section { shape, item: 1, kernel: None, input: chain(input), output: chain(output) };
+        if crossed {
+            overlap::detach(&mut section.input)?;
+        }
+        Ok(Task::Collective(Collective { call: own, calls, sections: vec![section] }))
+    }
+}

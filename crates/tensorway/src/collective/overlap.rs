@@ -1,0 +1,92 @@
+//! Tensors of one call that share memory.
+
+use std::borrow::Borrow;
+use std::collections::HashMap;
+use std::ops::Range;
+
+use tensorway_sys::copy::Stores;
+use tensorway_sys::mapping;
+
+use super::operation::{Input, Output, Tensor, unfit};
+use crate::memory::{Chain, find_overlap};
+use crate::{Region, RegionMut, Result, View};
+
+fn start<R: Borrow<Region>>(view: &View<R>) -> usize {
+    view.region().borrow().span().as_ptr().addr()
+}
+
+/// Keeps one of each set of identical views, such as tied weights, so that it is reduced once.
+pub(super) fn drop_repeats<R: Borrow<Region>>(tensors: &mut Vec<Tensor<R>>) {
+    if tensors.len() > 1 {
+        let mut seen = HashMap::<_, Vec<_>>::new();
+        tensors.retain(|Tensor { view, dtype }| {
+            let (here, form) =
+                (seen.entry(start(view)).or_default(), (view.layout().clone(), *dtype));
+            let is_new = view.len() == 0 || !here.contains(&form);
+            here.extend((is_new && view.len() > 0).then_some(form));
+            is_new
+        });
+    }
+}
+
+/// Refuses outputs in which two elements surely have one address.
+pub(super) fn check_outputs(outputs: &[Output]) -> Result<()> {
+    if outputs.iter().any(|output| output.view.layout().may_overlap_itself()) {
+        return Err(unfit("an output has elements that share memory, as an expanded tensor does"));
+    }
+    if outputs.len() == 1 {
+        return Ok(());
+    }
+    match find_overlap(outputs.iter().map(|output| &output.view)) {
+        Some((a, b)) => Err(unfit(format!("output tensors {a} and {b} share memory"))),
+        None => Ok(()),
+    }
+}
+
+/// Whether writing the outputs might change the inputs.
+pub(super) fn crosses(outputs: &[Output], inputs: &[Input]) -> bool {
+    fn extent<R: Borrow<Region>>(Tensor { view, .. }: &Tensor<R>) -> Range<usize> {
+        start(view)..start(view) + view.layout().extent()
+    }
+    if outputs.is_empty() || inputs.is_empty() {
+        return false;
+    }
+    let written = outputs.iter().map(|output| (extent(output), 0));
+    let mut extents: Vec<_> =
+        written.chain(inputs.iter().map(|input| (extent(input), 1))).collect();
+    extents.sort_by_key(|(extent, _)| extent.start);
+    let mut reach = [0; 2];
+    extents.into_iter().filter(|(extent, _)| !extent.is_empty()).any(|(extent, side)| {
+        reach[side] = extent.end.max(reach[side]);
+        extent.start < reach[1 - side]
+    })
+}
+
+/// Whether `len` bytes of each chain, from the given offsets, are the same bytes.
+pub(super) fn coincide(
+    (output, output_start): (&Chain<RegionMut>, usize),
+    (input, input_start): (&Chain<Region>, usize),
+    len: usize,
+) -> bool {
+    fn addresses<R: Borrow<Region> + Clone>(
+        chain: &Chain<R>,
+        range: Range<usize>,
+    ) -> Option<Vec<Range<usize>>> {
+        let place = |(view, part, _): (&View<R>, Range<usize>, _)| {
+            view.layout().is_contiguous().then(|| start(view) + part.start..start(view) + part.end)
+        };
+        chain.parts(range).map(place).collect()
+    }
+    let written = addresses(output, output_start..output_start + len);
+    written.is_some() && written == addresses(input, input_start..input_start + len)
+}
+
+/// Moves an input to memory of its own.
+pub(super) fn detach(input: &mut Chain<Region>) -> Result<()> {
+    if input.len() > 0 {
+        let copy = mapping::private(input.len())?;
+        input.read(0, copy.span_mut(), Stores::Cached);
+        *input = Chain::of([Region::from(copy).into()]);
+    }
+    Ok(())
+}

@@ -1,0 +1,42 @@
+//! Hands each proven connection to the part of the node that it asks for.
+
+use std::sync::Arc;
+
+use rustix::event::epoll::EventFlags;
+use tensorway_proto::identity::Contact;
+use tensorway_proto::message::Request;
+
+use crate::node::Parts;
+use crate::object::Service;
+use crate::reactor::{Next, Waker};
+use crate::{Error, Result};
+
+impl Parts {
+    /// How peers reach this node. The first call starts to listen.
+    pub fn contact(&self) -> Result<&Arc<Contact>> {
+        self.network.contact(|| {
+            let hosts = Arc::new((self.objects.clone(), self.groups.clone()));
+            Box::new(move |link| {
+                let (hosts, mut waiting) = (hosts.clone(), Some(link));
+                Box::new(move |waker: &Waker| {
+                    let Some(mut link) = waiting.take() else { return Ok(Next::Done) };
+                    let (objects, groups) = &*hosts;
+                    waker.spawn(match link.try_receive()? {
+                        Some(Request::Introduce(reader)) => {
+                            Box::new(Service::new(link, reader, objects.clone()))
+                        }
+                        Some(Request::Join(group)) => Box::new(groups.receive(group, link)),
+                        Some(_) => {
+                            return Err(Error::protocol("a request without an introduction"));
+                        }
+                        None => {
+                            waker.wake_on(waiting.insert(link).socket(), EventFlags::IN)?;
+                            return Ok(Next::Sleep(None));
+                        }
+                    });
+                    Ok(Next::Done)
+                })
+            })
+        })
+    }
+}

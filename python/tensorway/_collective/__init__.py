@@ -1,0 +1,1 @@
+"""Groups of processes. The collectives themselves are in the Rust core."""

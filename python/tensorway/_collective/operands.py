@@ -1,0 +1,110 @@
+"""Reads the arguments of a group's calls, when the binding cannot do that by itself."""
+
+import itertools
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from tensorway._errors import ConfigError, MismatchError, UnsendableError
+from tensorway._settings import seconds
+from tensorway._values.dense import Memory, framework, tensor_types
+
+__all__ = ["describe", "op_name", "rank_number", "seconds", "split"]
+
+Operand: TypeAlias = tuple[Memory, str, int]
+"""Where the elements are in row-major order, their type's name, and their size."""
+
+_OPS = ("sum", "product", "min", "max", "avg", "band", "bor", "bxor")
+_OTHER_NAMES = {"prod": "product", "mean": "avg", "average": "avg"}
+
+
+def op_name(op: Any) -> str:
+    """Also takes the ``ReduceOp`` of torch or of Ray."""
+    name = op if isinstance(op, str) else getattr(getattr(op, "op", op), "name", "")
+    name = _OTHER_NAMES.get(name.lower(), name.lower())
+    if name not in _OPS:
+        raise ConfigError(f"op is {op!r}, but must be one of {', '.join(_OPS)}")
+    return name
+
+
+def rank_number(role: str, rank: Any) -> int:
+    if not hasattr(rank, "__index__") or not 0 <= operator.index(rank) < 2**32:
+        raise ConfigError(f"{role} is {rank!r}, but must be a whole number, zero or more")
+    return operator.index(rank)
+
+
+def describe(
+    value: object, name: str, writable: bool, parts: int | None
+) -> tuple[list[Operand], object]:
+    """Each tensor of `value`, and what keeps them alive. A list must have `parts` equal entries."""
+    operands: list[Operand] = []
+    keep: list[object] = []
+    if parts is None or not isinstance(value, list | tuple):
+        _add(value, name, writable, operands, keep)
+        return operands, keep
+    _check_count(value, name, parts)
+    forms = []
+    for rank, part in enumerate(value):
+        start = len(operands)
+        _add(part, f"{name}[{rank}]", writable, operands, keep)
+        forms.append([(_count(memory, size), dtype) for memory, dtype, size in operands[start:]])
+        if forms[rank] != forms[0]:
+            first, other = (", ".join(f"{n} x {t}" for n, t in forms[at]) for at in (0, rank))
+            raise MismatchError(f"{name}[0] has {first}, but {name}[{rank}] has {other}")
+    return operands, keep
+
+
+def _check_count(entries: Sequence[object], name: str, ranks: int) -> None:
+    if len(entries) != ranks:
+        raise MismatchError(f"{name} has {len(entries)} entries, but the group has {ranks} ranks")
+
+
+def _count(memory: Memory, size: int) -> int:
+    if len(memory) == 2:
+        return memory[1] // max(size, 1)
+    return math.prod(count for count, _ in memory[2])
+
+
+def _add(
+    value: Any, name: str, writable: bool, operands: list[Operand], keep: list[object]
+) -> None:
+    if isinstance(value, list | tuple):
+        for index, entry in enumerate(value):
+            _add(entry, f"{name}[{index}]", writable, operands, keep)
+        return
+    if not isinstance(value, tensor_types()):
+        kind = type(value).__name__
+        raise UnsendableError(f"{name} must be a tensor, an array or a list of them, not {kind}")
+    try:
+        owner = framework("numpy" if isinstance(value, np.ndarray) else "torch")
+        memory, dtype, held = owner.operand(value, writable)
+    except ValueError as error:
+        raise UnsendableError(f"{name} {error}") from None
+    operands.append((memory, dtype, value.itemsize))  # type: ignore[attr-defined]
+    keep.append(held)
+
+
+def split(value: Any, name: str, splits: Sequence[int] | None, ranks: int) -> Sequence[object]:
+    """The part of an alltoall's argument for each rank."""
+    if not isinstance(value, tensor_types()):
+        if not isinstance(value, list | tuple) or splits is not None:
+            raise UnsendableError(f"{name} must be a tensor, or a list without splits")
+        _check_count(value, name, ranks)
+        return value
+    tensor: Any = value
+    rows = tensor.shape[0] if tensor.ndim else None
+    if splits is None:
+        if rows is None or rows % ranks:
+            shape = list(tensor.shape)
+            raise MismatchError(f"{name} has shape {shape}, whose rows do not split {ranks} ways")
+        splits = [rows // ranks] * ranks
+    sizes = [operator.index(size) for size in splits]
+    if len(sizes) != ranks or sum(sizes) != rows or min(sizes) < 0:
+        raise MismatchError(
+            f"the splits of {name} are {sizes}, but must share {rows} rows between {ranks} ranks"
+        )
+    ends = itertools.accumulate(sizes)
+    return [tensor[end - size : end] for size, end in zip(sizes, ends, strict=True)]

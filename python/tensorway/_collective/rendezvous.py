@@ -1,0 +1,36 @@
+"""Key-value stores as a place for ranks to meet."""
+
+from typing import Any, Protocol
+
+
+class KeyValueStore(Protocol):
+    """Such as ``torch.distributed.TCPStore`` or ``redis.Redis``."""
+
+    def set(self, key: str, value: Any, /) -> object: ...
+
+    def get(self, key: str, /) -> Any: ...
+
+
+class Store:
+    """Evens out the ways in which stores say that a key is not there yet."""
+
+    def __init__(self, store: KeyValueStore) -> None:
+        if not (hasattr(store, "set") and hasattr(store, "get")):
+            raise TypeError(
+                "the rendezvous must be 'host:port' or a store with set and get, "
+                f"not {type(store).__name__}"
+            )
+        self._store = store
+
+    def set(self, key: str, value: bytes) -> None:
+        self._store.set(key, value)
+
+    def get(self, key: str) -> bytes | None:
+        # torch's stores would wait in `get`, deaf to our deadline and to Ctrl-C.
+        if hasattr(self._store, "check") and not self._store.check([key]):
+            return None
+        try:
+            value = self._store.get(key)
+        except (LookupError, FileNotFoundError, TimeoutError):
+            return None
+        return value.encode() if isinstance(value, str) else value and bytes(value)

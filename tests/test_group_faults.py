@@ -1,0 +1,356 @@
+"""A group that cannot go on says why on every rank, and its processes can form another."""
+
+import os
+import signal
+import sys
+import threading
+import time
+from pathlib import Path
+
+import cloudpickle
+import numpy as np
+import pytest
+from processes import eventually, kept
+from ranks import Ranks, free_address, outcome, values
+
+import tensorway as tw
+
+cloudpickle.register_pickle_by_value(sys.modules[__name__])
+
+
+@pytest.fixture(params=["shm", "tcp"])
+def processes(request, spawn):
+    return [spawn(transports=request.param) for _ in range(4)]
+
+
+def count_ranks(group):
+    group.allreduce(one := np.ones(1))
+    return one[0]
+
+
+def can_form_again(processes):
+    return Ranks(processes)(count_ranks) == [len(processes)] * len(processes)
+
+
+def all_are(errors, kind, *words):
+    assert errors
+    for error in errors:
+        assert isinstance(error, kind) and all(word in str(error) for word in words), errors
+    return True
+
+
+def zeros(count, dtype=np.float32):
+    return np.zeros(count, dtype)
+
+
+DISAGREEMENTS = [
+    (lambda g, odd: g.barrier() if odd else g.allreduce(zeros(4)), "barrier()", "allreduce(4 x"),
+    (lambda g, odd: g.broadcast(zeros(4), g.rank if odd else 0), "root=0", "root=3"),
+    (lambda g, odd: g.allreduce(zeros(4, "i4" if odd else "f4")), "4 x int32", "4 x float32"),
+    (lambda g, odd: g.allreduce(zeros(3_000_000 if odd else 4)), "3000000 x", "(4 x"),
+    (lambda g, odd: g.reduce(zeros(4), 0, "max" if odd else "sum"), "op=max", "op=sum"),
+    (lambda g, odd: g.gather(zeros(16), zeros(5 if odd else 4)), "5 x float32", "4 x float32"),
+    (lambda g, odd: g.allreduce([zeros(3 + odd), zeros(4 - odd)]), "7 elements in 2", "layout"),
+    (lambda g, odd: g.alltoall(zeros(4 + odd), zeros(4), [1, 1, 1 + odd, 1]), "receiving 2 x"),
+]
+
+
+def test_ranks_that_disagree_all_see_both_calls(processes):
+    for call, *words in DISAGREEMENTS:
+        ranks = Ranks(processes)
+        ranks(count_ranks)
+        errors = ranks.attempt(lambda group, call=call: call(group, group.rank == 3))
+        assert all_are(errors, tw.MismatchError, "rank 3 called", *words)
+        assert all_are(ranks.attempt(tw.Group.barrier), tw.MismatchError)
+    assert can_form_again(processes)
+
+
+def test_a_message_of_another_size_is_refused_and_not_written(processes):
+    def exchange(group, count):
+        if group.rank == 0:
+            group.send(np.ones(count, np.float32), 1)
+            return group.barrier()
+        try:
+            return group.recv(out := zeros(count + 1), 0)
+        finally:
+            assert not out.any()
+
+    for count in (4, 1_000_000):
+        errors = Ranks(processes[:2]).attempt(exchange, count)
+        assert all_are(errors, tw.MismatchError, f"send({count} x", f"recv({count + 1} x")
+
+
+WRONG_CALLS = [
+    (lambda g: g.allreduce("text"), TypeError, "not str"),
+    (lambda g: g.allreduce(zeros(2), "median"), tw.ConfigError, "one of sum"),
+    (lambda g: g.allreduce(zeros(2), "bxor"), tw.MismatchError, "bxor means nothing for float32"),
+    (lambda g: g.allreduce(zeros(2, ">f4")), tw.MismatchError, ">f4"),
+    (lambda g: g.allreduce(np.broadcast_to(zeros(1), 3)), TypeError, "read-only"),
+    (lambda g: g.allreduce([(x := zeros(4))[:3], x[1:]]), tw.MismatchError, "share memory"),
+    (lambda g: g.allreduce(zeros(2), timeout=-1), tw.ConfigError, "timeout"),
+    (lambda g: g.broadcast(zeros(2), 2), tw.ConfigError, "has 2 ranks"),
+    (lambda g: g.broadcast(zeros(2), -1), tw.ConfigError, "root is -1"),
+    (lambda g: g.allgather(zeros(5), zeros(2)), tw.MismatchError, "output has 5 x float32"),
+    (lambda g: g.allgather(zeros(4, "i4"), zeros(2)), tw.MismatchError, "int32"),
+    (lambda g: g.allgather([zeros(1), zeros(3)], zeros(2)), tw.MismatchError, "out[1] has 3"),
+    (lambda g: g.reducescatter(zeros(2), [zeros(4)]), tw.MismatchError, "1 entries"),
+    (lambda g: g.alltoall(zeros(3), zeros(3)), tw.MismatchError, "split 2 ways"),
+    (lambda g: g.send(zeros(1), g.rank), tw.ConfigError, "this rank"),
+]
+
+
+def test_wrong_arguments_on_every_rank_leave_the_group_usable(spawn):
+    ranks = Ranks([spawn(), spawn()])
+    for call, kind, words in WRONG_CALLS:
+        errors = ranks.attempt(call)
+        assert all_are(errors, kind, words) and all_are(errors, tw.Error)
+        assert ranks(count_ranks) == [2, 2]
+
+
+def test_wrong_arguments_on_one_rank_fail_the_others_rather_than_pair_with_its_next_call(spawn):
+    ranks = Ranks([spawn() for _ in range(3)])
+    own, *others = ranks.attempt(lambda g: g.gather(zeros(5), zeros(2)))
+    assert all_are([own], tw.MismatchError, "output has 5")
+    assert all_are(others, tw.MismatchError, "rank 0 called a collective with wrong arguments")
+
+
+def timed(call):
+    def run(group):
+        try:
+            while True:
+                call(group)
+        except tw.Error as error:
+            return error, time.monotonic()
+
+    return run
+
+
+@pytest.mark.parametrize("victim", [0, 2])
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda group: group.allreduce(zeros(2_000_000)),
+        lambda group: group.broadcast(zeros(1), 1),
+        lambda group: group.recv(zeros(1), 1 if group.rank == 3 else 3),
+    ],
+    ids=["in a large allreduce", "in small broadcasts", "in a receive from another"],
+)
+def test_a_killed_rank_is_named_on_every_other_within_two_seconds(processes, victim, call):
+    ranks = Ranks(processes)
+    ranks(count_ranks)
+    ranks.start(timed(call))
+    time.sleep(0.05)
+    processes[victim].kill()
+    killed_at, survivors = time.monotonic(), [rank for rank in range(4) if rank != victim]
+    errors, times = zip(*ranks.outcomes(survivors), strict=True)
+    assert all_are(errors, tw.PeerLostError, f"rank {victim} (", f"pid {processes[victim].pid})")
+    assert max(times) - killed_at < 2
+    assert can_form_again([processes[rank] for rank in survivors])
+
+
+def test_a_killed_rank_is_named_although_the_rank_that_needs_it_is_late(processes):
+    ranks = Ranks(processes)
+    ranks.start(timed(count_ranks), ranks=[0, 1])
+    processes[3].kill()
+    errors, _ = zip(*ranks.outcomes([0, 1]), strict=True)
+    assert all_are([*errors, *ranks.attempt(count_ranks, ranks=[2])], tw.PeerLostError, "rank 3 (")
+
+
+def test_a_deadline_names_the_late_rank_and_the_stopped_one(processes):
+    ranks = Ranks(processes)
+    ranks(count_ranks)
+    processes[3].freeze()
+    errors = ranks.attempt(lambda g: g.barrier(timeout=0.3 if g.rank else 60), ranks=[0, 1])
+    assert all_are(errors, tw.DeadlineError, "not called by: rank 2 (", "stopped: rank 3 (")
+    processes[3].thaw()
+    assert all_are(ranks.attempt(count_ranks, ranks=[2, 3]), tw.DeadlineError, "rank 1 timed out")
+    assert can_form_again(processes)
+
+
+def test_a_deadline_names_a_stopped_rank_zero_even_on_first_use(processes):
+    ranks = Ranks(processes[:3])
+    processes[0].freeze()
+    errors = ranks.attempt(lambda group: group.barrier(timeout=0.3), ranks=[1, 2])
+    assert all_are(errors, tw.DeadlineError, "rank 0 (", "does not answer")
+
+
+def test_a_receive_that_times_out_names_the_sender(spawn):
+    ranks = Ranks([spawn(), spawn()])
+    errors = ranks.attempt(lambda group: group.recv(zeros(1), 0, 7, timeout=0.1), ranks=[1])
+    assert all_are(errors, tw.DeadlineError, "tag=7", "waiting for rank 0 (")
+
+
+def test_a_wait_that_times_out_leaves_its_call_running(spawn):
+    def start(group):
+        kept["work"] = group.allreduce(kept.setdefault("one", np.ones(1)), async_op=True)
+        kept["work"].wait(0.05)
+
+    ranks = Ranks([spawn(), spawn()])
+    assert all_are(ranks.attempt(start, ranks=[0]), tw.DeadlineError, "wait for allreduce")
+    assert ranks(count_ranks, ranks=[1]) == [2]
+    assert ranks(lambda _: (kept["work"].wait(), kept["one"][0]), ranks=[0]) == [(None, 2)]
+
+
+def test_an_abort_from_another_thread_ends_every_ranks_call(processes):
+    def wait(group):
+        if group.rank == 1:
+            threading.Timer(0.1, group.abort, ["the loss is NaN"]).start()
+        return group.recv(zeros(1)) if group.rank % 2 else group.barrier()
+
+    errors = Ranks(processes).attempt(wait)
+    assert all_are(errors, tw.PeerLostError, "rank 1 (", "aborted the group: the loss is NaN")
+
+
+@pytest.mark.parametrize("behind_another", [False, True])
+def test_ctrl_c_ends_a_collective_and_the_others_hear_of_it(spawn, behind_another):
+    def wait(group):
+        threading.Timer(0.2, os.kill, [os.getpid(), signal.SIGINT]).start()
+        if behind_another:
+            group.irecv(zeros(1))
+            time.sleep(0.05)
+        group.barrier()
+
+    ranks = Ranks([spawn() for _ in range(3)])
+    ranks.start(tw.Group.barrier, ranks=[0])
+    assert all_are(ranks.attempt(wait, ranks=[1]), KeyboardInterrupt)
+    assert all_are(ranks.outcomes([0]), tw.PeerLostError, "rank 1 was interrupted")
+
+
+@pytest.mark.parametrize("leave", [tw.Group.close, tw.Group.abort, lambda _: os._exit(0)])
+def test_a_rank_that_has_finished_may_go_at_once(processes, leave):
+    def last_words(group):
+        mine = values(group.rank, 4_000_000)
+        group.broadcast(mine)
+        return leave(group) if group.rank == 0 else np.array_equal(mine, values(0, 4_000_000))
+
+    ranks = Ranks(processes)
+    assert ranks.attempt(last_words)[1:] == [True] * 3
+    assert all_are(ranks.attempt(count_ranks, ranks=[1, 2, 3]), tw.PeerLostError, "rank 0 (")
+
+
+def test_a_message_outlives_a_sender_that_has_left(processes):
+    ranks = Ranks(processes[:2])
+    ranks(lambda group: (group.send(np.ones(3), 1), group.close()), ranks=[0])
+    assert ranks(lambda g: (g.recv(out := np.zeros(3)), list(out)), ranks=[1]) == [(0, [1, 1, 1])]
+    errors = ranks.attempt(lambda group: group.recv(zeros(3)), ranks=[1])
+    assert all_are(errors, tw.PeerLostError, "has left the group")
+
+
+def test_a_forked_child_cannot_use_the_group_and_does_not_harm_it(spawn):
+    def fork(group):
+        if (child := os.fork()) == 0:
+            try:
+                group.barrier()
+            except tw.ConfigError:
+                group.close()
+                os._exit(0)
+            os._exit(1)
+        return os.waitpid(child, 0)[1], count_ranks(group)
+
+    ranks = Ranks([spawn(), spawn()])
+    ranks(count_ranks)
+    assert ranks(fork) == [(0, 2)] * 2
+
+
+def resources():
+    maps = Path("/proc/self/maps").read_text()
+    return len(os.listdir("/proc/self/fd")), len(os.listdir("/proc/self/task")), "channel" in maps
+
+
+def test_dropping_a_group_frees_its_descriptors_threads_and_rings(processes):
+    def use(group):
+        group.alltoall(zeros(4), zeros(4), async_op=True).wait()
+        kept.clear()
+
+    Ranks(processes)(lambda _: kept.clear())
+    before = [process(resources) for process in processes]
+    for _ in range(5):
+        Ranks(processes)(use)
+    for process, most in zip(processes, before, strict=True):
+        eventually(lambda process=process, most=most: np.all(np.array(process(resources)) <= most))
+
+
+def test_memory_does_not_grow_with_the_message(processes):
+    def peak(group):
+        def mebibytes():
+            status = Path("/proc/self/status").read_text()
+            return int(status.partition("VmHWM:")[2].split()[0]) / 1024
+
+        whole, part = np.ones(32 << 20, np.float32), np.ones(8 << 20, np.float32)
+        before = mebibytes()
+        group.allreduce(whole)
+        group.reduce(whole, 1)
+        group.reducescatter(part, whole)
+        group.allgather(whole, part)
+        return mebibytes() - before
+
+    assert max(Ranks(processes)(peak)) < 16
+
+
+class Folder:
+    """A key-value store of the plainest kind."""
+
+    def __init__(self, path):
+        self.path = path
+
+    def set(self, key, value):
+        (self.path / key.replace("/", ".")).write_bytes(value)
+
+    def get(self, key):
+        return (self.path / key.replace("/", ".")).read_text()
+
+
+def join(rank, size, rendezvous, **options):
+    kept["group"] = tw.Group(rank, size, rendezvous, **options)
+    return count_ranks(kept["group"])
+
+
+def meet(processes, arguments, **options):
+    for process, each in zip(processes, arguments, strict=True):
+        process.start(join, *each, **options)
+    return [outcome(process) for process in processes]
+
+
+@pytest.mark.parametrize("place", [Folder, lambda _: free_address()], ids=["store", "address"])
+def test_one_rendezvous_serves_group_after_group_whatever_became_of_the_last(
+    spawn, tmp_path, place
+):
+    a, b, c, d = (spawn() for _ in range(4))
+    both = [(0, 2, (rendezvous := place(tmp_path))), (1, 2, rendezvous)]
+    assert meet([a, b], both) == meet([b, a], both) == [2, 2]
+    b.kill()
+    assert meet([a, c], both[::-1]) == [2, 2]
+    c.freeze()
+    a.start(join, *both[1])
+    assert [d(join, *both[0]), a.result()] == [2, 2]
+
+
+def test_forming_names_who_is_missing_or_at_odds(spawn):
+    processes = [spawn() for _ in range(3)]
+    for process in processes:
+        process(tw.stats)
+    at = free_address()
+    errors = meet(processes[:2], [(0, 4, at), (2, 4, at)], timeout=1)
+    assert all_are(errors, tw.DeadlineError, "not joined: rank 1, rank 3")
+    assert all_are(meet(processes[:1], [(1, 2, at)], timeout=0.2), tw.DeadlineError, "rank 0", at)
+    errors = meet(processes[:2], [(0, 2, at), (1, 3, at)])
+    assert all_are(errors, tw.MismatchError, "world_size=2", "world_size=3")
+    errors = meet(processes, [(0, 3, at), (1, 3, at), (1, 3, at)])
+    assert all_are(errors, tw.MismatchError, "both claim to be rank 1")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "kind", "words"),
+    [
+        ((2, 2, "localhost:1"), tw.ConfigError, "below world_size"),
+        ((-1, 2, "localhost:1"), tw.ConfigError, "rank is -1"),
+        ((0, 0, "localhost:1"), tw.ConfigError, "world_size is 0"),
+        ((1, 2, "localhost"), tw.ConfigError, "host:port"),
+        ((0, 2, "192.0.2.77:29500"), tw.ConfigError, "cannot listen"),
+        ((0, 2, {}), TypeError, "set and get"),
+        ((0, 2, Folder(Path("/nowhere"))), FileNotFoundError, "nowhere"),
+    ],
+)
+def test_a_group_that_cannot_form_says_why_at_once(arguments, kind, words):
+    with pytest.raises(kind, match=words):
+        tw.Group(*arguments)
