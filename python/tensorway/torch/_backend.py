@@ -1,0 +1,243 @@
+"""The backend: torch's calls, as calls of a group."""
+
+import contextlib
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any, TypeAlias
+
+import torch.distributed as dist
+from torch import Tensor
+from torch._C import _distributed_c10d as c10d
+
+from tensorway._collective.group import Group
+from tensorway._collective.work import Work as Call
+from tensorway._errors import Error
+from tensorway.torch import _sparse
+from tensorway.torch._errors import for_torch
+from tensorway.torch._work import Line, Work
+
+_NAME = "tensorway"
+
+_Tensors: TypeAlias = list[Tensor]
+
+# Looking an op up costs a tenth of asking torch for its name.
+_OPS = {
+    getattr(dist.ReduceOp, name.upper()): name
+    for name in ("sum", "product", "min", "max", "avg", "band", "bor", "bxor")
+}
+
+
+def register() -> None:
+    dist.Backend.register_backend(_NAME, _create, extended_api=True, devices=["cpu"])
+
+
+def _create(opts: Any, pg_options: object) -> "Backend":
+    return Backend(opts.store, opts.group_rank, opts.group_size, opts.group_id, opts.timeout)
+
+
+def _op(opts: Any) -> Any:
+    op = opts.reduceOp.op
+    return _OPS.get(op, op)
+
+
+def _only(entries: list[Any]) -> Any:
+    """torch wraps each argument in a list with an entry for each of the process's devices."""
+    return entries[0] if len(entries) == 1 else entries
+
+
+def _are_uneven(parts: _Tensors) -> bool:
+    return len({part.numel() for part in parts}) > 1
+
+
+def _by_rank(wholes: _Tensors, size: int) -> list[Any]:
+    """For each rank, its part of each tensor. The group refuses parts that are not equal."""
+    rows = [whole.detach() for whole in wholes]
+    rows = [whole.view(-1) if whole.is_contiguous() else whole for whole in rows]
+    return [list(parts) for parts in zip(*(row.tensor_split(size) for row in rows), strict=True)]
+
+
+class Backend(c10d.Backend):
+    """torch calls these methods by name. One that is not asynchronous gives no `Work`."""
+
+    def __init__(
+        self, store: c10d.Store, rank: int, size: int, name: str, timeout: timedelta
+    ) -> None:
+        super().__init__(rank, size)
+        self._options = c10d.Backend.Options(_NAME, timeout)
+        self._timeout = timeout.total_seconds()
+        try:
+            self._group = Group(rank, size, store, name=name, timeout=timeout)
+        except Error as error:
+            raise for_torch(error) from None
+        self._line = Line()
+        self._latest: Call | None = None
+        self._count = 0
+
+    def _limit(self, opts: Any) -> float:
+        seconds: float = opts.timeout.total_seconds()
+        return seconds if seconds >= 0 else self._timeout
+
+    def _run(
+        self, opts: Any, outputs: _Tensors, call: Callable[..., Call | None], *args: Any
+    ) -> Work | None:
+        self._count += 1
+        try:
+            started = call(*args, async_op=opts.asyncOp, timeout=self._limit(opts))
+        except Error as error:
+            raise for_torch(error) from None
+        if started is None:
+            return None
+        self._latest = started
+        return Work(started, outputs, self._line)
+
+    def allreduce(self, tensors: _Tensors, opts: Any) -> Work | None:
+        if len(tensors) == 1 and tensors[0].is_sparse and _op(opts) == "sum":
+            return self._allreduce_sparse(tensors, opts)
+        return self._run(opts, tensors, self._group.allreduce, _only(tensors), _op(opts))
+
+    def _allreduce_sparse(self, tensors: _Tensors, opts: Any) -> Work:
+        try:
+            _sparse.allreduce(self._group, tensors[0], self._limit(opts))
+        except Error as error:
+            raise for_torch(error) from None
+        return Work(None, tensors, self._line)
+
+    def allreduce_coalesced(self, tensors: _Tensors, opts: Any) -> Work | None:
+        return self._run(opts, tensors, self._group.allreduce, tensors, _op(opts))
+
+    def broadcast(self, tensors: _Tensors, opts: Any) -> Work | None:
+        return self._run(opts, tensors, self._group.broadcast, _only(tensors), opts.rootRank)
+
+    def reduce(self, tensors: _Tensors, opts: Any) -> Work | None:
+        call = self._group.reduce
+        return self._run(opts, tensors, call, _only(tensors), opts.rootRank, _op(opts))
+
+    def allgather(self, outputs: list[_Tensors], inputs: _Tensors, opts: Any) -> Work | None:
+        parts, tensor = _only(outputs), _only(inputs)
+        if _are_uneven(parts):
+            return self._run(opts, parts, self._group.alltoall, parts, [tensor] * len(parts))
+        return self._run(opts, parts, self._group.allgather, parts, tensor)
+
+    def all_gather_single(self, output: Tensor, tensor: Tensor, opts: Any) -> Work | None:
+        return self._run(opts, [output], self._group.allgather, output, tensor)
+
+    def allgather_coalesced(
+        self, outputs: list[_Tensors], inputs: _Tensors, opts: Any
+    ) -> Work | None:
+        flat = [output for parts in outputs for output in parts]
+        return self._run(opts, flat, self._group.allgather, outputs, inputs)
+
+    def all_gather_single_coalesced(
+        self, outputs: _Tensors, inputs: _Tensors, opts: Any
+    ) -> Work | None:
+        parts = _by_rank(outputs, self._group.world_size)
+        return self._run(opts, outputs, self._group.allgather, parts, inputs)
+
+    def reduce_scatter(self, outputs: _Tensors, inputs: list[_Tensors], opts: Any) -> Work | None:
+        output, parts = _only(outputs), _only(inputs)
+        if len(parts) == self._group.world_size and _are_uneven(parts):
+            return self._reduce_scatter_uneven(output, parts, opts)
+        return self._run(opts, outputs, self._group.reducescatter, output, parts, _op(opts))
+
+    def _reduce_scatter_uneven(self, output: Tensor, parts: _Tensors, opts: Any) -> Work | None:
+        """One reduce for each rank. They end in order, so the last stands for all."""
+        me, work = self._group.rank, None
+        mine = parts[me]
+        if (output.numel(), output.dtype) != (mine.numel(), mine.dtype):
+            # The group refuses this, in a way that the other ranks notice.
+            return self._run(opts, [output], self._group.reducescatter, output, parts, _op(opts))
+        output.detach().copy_(mine.detach().reshape(output.shape))
+        for root, part in enumerate(parts):
+            tensor = output if root == me else part
+            work = self._run(opts, [output], self._group.reduce, tensor, root, _op(opts))
+        return work
+
+    def reduce_scatter_single(self, output: Tensor, tensor: Tensor, opts: Any) -> Work | None:
+        return self._run(opts, [output], self._group.reducescatter, output, tensor, _op(opts))
+
+    def reduce_scatter_single_coalesced(
+        self, outputs: _Tensors, inputs: _Tensors, opts: Any
+    ) -> Work | None:
+        parts = _by_rank(inputs, self._group.world_size)
+        return self._run(opts, outputs, self._group.reducescatter, outputs, parts, _op(opts))
+
+    def gather(self, outputs: list[_Tensors], inputs: _Tensors, opts: Any) -> Work | None:
+        parts = _only(outputs)
+        return self._run(opts, parts, self._group.gather, parts, _only(inputs), opts.rootRank)
+
+    def gather_single(self, output: Tensor, tensor: Tensor, opts: Any) -> Work | None:
+        return self._run(opts, [output], self._group.gather, output, tensor, opts.rootRank)
+
+    def scatter(self, outputs: _Tensors, inputs: list[_Tensors], opts: Any) -> Work | None:
+        call = self._group.scatter
+        return self._run(opts, outputs, call, _only(outputs), _only(inputs), opts.rootRank)
+
+    def alltoall(self, outputs: _Tensors, inputs: _Tensors, opts: Any) -> Work | None:
+        return self._run(opts, outputs, self._group.alltoall, outputs, inputs)
+
+    def all_to_all_single(
+        self, output: Tensor, tensor: Tensor, out_sizes: list[int], in_sizes: list[int], opts: Any
+    ) -> Work | None:
+        arguments = output.detach(), tensor.detach(), out_sizes or None, in_sizes or None
+        return self._run(opts, [output], self._group.alltoall, *arguments)
+
+    def barrier(self, opts: Any) -> Work | None:
+        return self._run(opts, [], self._group.barrier)
+
+    def monitored_barrier(self, opts: Any, wait_all_ranks: bool = False) -> None:
+        """Any call that runs out of time names every rank that is missing."""
+        if work := self.barrier(opts):
+            work.wait()
+
+    def _message(
+        self, call: Callable[..., Call], tensors: _Tensors, peer: int | None, tag: int
+    ) -> Work:
+        try:
+            return Work(call(_only(tensors), peer, tag, timeout=self._timeout), tensors, None)
+        except Error as error:
+            raise for_torch(error) from None
+
+    def send(self, tensors: _Tensors, dst: int, tag: int) -> Work:
+        return self._message(self._group.isend, tensors, dst, tag)
+
+    def recv(self, tensors: _Tensors, src: int, tag: int) -> Work:
+        return self._message(self._group.irecv, tensors, src, tag)
+
+    def recv_anysource(self, tensors: _Tensors, tag: int) -> Work:
+        return self._message(self._group.irecv, tensors, None, tag)
+
+    @property
+    def supports_splitting(self) -> bool:
+        return True
+
+    def split(self, store: c10d.Store, ranks: list[int], opts: Any) -> "Backend | None":
+        if self._group.rank not in ranks:
+            return None
+        rank = ranks.index(self._group.rank)
+        return Backend(store, rank, len(ranks), opts.group_name, opts._timeout)
+
+    def getBackendName(self) -> str:
+        return _NAME
+
+    @property
+    def options(self) -> c10d.Backend.Options:
+        return self._options
+
+    def set_timeout(self, timeout: timedelta) -> None:
+        self._options._timeout, self._timeout = timeout, timeout.total_seconds()
+
+    def _get_sequence_number_for_group(self) -> int:
+        return self._count
+
+    def abort(self) -> None:
+        self._group.abort()
+        self._group.close()
+
+    def shutdown(self) -> None:
+        # Other ranks may need a collective that this one has started and never waited for.
+        try:
+            with contextlib.suppress(Error):
+                if self._latest is not None:
+                    self._latest.wait()
+        finally:
+            self._group.close()
