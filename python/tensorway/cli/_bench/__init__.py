@@ -12,6 +12,7 @@ from tensorway.cli._bench._case import Case
 from tensorway.cli._bench._hosts import find_link
 from tensorway.cli._bench._suite import Options, Suite
 from tensorway.cli._bench._suites import SUITES
+from tensorway.cli._bench._suites._collectives import OPERATIONS
 from tensorway.cli._errors import CommandError, require
 
 SUMMARY = "measure Tensorway beside its peers and this machine's limits"
@@ -24,6 +25,7 @@ examples:
   tensorway bench --json bench.json --plot bench.png
   tensorway bench ray --sizes 2048x32KiB --peers tensorway,gloo
   tensorway bench --remote 'ssh node2' --address 10.0.0.1
+  tensorway bench collectives --operations allreduce --ranks 2,8
 """
 
 T = TypeVar("T")
@@ -35,7 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "says which targets hold. Wrong bytes are an error; a missed target is not."
     )
     suites = "".join(
-        f"  {suite.name:8}{suite.summary}\n  {'':8}peers: {', '.join(suite.peers)}\n"
+        f"  {suite.name:13}{suite.summary}\n  {'':13}peers: {', '.join(suite.peers)}\n"
         for suite in SUITES.values()
     )
     parser.epilog = f"suites:\n{suites}\n{_EXAMPLES}"
@@ -59,9 +61,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--remote",
         type=_one(_command),
+        action="append",
+        default=[],
         metavar="COMMAND",
-        help="a prefix that runs a program on a second host, which must have this Python at the "
-        "same path",
+        help="a prefix that runs a program on another host, which must have this Python at the "
+        "same path; give it once for each host",
     )
     add(
         "--address",
@@ -73,7 +77,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--hosts",
         type=_many(_positive),
         metavar="LIST",
-        help="how many hosts a case spans (default: 1, or 1,2 with --remote)",
+        help="how many hosts a case spans (default: 1, and with --remote also 2 and all)",
+    )
+    add(
+        "--ranks",
+        type=_many(_rank_count),
+        metavar="LIST",
+        help="how many ranks a collective has (default: 2,4 on one host, and else one a host)",
+    )
+    add(
+        "--operations",
+        type=_many(_operation),
+        metavar="LIST",
+        help=f"which collectives to run (default: {','.join(OPERATIONS)})",
     )
     add("--json", type=Path, metavar="FILE", help="write the results, with every sample")
     add("--plot", type=Path, metavar="FILE", help="draw the timings: .png, .svg or .pdf")
@@ -112,19 +128,24 @@ def _check_outputs(json: Path | None, plot: Path | None) -> None:
 
 
 def _options(arguments: argparse.Namespace) -> Options:
-    if (arguments.remote is None) != (arguments.address is None):
+    if bool(arguments.remote) != bool(arguments.address):
         raise CommandError("--remote and --address go together")
-    available = 2 if arguments.remote else 1
-    hosts = arguments.hosts or tuple(range(1, available + 1))
+    available = 1 + len(arguments.remote)
+    hosts = arguments.hosts or tuple(sorted({1, min(2, available), available}))
     if max(hosts) > available:
-        raise CommandError("--hosts takes 1, and 2 with --remote")
+        raise CommandError(f"--hosts takes at most {available}: one more for each --remote")
     return Options(
         sizes=arguments.sizes,
         peers=arguments.peers,
         repeats=arguments.repeats or (_QUICK_REPEATS if arguments.quick else _REPEATS),
         quick=arguments.quick,
         hosts=hosts,
-        link=find_link(arguments.remote, str(arguments.address)) if max(hosts) > 1 else None,
+        links=tuple(
+            find_link(remote, str(arguments.address))
+            for remote in arguments.remote[: max(hosts) - 1]
+        ),
+        ranks=arguments.ranks,
+        operations=arguments.operations,
     )
 
 
@@ -138,6 +159,18 @@ def _positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise ValueError(f"{text!r} is not a whole number above 0")
     return int(text)
+
+
+def _rank_count(text: str) -> int:
+    if _positive(text) < 2:
+        raise ValueError("a collective needs at least 2 ranks")
+    return int(text)
+
+
+def _operation(name: str) -> str:
+    if name not in OPERATIONS:
+        raise ValueError(f"no collective is named {name!r}; choose from {', '.join(OPERATIONS)}")
+    return name
 
 
 def _command(text: str) -> tuple[str, ...]:

@@ -20,6 +20,9 @@ class Timing:
     seconds: tuple[float, ...]
     note: str = ""
     moves_value: bool = True
+    work: str = ""
+    """What was done with the value, in a suite that does more than one thing."""
+    bus_factor: float | None = None
 
     @property
     def p50(self) -> float:
@@ -34,6 +37,11 @@ class Timing:
     def bytes_per_second(self) -> float | None:
         return self.case.nbytes / self.p50 if self.moves_value else None
 
+    @property
+    def bus_bytes_per_second(self) -> float | None:
+        """For a collective, the rate on its busiest link."""
+        return self.bus_factor and self.bus_factor * self.case.nbytes / self.p50
+
 
 @dataclass(frozen=True)
 class Reading:
@@ -46,6 +54,16 @@ class Reading:
     unit: Unit
     source: float
     reader: float
+
+
+def heading(suite: str, result: Timing | Reading) -> str:
+    """What a table or a plot that holds `result` is called."""
+    work = result.work if isinstance(result, Timing) else ""
+    return ", ".join(filter(None, (suite, hosts_in_words(result.hosts), work)))
+
+
+def hosts_in_words(hosts: int) -> str:
+    return "1 host" if hosts == 1 else f"{hosts} hosts"
 
 
 @dataclass(frozen=True)

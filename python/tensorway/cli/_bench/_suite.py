@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from tensorway.cli._bench._case import Case
-from tensorway.cli._bench._hosts import Link
+from tensorway.cli._bench._hosts import Host, Link
 from tensorway.cli._bench._results import Result
 from tensorway.cli._bench._targets import Target, Verdict
 
@@ -18,19 +18,37 @@ class Options:
     repeats: int
     quick: bool
     hosts: tuple[int, ...]
-    link: Link | None
+    links: tuple[Link, ...]
+    ranks: tuple[int, ...] | None
+    operations: tuple[str, ...] | None
 
 
 @dataclass(frozen=True)
 class Plan:
-    """What one suite is to measure. `layouts` holds None for one host, and the link for two."""
+    """What one suite is to measure."""
 
     cases: tuple[Case, ...]
     peers: tuple[str, ...]
     repeats: int
     quick: bool
-    layouts: tuple[Link | None, ...]
+    host_counts: tuple[int, ...]
+    links: tuple[Link, ...]
+    """To each other host."""
+    ranks: tuple[int, ...] | None
+    operations: tuple[str, ...] | None
     say: Callable[[str], None]
+
+    @property
+    def hosts(self) -> tuple[Host, ...]:
+        """This host and then the others, if there are any."""
+        return (*(link.here for link in self.links[:1]), *(link.there for link in self.links))
+
+    @property
+    def layouts(self) -> tuple[Link | None, ...]:
+        """For a suite with two ends: None for one host, and the link for two."""
+        return tuple(
+            self.links[0] if count > 1 else None for count in self.host_counts if count < 3
+        )
 
 
 @dataclass(frozen=True)
@@ -52,7 +70,10 @@ class Suite:
             peers=tuple(peer for peer in self.peers if peer in (options.peers or self.peers)),
             repeats=options.repeats,
             quick=options.quick,
-            layouts=tuple(options.link if hosts > 1 else None for hosts in options.hosts),
+            host_counts=options.hosts,
+            links=options.links,
+            ranks=options.ranks,
+            operations=options.operations,
             say=lambda text: say(f"{self.name}: {text}"),
         )
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from tensorway.cli._bench._case import Case
-from tensorway.cli._bench._results import Reading, Result, State, Timing, Unit
+from tensorway.cli._bench._results import Reading, Result, State, Timing, Unit, hosts_in_words
 
 
 @dataclass(frozen=True)
@@ -40,6 +40,7 @@ class Speed:
     goal: float
     state: State = "warm"
     as_time: bool = False
+    work: str = ""
 
     def judge(self, results: Sequence[Result]) -> Verdict:
         medians = {
@@ -47,6 +48,7 @@ class Speed:
             for result in results
             if isinstance(result, Timing)
             and (result.hosts, result.case, result.state) == (self.hosts, self.case, self.state)
+            and result.work == self.work
         }
         missing = tuple(peer for peer in (self.peer, *self.rivals) if peer not in medians)
         best = min((medians[rival] for rival in self.rivals if rival in medians), default=None)
@@ -57,7 +59,8 @@ class Speed:
             holds = measured <= self.goal if self.as_time else measured >= self.goal
             if holds and missing:
                 holds = None  # The rival that did not run might have been the fastest.
-        work = f"{hosts_in_words(self.hosts)}, {self.case}, {self.peer}, {self.state}"
+        words = (hosts_in_words(self.hosts), self.work, str(self.case), self.peer, self.state)
+        work = ", ".join(filter(None, words))
         measure = f"{'time' if self.as_time else 'speed'} vs {', '.join(self.rivals)}"
         return Verdict(
             work, measure, "ratio", not self.as_time, self.goal, measured, holds, missing
@@ -85,7 +88,3 @@ class Ceiling:
         return Verdict(
             "worst case, a side", self.quantity, self.unit, False, self.goal, worst, holds
         )
-
-
-def hosts_in_words(hosts: int) -> str:
-    return "1 host" if hosts == 1 else f"{hosts} hosts"

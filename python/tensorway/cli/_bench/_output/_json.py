@@ -45,11 +45,13 @@ def _work(result: Timing | Reading) -> dict[str, Any]:
 
 def _timing(timing: Timing) -> dict[str, Any]:
     return _work(timing) | {
+        "work": timing.work,
         "state": timing.state,
         "note": timing.note,
         "p50": timing.p50,
         "p99": timing.p99,
         "bytes_per_second": timing.bytes_per_second,
+        "bus_bytes_per_second": timing.bus_bytes_per_second,
         "seconds": timing.seconds,
     }
 

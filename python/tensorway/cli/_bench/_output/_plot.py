@@ -8,9 +8,8 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 from tensorway.cli._bench._output._machine import Machine
-from tensorway.cli._bench._results import Timing
+from tensorway.cli._bench._results import Timing, heading
 from tensorway.cli._bench._suite import Outcome
-from tensorway.cli._bench._targets import hosts_in_words
 from tensorway.cli._errors import CommandError
 from tensorway.cli._units import format_seconds
 
@@ -23,8 +22,7 @@ def write(path: Path, machine: Machine, outcomes: Sequence[Outcome]) -> None:
     for outcome in outcomes:
         for result in outcome.results:
             if isinstance(result, Timing):
-                title = f"{outcome.suite.name}, {hosts_in_words(result.hosts)}"
-                panels.setdefault(title, []).append(result)
+                panels.setdefault(heading(outcome.suite.name, result), []).append(result)
     if not panels:
         raise CommandError(f"{path} was not written: this run has no timings to draw")
 

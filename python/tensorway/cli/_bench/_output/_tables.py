@@ -2,23 +2,23 @@
 
 import itertools
 from collections.abc import Sequence
+from typing import Literal
 
 from rich.table import Table
 from rich.text import Text
 
 from tensorway.cli import _terminal
 from tensorway.cli._bench._output._machine import Machine
-from tensorway.cli._bench._results import Reading, Skipped, Timing, Unit
+from tensorway.cli._bench._results import Reading, Skipped, Timing, Unit, heading
 from tensorway.cli._bench._suite import Outcome
-from tensorway.cli._bench._targets import Verdict, hosts_in_words
+from tensorway.cli._bench._targets import Verdict
 from tensorway.cli._units import format_bytes, format_seconds, significant
 
 
 def print_results(outcome: Outcome) -> None:
     console = _terminal.console()
     measured = [result for result in outcome.results if not isinstance(result, Skipped)]
-    for hosts, group in itertools.groupby(measured, lambda result: result.hosts):
-        title = f"{outcome.suite.name}, {hosts_in_words(hosts)}"
+    for title, group in itertools.groupby(measured, lambda one: heading(outcome.suite.name, one)):
         results = list(group)
         if timings := [result for result in results if isinstance(result, Timing)]:
             console.print(_timings(title, timings))
@@ -57,6 +57,8 @@ def print_verdicts(outcomes: Sequence[Outcome], machine: Machine) -> None:
 
 
 def _timings(title: str, timings: Sequence[Timing]) -> Table:
+    has_bus = any(timing.bus_factor for timing in timings)
+    bus: dict[str, Literal["left", "right"]] = {"bus_GB_per_s": "right"} if has_bus else {}
     table = _terminal.table(
         title,
         value="left",
@@ -65,19 +67,20 @@ def _timings(title: str, timings: Sequence[Timing]) -> Table:
         p50="right",
         p99="right",
         GB_per_s="right",
+        **bus,
         runs="right",
         note="left",
     )
     for case, group in itertools.groupby(timings, lambda timing: timing.case):
         for timing in sorted(group, key=lambda timing: timing.state == "cold"):
-            rate = timing.bytes_per_second
+            rates = (timing.bytes_per_second, timing.bus_bytes_per_second)[: 1 + has_bus]
             table.add_row(
                 str(case),
                 timing.state,
                 timing.peer,
                 format_seconds(timing.p50),
                 format_seconds(timing.p99),
-                "" if rate is None else significant(rate / 1e9),
+                *("" if rate is None else significant(rate / 1e9) for rate in rates),
                 str(len(timing.seconds)),
                 timing.note,
             )

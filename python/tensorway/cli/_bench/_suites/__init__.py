@@ -3,6 +3,8 @@
 `--help` imports them all, so each imports anything beyond numpy only once it runs.
 """
 
-from tensorway.cli._bench._suites import _get, _memory, _ray
+from tensorway.cli._bench._suites import _collectives, _get, _memory, _ray
 
-SUITES = {suite.name: suite for suite in (_get.SUITE, _ray.SUITE, _memory.SUITE)}
+SUITES = {
+    suite.name: suite for suite in (_get.SUITE, _ray.SUITE, _memory.SUITE, _collectives.SUITE)
+}

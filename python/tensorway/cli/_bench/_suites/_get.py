@@ -12,11 +12,11 @@ from tensorway.cli._bench._hosts import Link, host_count, start_reader, start_so
 from tensorway.cli._bench._iperf import iperf
 from tensorway.cli._bench._memcpy import Memcpy
 from tensorway.cli._bench._process import Process
-from tensorway.cli._bench._results import Result, Skipped
+from tensorway.cli._bench._results import Result, Skipped, hosts_in_words
 from tensorway.cli._bench._round_trip import round_trip
 from tensorway.cli._bench._sampling import Contender, runs_per_turn, take_turns
 from tensorway.cli._bench._suite import Plan, Suite
-from tensorway.cli._bench._targets import Speed, hosts_in_words
+from tensorway.cli._bench._targets import Speed
 from tensorway.cli._units import GIB, KIB
 
 

@@ -10,10 +10,10 @@ from tensorway.cli._bench._case import Case, cases
 from tensorway.cli._bench._ends import COPIES, Reader, Source, transfer
 from tensorway.cli._bench._hosts import Link, host_count, start_reader, start_source
 from tensorway.cli._bench._process import Process
-from tensorway.cli._bench._results import Reading, Result
+from tensorway.cli._bench._results import Reading, Result, hosts_in_words
 from tensorway.cli._bench._sampling import blame, runs_per_turn
 from tensorway.cli._bench._suite import Plan, Suite
-from tensorway.cli._bench._targets import Ceiling, hosts_in_words
+from tensorway.cli._bench._targets import Ceiling
 from tensorway.cli._bench._usage import idle_cores, usage
 from tensorway.cli._units import KIB, MIB
 

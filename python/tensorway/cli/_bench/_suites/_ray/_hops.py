@@ -8,13 +8,12 @@ from functools import partial
 from tensorway.cli._bench._case import Case
 from tensorway.cli._bench._hosts import Link, host_count
 from tensorway.cli._bench._memcpy import Memcpy
-from tensorway.cli._bench._results import Result, Skipped, Timing
+from tensorway.cli._bench._results import Result, Skipped, Timing, hosts_in_words
 from tensorway.cli._bench._sampling import Contender, blame, runs_per_turn, take_turns
 from tensorway.cli._bench._suite import Plan
 from tensorway.cli._bench._suites._ray._cluster import cluster
 from tensorway.cli._bench._suites._ray._pair import Pair
 from tensorway.cli._bench._suites._ray._peers import PEERS
-from tensorway.cli._bench._targets import hosts_in_words
 from tensorway.cli._errors import CommandError, why_missing
 
 # A hop takes milliseconds however small it is; this gives over 100 runs at the default repeats.
