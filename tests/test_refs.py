@@ -4,6 +4,7 @@ import datetime
 import gc
 import pickle
 
+import cloudpickle
 import numpy as np
 import pytest
 from samples import MIB, is_noise, noise
@@ -59,7 +60,7 @@ def test_a_ref_is_a_small_value_whatever_it_names():
     with tw.put([np.ones(1) for _ in range(5000)], label="many") as ref, tw.put(0) as other:
         for twin in pickle.loads(pickle.dumps(ref)), tw.Ref.from_token(f" '{ref.to_token()}'\n"):
             assert (twin, hash(twin), twin.label, twin.nbytes) == (ref, hash(ref), "many", 40_000)
-        assert ref != other and len(pickle.dumps(ref)) < 1000
+        assert ref != other and len(cloudpickle.dumps(ref, 5)) == len(pickle.dumps(ref, 5)) < 1000
         with pytest.raises(TypeError):
             iter(ref)
 

@@ -100,12 +100,8 @@ class Ref:
         """
         return cls(_native.Ticket.from_token(token))
 
-    @classmethod
-    def _from_bytes(cls, data: bytes) -> Self:
-        return cls(_native.Ticket.from_bytes(data))
-
     def __reduce__(self) -> tuple[object, ...]:
-        return Ref._from_bytes, (self._ticket.to_bytes(),)
+        return _from_bytes, (self._ticket.to_bytes(),)
 
     def __enter__(self) -> Self:
         return self
@@ -121,3 +117,8 @@ class Ref:
 
     def __repr__(self) -> str:
         return f"<tensorway.Ref {self._ticket}>"
+
+
+def _from_bytes(data: bytes) -> Ref:
+    """Not a class method, whose code Ray's pickler would put into every ref."""
+    return Ref(_native.Ticket.from_bytes(data))
