@@ -74,7 +74,7 @@ def add(tensor: torch.Tensor, buffers: "Buffers") -> int:
     storage, form = held.untyped_storage(), _form(held.dtype, held.shape, held.stride())
     _check_storage(held, storage, form)
     address = lending.address(held)
-    view = (address, form.spec, form.dims and held.stride())
+    view = (address, form.spec, held.stride() if form.dims else None)
     index = buffers.find(tensor, view)
     if index is not None:
         return index
@@ -100,7 +100,7 @@ def _is_plain(value: Any) -> bool:
         and value.is_cpu
         and value.layout is torch.strided
         and not (value.is_quantized or value.is_nested or value.requires_grad or value.__dict__)
-        and not (_HAS_NAMES and any(value.names))
+        and not (_HAS_NAMES and any(value.names))  # type: ignore[attr-defined,unused-ignore]
     )
 
 
