@@ -22,10 +22,9 @@ const LINE: usize = 64;
 pub fn copy(to: SpanMut<'_>, from: Span<'_>, stores: Stores) {
     assert_eq!(to.len(), from.len(), "a copy needs equal lengths");
     let len = from.len();
-    if stores == Stores::Streaming
-        && len >= MIN_STREAMED
+    if len >= MIN_STREAMED
         && to.as_ptr().addr().abs_diff(from.as_ptr().addr()) >= len
-        && let Some(kernel) = Kernel::best()
+        && let Some(kernel) = Kernel::best(stores)
     {
         return kernel.copy(to, from);
     }
@@ -101,7 +100,7 @@ pub fn fence() {
     }
 }
 
-/// A streaming copy of whole lines that this CPU can run.
+/// A copy of whole lines that this CPU can run.
 #[derive(Clone, Copy)]
 struct Kernel(unsafe fn(*mut u8, *const u8, usize));
 
@@ -110,8 +109,7 @@ impl Kernel {
     fn supported() -> impl Iterator<Item = Self> {
         #[cfg(target_arch = "x86_64")]
         let kernels = [
-            (x86::is_skylake_server() && is_x86_feature_detected!("avx"))
-                .then_some(Self(x86::prefetching)),
+            Self::prefetching(),
             is_x86_feature_detected!("avx512f").then_some(Self(x86::avx512)),
             is_x86_feature_detected!("avx").then_some(Self(x86::avx)),
             Some(Self(x86::sse2)),
@@ -121,11 +119,21 @@ impl Kernel {
         kernels.into_iter().flatten()
     }
 
-    fn best() -> Option<Self> {
+    /// `None` if `memcpy` does better.
+    fn best(stores: Stores) -> Option<Self> {
         // Asking the CPU for its model takes microseconds in a virtual machine. A shared cell
         // would have a lock, which a forked child might find taken for ever.
-        thread_local!(static BEST: Option<Kernel> = Kernel::supported().next());
-        BEST.with(|best| *best)
+        thread_local!(static BEST: [Option<Kernel>; 2] = [Kernel::prefetching(), Kernel::supported().next()]);
+        BEST.with(|best| best[usize::from(stores == Stores::Streaming)])
+    }
+
+    /// It stores through the cache, so where it wins it serves both kinds of copy.
+    fn prefetching() -> Option<Self> {
+        #[cfg(target_arch = "x86_64")]
+        if x86::is_skylake_server() && is_x86_feature_detected!("avx") {
+            return Some(Self(x86::prefetching));
+        }
+        None
     }
 
     /// The spans are of one length, at least a line, and do not overlap.

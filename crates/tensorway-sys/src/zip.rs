@@ -5,6 +5,11 @@ use crate::region::{Span, SpanMut};
 /// The elements that the function is given at a time: a few vectors of any type.
 pub const LANES: usize = 64;
 
+/// How far ahead to fetch. A CPU's own prefetcher stops at each page, and is slow to pull lines
+/// from another core.
+#[cfg(target_arch = "x86_64")]
+const AHEAD: usize = 2048;
+
 /// A number of which any bits are a value.
 pub trait Plain: Copy + Default + sealed::Sealed {}
 
@@ -78,6 +83,17 @@ fn portable<T: Plain>(
     assert!(a.len() == len && b.len() == len && len.is_multiple_of(size_of::<T>()));
     let (to, a, b, whole) = (to.as_mut_ptr(), a.as_ptr(), b.as_ptr(), len - len % step);
     for at in (0..whole).step_by(step) {
+        #[cfg(target_arch = "x86_64")]
+        if at + AHEAD < whole {
+            for line in (0..step).step_by(64) {
+                // SAFETY: a prefetch cannot fault and changes no byte, and all x86-64 CPUs have it.
+                unsafe {
+                    use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+                    _mm_prefetch::<_MM_HINT_T0>(a.add(at + AHEAD + line).cast());
+                    _mm_prefetch::<_MM_HINT_T0>(b.add(at + AHEAD + line).cast());
+                }
+            }
+        }
         // SAFETY: `step` bytes from `at` are within all three spans, and any bits are a `T`.
         unsafe {
             let [a, b] = [a, b].map(|from| from.add(at).cast::<Lanes<T>>().read_unaligned());

@@ -65,7 +65,7 @@ impl Tuning {
     pub const DEFAULT: Self = Self {
         small: 16 << 10,
         pipelined: 64 << 10,
-        local_segment: 256 << 10,
+        local_segment: 128 << 10,
         network_segment: 1 << 20,
     };
 }
