@@ -151,6 +151,11 @@ impl Node {
             .map(Watch))
     }
 
+    fn allocate(&self, py: Python<'_>, lens: Vec<usize>) -> PyResult<Vec<Block>> {
+        let blocks = Call::default().run(py, || self.node.allocate(&lens))?;
+        Ok(blocks.into_iter().map(Block).collect())
+    }
+
     fn trim(&self, py: Python<'_>) -> PyResult<usize> {
         Call::default().run(py, || self.node.trim())
     }

@@ -11,7 +11,7 @@ use crate::memory::{Pool, Workers};
 use crate::object::Objects;
 use crate::peer::Network;
 use crate::stats::{Journal, Stats};
-use crate::{Config, Error, ErrorKind, Result, Wait};
+use crate::{Block, Config, Error, ErrorKind, Result, Wait};
 
 /// Holds values, serves them from threads of its own, and gets those of others.
 ///
@@ -95,6 +95,11 @@ impl Node {
             pool: parts.pool.stats(),
             transfers: parts.journal.recent(),
         })
+    }
+
+    /// Warm memory from the pool, as a get's results have. Its contents are unspecified.
+    pub fn allocate(&self, lens: &[usize]) -> Result<Vec<Block>> {
+        self.parts()?.pool.private(lens)
     }
 
     /// Gives the warm memory that is not in use back to the system, and says how many bytes.
