@@ -61,6 +61,10 @@ def _register() -> None:
     importlib.import_module("tensorway.ray._transport")
 
 
+def _register_groups() -> None:
+    importlib.import_module("tensorway.ray._group")
+
+
 def _load(path: str) -> Any:
     module, _, name = path.rpartition(".")
     return getattr(importlib.import_module(module), name)
@@ -107,3 +111,5 @@ def _before(theirs: Callable[[], object]) -> Callable[[], None]:
 # Importing torch now would slow every worker's start, and would fix torch's thread count before
 # Ray sets it. Ray imports torch itself before it looks for any transport.
 when_imported("torch", _register)
+# Ray's groups have a registry of their own, in a package that imports torch.
+when_imported("ray.util.collective", _register_groups)
