@@ -1,28 +1,12 @@
 """Which network interface the bytes cross, by the kernel's own counters."""
 
-import json
 import socket
-import subprocess
 
 import pytest
-from processes import eventually, on_host
-from transfers import MIB, get, put, record_warnings, warnings
+from processes import eventually
+from transfers import MIB, get, put, record_warnings, run, sent, since, warnings
 
 import tensorway as tw
-
-
-def run(host, command):
-    return subprocess.check_output([*on_host(host), *command.split()], text=True)
-
-
-def sent(host):
-    """The bytes that each interface of a test host has sent."""
-    links = json.loads(run(host, "ip -json -stats link"))
-    return {link["ifname"]: link["stats64"]["tx"]["bytes"] for link in links}
-
-
-def since(host, before):
-    return {name: count - before[name] for name, count in sent(host).items()}
 
 
 def listening(host, pid):

@@ -1,9 +1,12 @@
-"""What the processes of the network tests run: checked transfers, and a record of warnings."""
+"""For the network tests: checked transfers, a record of warnings, and the hosts' counters."""
 
 import hashlib
+import json
 import logging
+import subprocess
 
 import numpy as np
+from processes import on_host
 
 import tensorway as tw
 
@@ -34,3 +37,17 @@ def record_warnings():
 def warnings():
     tw.configure()  # Which also emits what has been logged so far.
     return _warnings
+
+
+def run(host, command):
+    return subprocess.check_output([*on_host(host), *command.split()], text=True)
+
+
+def sent(host):
+    """The bytes that each interface of a test host has sent."""
+    links = json.loads(run(host, "ip -json -stats link"))
+    return {link["ifname"]: link["stats64"]["tx"]["bytes"] for link in links}
+
+
+def since(host, before):
+    return {name: count - before[name] for name, count in sent(host).items()}

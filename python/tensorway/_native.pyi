@@ -8,6 +8,8 @@ _Plan: TypeAlias = Callable[[list[bytes]], tuple[list[tuple[int, int, _Memory, s
 
 VERSION: str
 
+def diagnose() -> str: ...
+
 @final
 class Block:
     def __buffer__(self, flags: int, /) -> memoryview: ...

@@ -16,6 +16,7 @@ def configure(
     transports: str | Iterable[str] | None = None,
     interfaces: str | Iterable[str] | None = None,
     ports: int | str | Iterable[int | str] | None = None,
+    rdma_devices: str | Iterable[str] | None = None,
     timeout: Seconds | str | None = None,
     pool_limit: int | str | None = None,
     threads: int | None = None,
@@ -29,10 +30,12 @@ def configure(
     Only ``timeout``, ``pool_limit`` and ``log`` can change after the first put or get.
 
     Args:
-        transports: The paths that data may take.
+        transports: The paths that data may take, of ``shm``, ``rdma`` and ``tcp``.
         interfaces: The network interfaces to use: names, globs, subnets and exclusions, as in
             ``"ib*,10.1.0.0/16,^ib3"``. Large transfers are striped over all that are named.
         ports: The TCP ports to listen on, as in ``"7000-7099"``.
+        rdma_devices: The RDMA devices or ports to use, written like ``interfaces``, as in
+            ``"mlx5_*,^mlx5_2:1"``.
         timeout: How long a call may take unless it is given a time of its own.
         pool_limit: The most memory for copied values and results together.
         threads: The most threads that work on one copy.
@@ -45,6 +48,7 @@ def configure(
         "transports": transports,
         "interfaces": interfaces,
         "ports": ports,
+        "rdma_devices": rdma_devices,
         "timeout": timeout,
         "pool_limit": pool_limit,
         "threads": threads,

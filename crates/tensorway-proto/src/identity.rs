@@ -72,18 +72,21 @@ impl fmt::Display for Name {
 pub enum Transport {
     /// Shared memory, on one host.
     Shm,
+    /// InfiniBand or RoCE v2.
+    Rdma,
     /// TCP.
     Tcp,
 }
 
 impl Transport {
     /// Every transport, best first.
-    pub const ALL: &[Self] = &[Self::Shm, Self::Tcp];
+    pub const ALL: &[Self] = &[Self::Shm, Self::Rdma, Self::Tcp];
 
     /// The name used in settings and statistics.
     pub fn name(self) -> &'static str {
         match self {
             Self::Shm => "shm",
+            Self::Rdma => "rdma",
             Self::Tcp => "tcp",
         }
     }
@@ -115,4 +118,6 @@ pub struct Contact {
     pub endpoints: Vec<Endpoint>,
     /// Whether its settings name those interfaces, so that transfers are striped over them all.
     pub striped: bool,
+    /// Whether its host has an RDMA device, working or not.
+    pub has_rdma: bool,
 }

@@ -9,6 +9,7 @@ pub mod handshake;
 pub mod identity;
 pub mod layout;
 pub mod message;
+pub mod rdma;
 pub mod ticket;
 pub mod units;
 

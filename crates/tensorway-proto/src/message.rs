@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::DecodeError;
 use crate::identity::{CallId, GroupId, Name, ObjectId};
+use crate::rdma::{Answer, Ask};
 
 /// The bytes of a frame's length.
 pub const HEADER_LEN: usize = 4;
@@ -54,7 +55,12 @@ pub enum Request {
     Map(ObjectId),
     /// Asks for bytes: [`Reply::Reading`], and then the pieces end to end.
     Read(Vec<Piece>),
-    /// Gives back the ring that reads have used. No reply.
+    /// Names the bytes that the leases of the following [`Request::Rdma`]s are for. No reply: if
+    /// it is denied, the first request for a lease is.
+    Grant(Vec<Piece>),
+    /// [`Reply::Rdma`].
+    Rdma(Ask),
+    /// Gives back the ring that reads have used, and ends any lease. No reply.
     Finish,
     /// Asks whether values are still live, which proves that what was read of them is right:
     /// [`Reply::Ok`].
@@ -87,6 +93,8 @@ pub enum Reply {
     File,
     /// The bytes follow.
     Reading(Route),
+    /// Answers [`Request::Rdma`].
+    Rdma(Answer),
 }
 
 /// How the bytes of a read travel.
@@ -173,7 +181,7 @@ mod tests {
     proptest! {
         #[test]
         fn noise_decodes_to_an_error_or_to_a_message_no_longer_than_itself(
-            kind in 0..10u8, noise in prop::collection::vec(any::<u8>(), 0..64),
+            kind in 0..16u8, noise in prop::collection::vec(any::<u8>(), 0..64),
         ) {
             let body = [&[kind][..], &noise].concat();
             let mut frames = Vec::new();

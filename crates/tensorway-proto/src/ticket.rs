@@ -83,6 +83,7 @@ mod tests {
                 .map(|address| Endpoint { address: address.parse().unwrap(), interface: 0 })
                 .into(),
             striped: false,
+            has_rdma: true,
         };
         Ticket {
             source: source.into(),

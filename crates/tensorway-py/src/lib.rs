@@ -10,12 +10,21 @@ mod node;
 mod operands;
 mod ticket;
 
+/// What `tensorway doctor` shows of this host, as JSON.
+#[pyo3::pyfunction]
+fn diagnose(py: pyo3::Python<'_>) -> pyo3::PyResult<String> {
+    serde_json::to_string(&py.detach(tensorway::diagnose))
+        .map_err(|error| pyo3::exceptions::PyValueError::new_err(error.to_string()))
+}
+
 #[pyo3::pymodule]
 mod _native {
     #[pymodule_export]
     use crate::buffer::Block;
     #[pymodule_export]
     use crate::call::Cancel;
+    #[pymodule_export]
+    use crate::diagnose;
     #[pymodule_export]
     use crate::group::{Group, Work};
     #[pymodule_export]

@@ -81,8 +81,8 @@ impl Arena {
         Arc::new(Self { memory, gaps: Mutex::new(gaps), era: Era::now() })
     }
 
-    /// The whole mapping.
-    pub fn memory(&self) -> &Region {
+    /// The whole mapping. Write only the bytes of blocks that have been made into regions.
+    pub fn memory(&self) -> &RegionMut {
         &self.memory
     }
 

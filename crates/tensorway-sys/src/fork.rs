@@ -52,7 +52,7 @@ extern "C" fn in_child() {
 }
 
 /// Runs `work`, which may be slow but must not call this again, while no fork can happen.
-pub(crate) fn postponed<R>(work: impl FnOnce() -> R) -> R {
+pub fn postponed<R>(work: impl FnOnce() -> R) -> R {
     Era::now();
     let _gate = GATE.read().unwrap_or_else(PoisonError::into_inner);
     work()

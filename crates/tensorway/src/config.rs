@@ -10,6 +10,7 @@ use crate::host::interface;
 use crate::host::ports::Ports;
 use crate::host::selector::Selector;
 use crate::memory::limits;
+use crate::transport::rdma;
 use crate::{Error, ErrorKind, Result};
 
 const PREFIX: &str = "TENSORWAY_";
@@ -35,6 +36,7 @@ pub struct Config {
     pub log: Option<LevelFilter>,
     pub(crate) interfaces: Selector,
     pub(crate) ports: Ports,
+    pub(crate) rdma_devices: Selector,
 }
 
 impl Default for Config {
@@ -48,27 +50,34 @@ impl Default for Config {
             log: None,
             interfaces: Selector::default(),
             ports: Ports::default(),
+            rdma_devices: Selector::default(),
         }
     }
 }
 
 impl Config {
     /// The names that [`Self::set`] takes.
-    pub const NAMES: &[&str] =
-        &["transports", "interfaces", "ports", "timeout", "pool_limit", "threads", "log"];
+    pub const NAMES: &[&str] = &[
+        "transports",
+        "interfaces",
+        "ports",
+        "rdma_devices",
+        "timeout",
+        "pool_limit",
+        "threads",
+        "log",
+    ];
 
     /// The defaults, changed by any `TENSORWAY_*` variables.
     pub fn from_env() -> Result<Self> {
         let mut config = Self::default();
-        for (variable, text) in std::env::vars_os() {
-            let (variable, text) = (variable.to_string_lossy(), text.to_string_lossy());
-            let Some(name) = variable.strip_prefix(PREFIX).map(str::to_ascii_lowercase) else {
-                continue;
-            };
-            if Self::NAMES.contains(&name.as_str()) {
-                config.set(&name, &text).map_err(|error| error.during(variable))?;
-            } else if !name.starts_with("test_") {
-                log::warn!("{variable} is ignored: {}", unknown_setting(&name));
+        for (variable, name, text) in variables() {
+            match config.set(&name, &text) {
+                Err(error) if Self::NAMES.contains(&name.as_str()) => {
+                    return Err(error.during(variable));
+                }
+                Err(error) => log::warn!("{variable} is ignored: {error}"),
+                Ok(()) => {}
             }
         }
         Ok(config)
@@ -97,6 +106,7 @@ impl Config {
             }
             "interfaces" => self.interfaces = text.parse().map_err(unreadable)?,
             "ports" => self.ports = text.parse().map_err(unreadable)?,
+            "rdma_devices" => self.rdma_devices = text.parse().map_err(unreadable)?,
             "timeout" => {
                 let timeout = parse_duration(text).filter(|timeout| !timeout.is_zero());
                 self.timeout =
@@ -129,12 +139,22 @@ impl Config {
         if self.interfaces.is_set() {
             interface::choose(&interface::survey(), &self.interfaces)?;
         }
-        Ok(())
+        rdma::check(self)
     }
 
     pub(crate) fn allows(&self, transport: Transport) -> bool {
         self.transports.contains(&transport)
     }
+}
+
+/// Each `TENSORWAY_*` variable, with the name of its setting and its text.
+pub(crate) fn variables() -> impl Iterator<Item = (String, String, String)> {
+    std::env::vars_os().filter_map(|(variable, text)| {
+        let variable = variable.to_string_lossy().into_owned();
+        let name = variable.strip_prefix(PREFIX)?.to_ascii_lowercase();
+        let text = text.to_string_lossy().into_owned();
+        (!name.starts_with("test_")).then_some((variable, name, text))
+    })
 }
 
 fn unknown_setting(name: &str) -> Error {

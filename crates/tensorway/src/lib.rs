@@ -26,6 +26,7 @@
 mod collective;
 mod config;
 mod deadline;
+mod doctor;
 mod error;
 mod host;
 mod memory;
@@ -43,6 +44,8 @@ pub use collective::{
 };
 pub use config::Config;
 pub use deadline::Wait;
+#[doc(hidden)]
+pub use doctor::diagnose;
 pub use error::{Error, ErrorKind, Result};
 pub use memory::{Source, Target, View};
 pub use node::Node;

@@ -105,6 +105,6 @@ impl Node {
     /// Gives the warm memory that is not in use back to the system, and says how many bytes.
     pub fn trim(&self) -> Result<usize> {
         let parts = self.parts()?;
-        Ok(parts.pool.trim() + parts.objects.rings.trim())
+        Ok(parts.pool.trim() + parts.objects.rings.trim() + parts.network.trim())
     }
 }

@@ -14,16 +14,17 @@ use crate::{Error, Result};
 impl Parts {
     /// How peers reach this node. The first call starts to listen.
     pub fn contact(&self) -> Result<&Arc<Contact>> {
+        let rdma = &self.network.running()?.rdma;
         self.network.contact(|| {
-            let hosts = Arc::new((self.objects.clone(), self.groups.clone()));
+            let hosts = Arc::new((self.objects.clone(), self.groups.clone(), rdma.clone()));
             Box::new(move |link| {
                 let (hosts, mut waiting) = (hosts.clone(), Some(link));
                 Box::new(move |waker: &Waker| {
                     let Some(mut link) = waiting.take() else { return Ok(Next::Done) };
-                    let (objects, groups) = &*hosts;
+                    let (objects, groups, rdma) = &*hosts;
                     waker.spawn(match link.try_receive()? {
                         Some(Request::Introduce(reader)) => {
-                            Box::new(Service::new(link, reader, objects.clone()))
+                            Box::new(Service::new(link, reader, objects.clone(), rdma.clone()))
                         }
                         Some(Request::Join(group)) => Box::new(groups.receive(group, link)),
                         Some(_) => {

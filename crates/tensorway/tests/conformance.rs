@@ -26,9 +26,20 @@ impl Pair {
         if path != "local" {
             config.set("transports", path).unwrap();
         }
-        let source = Arc::new(Node::new(config.clone()));
-        let reader = if path == "local" { source.clone() } else { Arc::new(Node::new(config)) };
+        // The two ends of the one link in `tools/softroce-vm`.
+        let node = |device| {
+            let mut config = config.clone();
+            config.set("rdma_devices", if path == "rdma" { device } else { "" }).unwrap();
+            Arc::new(Node::new(config))
+        };
+        let source = node("rxe1");
+        let reader = if path == "local" { source.clone() } else { node("rxe0") };
         Self { source, reader, path, lend }
+    }
+
+    /// How often to repeat something. Soft-RoCE runs on an emulated CPU, which is far slower.
+    fn repeats(&self, times: u32) -> u32 {
+        if self.path == "rdma" { times / 3 } else { times }
     }
 
     fn put(&self, buffers: Vec<Source>) -> Ref {
@@ -111,7 +122,7 @@ fn any_strides_land_in_any_strides_and_nowhere_else(pair: Pair) {
         gaps,
     );
     let config = ProptestConfig {
-        cases: 40,
+        cases: pair.repeats(40),
         rng_seed: RngSeed::Fixed(1),
         failure_persistence: None,
         ..Default::default()
@@ -209,7 +220,7 @@ fn many_readers_at_once_each_get_their_own_value(pair: Pair) {
             scope.spawn(move || {
                 let sent = [noise(seed, 5 * MIB + seed as usize)];
                 let reference = pair.put(sources(&sent));
-                (0..3).for_each(|_| assert!(pair.get(&reference).unwrap() == sent));
+                (0..pair.repeats(3)).for_each(|_| assert!(pair.get(&reference).unwrap() == sent));
             });
         }
     });
@@ -254,10 +265,10 @@ fn a_source_that_has_gone_is_lost_and_its_release_harmless(pair: Pair) {
 }
 
 macro_rules! suite {
-    ($($module:ident: $path:literal, $lend:literal;)*) => {$(
+    ($($(#[$mark:meta])? $module:ident: $path:literal, $lend:literal;)*) => {$(
         mod $module {
             suite!(
-                @each $path, $lend:
+                @each [$(#[$mark])?] $path, $lend:
                 every_size_arrives_exactly_by_the_named_path
                 thousands_of_uneven_buffers_keep_their_bounds
                 a_batch_keeps_its_order_across_sources_and_repeats
@@ -273,12 +284,16 @@ macro_rules! suite {
             );
         }
     )*};
-    (@each $path:literal, $lend:literal: $($promise:ident)*) => {$(
+    (@each $marks:tt $path:literal, $lend:literal: $($promise:ident)*) => {
+        $(suite!(@one $marks $path, $lend: $promise);)*
+    };
+    (@one [$(#[$mark:meta])?] $path:literal, $lend:literal: $promise:ident) => {
         #[test]
+        $(#[$mark])?
         fn $promise() {
             super::$promise(super::Pair::new($path, $lend));
         }
-    )*};
+    };
 }
 
 suite! {
@@ -288,4 +303,8 @@ suite! {
     shm_lent: "shm", true;
     tcp_copied: "tcp", false;
     tcp_lent: "tcp", true;
+    #[ignore = "needs Soft-RoCE; tests/test_rdma.py runs it"]
+    rdma_copied: "rdma", false;
+    #[ignore = "needs Soft-RoCE; tests/test_rdma.py runs it"]
+    rdma_lent: "rdma", true;
 }

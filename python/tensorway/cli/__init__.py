@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 
 import tensorway as tw
-from tensorway.cli import _bench, _demo
+from tensorway.cli import _bench, _demo, _doctor
 from tensorway.cli._errors import CommandError
 
 __all__ = ["main"]
@@ -22,7 +22,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=f"tensorway {tw.__version__}")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
-    for name, command in (("demo", _demo), ("bench", _bench)):
+    for name, command in (("demo", _demo), ("bench", _bench), ("doctor", _doctor)):
         subparser = commands.add_parser(
             name,
             help=command.SUMMARY,

@@ -96,7 +96,8 @@ impl Device {
             if inherited {
                 // Once anyone has called `ibv_fork_init`, as NCCL does, the library may hide the
                 // pages from children even on a kernel that has no need of it.
-                let skew = start.addr() % rustix::param::page_size();
+                // SAFETY: it only asks. Rustix's own call panics once a process has changed user.
+                let skew = start.addr() % unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as usize;
                 // SAFETY: this advice changes no byte and no mapping of this process.
                 let _ = unsafe {
                     mm::madvise(start.wrapping_byte_sub(skew), len + skew, Advice::LinuxDoFork)

@@ -99,6 +99,11 @@ fn subnet(found: &if_addrs::Interface) -> Option<Subnet> {
     (!found.is_link_local()).then(|| Subnet { address: found.ip(), prefix })
 }
 
+/// Every address of this host. Much cheaper than [`survey`].
+pub(crate) fn subnets() -> Vec<Subnet> {
+    if_addrs::get_if_addrs().unwrap_or_default().iter().filter_map(subnet).collect()
+}
+
 /// Every interface, best first.
 pub(crate) fn survey() -> Vec<Interface> {
     let sys = Path::new("/sys");

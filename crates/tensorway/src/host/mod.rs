@@ -1,8 +1,11 @@
 //! What this host has to move data with, and which of it the settings choose.
 
 pub(crate) mod interface;
+pub(crate) mod limits;
 pub(crate) mod ports;
+pub(crate) mod seat;
 pub(crate) mod selector;
+pub(crate) mod topology;
 
 use std::path::Path;
 
@@ -24,7 +27,7 @@ pub(crate) fn id() -> HostId {
 }
 
 /// The text of a small file of `/sys` or `/proc`.
-fn read(path: impl AsRef<Path>) -> Option<String> {
+pub(crate) fn read(path: impl AsRef<Path>) -> Option<String> {
     Some(std::fs::read_to_string(path).ok()?.trim().to_owned())
 }
 

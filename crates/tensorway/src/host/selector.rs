@@ -1,7 +1,7 @@
 //! Lists of names, globs, subnets and exclusions, which choose interfaces and RDMA devices.
 
 use std::fmt;
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::str::FromStr;
 
 /// An address and the length of its network's prefix.
@@ -19,6 +19,16 @@ impl Subnet {
             _ => return false,
         };
         shared >= self.prefix.into()
+    }
+
+    /// The same subnet, named by its first address.
+    pub fn network(self) -> Self {
+        let mask = !u128::MAX.checked_shr(self.prefix.into()).unwrap_or(0);
+        let address = match self.address {
+            IpAddr::V4(address) => (address & Ipv4Addr::from_bits((mask >> 96) as u32)).into(),
+            IpAddr::V6(address) => (address & Ipv6Addr::from_bits(mask)).into(),
+        };
+        Self { address, ..self }
     }
 }
 

@@ -2,12 +2,14 @@
 
 mod chain;
 pub(crate) mod limits;
+mod pins;
 mod pool;
 mod segment;
 mod workers;
 
 pub(crate) use chain::{Chain, find_overlap};
 pub use chain::{Source, Target, View};
+pub(crate) use pins::{Backing, Pins};
 pub(crate) use pool::Pool;
 pub(crate) use segment::{Segment, files_dropped, new_file_id, note_file_dropped};
 pub(crate) use workers::{Workers, stores_for};

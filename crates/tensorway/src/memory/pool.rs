@@ -8,9 +8,10 @@ use std::sync::Arc;
 use tensorway_proto::units::Size;
 use tensorway_sys::arena::{Arena, Block, footprint};
 use tensorway_sys::mapping::HUGE_PAGE;
+use tensorway_sys::region::Span;
 use tensorway_sys::sync::Mutex;
 
-use super::{Segment, Workers, limits, new_file_id};
+use super::{Backing, Segment, Workers, limits, new_file_id};
 use crate::deadline::Deadline;
 use crate::{Error, ErrorKind, PoolStats, Result};
 
@@ -20,6 +21,7 @@ const PAGE: usize = 4096;
 
 struct Chunk {
     arena: Arc<Arena>,
+    backing: Arc<Backing>,
     /// Set if peers can map the arena.
     segment: Option<Arc<Segment>>,
 }
@@ -61,6 +63,12 @@ impl Pool {
         dropped.iter().map(Chunk::len).sum()
     }
 
+    /// The private arena that `bytes` lie in, if any.
+    pub fn backing(&self, bytes: Span<'_>) -> Option<Arc<Backing>> {
+        let holds = |chunk: &&Chunk| !chunk.is_shared() && chunk.backing.locate(bytes).is_some();
+        self.0.lock().chunks.iter().find(holds).map(|chunk| chunk.backing.clone())
+    }
+
     /// A private block for each length. They are adjacent where there is room, and otherwise
     /// fill the gaps, so that one tensor kept from each result does not pin an arena each.
     pub fn private(&self, lens: &[usize]) -> Result<Vec<Block>> {
@@ -82,7 +90,7 @@ impl Pool {
             self.add(len, || {
                 let arena = Arena::private(len)?;
                 arena.take(first, rest, &mut blocks);
-                Ok(Chunk { arena, segment: None })
+                Ok(Chunk { backing: Backing::new(&arena, true), arena, segment: None })
             })?;
         }
         Ok(blocks)
@@ -113,8 +121,9 @@ impl Pool {
                 deadline.check()?;
                 Ok(file.commit(page * HUGE_PAGE, HUGE_PAGE.min(size - page * HUGE_PAGE))?)
             })?;
-            let chunk =
-                Chunk { arena, segment: Some(Arc::new(Segment { id: new_file_id(), file })) };
+            let backing = Backing::new(&arena, false);
+            let segment = Segment { id: new_file_id(), file, backing: backing.clone() };
+            let chunk = Chunk { arena, backing, segment: Some(Arc::new(segment)) };
             taken = take(&chunk);
             Ok(chunk)
         })?;

@@ -1,9 +1,12 @@
 //! The shared files that hold copied values.
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use tensorway_proto::message::FileId;
 use tensorway_sys::mapping::SharedFile;
+
+use super::Backing;
 
 static FILES_MADE: AtomicU64 = AtomicU64::new(0);
 static FILES_DROPPED: AtomicU64 = AtomicU64::new(0);
@@ -26,6 +29,7 @@ pub(crate) fn files_dropped() -> u64 {
 pub(crate) struct Segment {
     pub id: FileId,
     pub file: SharedFile,
+    pub backing: Arc<Backing>,
 }
 
 impl Drop for Segment {

@@ -2,6 +2,7 @@
 //!
 //! The bytes of all its values are one range. Each lane is a connection that keeps claiming a
 //! stripe of what is left, so a slow lane takes less and a broken one resumes where it stopped.
+//! Where RDMA can be used it has the first turn, and the lanes get only what it leaves.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -14,10 +15,12 @@ use tensorway_sys::ring::End;
 use tensorway_sys::sync::Mutex;
 
 use super::open::Share;
+use super::pull::Pull;
 use crate::deadline::Deadline;
 use crate::memory::{Chain, stores_for};
 use crate::node::Parts;
 use crate::peer::{Connection, Remote};
+use crate::transport::rdma::{Need, Rdma};
 use crate::transport::shm::RingChannel;
 use crate::transport::stream::Stream;
 use crate::transport::{Channel, receive_all};
@@ -30,6 +33,10 @@ const MIN_STRIPE: usize = 4 << 20;
 struct Progress {
     claimed: usize,
     landed: usize,
+    /// Whether RDMA has yet to have its turn.
+    pulling: bool,
+    /// Whether a device may have written bytes that do not count as landed.
+    touched: bool,
 }
 
 pub(super) struct Fetch<'a> {
@@ -42,13 +49,15 @@ pub(super) struct Fetch<'a> {
 }
 
 impl<'a> Fetch<'a> {
-    pub fn new(share: &'a Share<'a>, remote: &'a Arc<Remote>) -> Self {
+    pub fn new(share: &'a Share<'a>, remote: &'a Arc<Remote>, rdma: &Rdma) -> Self {
+        let pulling = remote.path().0 != Some(Transport::Shm)
+            && rdma.need(&share.refs[0].0.source) != Need::Unwanted;
         Self {
             share,
             remote,
             values: Vec::new(),
             into: Chain::default(),
-            progress: Mutex::default(),
+            progress: Mutex::new(Progress { pulling, ..Progress::default() }),
         }
     }
 
@@ -59,16 +68,23 @@ impl<'a> Fetch<'a> {
     }
 
     pub fn has_written(&self) -> bool {
-        self.progress.lock().landed > 0
+        let progress = self.progress.lock();
+        progress.landed > 0 || progress.touched
     }
 
-    /// How many lanes pay. Each ring keeps two cores of this host busy.
+    /// How many lanes pay for what is left. One thread keeps every NIC busy with RDMA.
     pub fn lanes(&self, threads: usize) -> usize {
-        let most = match self.remote.path().0 {
-            Some(Transport::Shm) => threads / 2,
+        let Progress { claimed, pulling, .. } = *self.progress.lock();
+        let most = if pulling { 1 } else { self.width(threads) };
+        most.min((self.into.len() - claimed).div_ceil(MIN_STRIPE))
+    }
+
+    /// The most lanes. Each ring keeps two cores of this host busy.
+    fn width(&self, threads: usize) -> usize {
+        match self.remote.path().0 {
+            Some(Transport::Shm) => (threads / 2).max(1),
             _ => threads.max(self.remote.rails()),
-        };
-        most.max(1).min(self.into.len().div_ceil(MIN_STRIPE))
+        }
     }
 
     fn claim(&self, lanes: usize) -> Range<usize> {
@@ -95,7 +111,10 @@ impl<'a> Fetch<'a> {
 
     /// Works as the `rank`th lane until no stripe is left.
     pub fn run_lane(&self, rank: usize, parts: &Parts, deadline: &Deadline) -> Result<()> {
-        let lanes = self.lanes(parts.workers.threads());
+        if self.progress.lock().pulling {
+            return self.pull(parts, deadline).map_err(|error| self.share.blame("get", error));
+        }
+        let lanes = self.width(parts.workers.threads());
         let mut stripe = self.claim(lanes);
         if stripe.is_empty() {
             return Ok(());
@@ -132,6 +151,15 @@ impl<'a> Fetch<'a> {
         self.remote
             .call_on(rank, &parts.network, deadline, lane)
             .map_err(|error| self.share.blame("get", error))
+    }
+
+    fn pull(&self, parts: &Parts, deadline: &Deadline) -> Result<()> {
+        let (share, remote, into) = (self.share, self.remote, &self.into);
+        let mut pull = Pull::new(share, into, |range| self.pieces(range));
+        let result = pull.run(remote, parts, deadline);
+        let (landed, touched) = pull.progress();
+        *self.progress.lock() = Progress { claimed: landed, landed, pulling: false, touched };
+        result
     }
 
     fn follow<'c>(

@@ -250,10 +250,13 @@ impl Get<'_> {
     fn move_bytes(&self, blocks: &[RegionMut], touched: &AtomicBool) -> Result<()> {
         let Batch { parts, deadline, shares, .. } = &self.batch;
         let (mut from, mut to) = (Chain::default(), Chain::default());
-        let mut fetches: Vec<_> = shares
-            .iter()
-            .map(|share| share.remote.as_ref().map(|remote| Fetch::new(share, remote)))
-            .collect();
+        let mut fetches = Vec::with_capacity(shares.len());
+        for share in shares {
+            fetches.push(match &share.remote {
+                Some(remote) => Some(Fetch::new(share, remote, &parts.network.running()?.rdma)),
+                None => None,
+            });
+        }
         let mut blocks = blocks.iter();
         for wanted in &self.wanted {
             let blocks = blocks.by_ref().take(wanted.opened.lens.len()).enumerate();
@@ -268,28 +271,29 @@ impl Get<'_> {
             }
         }
 
-        // Every source's first lane comes before any source's second, so that all send at once.
-        let threads = parts.workers.threads();
-        let mut lanes: Vec<_> = fetches
-            .iter()
-            .flatten()
-            .flat_map(|fetch| (0..fetch.lanes(threads)).map(move |rank| (rank, Some(fetch))))
-            .collect();
-        lanes.extend((to.len() > 0).then_some((0, None)));
-        lanes.sort_by_key(|&(rank, _)| rank);
-        let moved =
+        let copy = || {
+            touched.store(true, Ordering::Relaxed);
+            parts.workers.copy(&to, &from, deadline).map_err(|error| shares[0].blame("get", error))
+        };
+        let round = |copying: bool| {
+            // Every source's first lane comes before any source's second, so that all send at once.
+            let threads = parts.workers.threads();
+            let mut lanes: Vec<_> = fetches
+                .iter()
+                .flatten()
+                .flat_map(|fetch| (0..fetch.lanes(threads)).map(move |rank| (rank, Some(fetch))))
+                .collect();
+            lanes.extend(copying.then_some((0, None)));
+            lanes.sort_by_key(|&(rank, _)| rank);
             parts.workers.each_on(parts.workers.streams(), lanes.len(), deadline, |index| {
-                match lanes[index].1 {
-                    Some(fetch) => fetch.run_lane(lanes[index].0, parts, deadline),
-                    None => {
-                        touched.store(true, Ordering::Relaxed);
-                        parts
-                            .workers
-                            .copy(&to, &from, deadline)
-                            .map_err(|error| shares[0].blame("get", error))
-                    }
+                match lanes[index] {
+                    (rank, Some(fetch)) => fetch.run_lane(rank, parts, deadline),
+                    (_, None) => copy(),
                 }
-            });
+            })
+        };
+        // The second round is for what RDMA has had to leave.
+        let moved = round(to.len() > 0).and_then(|()| round(false));
         touched.fetch_or(fetches.iter().flatten().any(Fetch::has_written), Ordering::Relaxed);
         moved
     }

@@ -8,6 +8,7 @@ mod fetch;
 mod get;
 mod lifetime;
 mod open;
+mod pull;
 mod put;
 mod reference;
 mod serve;

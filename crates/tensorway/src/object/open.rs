@@ -13,6 +13,7 @@ use crate::deadline::Deadline;
 use crate::memory::Chain;
 use crate::node::Parts;
 use crate::peer::{Connection, Remote};
+use crate::transport::rdma::Need;
 use crate::{Error, ErrorKind, Ref, Region, Result, Transport};
 
 /// One value, described.
@@ -36,7 +37,9 @@ pub(super) struct Share<'a> {
 /// What a get has found out about the way that its bytes took.
 #[derive(Default)]
 pub(super) struct Taken {
-    /// This host's interfaces that carried some.
+    /// Whether it is RDMA rather than the connection's own transport.
+    pub rdma: bool,
+    /// This host's interfaces and RDMA ports that carried some.
     pub nics: BTreeSet<String>,
     pub fallback: Option<String>,
 }
@@ -56,8 +59,12 @@ impl<'a> Share<'a> {
     /// The name of the path, and why it is not a better one.
     pub fn path(&self) -> (Option<&'static str>, Option<String>) {
         let Some(remote) = &self.remote else { return (Some("local"), None) };
-        let (transport, fallback) = remote.path();
-        (transport.map(Transport::name), fallback.or_else(|| self.taken.lock().fallback.clone()))
+        let ((transport, detour), taken) = (remote.path(), self.taken.lock());
+        if taken.rdma {
+            return (Some(Transport::Rdma.name()), taken.fallback.clone());
+        }
+        let reasons: Vec<_> = taken.fallback.clone().into_iter().chain(detour).collect();
+        (transport.map(Transport::name), (!reasons.is_empty()).then(|| reasons.join("; ")))
     }
 
     /// Makes `error` name the values, the source and the path.
@@ -132,13 +139,17 @@ impl<'a> Share<'a> {
             });
             return Ok(opened.collect());
         };
+        let need = parts.network.running()?.rdma.need(&self.refs[0].0.source);
         // A denial is the inner error, so that the connection is kept.
         remote.call(&parts.network, deadline, |connection| {
+            // A small value is quicker in the reply than by RDMA, but that is over TCP.
+            let inline = connection.link.transport() == Transport::Shm || need != Need::Required;
+            self.taken.lock().rdma = !inline;
             let mut opened = Vec::with_capacity(self.refs.len());
             while let refs @ [_, ..] = &self.refs[opened.len()..] {
                 let objects = refs.iter().map(|reference| reference.0.object).collect();
                 let (manifests, files_dropped) =
-                    match connection.ask(&Request::Open { objects, inline: true }, deadline)? {
+                    match connection.ask(&Request::Open { objects, inline }, deadline)? {
                         Reply::Opened { manifests, files_dropped } if !manifests.is_empty() => {
                             (manifests, files_dropped)
                         }

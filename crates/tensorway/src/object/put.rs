@@ -1,6 +1,6 @@
 //! Makes a value available.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use tensorway_proto::identity::ObjectId;
@@ -43,7 +43,8 @@ impl Node {
         let PutOptions { lend, readers, ttl, label, wait } = options;
         let source = parts.contact()?;
         let lens = buffers.iter().map(|buffer| buffer.len() as u64).collect();
-        let mut object = Object { meta, lens, bytes: Chain::of(buffers), pooled: None };
+        let mut object =
+            Object { meta, lens, bytes: Chain::of(buffers), pooled: None, pins: OnceLock::new() };
         if !lend {
             copy_to_pool(parts, &mut object, wait).map_err(|error| match &label {
                 Some(label) => error.during(format_args!(

@@ -1,5 +1,6 @@
 //! The source's side of one connection.
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -9,11 +10,12 @@ use tensorway_proto::message::{MAX_COUNT, Manifest, Piece, Place, Reply, Request
 use tensorway_sys::fork::Fd;
 use tensorway_sys::ring::End;
 
-use super::table::{Objects, OnRelease};
+use super::table::{Object, Objects, OnRelease};
 use crate::deadline::Spin;
-use crate::memory::{Chain, files_dropped};
+use crate::memory::{Chain, Pins, files_dropped};
 use crate::peer::Link;
 use crate::reactor::{Next, Task, Waker};
+use crate::transport::rdma::{Grant, Grantor, Keeper, Rdma};
 use crate::transport::shm::{RingChannel, RingLease};
 use crate::transport::stream::Stream;
 use crate::transport::{Channel, Direction};
@@ -42,6 +44,11 @@ pub(crate) struct Service {
     /// What carries reads, from a connection's first until the reader has finished.
     channel: Option<(Box<dyn Channel>, Option<RingLease>)>,
     sending: Option<Sending>,
+    grantor: Grantor,
+    /// The values that the reader is reading by itself, or why it may not.
+    granted: Option<Result<Vec<ObjectId>, Denial>>,
+    /// Whether the settings let a value's bytes travel on this connection's socket.
+    may_send: bool,
     watching: Option<(ObjectId, OnRelease)>,
     last_progress: Instant,
 }
@@ -53,8 +60,11 @@ impl Task for Service {
 }
 
 impl Service {
-    pub fn new(link: Link, reader: Name, objects: Arc<Objects>) -> Self {
+    pub fn new(link: Link, reader: Name, objects: Arc<Objects>, rdma: Arc<Rdma>) -> Self {
         Self {
+            may_send: link.transport() == Transport::Shm || rdma.may_fall_back(),
+            grantor: Grantor::new(rdma),
+            granted: None,
             link,
             objects,
             reader,
@@ -91,7 +101,11 @@ impl Service {
             return Ok(next);
         }
         waker.wake_on(self.link.socket(), EventFlags::IN)?;
-        if self.channel.is_some() { self.stalled() } else { Ok(Next::Sleep(None)) }
+        if self.channel.is_some() || self.granted.is_some() {
+            self.stalled()
+        } else {
+            Ok(Next::Sleep(None))
+        }
     }
 
     /// Sends one turn of the read that is under way. `None` once there is none.
@@ -127,9 +141,11 @@ impl Service {
     /// and wakes later asks again, and so learns why.
     fn stalled(&self) -> Result<Next> {
         let waited = self.last_progress.elapsed();
-        let released = |sending: &Sending| self.objects.confirm(&sending.objects).is_err();
+        let sending = self.sending.iter().map(|sending| &sending.objects);
+        let mut held = sending.chain(self.granted.iter().flatten());
         if waited >= STALL_CHECK
-            && (waited >= self.objects.stall_limit() || self.sending.as_ref().is_some_and(released))
+            && (waited >= self.objects.stall_limit()
+                || held.any(|ids| self.objects.confirm(ids).is_err()))
         {
             return Err(Error::new(ErrorKind::Deadline, "the reader has stalled"));
         }
@@ -144,12 +160,19 @@ impl Service {
             Request::Open { objects, inline } => return self.open(&objects, inline).map(Some),
             Request::Map(id) => return self.map(id).map(Some),
             Request::Read(pieces) => return self.read(&pieces).map(Some),
-            Request::Finish => self
-                .channel
-                .take()
-                .and_then(|(_, ring)| ring)
-                .into_iter()
-                .for_each(RingLease::give_back),
+            Request::Grant(pieces) => self.granted = Some(self.grant(&pieces)),
+            Request::Rdma(ask) => {
+                if let Some(Err(denial)) = self.granted.take_if(|granted| granted.is_err()) {
+                    return Err(denial);
+                }
+                return Ok(Some(Reply::Rdma(self.grantor.answer(ask)?)));
+            }
+            Request::Finish => {
+                self.granted = None;
+                self.grantor.serve(None);
+                let ring = self.channel.take().and_then(|(_, ring)| ring);
+                ring.into_iter().for_each(RingLease::give_back);
+            }
             Request::Confirm(objects) => {
                 self.objects.confirm(&objects)?;
                 return Ok(Some(Reply::Ok));
@@ -174,6 +197,7 @@ impl Service {
     fn open(&self, ids: &[ObjectId], inline: bool) -> Result<Reply, Denial> {
         let objects = self.objects.find(ids.iter().copied())?;
         let inline = inline
+            && self.may_send
             && objects
                 .iter()
                 .try_fold(INLINE_BUDGET, |left, object| left.checked_sub(object.bytes.len()))
@@ -216,19 +240,44 @@ impl Service {
         Ok(Reply::File)
     }
 
-    fn read(&mut self, pieces: &[Piece]) -> Result<Reply, Denial> {
+    /// Calls `visit` with the value and the range of each piece, and gives the values' ids.
+    fn resolve(
+        &self,
+        pieces: &[Piece],
+        mut visit: impl FnMut(&Object, Range<usize>),
+    ) -> Result<Vec<ObjectId>, Denial> {
         let ids: Vec<_> = pieces.iter().map(|piece| piece.object).take(MAX_COUNT).collect();
-        let mut bytes = Chain::default();
+        let mut room = isize::MAX as u64;
         for (piece, object) in pieces.iter().zip(self.objects.find(ids.iter().copied())?) {
-            let end =
-                piece.offset.checked_add(piece.len).filter(|&end| end <= object.bytes.len() as u64);
-            let end = end.filter(|_| piece.len <= (isize::MAX as usize - bytes.len()) as u64);
-            bytes.push_range(
-                &object.bytes,
-                piece.offset as usize
-                    ..end.ok_or_else(|| Error::protocol("a range outside its value"))? as usize,
-            );
+            let fits = |&end: &u64| end <= object.bytes.len() as u64 && piece.len <= room;
+            let end = piece.offset.checked_add(piece.len).filter(fits);
+            let end = end.ok_or_else(|| Error::protocol("a range outside its value"))?;
+            room -= piece.len;
+            visit(&object, piece.offset as usize..end as usize);
         }
+        Ok(ids)
+    }
+
+    fn grant(&mut self, pieces: &[Piece]) -> Result<Vec<ObjectId>, Denial> {
+        self.grantor.serve(None);
+        let mut grant = Grant::default();
+        let ids = self.resolve(pieces, |object, range| {
+            let keeper = match &object.pooled {
+                Some((segment, _)) => Keeper::Arena(segment.backing.clone()),
+                None => Keeper::Value(object.pins.get_or_init(|| Pins::new(true)).clone()),
+            };
+            grant.push(&object.bytes, range, keeper);
+        })?;
+        self.grantor.serve(Some(grant));
+        Ok(ids)
+    }
+
+    fn read(&mut self, pieces: &[Piece]) -> Result<Reply, Denial> {
+        if !self.may_send {
+            return Err(Error::protocol("a request for bytes over TCP, which is ruled out").into());
+        }
+        let mut bytes = Chain::default();
+        let ids = self.resolve(pieces, |object, range| bytes.push_range(&object.bytes, range))?;
         self.sending = Some(Sending { objects: ids, bytes, sent: 0 });
         Ok(Reply::Reading(if self.channel.is_some() {
             Route::Unchanged

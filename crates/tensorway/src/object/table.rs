@@ -1,14 +1,14 @@
 //! The values that a node holds.
 
 use std::collections::{HashMap, HashSet};
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 use std::time::{Duration, Instant};
 
 use tensorway_proto::identity::{CallId, ObjectId};
 use tensorway_proto::units::Size;
 use tensorway_sys::sync::Mutex;
 
-use crate::memory::{Chain, Segment};
+use crate::memory::{Chain, Pins, Segment};
 use crate::transport::shm::Rings;
 use crate::{Config, LiveRef, Region};
 
@@ -27,6 +27,8 @@ pub(crate) struct Object {
     pub bytes: Chain<Region>,
     /// Where a copied value lies.
     pub pooled: Option<(Arc<Segment>, usize)>,
+    /// The RDMA registrations of a lent value.
+    pub pins: OnceLock<Arc<Pins>>,
 }
 
 struct Entry {

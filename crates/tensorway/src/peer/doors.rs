@@ -93,10 +93,14 @@ impl Here {
         self.transports.contains(&transport) && contact.transports.contains(&transport)
     }
 
+    fn may_use_network(&self, contact: &Contact) -> bool {
+        self.both_allow(contact, Transport::Tcp) || self.both_allow(contact, Transport::Rdma)
+    }
+
     /// The doors that both sides' settings allow, best first.
     pub fn doors(&self, contact: &Contact) -> Vec<Door> {
         let (same_host, mut ways) = (contact.host == self.id, Vec::new());
-        if self.both_allow(contact, Transport::Tcp) {
+        if self.may_use_network(contact) {
             for endpoint in &contact.endpoints {
                 ways.extend(self.way(endpoint, same_host, &ways));
             }
@@ -137,7 +141,7 @@ impl Here {
         let names = |transports: &[Transport]| {
             transports.iter().map(|transport| transport.name()).collect::<Vec<_>>().join(",")
         };
-        if !self.both_allow(contact, Transport::Tcp) {
+        if !self.may_use_network(contact) {
             return format!(
                 "no path is open to both sides: the peer allows {} and this process {}; check \
                  TENSORWAY_TRANSPORTS on both",

@@ -34,7 +34,7 @@ const MAX_ENDPOINTS: usize = 16;
 const MAX_OF_A_FAMILY: usize = 2;
 
 /// Listens on the addresses of `interfaces`, in their order.
-pub(super) fn on(interfaces: &[Interface], ports: &Ports) -> Result<Vec<(Fd, Endpoint)>> {
+pub(crate) fn listen_on(interfaces: &[Interface], ports: &Ports) -> Result<Vec<(Fd, Endpoint)>> {
     let candidates = ports.candidates(usize::from_ne_bytes(random::bytes()));
     let addresses = (0..=u8::MAX).zip(interfaces).flat_map(|(number, interface)| {
         let all = interface.addresses.iter().map(move |net| (number, net.address));

@@ -15,12 +15,14 @@ use tensorway_sys::sync::Mutex;
 
 use doors::Here;
 pub(crate) use link::Link;
+pub(crate) use listen::listen_on;
 use listen::{Gate, Listener, Welcome};
 pub(crate) use remote::{Connection, Remote};
 
 use silence::Silence;
 
 use crate::reactor::Reactor;
+use crate::transport::rdma::Rdma;
 use crate::transport::unix;
 use crate::{Config, Error, ErrorKind, Result, Transport, host, random};
 
@@ -34,6 +36,7 @@ struct Directory {
 /// What exists once a node has first listened or dialled.
 pub(crate) struct Running {
     pub reactor: Reactor,
+    pub rdma: Arc<Rdma>,
     config: Config,
     name: Name,
     here: Here,
@@ -92,10 +95,12 @@ impl Network {
     pub fn running(&self) -> Result<&Running> {
         self.once(&self.running, |config| {
             let here = Here::new(config)?;
+            let rdma = Arc::new(Rdma::new(config)?);
             let reactor = Reactor::new()?;
             reactor.staff(1)?;
             Ok(Running {
                 reactor,
+                rdma,
                 config: config.clone(),
                 name: host::name(),
                 here,
@@ -114,8 +119,9 @@ impl Network {
             if config.allows(Transport::Shm) {
                 sockets.push((unix::listen(self.id)?, Transport::Shm));
             }
-            if config.allows(Transport::Tcp) {
-                for (socket, endpoint) in listen::on(&running.here.chosen, &config.ports)? {
+            // RDMA needs a socket too, for the handshake and the keys.
+            if config.allows(Transport::Tcp) || config.allows(Transport::Rdma) {
+                for (socket, endpoint) in listen_on(&running.here.chosen, &config.ports)? {
                     sockets.push((socket, Transport::Tcp));
                     endpoints.push(endpoint);
                 }
@@ -133,8 +139,14 @@ impl Network {
                 transports: config.transports.clone(),
                 endpoints,
                 striped: config.interfaces.is_explicit(),
+                has_rdma: running.rdma.is_installed(),
             }))
         })
+    }
+
+    /// Frees the idle buffers, and says how many bytes.
+    pub fn trim(&self) -> usize {
+        self.running.get().map_or(0, |running| running.rdma.trim())
     }
 
     /// The source that `contact` names. Nothing is dialled until it is called.

@@ -18,6 +18,7 @@ use super::doors::{Door, Ranking};
 use super::{Link, Network, Running};
 use crate::deadline::Deadline;
 use crate::reactor::{Next, Waker};
+use crate::transport::rdma::Lanes;
 use crate::transport::tcp;
 use crate::{Error, ErrorKind, Region, RegionMut, Result, Transport};
 
@@ -31,6 +32,8 @@ pub(crate) struct Connection {
     pub link: Link,
     /// The interface of this host that it uses, unless it stays on this host.
     pub nic: Option<String>,
+    /// The queue pairs beside it, once it has been used for RDMA.
+    pub lanes: Option<Box<Lanes>>,
     door: Door,
 }
 
@@ -129,7 +132,8 @@ impl Remote {
         drop(state);
         let rail = self.rank(running, lane).doors.iter().find_map(Door::rail);
         let mut state = self.state.lock();
-        let index = state.idle.iter().rposition(|idle| idle.door.rail() == rail)?;
+        let fitting = state.idle.iter().enumerate().filter(|(_, idle)| idle.door.rail() == rail);
+        let (index, _) = fitting.max_by_key(|(_, idle)| idle.lanes.is_some())?;
         Some(state.idle.remove(index))
     }
 
@@ -236,7 +240,7 @@ impl Remote {
         directory.remotes.insert(self.contact.id, self.clone());
         drop((directory, state));
         self.watch(&link, running);
-        Ok(Connection { link, nic, door })
+        Ok(Connection { link, nic, lanes: None, door })
     }
 
     fn watch(self: &Arc<Self>, link: &Link, running: &Running) {

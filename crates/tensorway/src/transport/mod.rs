@@ -3,6 +3,7 @@
 //! A [`Channel`] never blocks, so the same one can be driven by a reader's own thread or by the
 //! reactor. Transports do not know each other: `peer` and `object` choose between them.
 
+pub(crate) mod rdma;
 pub(crate) mod shm;
 pub(crate) mod stream;
 pub(crate) mod tcp;

@@ -1,0 +1,183 @@
+//! This process's RDMA ports, and what its connections share: the packing buffers, and the memory
+//! of which links have failed.
+
+use std::collections::HashMap;
+use std::io;
+use std::net::Ipv6Addr;
+use std::path::Path;
+use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
+
+use tensorway_proto::rdma::Offer;
+use tensorway_sys::fork::Fd;
+use tensorway_sys::sync::Mutex;
+use tensorway_sys::verbs::{self, Depths, Device, LinkLayer, Port, QueuePair, Registered};
+
+use super::devices::{Devices, chosen_gids, refusal, with_room};
+use super::pairing::Pair;
+use super::stage::Stages;
+use super::unavailable;
+use crate::Result;
+use crate::host::seat;
+use crate::host::selector::Selector;
+use crate::host::topology::{self, Nic, Site};
+
+/// A link that fails is left alone for a time that doubles from the first of these to the second.
+const REST: (Duration, Duration) = (Duration::from_secs(1), Duration::from_secs(30));
+
+struct Card {
+    name: String,
+    device: Arc<Device>,
+    port: u8,
+    preferred: bool,
+    /// A byte that peers read to prove a lane, and one for our own such reads to land in.
+    probes: Mutex<Option<(Registered, Registered)>>,
+}
+
+/// A queue pair that is yet to be connected.
+pub(super) struct End {
+    pub pair: QueuePair,
+    pub device: Arc<Device>,
+    pub probe_source: Registered,
+    pub probe_target: Registered,
+}
+
+struct Trouble {
+    why: String,
+    rest: Duration,
+    until: Instant,
+}
+
+pub(crate) struct Fabric {
+    /// Best first.
+    cards: Vec<Card>,
+    selector: Selector,
+    pub(super) stages: Stages,
+    troubles: Mutex<HashMap<Pair, Trouble>>,
+    /// Kept, so that a fallback has one wording and is warned of once.
+    first_refusal: OnceLock<String>,
+    _seat: Option<Fd>,
+}
+
+impl Fabric {
+    pub(super) fn open(selector: &Selector) -> Result<Self> {
+        let devices = Devices::open();
+        let chosen = devices.choose(selector)?;
+        if chosen.is_empty() {
+            return Err(unavailable(devices.problems.join("; ")));
+        }
+        let nics: Vec<_> = chosen
+            .iter()
+            .map(|(device, port)| Nic::describe(Path::new("/sys"), device.name(), port.number))
+            .collect();
+        let mut taken = None;
+        let order = topology::order(&nics, &Site::of_this_process(), |nic, number| {
+            taken = seat::take(&nic.name, number);
+            taken.is_some()
+        });
+        let cards = order.indices.iter().enumerate().map(|(rank, &index)| Card {
+            name: nics[index].name.clone(),
+            device: chosen[index].0.clone(),
+            port: chosen[index].1.number,
+            preferred: rank < order.preferred,
+            probes: Mutex::default(),
+        });
+        Ok(Self {
+            cards: cards.collect(),
+            selector: selector.clone(),
+            stages: Stages::default(),
+            troubles: Mutex::default(),
+            first_refusal: OnceLock::new(),
+            _seat: taken,
+        })
+    }
+
+    /// The names of the chosen ports, best first.
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        self.cards.iter().map(|card| card.name.as_str())
+    }
+
+    /// The ports that are up now, best first. Never none.
+    pub(super) fn offers(&self) -> Result<Vec<Offer>> {
+        let offer = |card: &Card| {
+            let port = card.state().ok().filter(|port| port.active)?;
+            let gids =
+                chosen_gids(&self.selector, &card.device, &port).filter(|gids| !gids.is_empty())?;
+            let infiniband = port.link_layer == LinkLayer::InfiniBand;
+            Some(Offer { name: card.name.clone(), infiniband, preferred: card.preferred, gids })
+        };
+        let offers: Vec<_> = self.cards.iter().filter_map(offer).collect();
+        if offers.is_empty() {
+            let names = self.names().collect::<Vec<_>>().join(", ");
+            return Err(unavailable(format!(
+                "no RDMA port is up with an address ({names}); see `rdma link` and `tensorway doctor`"
+            )));
+        }
+        Ok(offers)
+    }
+
+    /// Makes a queue pair at one of the offered ports and addresses.
+    pub(super) fn end(&self, (name, gid): &(String, Ipv6Addr), depths: Depths) -> Result<End> {
+        let gone =
+            || unavailable(format!("{} is down or has lost its address", name.escape_debug()));
+        let card = self.cards.iter().find(|card| card.name == *name).ok_or_else(gone)?;
+        let port = card.state().ok().filter(|port| port.active).ok_or_else(gone)?;
+        let gid = *port.gids.iter().find(|entry| entry.address == *gid).ok_or_else(gone)?;
+        let device = &card.device;
+        let mut probes = card.probes.lock();
+        let (probe_source, probe_target) = match &*probes {
+            Some(made) => made.clone(),
+            None => {
+                let page = verbs::unforked(2)?;
+                let source =
+                    with_room(device, 1, || device.expose(page.slice(0, 1).into(), false))?;
+                probes
+                    .insert((source, with_room(device, 1, || device.pin(page.slice(1, 1), false))?))
+                    .clone()
+            }
+        };
+        let pair = with_room(device, 0, || QueuePair::new(device, &port, gid, depths))?;
+        Ok(End { pair, device: device.clone(), probe_source, probe_target })
+    }
+
+    /// The reason to give when a large buffer is copied because it could not be registered.
+    pub(super) fn copied_because(&self, device: &Device, error: &io::Error, len: usize) -> String {
+        let word =
+            || format!("large buffers are copied on their way: {}", refusal(device, error, len));
+        self.first_refusal.get_or_init(word).clone()
+    }
+
+    pub(super) fn note_failure(&self, pair: &Pair, why: &str) {
+        let mut troubles = self.troubles.lock();
+        let now = Instant::now();
+        troubles.retain(|_, trouble| now < trouble.until + 100 * REST.1);
+        let rest = match troubles.get(pair) {
+            // Other connections have met the same failure.
+            Some(earlier) if now < earlier.until => return,
+            Some(earlier) => (2 * earlier.rest).min(REST.1),
+            None => REST.0,
+        };
+        troubles.insert(pair.clone(), Trouble { why: why.to_owned(), rest, until: now + rest });
+    }
+
+    pub(super) fn note_success(&self, pair: &Pair) {
+        if self.troubles.lock().remove(pair).is_some() {
+            log::info!("the RDMA link from {pair} works again");
+        }
+    }
+
+    /// How `pair` last failed unless it has worked since, and whether it is still left alone.
+    pub(super) fn trouble(&self, pair: &Pair) -> Option<(String, bool)> {
+        self.troubles
+            .lock()
+            .get(pair)
+            .map(|trouble| (trouble.why.clone(), Instant::now() < trouble.until))
+    }
+}
+
+impl Card {
+    fn state(&self) -> io::Result<Port> {
+        let port = self.device.ports()?.into_iter().find(|port| port.number == self.port);
+        port.ok_or(io::ErrorKind::NotFound.into())
+    }
+}

@@ -1,0 +1,243 @@
+//! The source's side of one connection: it makes queue pairs, and leases keys to a get's bytes.
+//!
+//! Large contiguous buffers are read where they lie. The rest are packed, into two buffers in
+//! turn, so that the source fills one while the reader empties the other.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+use std::sync::Arc;
+
+use tensorway_proto::rdma::{Answer, Ask, Extent, MAX_LANES, Queue};
+use tensorway_sys::copy::Stores;
+use tensorway_sys::verbs::{Depths, Device, Registered, Remote};
+
+use super::fabric::{End, Fabric};
+use super::stage::{STAGE, Stage};
+use super::{Rdma, from_wire, to_wire};
+use crate::memory::{Backing, Chain, Pins};
+use crate::{Error, Region, Result, Source};
+
+/// A shorter buffer is packed with its neighbours, as one read costs about as much as copying this.
+const MIN_POOLED: usize = 16 << 10;
+/// And a registration about as much as copying this.
+const MIN_LENT: usize = 256 << 10;
+/// These bound the work of one answer, which holds a serving thread.
+const MAX_LEASED: usize = 256 << 20;
+const MAX_EXTENTS: usize = 1024;
+
+/// Who keeps the registrations of a value's bytes.
+#[derive(Clone)]
+pub(crate) enum Keeper {
+    /// The arena of a copied value.
+    Arena(Arc<Backing>),
+    /// A lent value itself.
+    Value(Arc<Pins>),
+}
+
+/// The bytes that a reader has asked for.
+#[derive(Default)]
+pub(crate) struct Grant {
+    bytes: Chain<Region>,
+    /// Each with the end of its part of the chain.
+    keepers: Vec<(usize, Keeper)>,
+}
+
+impl Grant {
+    pub fn push(&mut self, value: &Chain<Region>, range: Range<usize>, keeper: Keeper) {
+        self.bytes.push_range(value, range);
+        self.keepers.push((self.bytes.len(), keeper));
+    }
+
+    /// The keeper of `view`, which is at `at`, if the view is worth reading where it lies.
+    fn keeper(&self, view: &Source, at: usize) -> Option<&Keeper> {
+        let (_, keeper) = self.keepers.get(self.keepers.partition_point(|&(end, _)| end <= at))?;
+        let least = match keeper {
+            Keeper::Arena(_) if self.keepers.len() == 1 => 0,
+            Keeper::Arena(_) => MIN_POOLED,
+            Keeper::Value(_) => MIN_LENT,
+        };
+        (view.layout().is_contiguous() && view.len() >= least).then_some(keeper)
+    }
+}
+
+/// One get's state.
+#[derive(Default)]
+struct Serving {
+    grant: Grant,
+    /// How much of the grant has been leased.
+    leased: usize,
+    /// The registrations behind the latest two leases.
+    leases: VecDeque<Vec<Registered>>,
+    /// The first is the one to pack into next.
+    stages: Option<[Stage; 2]>,
+    /// Set once a registration has failed, after which everything is packed.
+    fallback: Option<String>,
+}
+
+pub(crate) struct Grantor {
+    // First, so that no reader can reach a packing buffer once another has it.
+    lanes: Box<[Option<End>; MAX_LANES]>,
+    serving: Option<Serving>,
+    rdma: Arc<Rdma>,
+}
+
+impl Grantor {
+    pub fn new(rdma: Arc<Rdma>) -> Self {
+        Self { lanes: Default::default(), serving: None, rdma }
+    }
+
+    /// Starts on a get, or with `None` ends every lease and lets go of the bytes.
+    pub fn serve(&mut self, grant: Option<Grant>) {
+        self.serving = grant.map(|grant| Serving { grant, ..Serving::default() });
+    }
+
+    pub fn answer(&mut self, ask: Ask) -> Result<Answer> {
+        let fabric = match self.rdma.fabric() {
+            Ok(fabric) => fabric,
+            Err(why) => return Ok(Answer::Refused(why.to_string())),
+        };
+        let answer = match ask {
+            Ask::Ports => fabric.offers().map(Answer::Ports),
+            Ask::Connect { lane, port, gid, queue } => {
+                let lane = self
+                    .lanes
+                    .get_mut(usize::from(lane))
+                    .ok_or_else(|| Error::protocol("too high a lane"))?;
+                *lane = None;
+                let end = fabric.end(&(port, gid), Depths::default());
+                end.and_then(|end| accept(lane.insert(end), queue))
+            }
+            Ask::Lease { lanes } => {
+                for (_, lane) in
+                    self.lanes.iter_mut().enumerate().filter(|(index, _)| lanes >> index & 1 == 0)
+                {
+                    *lane = None;
+                }
+                let devices: Vec<_> = self
+                    .lanes
+                    .iter()
+                    .enumerate()
+                    .filter_map(|(index, lane)| Some((index, &lane.as_ref()?.device)))
+                    .collect();
+                match &mut self.serving {
+                    Some(serving)
+                        if !devices.is_empty() && serving.leased < serving.grant.bytes.len() =>
+                    {
+                        serving.lease(&fabric, &devices)
+                    }
+                    _ => return Err(Error::protocol("a request for a lease on nothing")),
+                }
+            }
+        };
+        Ok(answer.unwrap_or_else(|error| Answer::Refused(error.to_string())))
+    }
+}
+
+/// Connects `end` to the asker's queue pair.
+fn accept(end: &mut End, theirs: Queue) -> Result<Answer> {
+    end.pair
+        .connect(&from_wire(theirs))
+        .map_err(|error| Error::from(error).during("cannot connect a queue pair"))?;
+    let Remote { address, key } = end.probe_source.remote();
+    Ok(Answer::Connected { queue: to_wire(end.pair.address()), probe: (address, key) })
+}
+
+/// Describes bytes that are registered once for each lane.
+fn extent(lanes: &[(usize, &Arc<Device>)], registered: &[Registered]) -> Extent {
+    let mut extent = Extent { address: 0, len: 0, keys: [0; MAX_LANES] };
+    for (&(lane, _), bytes) in lanes.iter().zip(registered) {
+        let Remote { address, key } = bytes.remote();
+        (extent.address, extent.len, extent.keys[lane]) = (address, bytes.span().len() as u64, key);
+    }
+    extent
+}
+
+impl Serving {
+    fn lease(&mut self, fabric: &Fabric, lanes: &[(usize, &Arc<Device>)]) -> Result<Answer> {
+        if self.leases.len() == 2 {
+            self.leases.pop_front();
+        }
+        let (mut extents, mut held) = (Vec::new(), Vec::new());
+        let (end, mut packed) = (self.grant.bytes.len().min(self.leased + MAX_LEASED), 0);
+        while self.leased < end && extents.len() < MAX_EXTENTS && packed < STAGE {
+            let registered = match self.in_place(fabric, lanes, end) {
+                Some(registered) => registered,
+                None => {
+                    let Some(registered) = self.pack(fabric, lanes, end, &mut packed)? else {
+                        break;
+                    };
+                    registered
+                }
+            };
+            extents.push(extent(lanes, &registered));
+            self.leased += registered.first().map_or(0, |bytes| bytes.span().len());
+            held.extend(registered);
+        }
+        if extents.is_empty() {
+            return Ok(Answer::Busy);
+        }
+        self.leases.push_back(held);
+        self.stages.iter_mut().for_each(|stages| stages.reverse());
+        Ok(Answer::Leased { extents, fallback: self.fallback.clone() })
+    }
+
+    /// Registers the next bytes where they lie, if that pays and works.
+    fn in_place(
+        &mut self,
+        fabric: &Fabric,
+        lanes: &[(usize, &Arc<Device>)],
+        end: usize,
+    ) -> Option<Vec<Registered>> {
+        let (view, part, at) =
+            self.grant.bytes.parts(self.leased..end).next().filter(|_| self.fallback.is_none())?;
+        let (memory, pins, range): (&Region, _, _) = match self.grant.keeper(view, at)? {
+            Keeper::Arena(arena) => (
+                &arena.memory,
+                &arena.pins,
+                arena.locate(view.region().span().slice(part.start, part.len()))?,
+            ),
+            Keeper::Value(pins) => (view.region(), pins, part),
+        };
+        let register = |&(_, device): &(usize, &Arc<Device>)| {
+            let expose = |start, len| device.expose(memory.slice(start, len), pins.is_inherited());
+            let registered = pins.get(device, memory.span(), range.clone(), expose);
+            registered
+                .map_err(|(error, len)| {
+                    self.fallback = Some(fabric.copied_because(device, &error, len))
+                })
+                .ok()
+        };
+        lanes.iter().map(register).collect()
+    }
+
+    /// Packs the next bytes, up to the next that can be read in place. `None` if there is no buffer.
+    fn pack(
+        &mut self,
+        fabric: &Fabric,
+        lanes: &[(usize, &Arc<Device>)],
+        end: usize,
+        packed: &mut usize,
+    ) -> Result<Option<Vec<Registered>>> {
+        if self.stages.is_none() {
+            self.stages = fabric.stages.packing()?;
+        }
+        let Some([stage, _]) = &self.stages else { return Ok(None) };
+        let end = end.min(self.leased + STAGE - *packed);
+        let mut later = self.grant.bytes.parts(self.leased..end).skip(1);
+        let stop = later.find(|(view, _, at)| {
+            self.fallback.is_none() && self.grant.keeper(view, *at).is_some()
+        });
+        let (start, len) = (*packed, stop.map_or(end, |(.., at)| at) - self.leased);
+        self.grant.bytes.read(
+            self.leased,
+            stage.memory().span_mut().slice(start, len),
+            Stores::Cached,
+        );
+        *packed += len;
+        lanes
+            .iter()
+            .map(|(_, device)| Ok(stage.on(device)?.slice(start, len)))
+            .collect::<Result<_>>()
+            .map(Some)
+    }
+}

@@ -1,0 +1,379 @@
+//! Spreads one get over a connection's lanes, as one-sided reads with many in flight.
+//!
+//! Each lane takes the next chunk whenever it has room, so a slow link just takes fewer. Reads can
+//! be repeated, so the chunks of a lane that fails go back in the queue for the others.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use tensorway_proto::rdma::{Answer, Ask, Extent, MAX_LANES};
+use tensorway_sys::copy::{Stores, fence};
+use tensorway_sys::verbs::{Device, Failure, Registered, Remote};
+
+use super::pairing::Pair;
+use super::stage::{STAGE, Stage};
+use super::{Control, Halt, Lanes};
+use crate::deadline::{Deadline, Spin};
+use crate::memory::{Backing, Chain, Pool};
+use crate::{Error, RegionMut, Result};
+
+// None of these is tuned on hardware.
+/// The bytes in one read into the pool. A read of the least keeps a 400 Gbit/s link busy for
+/// longer than it takes to post the next.
+const CHUNK: Range<usize> = 64 << 10..1 << 20;
+/// The bytes in one read into the caller's memory, which is registered for that read alone.
+const FOREIGN_CHUNK: Range<usize> = 1 << 20..8 << 20;
+/// Shorter buffers in the pool are read together into a stage, and copied from there.
+const MIN_POOLED: usize = 16 << 10;
+const STAGE_SLOTS: usize = 8;
+const SLOT: usize = STAGE / STAGE_SLOTS;
+/// The most bytes in flight on a lane: what a dead link holds up, and what stays pinned.
+const MAX_IN_FLIGHT: usize = 16 << 20;
+/// A small read ends sooner than a thread could sleep and wake.
+const PATIENCE: Duration = Duration::from_micros(30);
+const BUSY_NAP: Duration = Duration::from_millis(2);
+/// How long to wait for a source's packing buffers if TCP could do the work instead.
+const BUSY_LIMIT: Duration = Duration::from_secs(1);
+
+/// What a read has to report, however it ends.
+#[derive(Default)]
+pub(crate) struct Outcome {
+    /// Whether a device was told to write to the destination.
+    pub touched: bool,
+    /// Our ports that carried bytes.
+    pub ports: Vec<String>,
+    /// Why it was slower than it might have been.
+    pub fallback: Option<String>,
+}
+
+/// One get from one source.
+pub(crate) struct Read<'a> {
+    pub into: &'a Chain<RegionMut>,
+    pub pool: &'a Pool,
+    pub stores: Stores,
+    /// Whether no other transport is allowed.
+    pub last_resort: bool,
+    pub deadline: &'a Deadline,
+}
+
+impl Read<'_> {
+    /// Fills `range`, which shrinks to what is still missing.
+    /// Nothing is written once this has returned.
+    pub fn run(
+        &self,
+        lanes: &mut Lanes,
+        control: &mut dyn Control,
+        range: &mut Range<usize>,
+        outcome: &mut Outcome,
+    ) -> Result<(), Halt> {
+        let (mut tried, mut refusals) = (Vec::new(), 0);
+        while range.start < range.end {
+            lanes.prepare(control, &mut tried, self.last_resort, self.deadline)?;
+            control.grant(range);
+            let share = range.len() / (4 * lanes.mask().count_ones().max(1) as usize);
+            let mut attempt = Attempt {
+                read: self,
+                lanes,
+                tried: &mut tried,
+                outcome,
+                share,
+                end: range.end,
+                leased: [range.start; 2],
+                waiting: VecDeque::new(),
+                flights: Default::default(),
+                arena: None,
+                unpinnable: false,
+                refused: false,
+            };
+            let result = attempt.run(control);
+            let landed = attempt.landed();
+            refusals += u8::from(attempt.refused);
+            drop(attempt);
+            if landed > std::mem::replace(&mut range.start, landed) {
+                tried.clear();
+            }
+            result?;
+            // Once means a release, which asking again reveals.
+            if refusals > 1 {
+                return Err(Halt::unusable("the peer's device refuses the keys that it gave out"));
+            }
+        }
+        outcome.fallback = lanes.degraded().or(outcome.fallback.take());
+        Ok(())
+    }
+}
+
+/// Leased bytes, and where they belong in the destination.
+#[derive(Clone, Copy)]
+struct Job {
+    at: usize,
+    len: usize,
+    address: u64,
+    keys: [u32; MAX_LANES],
+}
+
+/// What one lane has in flight.
+#[derive(Default)]
+struct Flight {
+    /// Oldest first, each with the slot of the stage that it lands in, if any.
+    jobs: VecDeque<(Job, Option<Registered>)>,
+    bytes: usize,
+    stage: Option<(Stage, Registered)>,
+    /// How many reads into the stage have been posted, and how many have ended.
+    staged: (usize, usize),
+    carried: bool,
+}
+
+/// The reading of one grant, for as long as any of its lanes lasts.
+struct Attempt<'a> {
+    read: &'a Read<'a>,
+    lanes: &'a mut Lanes,
+    tried: &'a mut Vec<Pair>,
+    outcome: &'a mut Outcome,
+    /// A length that gives each lane a few reads.
+    share: usize,
+    end: usize,
+    /// Where the lease before the latest ends, and where the latest does.
+    leased: [usize; 2],
+    waiting: VecDeque<Job>,
+    flights: [Flight; MAX_LANES],
+    /// The arena that the latest chunk landed in.
+    arena: Option<Arc<Backing>>,
+    /// Set once a registration has failed, after which everything is staged.
+    unpinnable: bool,
+    refused: bool,
+}
+
+impl Attempt<'_> {
+    /// Everything before this is in place.
+    fn landed(&self) -> usize {
+        let flying = self.flights.iter().flat_map(|flight| &flight.jobs).map(|(job, _)| job);
+        flying.chain(&self.waiting).map(|job| job.at).min().unwrap_or(self.leased[1])
+    }
+
+    fn run(&mut self, control: &mut dyn Control) -> Result<(), Halt> {
+        let (mut spin, mut armed) = (Spin::new(PATIENCE), false);
+        loop {
+            self.read.deadline.check()?;
+            let mut moved = self.lanes.check_probes(self.tried);
+            for slot in 0..MAX_LANES {
+                moved |= self.reap(slot);
+                moved |= self.post(slot)?;
+            }
+            if self.refused || !self.lanes.any_proved() {
+                return Ok(());
+            }
+            if self.waiting.is_empty() {
+                let landed = self.landed();
+                if landed == self.end {
+                    return Ok(());
+                }
+                // The source keeps two leases, so it prepares one while the NICs read the other.
+                if self.leased[1] < self.end && landed >= self.leased[0] {
+                    self.lease(control)?;
+                    moved = true;
+                }
+            }
+            if moved {
+                spin.reset();
+                armed = false;
+            } else if armed {
+                self.lanes.sleep(self.read.deadline)?;
+                armed = false;
+            } else if !spin.again() {
+                // Look once more before sleeping: work that has just ended raises no event.
+                armed = self.lanes.arm(self.tried);
+            }
+        }
+    }
+
+    fn lease(&mut self, control: &mut dyn Control) -> Result<(), Halt> {
+        let (deadline, started) = (self.read.deadline, Instant::now());
+        let (extents, fallback) = loop {
+            match control.ask(Ask::Lease { lanes: self.lanes.mask() }, deadline)? {
+                Answer::Leased { extents, fallback } if !extents.is_empty() => {
+                    break (extents, fallback);
+                }
+                Answer::Busy if self.read.last_resort || started.elapsed() < BUSY_LIMIT => {
+                    deadline.poll_for(&mut [], BUSY_NAP)?
+                }
+                Answer::Busy => {
+                    return Err(Halt::unusable(
+                        "other readers hold all of the peer's packing buffers",
+                    ));
+                }
+                other => return Err(Halt::answered(other)),
+            };
+        };
+        self.leased[0] = self.leased[1];
+        for Extent { address, len, keys } in extents {
+            let at = self.leased[1];
+            let fits = |&len: &usize| {
+                (1..=self.end - at).contains(&len) && address.checked_add(len as u64).is_some()
+            };
+            let len = usize::try_from(len)
+                .ok()
+                .filter(fits)
+                .ok_or_else(|| Error::protocol("a lease that does not fit"))?;
+            self.waiting.push_back(Job { at, len, address, keys });
+            self.leased[1] += len;
+        }
+        if let Some(why) = fallback {
+            self.outcome.fallback.get_or_insert_with(|| format!("at the peer, {why}"));
+        }
+        Ok(())
+    }
+
+    /// Takes the reads that have ended on a lane, and says whether anything changed.
+    fn reap(&mut self, slot: usize) -> bool {
+        let (flight, mut moved) = (&mut self.flights[slot], false);
+        while !flight.jobs.is_empty() {
+            let Some(lane) = &mut self.lanes.slots[slot] else {
+                flight.jobs.drain(..).rev().for_each(|(job, _)| self.waiting.push_front(job));
+                return true;
+            };
+            match lane.end.pair.poll() {
+                Ok(None) => break,
+                Ok(Some(_)) => {
+                    let Some((job, staged)) = flight.jobs.pop_front() else { break };
+                    if let Some(bytes) = staged {
+                        self.read.into.write(job.at, bytes.span(), self.read.stores);
+                        flight.staged.1 += 1;
+                    }
+                    flight.bytes -= job.len;
+                    if !std::mem::replace(&mut flight.carried, true)
+                        && !self.outcome.ports.contains(&lane.pair.ours.0)
+                    {
+                        self.outcome.ports.push(lane.pair.ours.0.clone());
+                    }
+                }
+                Err(error) if Failure::of(&error).is_some_and(Failure::is_refusal) => {
+                    self.refused = self.lanes.close(slot).is_some();
+                }
+                Err(error) => self.lanes.lose(slot, &error, self.tried),
+            }
+            moved = true;
+        }
+        moved
+    }
+
+    /// Posts one read on a lane if it has room, and says whether anything changed.
+    fn post(&mut self, slot: usize) -> Result<bool, Halt> {
+        let ready =
+            self.lanes.slots[slot].as_ref().filter(|lane| lane.proved && lane.end.pair.has_room());
+        let (Some(lane), Some(&next)) = (ready, self.waiting.front()) else { return Ok(false) };
+        if self.flights[slot].bytes >= MAX_IN_FLIGHT {
+            return Ok(false);
+        }
+        let (device, most) = (lane.end.device.clone(), next.len.min(lane.end.pair.max_message()));
+        let (target, staged) = match self.in_place(&device, next.at..next.at + most) {
+            Some(target) => (target, None),
+            None => match self.stage(slot, &device, most).map_err(Halt::Unusable)? {
+                Some(target) => (target.clone(), Some(target)),
+                None => return Ok(false),
+            },
+        };
+        let len = target.span().len();
+        self.waiting.pop_front();
+        if len < next.len {
+            self.waiting.push_front(Job {
+                at: next.at + len,
+                len: next.len - len,
+                address: next.address + len as u64,
+                ..next
+            });
+        }
+        self.flights[slot].jobs.push_back((Job { len, ..next }, staged));
+        self.flights[slot].bytes += len;
+        self.outcome.touched = true;
+        let from = Remote { address: next.address, key: next.keys[slot] };
+        if let Some(Err(error)) =
+            self.lanes.slots[slot].as_mut().map(|lane| lane.end.pair.read(target, from))
+        {
+            self.lanes.lose(slot, &error, self.tried);
+        }
+        Ok(true)
+    }
+
+    /// The start of `range` of the destination, registered where it lies, if that pays and works.
+    fn in_place(&mut self, device: &Arc<Device>, range: Range<usize>) -> Option<Registered> {
+        let (view, part, _) = self.read.into.parts(range.clone()).next()?;
+        if self.unpinnable || !view.layout().is_contiguous() {
+            return None;
+        }
+        let bytes = view.region().span().slice(part.start, part.len());
+        let known = self.arena.take().filter(|arena| arena.locate(bytes).is_some());
+        self.arena = known.or_else(|| self.read.pool.backing(bytes));
+        let chunk =
+            |limits: Range<usize>| range.len().min(self.share.clamp(limits.start, limits.end));
+        let registered = match &self.arena {
+            Some(arena) => {
+                let run = run_in(arena, self.read.into, range.start..range.start + chunk(CHUNK))?;
+                if view.len().max(run.len()) < MIN_POOLED && run.len() < range.len() {
+                    return None;
+                }
+                let pin = |start, len| device.pin(arena.memory.slice(start, len), true);
+                arena.pins.get(device, arena.memory.span(), run, pin)
+            }
+            None if part.len() < FOREIGN_CHUNK.start => return None,
+            None => {
+                let len = chunk(FOREIGN_CHUNK).min(part.len());
+                device.pin(view.region().slice(part.start, len), true).map_err(|error| (error, len))
+            }
+        };
+        let note = |(error, len)| {
+            self.unpinnable = true;
+            self.outcome.fallback = Some(self.lanes.fabric.copied_because(device, &error, len));
+        };
+        registered.map_err(note).ok()
+    }
+
+    /// Up to `len` bytes of the lane's stage, unless all its slots are in flight.
+    fn stage(
+        &mut self,
+        slot: usize,
+        device: &Arc<Device>,
+        len: usize,
+    ) -> Result<Option<Registered>> {
+        let Flight { stage, staged: (posted, ended), .. } = &mut self.flights[slot];
+        if *posted - *ended == STAGE_SLOTS {
+            return Ok(None);
+        }
+        let (_, whole) = match stage {
+            Some(stage) => stage,
+            None => {
+                let new = self.lanes.fabric.stages.landing()?;
+                let whole = new.on(device)?;
+                stage.insert((new, whole))
+            }
+        };
+        let start = *posted % STAGE_SLOTS * SLOT;
+        *posted += 1;
+        Ok(Some(whole.slice(start, len.min(SLOT))))
+    }
+}
+
+/// Where the start of `range` lies in `arena`, for as far as its buffers follow each other there.
+fn run_in(arena: &Backing, into: &Chain<RegionMut>, range: Range<usize>) -> Option<Range<usize>> {
+    let solid = into.parts(range).take_while(|(view, ..)| view.layout().is_contiguous());
+    let mut places = solid.map_while(|(view, part, _)| {
+        arena.locate(view.region().span().slice(part.start, part.len()))
+    });
+    let mut run = places.next()?;
+    while let Some(next) = places.next().filter(|next| next.start == run.end) {
+        run.end = next.end;
+    }
+    Some(run)
+}
+
+impl Drop for Attempt<'_> {
+    fn drop(&mut self) {
+        // Destroying its queue pair is the only way to stop a read.
+        for slot in (0..MAX_LANES).filter(|&slot| !self.flights[slot].jobs.is_empty()) {
+            self.lanes.close(slot);
+        }
+        fence();
+    }
+}

@@ -1,0 +1,166 @@
+"""Runs the doctor inside Ray's workers, whose limits and variables are often not the shell's."""
+
+import logging
+import os
+import random
+import time
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from itertools import permutations
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+import ray
+from ray.exceptions import RayError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+import tensorway as tw
+from tensorway.cli._doctor import _findings
+from tensorway.cli._doctor._findings import Cluster, Host, Pair, Problem
+from tensorway.cli._errors import CommandError, one_line
+
+_START_SECONDS = 120
+_GET_SECONDS = 60
+_TIMED_GETS = 3
+
+
+def _pattern(nbytes: int) -> npt.NDArray[np.uint8]:
+    return np.arange(nbytes // 8 + 1, dtype=np.uint64).view(np.uint8)[:nbytes]
+
+
+class _Worker:
+    def examine(self) -> Host:
+        return _findings.examine()
+
+    def put(self, nbytes: int) -> tw.Ref:
+        return tw.put(_pattern(nbytes))
+
+    def measure(self, pair: Pair, ref: tw.Ref, nbytes: int) -> Pair:
+        """The first get connects and warms the memory, and the fastest of the others counts."""
+        times, expected = [], _pattern(nbytes)
+        try:
+            for _ in range(1 + _TIMED_GETS):
+                started = time.perf_counter()
+                value = tw.get(ref, timeout=_GET_SECONDS)
+                times.append(time.perf_counter() - started)
+                if not np.array_equal(value, expected):
+                    return replace(pair, error="the bytes that arrived are not those that were put")
+                del value
+        except tw.Error as error:
+            # Without the name of the value, like failures of many pairs can be listed as one.
+            return replace(pair, error=str(error).split(": ", 1)[-1])
+        last = tw.stats().transfers[-1]
+        rate = nbytes / min(times[1:])
+        return replace(
+            pair, path=last.path, nics=last.nics, fallback=last.fallback, bytes_per_second=rate
+        )
+
+
+def examine(address: str, nbytes: int, most_pairs: int) -> Cluster:
+    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    try:
+        ray.init(address=address, log_to_driver=False, logging_level=logging.ERROR)
+    except (ConnectionError, ValueError, RuntimeError) as error:
+        raise CommandError(
+            f"cannot join a Ray cluster at {address!r} ({one_line(error)}); start one with "
+            "`ray start --head`, or give its address: --ray HOST:PORT"
+        ) from error
+    try:
+        return _examine(_living_nodes(), nbytes, most_pairs)
+    finally:
+        ray.shutdown()
+
+
+def _living_nodes() -> dict[str, str]:
+    """Each node's id, by a name that tells it from the others."""
+    nodes = [node for node in ray.nodes() if node["Alive"]]  # type: ignore[no-untyped-call]
+    sharing = Counter(node["NodeManagerAddress"] for node in nodes)
+    named = {}
+    for node in nodes:
+        address, id = node["NodeManagerAddress"], node["NodeID"]
+        named[address if sharing[address] == 1 else f"{address}/{id[:6]}"] = id
+    return dict(sorted(named.items()))
+
+
+def _start(node_id: str) -> Any:
+    options: dict[str, Any] = {
+        "num_cpus": 0,
+        "runtime_env": {"env_vars": _findings.settings()},
+        "scheduling_strategy": NodeAffinitySchedulingStrategy(node_id, soft=False),
+    }
+    remote: Any = ray.remote(**options)
+    return remote(_Worker).remote()
+
+
+def _examine(ids: dict[str, str], nbytes: int, most_pairs: int) -> Cluster:
+    workers = {name: _start(id) for name, id in ids.items()}
+    reports = {name: worker.examine.remote() for name, worker in workers.items()}
+    ray.wait(list(reports.values()), num_returns=len(reports), timeout=_START_SECONDS)
+    nodes: dict[str, Host | None] = dict.fromkeys(ids)
+    problems = []
+    for name, report in reports.items():
+        try:
+            nodes[name] = host = ray.get(report, timeout=1)
+            problems += [replace(problem, where=[name]) for problem in host.problems]
+        except RayError as error:
+            remedy = f"on that node, run: pip install 'tensorway[ray]=={tw.__version__}'"
+            what = f"no worker could run the doctor: {one_line(error)}"
+            problems.append(Problem("error", what, remedy, [name]))
+
+    hosts = {name: host for name, host in nodes.items() if host}
+    chosen = choose_pairs(list(hosts), most_pairs)
+    values = {source: workers[source].put.remote(nbytes) for source, _ in chosen}
+    pairs = []
+    for source, reader in chosen:
+        pair = Pair(source, reader)
+        worker = _start(ids[reader]) if source == reader else workers[reader]
+        try:
+            measured = worker.measure.remote(pair, values[source], nbytes)
+            pairs.append(ray.get(measured, timeout=_START_SECONDS + _GET_SECONDS))
+        except RayError as error:
+            pairs.append(replace(pair, error=one_line(error)))
+
+    problems += [*_unlike_versions(hosts), *_of_pairs(pairs)]
+    possible = len(hosts) * max(len(hosts) - 1, 1)
+    return Cluster(nodes, nbytes, pairs, possible, _merged(problems))
+
+
+def choose_pairs(nodes: list[str], most: int) -> list[tuple[str, str]]:
+    """Every source with every reader, or a random sample that uses the nodes evenly."""
+    if len(nodes) == 1:
+        return [(nodes[0], nodes[0])][:most]
+    if len(nodes) * (len(nodes) - 1) <= most:
+        return list(permutations(nodes, 2))
+    ring, count = random.sample(nodes, len(nodes)), len(nodes)
+    return sorted((ring[i % count], ring[(i + 1 + i // count) % count]) for i in range(most))
+
+
+def _unlike_versions(hosts: dict[str, Host]) -> Iterator[Problem]:
+    for name, host in hosts.items():
+        if (theirs := host.versions["tensorway"]) != tw.__version__:
+            what = f"Tensorway is {theirs} there, and {tw.__version__} here"
+            remedy = f"on that node, run: pip install tensorway=={tw.__version__}"
+            yield Problem("warning", what, remedy, [name])
+
+
+def _of_pairs(pairs: list[Pair]) -> Iterator[Problem]:
+    for pair in pairs:
+        where = [f"{pair.source} to {pair.reader}"]
+        if reason := pair.error or pair.fallback:
+            what, _, remedy = reason.partition("; ")
+            remedy = remedy or "mend the problems of both nodes, and check the link between them"
+            if pair.error:
+                yield Problem("error", f"a get failed: {what}", remedy, where)
+            else:
+                yield Problem("warning", f"a get took a slower way: {what}", remedy, where)
+
+
+def _merged(problems: Iterable[Problem]) -> list[Problem]:
+    """One entry for each problem, with all the places that have it. Errors come first."""
+    merged: dict[tuple[str, str], Problem] = {}
+    for problem in problems:
+        entry = merged.setdefault((problem.what, problem.remedy), replace(problem, where=[]))
+        entry.where.extend(problem.where)
+    return sorted(merged.values(), key=lambda problem: problem.severity)

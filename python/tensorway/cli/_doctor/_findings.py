@@ -1,0 +1,123 @@
+"""What the doctor finds. The fields are those of `--json`, and the Rust core fills most."""
+
+import json
+import os
+import platform
+from dataclasses import dataclass, field
+from importlib import metadata
+from typing import Literal
+
+import tensorway as tw
+from tensorway import _native, _versions
+
+
+@dataclass(frozen=True)
+class Problem:
+    severity: Literal["error", "warning"]
+    what: str
+    remedy: str
+    where: list[str] = field(default_factory=list)
+    """In a cluster, the nodes or pairs that have it."""
+
+
+@dataclass(frozen=True)
+class Interface:
+    name: str
+    kind: str
+    up: bool
+    mbit_per_second: int | None
+    mtu: int | None
+    addresses: list[str]
+    rank: int | None
+    """Its place among those that the settings choose, from 1."""
+
+
+@dataclass(frozen=True)
+class RdmaPort:
+    name: str
+    kind: str
+    up: bool
+    mbit_per_second: int | None
+    mtu: int
+    numa_node: int | None
+    addresses: list[str]
+    rank: int | None
+
+
+@dataclass(frozen=True)
+class Limits:
+    """None stands for no limit."""
+
+    locked_memory: int | None
+    open_files: int | None
+    memory: int
+    pool: int
+    rdma_cgroup: list[str]
+
+
+@dataclass(frozen=True)
+class Host:
+    name: str
+    versions: dict[str, str]
+    settings: dict[str, str]
+    interfaces: list[Interface]
+    rdma: list[RdmaPort]
+    limits: Limits
+    huge_pages: dict[str, str | None]
+    problems: list[Problem]
+
+
+@dataclass(frozen=True)
+class Pair:
+    source: str
+    reader: str
+    path: str | None = None
+    nics: list[str] = field(default_factory=list)
+    bytes_per_second: float | None = None
+    fallback: str | None = None
+    error: str | None = None
+
+
+@dataclass(frozen=True)
+class Cluster:
+    nodes: dict[str, Host | None]
+    """By Ray's address for each. None if no worker could be started there."""
+    nbytes: int
+    pairs: list[Pair]
+    possible_pairs: int
+    problems: list[Problem]
+
+
+def settings() -> dict[str, str]:
+    return {name: text for name, text in os.environ.items() if name.startswith("TENSORWAY_")}
+
+
+def examine() -> Host:
+    """Looks at this host as this process sees it."""
+    found = json.loads(_native.diagnose())
+    problems = [Problem(**problem) for problem in found["problems"]]
+    versions = {
+        "tensorway": tw.__version__,
+        "python": platform.python_version(),
+        "linux": platform.release(),
+    }
+    for package in ("numpy", "torch", "ray"):
+        try:
+            versions[package] = metadata.version(package)
+            if package != "numpy":
+                _versions.require(package, versions[package])
+        except metadata.PackageNotFoundError:
+            pass
+        except tw.ConfigError as error:
+            what, _, remedy = str(error).partition("; ")
+            problems.append(Problem("error", what, remedy))
+    return Host(
+        name=platform.node(),
+        versions=versions,
+        settings=settings(),
+        interfaces=[Interface(**interface) for interface in found["interfaces"]],
+        rdma=[RdmaPort(**port) for port in found["rdma"]],
+        limits=Limits(**found["limits"]),
+        huge_pages=found["huge_pages"],
+        problems=problems,
+    )

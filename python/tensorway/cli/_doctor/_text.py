@@ -1,0 +1,108 @@
+"""The findings as plain text, which needs no optional package and can be pasted into a ticket."""
+
+from collections.abc import Iterable, Sequence
+
+from tensorway.cli._doctor._findings import Cluster, Host, Interface, Problem, RdmaPort
+from tensorway.cli._units import exact_bytes, format_bytes, significant
+
+_PLACES_SHOWN = 6
+
+
+def render(findings: Host | Cluster) -> str:
+    sections = _host(findings) if isinstance(findings, Host) else _cluster(findings)
+    sections["Problems"] = [line for problem in findings.problems for line in _problem(problem)]
+    return "\n\n".join(
+        "\n".join([title, *(f"  {line}" for line in lines or ["none"])])
+        for title, lines in sections.items()
+    )
+
+
+def _table(head: str, rows: Iterable[Sequence[object]]) -> list[str]:
+    """`head` is the columns' names, or empty. With no rows, there is no head either."""
+    cells = [["-" if cell in (None, "") else str(cell) for cell in row] for row in rows]
+    if cells and head:
+        cells.insert(0, head.split(","))
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
+
+
+def _link(link: Interface | RdmaPort) -> list[object]:
+    speed = link.mbit_per_second and f"{link.mbit_per_second / 1000:g} Gbit/s"
+    return [link.name, link.rank, link.kind, "up" if link.up else "down", speed, link.mtu]
+
+
+def _limit(nbytes: int | None) -> str:
+    return "unlimited" if nbytes is None else format_bytes(nbytes)
+
+
+def _host(host: Host) -> dict[str, list[str]]:
+    limits, columns = host.limits, "name,rank,kind,state,speed,mtu"
+    # A container host has a link for each of its pods.
+    interfaces = [one for one in host.interfaces if one.addresses or one.kind != "virtual"]
+    return {
+        host.name: [", ".join(f"{name} {version}" for name, version in host.versions.items())],
+        "Settings": [f"{name}={text}" for name, text in sorted(host.settings.items())],
+        "Interfaces": _table(
+            f"{columns},addresses", ([*_link(one), " ".join(one.addresses)] for one in interfaces)
+        ),
+        "RDMA ports": _table(
+            f"{columns},numa,addresses",
+            ([*_link(port), port.numa_node, " ".join(port.addresses)] for port in host.rdma),
+        ),
+        "Limits": _table(
+            "",
+            [
+                ("locked memory", _limit(limits.locked_memory)),
+                ("open files", limits.open_files or "unlimited"),
+                ("memory (host or cgroup)", _limit(limits.memory)),
+                ("pool", _limit(limits.pool)),
+                ("RDMA cgroup", "; ".join(limits.rdma_cgroup) or "unlimited"),
+                *((f"huge pages, {kind}", mode) for kind, mode in host.huge_pages.items()),
+            ],
+        ),
+    }
+
+
+def _chosen(links: Iterable[Interface | RdmaPort]) -> str:
+    ranked = sorted((link.rank, link.name) for link in links if link.rank and link.up)
+    return ",".join(name for _, name in ranked)
+
+
+def _node(name: str, host: Host | None) -> list[object]:
+    if host is None:
+        return [name, *[None] * 5]
+    locked = _limit(host.limits.locked_memory)
+    chosen = _chosen(host.interfaces), _chosen(host.rdma)
+    return [name, host.name, host.versions["tensorway"], *chosen, locked]
+
+
+def _cluster(cluster: Cluster) -> dict[str, list[str]]:
+    count = f"{len(cluster.pairs)} of {cluster.possible_pairs}"
+    return {
+        "Nodes": _table(
+            "node,host,tensorway,interfaces,rdma,locked memory",
+            (_node(name, host) for name, host in cluster.nodes.items()),
+        ),
+        f"Pairs ({count}, getting {exact_bytes(cluster.nbytes)})": _table(
+            "source,reader,path,reader's nics,GB/s",
+            (
+                [
+                    pair.source,
+                    pair.reader,
+                    f"{pair.path} (fallback)" if pair.fallback else pair.path or "failed",
+                    ",".join(pair.nics),
+                    pair.bytes_per_second and significant(pair.bytes_per_second / 1e9),
+                ]
+                for pair in cluster.pairs
+            ),
+        ),
+    }
+
+
+def _problem(problem: Problem) -> list[str]:
+    lines = [f"{problem.severity}: {problem.what}"]
+    if problem.where:
+        more = len(problem.where) - _PLACES_SHOWN
+        others = f" and {more} more" if more > 0 else ""
+        lines.append(f"  where:  {', '.join(problem.where[:_PLACES_SHOWN])}{others}")
+    return [*lines, f"  remedy: {problem.remedy}"]
