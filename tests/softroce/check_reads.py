@@ -20,7 +20,8 @@ NOBODY = 65534
 def limit_locked_memory(nbytes):
     tw.get(tw.put(np.zeros(1)))  # Loads our modules, which another user may not be able to read.
     resource.setrlimit(resource.RLIMIT_MEMLOCK, (nbytes, nbytes))
-    os.setuid(NOBODY)  # Root may lock any amount.
+    if os.getuid() == 0:
+        os.setuid(NOBODY)  # Root may lock any amount.
 
 
 def sample():

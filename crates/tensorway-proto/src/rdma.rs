@@ -51,7 +51,7 @@ pub struct Extent {
     pub keys: [u32; MAX_LANES],
 }
 
-/// From a reader.
+/// From a reader, or the sender of a channel.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Ask {
     /// Asks for [`Answer::Ports`].
@@ -75,7 +75,7 @@ pub enum Ask {
     },
 }
 
-/// From a source.
+/// From the other end.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Answer {
     /// Its ports, best first.

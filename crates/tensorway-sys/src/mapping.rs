@@ -109,8 +109,11 @@ fn anonymous(len: usize, inherited: bool) -> io::Result<RegionMut> {
             ProtFlags::READ | ProtFlags::WRITE,
             flags,
         )?;
+        // A process may have a small buffer for each of a thousand peers.
+        let is_small = !inherited && len < HUGE_PAGE;
+        let pages = if is_small { Advice::LinuxNoHugepage } else { Advice::LinuxHugepage };
         // Only a hint: kernels without huge pages refuse it.
-        let _ = mm::madvise(mapping.as_ptr(), mapping.len, Advice::LinuxHugepage);
+        let _ = mm::madvise(mapping.as_ptr(), mapping.len, pages);
         if !inherited {
             mm::madvise(mapping.as_ptr(), mapping.len, Advice::LinuxDontFork)?;
             mapping.only_in = Some(Era::now());

@@ -26,7 +26,9 @@ impl Parts {
                         Some(Request::Introduce(reader)) => {
                             Box::new(Service::new(link, reader, objects.clone(), rdma.clone()))
                         }
-                        Some(Request::Join(group)) => Box::new(groups.receive(group, link)),
+                        Some(Request::Join(group)) => {
+                            Box::new(groups.receive(group, link, rdma.clone()))
+                        }
                         Some(_) => {
                             return Err(Error::protocol("a request without an introduction"));
                         }

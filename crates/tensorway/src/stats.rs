@@ -87,7 +87,7 @@ impl Journal {
             && self.is_news(reason)
         {
             log::warn!(
-                "the get from {} took a slower way, over {}: {reason}",
+                "a transfer with {} took a slower way, over {}: {reason}",
                 transfer.peer,
                 transfer.path
             );

@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Rank;
 use crate::identity::Contact;
+use crate::rdma;
 
 /// Why one rank has dialled another.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -17,6 +18,9 @@ pub enum Purpose {
     /// To become a member of a group of `size`. Rank 0 answers [`Notice::Welcome`], or hangs up
     /// if that group is not forming.
     Member { rank: Rank, size: u32, contact: Arc<Contact> },
+    /// To join queue pairs, with `len` bytes at each end, for the channel that it asks for next.
+    /// The answer is an [`rdma::Answer`].
+    Rdma { ask: rdma::Ask, len: u32 },
     /// To send bytes. The answer is an [`Answer`].
     Channel { rank: Rank, lane: Lane, way: Way },
 }
@@ -36,6 +40,8 @@ pub enum Way {
     Socket,
     /// Through the ring whose descriptor comes with this message.
     Ring,
+    /// Through the queue pairs that were joined last.
+    Rdma,
 }
 
 /// Whether a channel takes the way that was offered.

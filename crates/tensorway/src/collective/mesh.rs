@@ -22,6 +22,7 @@ use super::pipe::{Pipe, Trouble};
 use crate::deadline::Deadline;
 use crate::peer::Link;
 use crate::reactor::{Next, Task, Waker};
+use crate::transport::rdma::{Acceptor, Halt, Need, Rdma, open_channel};
 use crate::transport::shm::RingChannel;
 use crate::transport::stream::Stream;
 use crate::transport::{Alarm, Channel, Direction, tcp};
@@ -46,8 +47,9 @@ impl Groups {
     }
 
     /// The task that takes a connection which has asked for a group.
-    pub fn receive(&self, id: GroupId, link: Link) -> impl Task + use<> {
+    pub fn receive(&self, id: GroupId, link: Link, rdma: Arc<Rdma>) -> impl Task + use<> {
         let (control, mut link) = (self.0.lock().get(&id).cloned().unwrap_or_default(), Some(link));
+        let mut acceptor = Acceptor::default();
         move |waker: &Waker| {
             let (Some(control), Some(mut taken)) = (control.upgrade(), link.take()) else {
                 return Ok(Next::Done);
@@ -62,11 +64,18 @@ impl Groups {
                         waker.spawn(Box::new(line));
                     }
                 }
+                Some(Purpose::Rdma { ask, len }) => {
+                    taken.queue(&acceptor.answer(&rdma, ask, len as usize, taken.socket()));
+                    // The sender waits for each answer, so the socket has room for it.
+                    taken.try_flush()?;
+                    link = Some(taken);
+                    return Ok(Next::Again);
+                }
                 Some(Purpose::Channel { rank, lane, way }) => {
                     if rank.index() >= control.seat.size {
                         return Err(Error::protocol("a channel from a rank that does not exist"));
                     }
-                    let (channel, answer) = accept(&mut taken, way);
+                    let (channel, answer) = accept(&mut taken, way, &mut acceptor)?;
                     // Before the answer, after which the sender may finish and leave.
                     let mut state = control.state();
                     if !state.has_given_up {
@@ -84,18 +93,28 @@ impl Groups {
 }
 
 /// The receiver's side of opening a channel.
-fn accept(link: &mut Link, way: Way) -> (Box<dyn Channel>, Answer) {
+fn accept(
+    link: &mut Link,
+    way: Way,
+    acceptor: &mut Acceptor,
+) -> Result<(Box<dyn Channel>, Answer)> {
     let socket = link.socket().clone();
     let offered = match way {
-        Way::Socket => return (Box::new(Stream::new(socket)), Answer::Agreed),
+        Way::Socket => return Ok((Box::new(Stream::new(socket)), Answer::Agreed)),
+        Way::Rdma => return Ok((acceptor.finish()?, Answer::Agreed)),
         Way::Ring => link.take_file().and_then(|file| {
             RingChannel::new(mapping::map_writable(&file)?, End::Receiver, socket.clone())
         }),
     };
-    match offered {
+    Ok(match offered {
         Ok(channel) => (Box::new(channel), Answer::Agreed),
         Err(error) => (Box::new(Stream::new(socket)), Answer::Socket(error.to_string())),
-    }
+    })
+}
+
+/// The memory for each channel of a rank that has `peers` of that kind.
+fn ring_len(peers: usize) -> usize {
+    (1 << (RING_BUDGET / peers).max(1).ilog2()).clamp(MIN_RING, HUGE_PAGE)
 }
 
 /// Ranks with the same key exchange bytes through shared memory.
@@ -117,7 +136,7 @@ pub(super) struct Mesh {
 
 impl Mesh {
     pub fn new(node: Arc<Node>, id: GroupId, control: Arc<Control>, neighbours: usize) -> Self {
-        let ring_len = (1 << (RING_BUDGET / neighbours).ilog2()).clamp(MIN_RING, HUGE_PAGE);
+        let ring_len = ring_len(neighbours);
         let (outlets, inlets) = Default::default();
         Self { node, id, control, ring_len, outlets, inlets }
     }
@@ -176,10 +195,17 @@ impl Mesh {
     pub fn open(&mut self, lane: Lane, to: Rank, deadline: &Deadline) -> Result<()> {
         let (parts, contact) =
             (self.node.parts()?, self.control.state().roster[to.index()].clone());
-        let (mut link, nic, mut fallback) =
+        let (mut link, mut nic, mut fallback) =
             parts.network.remote(&contact)?.link(&parts.network, deadline)?;
         link.send(&Request::Join(self.id), deadline)?;
-        let (channel, path) = self.negotiate(lane, &mut link, &mut fallback, deadline)?;
+        let (channel, path) =
+            match self.try_rdma(lane, &contact, &mut link, &mut fallback, deadline)? {
+                Some((channel, port)) => {
+                    (nic, fallback) = (Some(port), None);
+                    (channel, Transport::Rdma)
+                }
+                None => self.negotiate(lane, &mut link, &mut fallback, deadline)?,
+            };
         parts.journal.record(Transfer {
             peer: contact.name.to_string(),
             path: path.name(),
@@ -196,7 +222,39 @@ impl Mesh {
         Ok(())
     }
 
-    /// The sender's side of opening a channel.
+    /// Opens a channel over RDMA, and names its port, unless another transport is to be used.
+    fn try_rdma(
+        &self,
+        lane: Lane,
+        peer: &Contact,
+        link: &mut Link,
+        fallback: &mut Option<String>,
+        deadline: &Deadline,
+    ) -> Result<Option<(Box<dyn Channel>, String)>> {
+        let rdma = &self.node.parts()?.network.running()?.rdma;
+        let (need, seat) = (rdma.need(peer), &self.control.seat);
+        if link.transport() == Transport::Shm || need == Need::Unwanted {
+            return Ok(None);
+        }
+        let (socket, len) = (link.socket().clone(), ring_len(seat.size));
+        let mut ask = |ask| {
+            link.send(&Purpose::Rdma { ask, len: len as u32 }, deadline)?;
+            link.receive(deadline)
+        };
+        match open_channel(rdma, (&mut ask, &socket), len, need == Need::Required, deadline) {
+            Ok(opened) => {
+                link.send(&Purpose::Channel { rank: seat.me, lane, way: Way::Rdma }, deadline)?;
+                link.receive::<Answer>(deadline).map(|_| Some(opened))
+            }
+            Err(Halt::Unusable(why)) => {
+                *fallback = Some(rdma.fall_back(peer, why)?);
+                Ok(None)
+            }
+            Err(Halt::Failed(error)) => Err(error),
+        }
+    }
+
+    /// The sender's side of opening a channel over any other transport.
     fn negotiate(
         &self,
         lane: Lane,

@@ -7,13 +7,13 @@ use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::Arc;
 
-use tensorway_proto::rdma::{Answer, Ask, Extent, MAX_LANES, Queue};
+use tensorway_proto::rdma::{Answer, Ask, Extent, MAX_LANES};
 use tensorway_sys::copy::Stores;
 use tensorway_sys::verbs::{Depths, Device, Registered, Remote};
 
 use super::fabric::{End, Fabric};
 use super::stage::{STAGE, Stage};
-use super::{Rdma, from_wire, to_wire};
+use super::{Rdma, wiring};
 use crate::memory::{Backing, Chain, Pins};
 use crate::{Error, Region, Result, Source};
 
@@ -105,7 +105,7 @@ impl Grantor {
                     .ok_or_else(|| Error::protocol("too high a lane"))?;
                 *lane = None;
                 let end = fabric.end(&(port, gid), Depths::default());
-                end.and_then(|end| accept(lane.insert(end), queue))
+                end.and_then(|end| wiring::accept(lane.insert(end), queue))
             }
             Ask::Lease { lanes } => {
                 for (_, lane) in
@@ -131,15 +131,6 @@ impl Grantor {
         };
         Ok(answer.unwrap_or_else(|error| Answer::Refused(error.to_string())))
     }
-}
-
-/// Connects `end` to the asker's queue pair.
-fn accept(end: &mut End, theirs: Queue) -> Result<Answer> {
-    end.pair
-        .connect(&from_wire(theirs))
-        .map_err(|error| Error::from(error).during("cannot connect a queue pair"))?;
-    let Remote { address, key } = end.probe_source.remote();
-    Ok(Answer::Connected { queue: to_wire(end.pair.address()), probe: (address, key) })
 }
 
 /// Describes bytes that are registered once for each lane.

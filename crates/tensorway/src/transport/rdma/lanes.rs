@@ -7,15 +7,15 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, Timespec};
-use tensorway_proto::rdma::{Answer, Ask, MAX_LANES};
+use tensorway_proto::rdma::MAX_LANES;
 use tensorway_sys::fork::Fd;
-use tensorway_sys::verbs::{Depths, Remote};
+use tensorway_sys::verbs::Depths;
 
 use super::fabric::{End, Fabric};
-use super::pairing::{Pair, Ports};
-use super::{Control, Halt, Rdma, from_wire, to_wire};
+use super::pairing::Pair;
+use super::wiring::{self, FIRST_CHANCE, SECOND_CHANCE, TRIES};
+use super::{Control, Halt, Rdma};
 use crate::deadline::Deadline;
-use crate::host::interface;
 use crate::{Error, ErrorKind, Result};
 
 /// As many reads as a NIC works on at once.
@@ -23,13 +23,6 @@ const DEPTHS: Depths = Depths { outgoing: 16, incoming: 0 };
 /// How often gets look for ports that have come or gone, with and without a link missing.
 const REVIEW_SOON: Duration = Duration::from_secs(1);
 const REVIEW_LATER: Duration = Duration::from_secs(30);
-/// How long a get that could use TCP goes on trying other links, and how long it waits for one
-/// that has failed before.
-const FIRST_CHANCE: Duration = Duration::from_secs(3);
-const SECOND_CHANCE: Duration = Duration::from_millis(100);
-/// How often in a row a link may fail a get that has no other way. Congestion can end a queue
-/// pair on a link that is sound.
-const TRIES: usize = 2;
 
 pub(super) struct Lane {
     pub end: End,
@@ -47,34 +40,6 @@ pub(crate) struct Lanes {
     lost: Vec<(Pair, String)>,
     /// Why the latest review made no lane.
     refusal: Option<Error>,
-}
-
-/// The ports that are up at both ends.
-fn ports(fabric: &Fabric, control: &mut dyn Control, deadline: &Deadline) -> Result<Ports, Halt> {
-    let ours = fabric.offers().map_err(Halt::Unusable)?;
-    match control.ask(Ask::Ports, deadline)? {
-        Answer::Ports(theirs) => {
-            Ports::new(ours, theirs, interface::subnets()).map_err(Halt::Unusable)
-        }
-        other => Err(Halt::answered(other)),
-    }
-}
-
-/// Connects `end` to a new queue pair of the peer's, and starts the read that proves the link.
-fn connect(
-    end: &mut End,
-    pair: &Pair,
-    lane: usize,
-    control: &mut dyn Control,
-    deadline: &Deadline,
-) -> Result<(), Halt> {
-    let ((port, gid), queue) = (pair.theirs.clone(), to_wire(end.pair.address()));
-    match control.ask(Ask::Connect { lane: lane as u8, port, gid, queue }, deadline)? {
-        Answer::Connected { queue, probe: (address, key) } => (end.pair.connect(&from_wire(queue)))
-            .and_then(|()| end.pair.read(end.probe_target.clone(), Remote { address, key }))
-            .map_err(|error| Halt::unusable(format!("cannot connect a queue pair: {error}"))),
-        other => Err(Halt::answered(other)),
-    }
 }
 
 impl Lanes {
@@ -149,13 +114,7 @@ impl Lanes {
     }
 
     fn unusable(&self) -> Halt {
-        match (&self.refusal, self.degraded()) {
-            (Some(refusal), _) => Halt::Unusable(refusal.clone()),
-            (None, lost) => Halt::unusable(format!(
-                "{}; check the link with `rdma link` and `ib_read_bw`",
-                lost.as_deref().unwrap_or("no RDMA link answers")
-            )),
-        }
+        self.refusal.clone().map_or_else(|| wiring::no_link(self.degraded()), Halt::Unusable)
     }
 
     /// Opens the lanes that the ports now call for, and closes those that they no longer do.
@@ -167,8 +126,8 @@ impl Lanes {
         deadline: &Deadline,
     ) -> Result<(), Halt> {
         (self.review_at, self.refusal) = (Instant::now() + REVIEW_SOON, None);
-        let fabric = self.fabric.clone();
-        let ports = match ports(&fabric, control, deadline) {
+        let (fabric, ask) = (self.fabric.clone(), &mut |ask| control.ask(ask, deadline));
+        let ports = match wiring::ports(&fabric, ask) {
             Ok(ports) => ports,
             Err(Halt::Unusable(why)) => {
                 (self.slots, self.refusal) = (Default::default(), Some(why));
@@ -201,8 +160,7 @@ impl Lanes {
                 continue;
             };
             let end = fabric.end(&pair.ours, DEPTHS).map_err(Halt::Unusable);
-            match end
-                .and_then(|mut end| connect(&mut end, &pair, slot, control, deadline).map(|()| end))
+            match end.and_then(|mut end| wiring::connect(&mut end, &pair, slot, ask).map(|()| end))
             {
                 Ok(end) => self.slots[slot] = Some(Lane { end, pair, proved: false }),
                 Err(Halt::Unusable(why)) => {

@@ -10,24 +10,27 @@
 //! | `fabric` | this process's ports, and which of their links have failed |
 //! | `stage` | registered buffers for the bytes that cannot be read in place |
 //! | `pairing` | which of our ports talks to which of a peer's |
+//! | `wiring` | joins two queue pairs |
 //! | `lanes` | a reader's queue pairs to one source: made, proved, lost and made again |
 //! | `read` | spreads a get over the lanes |
 //! | `grant` | the source's side: answers with queue pairs and leases |
-//! | `channel` | an ordered stream of sends and receives |
+//! | `opening`, `channel` | an ordered stream of sends and receives |
 
+mod channel;
 mod devices;
 mod fabric;
 mod grant;
 mod lanes;
+mod opening;
 mod pairing;
 mod policy;
 mod read;
 mod stage;
+mod wiring;
 
 use std::ops::Range;
 
-use tensorway_proto::rdma::{Answer, Ask, Queue};
-use tensorway_sys::verbs::Address;
+use tensorway_proto::rdma::{Answer, Ask};
 
 use crate::deadline::Deadline;
 use crate::{Error, ErrorKind, Result};
@@ -35,6 +38,7 @@ use crate::{Error, ErrorKind, Result};
 pub(crate) use devices::{Devices, port_name};
 pub(crate) use grant::{Grant, Grantor, Keeper};
 pub(crate) use lanes::Lanes;
+pub(crate) use opening::{Acceptor, open as open_channel};
 pub(crate) use policy::{Need, Rdma, check};
 pub(crate) use read::{Outcome, Read};
 
@@ -77,12 +81,4 @@ impl From<Error> for Halt {
     fn from(error: Error) -> Self {
         Self::Failed(error)
     }
-}
-
-fn to_wire(Address { gid, lid, global, mtu, number, sequence, reads }: Address) -> Queue {
-    Queue { gid, lid, global, mtu, number, sequence, reads }
-}
-
-fn from_wire(Queue { gid, lid, global, mtu, number, sequence, reads }: Queue) -> Address {
-    Address { gid, lid, global, mtu, number, sequence, reads }
 }

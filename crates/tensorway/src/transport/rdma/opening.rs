@@ -1,0 +1,117 @@
+//! Opens a channel: the sender picks a link and proves it, and the receiver only answers.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use rustix::event::{PollFd, PollFlags};
+use tensorway_proto::rdma::{Answer, Ask};
+use tensorway_sys::fork::Fd;
+use tensorway_sys::ring::End as Side;
+
+use super::channel::{DEPTHS, QueueChannel};
+use super::fabric::{End, Fabric};
+use super::pairing::Pair;
+use super::wiring::{self, Asker, FIRST_CHANCE, SECOND_CHANCE, TRIES};
+use super::{Halt, Rdma};
+use crate::deadline::Deadline;
+use crate::transport::Channel;
+use crate::{Error, ErrorKind, Result};
+
+/// The memory at each end.
+const LENS: std::ops::RangeInclusive<usize> = 4 << 10..=8 << 20;
+
+/// The sender's side. `ask` must reach an [`Acceptor`] over `socket`, and `last_resort` says that
+/// no other transport is allowed. Gives the channel, and the port that it uses.
+pub(crate) fn open(
+    rdma: &Rdma,
+    (ask, socket): (Asker<'_>, &Arc<Fd>),
+    len: usize,
+    last_resort: bool,
+    deadline: &Deadline,
+) -> Result<(Box<dyn Channel>, String), Halt> {
+    let (fabric, started) = (rdma.fabric().map_err(Halt::Unusable)?, Instant::now());
+    let ports = wiring::ports(&fabric, ask)?;
+    let (mut tried, mut trouble) = (Vec::new(), None);
+    loop {
+        let rests = |pair: &Pair| fabric.trouble(pair).is_some_and(|(_, resting)| resting);
+        let mut pairs = ports.plan(|pair| tried.contains(pair) || rests(pair));
+        if pairs.is_empty() && last_resort {
+            pairs = ports.plan(|pair| tried.iter().filter(|&one| one == pair).count() >= TRIES);
+        }
+        let next = pairs.into_iter().next();
+        let Some(pair) =
+            next.filter(|_| last_resort || tried.is_empty() || started.elapsed() < FIRST_CHANCE)
+        else {
+            let known =
+                || ports.plan(|_| false).iter().find_map(|pair| Some(fabric.trouble(pair)?.0));
+            return Err(wiring::no_link(trouble.or_else(known)));
+        };
+        let mut end = fabric.end(&pair.ours, DEPTHS).map_err(Halt::Unusable)?;
+        wiring::connect(&mut end, &pair, 0, ask)?;
+        let brief = !last_resort && fabric.trouble(&pair).is_some();
+        match prove(&mut end, socket, brief, deadline)? {
+            Ok(()) => {
+                fabric.note_success(&pair);
+                let (port, _) = pair.ours;
+                let channel = QueueChannel::new(end, &port, Side::Sender, len, socket.clone());
+                return Ok((Box::new(channel.map_err(Halt::Unusable)?), port));
+            }
+            Err(why) => fabric.note_failure(&pair, trouble.insert(pair.failure(&why))),
+        }
+        tried.push(pair);
+    }
+}
+
+/// Waits for the read that proves a link. The inner error is the link's.
+fn prove(
+    end: &mut End,
+    socket: &Fd,
+    brief: bool,
+    deadline: &Deadline,
+) -> Result<std::io::Result<()>> {
+    let started = Instant::now();
+    loop {
+        match end.pair.arm().and_then(|()| end.pair.poll()) {
+            Ok(None) if brief && started.elapsed() >= SECOND_CHANCE => {
+                return Ok(Err(std::io::Error::other("the peer's port does not answer")));
+            }
+            Ok(None) => {}
+            ended => return Ok(ended.map(drop)),
+        }
+        let fds = [socket].into_iter().chain(end.pair.events());
+        let mut fds: Vec<_> = fds.map(|fd| PollFd::new(fd, PollFlags::IN)).collect();
+        deadline.poll_for(&mut fds, SECOND_CHANCE)?;
+        if !fds[0].revents().is_empty() {
+            return Err(Error::new(ErrorKind::PeerLost, "connection closed"));
+        }
+    }
+}
+
+/// The receiver's side. It never waits.
+#[derive(Default)]
+pub(crate) struct Acceptor(Option<QueueChannel>);
+
+impl Acceptor {
+    /// `len` is the sender's.
+    pub fn answer(&mut self, rdma: &Rdma, ask: Ask, len: usize, socket: &Arc<Fd>) -> Answer {
+        let answer = |fabric: Arc<Fabric>| match ask {
+            Ask::Ports => fabric.offers().map(Answer::Ports),
+            Ask::Connect { port, gid, queue, .. } if LENS.contains(&len) => {
+                self.0 = None;
+                let mut end = fabric.end(&(port.clone(), gid), DEPTHS)?;
+                let answer = wiring::accept(&mut end, queue)?;
+                self.0 = Some(QueueChannel::new(end, &port, Side::Receiver, len, socket.clone())?);
+                Ok(answer)
+            }
+            _ => Err(Error::protocol("a request that opens no channel")),
+        };
+        rdma.fabric().and_then(answer).unwrap_or_else(|why| Answer::Refused(why.to_string()))
+    }
+
+    /// The channel, once the sender has said that it will use it.
+    pub fn finish(&mut self) -> Result<Box<dyn Channel>> {
+        let channel =
+            self.0.take().ok_or_else(|| Error::protocol("a channel with no queue pair"))?;
+        Ok(Box::new(channel))
+    }
+}
