@@ -9,6 +9,7 @@ import tensorway as tw
 from tensorway.cli._bench._case import Case, cases
 from tensorway.cli._bench._ends import COPIES, Reader, Source, transfer
 from tensorway.cli._bench._hosts import Link, host_count, start_reader, start_source
+from tensorway.cli._bench._ib_read_bw import ib_read_bw
 from tensorway.cli._bench._iperf import iperf
 from tensorway.cli._bench._memcpy import Memcpy
 from tensorway.cli._bench._process import Process
@@ -58,6 +59,8 @@ def _limits(
     if link:
         if "iperf3" in plan.peers and case == by_bytes[-1]:
             yield stack.enter_context(iperf(link, case))
+        if "ib_read_bw" in plan.peers and case == by_bytes[-1]:
+            yield stack.enter_context(ib_read_bw(link, case))
         return
     threads = {"memcpy": 1, "memcpy_threads": tw.stats().threads}
     if peers := [peer for peer in plan.peers if peer in threads]:
@@ -72,7 +75,7 @@ def _limits(
 SUITE = Suite(
     name="get",
     summary="tw.get between two processes: lent (tensorway) and copied (tensorway_copy)",
-    peers=(*COPIES, "memcpy", "memcpy_threads", "unix_socket", "iperf3"),
+    peers=(*COPIES, "memcpy", "memcpy_threads", "unix_socket", "iperf3", "ib_read_bw"),
     sizes=cases("1KiB", "32KiB", "1MiB", "32MiB", "1GiB", "64x1MiB", "2048x32KiB"),
     quick_sizes=cases("1KiB", "16MiB", "64x32KiB"),
     targets=(
