@@ -18,6 +18,7 @@ demo: build
 
 test: build-dev
 	tensorway demo --download-only
+	-tools/softroce-vm --prepare
 	cargo test --locked --no-run
 	tools/isolated cargo test --locked --offline
 	tools/isolated pytest $(ARGS)
