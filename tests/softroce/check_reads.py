@@ -1,5 +1,6 @@
 """Gets over RDMA while the links are sound."""
 
+import hashlib
 import os
 import resource
 import signal
@@ -74,6 +75,10 @@ def test_a_hosts_processes_start_on_different_devices(fork):
 
 
 def test_a_thousand_warm_gets_register_nothing(fork):
+    def a_hundred_times(ref, digest):
+        assert all(hashlib.sha1(tw.get(ref)).digest() == digest for _ in range(100))
+        return tw.stats().transfers
+
     source, reader = fork(["rxe1"]), fork(["rxe0"])
     source(limit_locked_memory, 64 * MIB), reader(limit_locked_memory, 64 * MIB)
     first = source(put, 100_000)
@@ -83,7 +88,7 @@ def test_a_thousand_warm_gets_register_nothing(fork):
     source(limit_locked_memory, 0), reader(limit_locked_memory, 0)
     for size in range(10):
         value = source(put, 20_000 + size)
-        transfers = reader(lambda value: [get(*value) for _ in range(100)], value)
+        transfers = reader(a_hundred_times, *value)
         assert {(one.path, one.fallback) for one in transfers} == {("rdma", None)}
         source(tw.Ref.release, value[0])
     assert all(before) and before == (registrations(source), registrations(reader))
