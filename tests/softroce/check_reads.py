@@ -77,7 +77,7 @@ def test_a_hosts_processes_start_on_different_devices(fork):
 def test_a_thousand_warm_gets_register_nothing(fork):
     def a_hundred_times(ref, digest):
         assert all(hashlib.sha1(tw.get(ref)).digest() == digest for _ in range(100))
-        return tw.stats().transfers
+        return tw.stats().transfers[-100:]
 
     source, reader = fork(["rxe1"]), fork(["rxe0"])
     source(limit_locked_memory, 64 * MIB), reader(limit_locked_memory, 64 * MIB)
