@@ -28,7 +28,7 @@ const GRACE: Duration = Duration::from_millis(500);
 /// How long to wait to hear why a channel has closed. Its rank may only be passing a failure on.
 const INQUEST: Duration = Duration::from_millis(500);
 /// How long to spin without giving up the core, if every rank of the host can have one.
-const EAGER_SPIN: Duration = Duration::from_micros(4);
+const EAGER_SPIN: Duration = Duration::from_micros(20);
 /// About a round trip on a fast network.
 const MIN_PATIENCE: Duration = Duration::from_micros(50);
 

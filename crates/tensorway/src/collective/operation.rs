@@ -67,6 +67,7 @@ pub enum Operation {
 
 /// The tensors of one type, which one schedule covers.
 pub(super) struct Section {
+    dtype: DType,
     pub shape: Shape,
     pub item: usize,
     pub kernel: Option<Kernel>,
@@ -78,7 +79,6 @@ pub(super) struct Collective {
     pub call: Call,
     /// In an alltoall, the call as each rank is told it.
     pub calls: Vec<Call>,
-    /// Last first.
     pub sections: Vec<Section>,
 }
 
@@ -230,12 +230,12 @@ impl Seat {
                     count(len).saturating_mul(ranks),
                 )));
             }
-            sections.push((dtype, self.section(kind, dtype, len, output, input)?));
+            sections.push(self.section(kind, dtype, len, output, input)?);
         }
         if crossed {
             let own_part =
                 |multiple: usize, len: usize| self.me.index() * len * usize::from(multiple > 1);
-            let is_in_place = |(_, Section { output, input, .. }): &(DType, Section)| {
+            let is_in_place = |Section { output, input, .. }: &Section| {
                 let len = output.len().min(input.len());
                 overlap::coincide(
                     (output, own_part(outputs, len)),
@@ -244,14 +244,11 @@ impl Seat {
                 )
             };
             if !sections.iter().all(is_in_place) {
-                sections
-                    .iter_mut()
-                    .try_for_each(|(_, section)| overlap::detach(&mut section.input))?;
+                sections.iter_mut().try_for_each(|section| overlap::detach(&mut section.input))?;
             }
         }
         // The root of a gather may list its types in another order than the others see them.
-        sections.sort_by_key(|&(dtype, _)| dtype);
-        let sections = sections.into_iter().map(|(_, section)| section).collect();
+        sections.sort_by_key(|section| section.dtype);
         Ok(Collective { call, calls: Vec::new(), sections })
     }
 
@@ -277,7 +274,7 @@ impl Seat {
                 .ok_or_else(|| unfit(format!("op={} means nothing for {dtype}", op.name())))
         });
         let item = if op.is_some() { dtype.size() } else { 1 };
-        Ok(Section { shape, item, kernel: kernel.transpose()?, input, output })
+        Ok(Section { dtype, shape, item, kernel: kernel.transpose()?, input, output })
     }
 
     fn all_to_all(self, outputs: Vec<Vec<Output>>, inputs: Vec<Vec<Input>>) -> Result<Task> {
@@ -309,8 +306,14 @@ impl Seat {
         let (output, input) = (outputs.concat(), inputs.concat());
         overlap::check_outputs(&output)?;
         let crossed = overlap::crosses(&output, &input);
-        let mut section =
-            Section { shape, item: 1, kernel: None, input: chain(input), output: chain(output) };
+        let mut section = Section {
+            dtype: DType::U8,
+            shape,
+            item: 1,
+            kernel: None,
+            input: chain(input),
+            output: chain(output),
+        };
         if crossed {
             overlap::detach(&mut section.input)?;
         }

@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use tensorway_proto::collective::Rank;
-use tensorway_proto::collective::call::{Call, read_note, write_note};
+use tensorway_proto::collective::call::{Call, Kind, Note, read_note, write_note};
 use tensorway_proto::collective::notice::Lane;
 use tensorway_proto::collective::plan::{Planner, Shape, Tuning};
 use tensorway_proto::collective::schedule::{Action, Buffer, Cursor, Ready, Schedule, Spot};
@@ -36,6 +36,8 @@ pub(super) struct Runner {
     /// The ranks that the agreement leaves out. Only an alltoall describes itself to those.
     strangers: Vec<Rank>,
     plans: HashMap<(Shape, usize), Arc<Schedule>>,
+    /// The latest call that was described, since a small collective takes little longer than that.
+    described: (Call, Note),
     cursor: Cursor,
     scratch: Staging,
     bounce: Staging,
@@ -70,6 +72,7 @@ impl Run {
 impl Runner {
     pub fn new(me: Rank, topology: Topology) -> Self {
         let agreement = topology.agreement(me);
+        let barrier = Collective::bare(Kind::Barrier).call;
         let is_stranger = |&rank: &Rank| rank != me && !agreement.contains(&Word::Tell(rank));
         Self {
             me,
@@ -77,6 +80,7 @@ impl Runner {
             agreement,
             topology,
             plans: HashMap::new(),
+            described: (barrier, write_note(&barrier)),
             cursor: Cursor::default(),
             scratch: Staging::new(0),
             bounce: Staging::new(BOUNCE),
@@ -128,7 +132,7 @@ impl Runner {
         Ok(moved)
     }
 
-    fn agree(&self, run: &mut Run, mesh: &mut Mesh) -> Result<bool, Trouble> {
+    fn agree(&mut self, run: &mut Run, mesh: &mut Mesh) -> Result<bool, Trouble> {
         let mut moved = false;
         while let Some(&word) = self.agreement.get(run.agreed) {
             if !self.exchange(word, run, mesh)? {
@@ -136,6 +140,9 @@ impl Runner {
             }
             run.agreed += 1;
             moved = true;
+        }
+        if self.has_agreed(run) {
+            return Ok(moved);
         }
         let (tell, hear) = (run.untold.iter().copied(), run.unheard.iter().copied());
         for word in tell.map(Word::Tell).chain(hear.map(Word::Hear)).collect::<Vec<_>>() {
@@ -149,18 +156,26 @@ impl Runner {
         Ok(moved)
     }
 
-    fn exchange(&self, word: Word, run: &Run, mesh: &mut Mesh) -> Result<bool, Trouble> {
+    fn describe(&mut self, call: Call) -> &Note {
+        if self.described.0 != call {
+            self.described = (call, write_note(&call));
+        }
+        &self.described.1
+    }
+
+    fn exchange(&mut self, word: Word, run: &Run, mesh: &mut Mesh) -> Result<bool, Trouble> {
         let rank = match word {
             Word::Tell(rank) => {
-                let note = write_note(&run.call_for(rank));
-                return mesh.outlet(Lane::Collectives, rank)?.send_note(&note);
+                let note = self.describe(run.call_for(rank));
+                return mesh.outlet(Lane::Collectives, rank)?.send_note(note);
             }
             Word::Hear(rank) => rank,
         };
         let Some(inlet) = mesh.inlet(Lane::Collectives, rank) else { return Ok(false) };
         let Some(note) = inlet.receive_note()? else { return Ok(false) };
-        let (ours, theirs) = (run.call_for(rank), read_note::<Call>(&note).map_err(Error::from)?);
-        if theirs != ours.mirrored() {
+        let ours = run.call_for(rank);
+        if note != *self.describe(ours.mirrored()) {
+            let theirs: Call = read_note(&note).map_err(Error::from)?;
             let mut both = [(self.me, ours), (rank, theirs)];
             both.sort_by_key(|&(rank, _)| rank);
             let [(a, first), (b, second)] = both;
