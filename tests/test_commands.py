@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -13,6 +14,7 @@ import pytest
 from tensorway.cli import main
 from tensorway.cli._bench._case import Case
 from tensorway.cli._bench._payload import check, fill
+from tensorway.cli._bench._suites._collectives._buffers import BUS_FACTORS, Buffers
 from tensorway.cli._errors import CommandError
 
 
@@ -58,7 +60,7 @@ def test_the_demo_names_a_folder_that_holds_no_model(tmp_path, capsys):
         (["--peers", "pigeon"], "no peer is named 'pigeon'"),
         (["--plot", "bench.txt"], "must end in one of .png"),
         (["--json", "/no/such/folder/bench.json"], "cannot write"),
-        (["--hosts", "2"], "2 with --remote"),
+        (["--hosts", "2"], "one more for each --remote"),
     ],
 )
 def test_the_bench_refuses_wrong_flags_before_it_measures(arguments, message, capsys):
@@ -106,3 +108,26 @@ def test_the_bench_measures_a_ray_hop_beside_gloo(sealed, tmp_path):
     }
     (verdict,) = [verdict for verdict in suite["targets"] if verdict["measured"]]
     assert verdict["measured"] == p50["gloo"] / p50["tensorway"]
+
+
+def test_the_bench_runs_every_collective_in_every_library(hosts, tmp_path):
+    if not shutil.which("mpirun"):
+        pytest.skip("needs Open MPI")
+    remote = "--remote=ip netns exec h2", "--address=198.18.0.1"
+    ours = ["tensorway", "tensorway_torch", "gloo"]
+    peers = f"--peers={','.join(ours)},mpi"
+    _, report = bench(tmp_path, "collectives", "--sizes=1KiB", peers, *remote)
+    timings = report["suites"]["collectives"]["timings"]
+    assert {(timing["hosts"], timing["peer"], timing["work"]) for timing in timings} == {
+        (hosts, peer, f"{operation} on 2 ranks")
+        for hosts, peer in [(1, "mpi"), *((hosts, peer) for hosts in (1, 2) for peer in ours)]
+        for operation in BUS_FACTORS
+    }
+
+
+@pytest.mark.parametrize("operation", BUS_FACTORS)
+def test_the_benchs_check_notices_a_collective_that_did_nothing(operation):
+    buffers = Buffers(operation, 1024, rank=int(operation == "broadcast"), ranks=2)
+    buffers.fill(seed=1)
+    with pytest.raises(CommandError, match="wrong result"):
+        buffers.check()

@@ -1,5 +1,6 @@
 //! Every wait ends: by its deadline, by an interrupt, or because the rest of its call failed.
 
+use std::cell::Cell;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
@@ -14,6 +15,11 @@ use crate::{Error, ErrorKind, Result};
 pub(crate) const TICK: Duration = Duration::from_millis(50);
 /// Longer than any run, and short enough to add to a clock.
 pub(crate) const FOR_EVER: Duration = Duration::from_secs(1 << 32);
+
+/// A peer gives the core back sooner than this, and a busy stranger does not.
+const TIME_SLICE: Duration = Duration::from_micros(700);
+/// How long to spin on a core that others want: about what sleeping and waking cost.
+const CONTESTED_SPIN: Duration = Duration::from_micros(20);
 
 type Interrupt = Arc<dyn Fn() -> bool + Send + Sync>;
 
@@ -132,6 +138,24 @@ pub(crate) fn timespec(duration: Duration) -> Timespec {
     Timespec { tv_sec: duration.as_secs() as _, tv_nsec: duration.subsec_nanos() as _ }
 }
 
+/// Lets the peer run, since it may be waiting for this very core. False if the core has lately gone
+/// to a busy stranger instead, which keeps it for a whole time slice. Then it is better to sleep,
+/// as a thread that wakes runs at once.
+pub(crate) fn make_way() -> bool {
+    thread_local!(static SHY_UNTIL: Cell<Option<Instant>> = const { Cell::new(None) });
+    let before = Instant::now();
+    if SHY_UNTIL.get().is_some_and(|until| before < until) {
+        return false;
+    }
+    std::thread::yield_now();
+    let lost = before.elapsed();
+    if lost >= TIME_SLICE {
+        // So that trying again costs a few percent at most.
+        SHY_UNTIL.set(Some(before + (32 * lost).min(2 * TICK)));
+    }
+    true
+}
+
 /// Waits by spinning, briefly, for a peer that is probably about to act.
 pub(crate) struct Spin {
     limit: Duration,
@@ -145,12 +169,8 @@ impl Spin {
 
     /// Lets a moment pass. False once it is time to sleep instead.
     pub fn again(&mut self) -> bool {
-        if self.started.get_or_insert_with(Instant::now).elapsed() >= self.limit {
-            return false;
-        }
-        // The peer may be waiting for this very core.
-        std::thread::yield_now();
-        true
+        let waited = self.started.get_or_insert_with(Instant::now).elapsed();
+        waited < self.limit && (make_way() || waited < CONTESTED_SPIN)
     }
 
     /// Call on progress.

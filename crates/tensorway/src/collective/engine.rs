@@ -19,7 +19,7 @@ use super::operation::{Collective, Task};
 use super::pipe::Trouble;
 use super::run::{Run, Runner};
 use super::work::{Job, Title};
-use crate::deadline::{Deadline, TICK, timespec};
+use crate::deadline::{Deadline, TICK, make_way, timespec};
 use crate::{Error, ErrorKind, Node, Result, Wait};
 
 /// How long a call may stand still after bad news that need not concern it: a rank may exit, or
@@ -141,14 +141,13 @@ impl Engine {
                 moved_at = None;
             }
             let still_for = now - *moved_at.get_or_insert(now);
-            let is_idle = still_for >= MIN_PATIENCE && still_for >= self.mesh.patience();
+            let is_idle = still_for >= MIN_PATIENCE && still_for >= self.mesh.patience()
+                || still_for > self.eager_spin && !make_way();
             if is_idle || now - *checked_at.get_or_insert(now) >= TICK {
                 checked_at = Some(now);
                 let left = self.check(caller, now, still_for)?;
                 // Even with no time to sleep, getting ready for it finds the peers that have died.
                 self.sleep(if is_idle { left.min(TICK) } else { Duration::ZERO })?;
-            } else if still_for > self.eager_spin {
-                std::thread::yield_now();
             }
         }
     }
