@@ -19,8 +19,8 @@ COUNTS = (0, 1, 5, 1000, 4097, 70_001, 1_100_003)
 LAYOUTS = {
     "alone": [{}],
     "2 over shm": [{}] * 2,
+    "2 over tcp": [{"transports": "tcp"}] * 2,
     "5 over shm": [{}] * 5,
-    "3 over tcp": [{"transports": "tcp"}] * 3,
     "2+2 on two hosts": [{"host": host} for host in (1, 1, 2, 2)],
     "3+2+1 on three hosts, interleaved": [{"host": host} for host in (1, 2, 1, 3, 2, 1)],
 }

@@ -10,8 +10,8 @@ use std::array::from_fn;
 use half::f16;
 use half::slice::{HalfBitsSliceExt, HalfFloatSliceExt};
 
-use crate::region::{Span, SpanMut};
-use crate::zip::{LANES, Lanes, Plain, zip};
+use crate::region::Span;
+use crate::zip::{LANES, Lanes, Plain, Results, zip};
 
 /// A type that can be reduced.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -46,13 +46,13 @@ pub enum Op {
     BitXor,
 }
 
-type Combine = fn(SpanMut<'_>, Span<'_>, Span<'_>);
-type Divide = fn(SpanMut<'_>, usize);
+type Combine = fn(Results<'_>, Span<'_>, Span<'_>);
+type Divide = fn(Results<'_>, usize);
 
 /// One reduction of one type.
 #[derive(Clone, Copy)]
 pub struct Kernel {
-    /// Sets the first span from the other two.
+    /// Sets one span, or two, from the last two.
     pub combine: Combine,
     /// For an average: divides a finished sum by the number of ranks.
     pub divide: Option<Divide>,
@@ -128,7 +128,7 @@ macro_rules! integers {
                     Op::BitXor => each!($number, |a, b| a ^ b),
                 };
                 let divide: Divide = |sum, ranks| {
-                    zip::<$number>(sum, *sum, *sum, |sums, _| {
+                    zip::<$number>(sum, *sum.0, *sum.0, |sums, _| {
                         sums.map(|sum| (sum as $wide / ranks as $wide) as $number)
                     })
                 };
@@ -248,7 +248,7 @@ impl Float for Brain {
 
 #[inline(always)]
 fn zip_floats<F: Float>(
-    (to, a, b): (SpanMut<'_>, Span<'_>, Span<'_>),
+    (to, a, b): (Results<'_>, Span<'_>, Span<'_>),
     each: impl Fn(F::Worked, F::Worked) -> F::Worked,
 ) {
     zip(
@@ -271,7 +271,8 @@ fn float<F: Float>(op: Op) -> Option<Kernel> {
         Op::Max => |to, a, b| zip_floats::<F>((to, a, b), Real::greater),
         _ => return None,
     };
-    let divide: Divide = |sum, ranks| zip_floats::<F>((sum, *sum, *sum), |sum, _| sum.share(ranks));
+    let divide: Divide =
+        |sum, ranks| zip_floats::<F>((sum, *sum.0, *sum.0), |sum, _| sum.share(ranks));
     Some(Kernel { combine, divide: (op == Op::Avg).then_some(divide) })
 }
 
@@ -283,7 +284,7 @@ mod tests {
     fn combined(number: Number, op: Op, a: &[u8], b: &[u8]) -> Vec<u8> {
         let mut result = vec![0; a.len()];
         (Kernel::find(number, op).unwrap().combine)(
-            result.as_mut_slice().into(),
+            (result.as_mut_slice().into(), None),
             a.into(),
             b.into(),
         );

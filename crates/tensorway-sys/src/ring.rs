@@ -32,6 +32,8 @@ pub struct Ring {
     end: End,
     slots: u32,
     slot_len: usize,
+    /// How many slots may be out with the receiver for the sender to be ready.
+    allowed_out: u32,
     /// How many slots this end has filled or emptied, wrapping.
     done: u32,
     /// The other end's count when we last looked.
@@ -53,7 +55,15 @@ impl Ring {
         {
             return Err(io::Error::new(io::ErrorKind::InvalidData, "not the shape of a ring"));
         }
-        let mut ring = Self { memory, end, slots: slots as u32, slot_len, done: 0, other: 0 };
+        let mut ring = Self {
+            memory,
+            end,
+            slots: slots as u32,
+            slot_len,
+            allowed_out: slots as u32 - 1,
+            done: 0,
+            other: 0,
+        };
         ring.done = ring.word(end as usize).load(Ordering::Acquire);
         ring.other = ring.word(1 - end as usize).load(Ordering::Acquire);
         Ok(ring)
@@ -77,7 +87,7 @@ impl Ring {
 
     fn seems_ready(&self) -> bool {
         match self.end {
-            End::Sender => self.done.wrapping_sub(self.other) < self.slots,
+            End::Sender => self.done.wrapping_sub(self.other) <= self.allowed_out,
             End::Receiver => self.done != self.other,
         }
     }
@@ -93,7 +103,18 @@ impl Ring {
 
     /// The sender's next slot, if one is free.
     pub fn vacant(&mut self) -> Option<SpanMut<'_>> {
+        self.allowed_out = self.slots - 1;
         self.is_ready().then(|| self.slot())
+    }
+
+    /// The slot that the sender published `back` slots ago, as the receiver left it, if that has
+    /// consumed it. Until the next [`Self::vacant`], this is what the sender waits for.
+    pub fn returned(&mut self, back: usize) -> Option<Span<'_>> {
+        assert!((1..=self.slots as usize).contains(&back), "no such slot");
+        self.allowed_out = back as u32 - 1;
+        let index = (self.done.wrapping_sub(back as u32) % self.slots) as usize;
+        self.is_ready()
+            .then(|| self.memory.span().slice(HEADER + index * self.slot_len, self.slot_len))
     }
 
     /// Hands the first `len` bytes of the vacant slot to the receiver.
@@ -103,11 +124,11 @@ impl Ring {
         self.advance();
     }
 
-    /// The receiver's next slot, if one is full.
-    pub fn filled(&mut self) -> Option<Span<'_>> {
+    /// The receiver's next slot, if one is full. It may leave an answer there.
+    pub fn filled(&mut self) -> Option<SpanMut<'_>> {
         self.is_ready().then(|| {
             let len = self.word(4 + self.index()).load(Ordering::Relaxed) as usize;
-            *self.slot().slice(0, len.min(self.slot_len))
+            self.slot().slice(0, len.min(self.slot_len))
         })
     }
 

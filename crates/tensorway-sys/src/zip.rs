@@ -29,12 +29,15 @@ plain!(u8, u16, u32, u64, i8, i16, i32, i64, f32, f64);
 /// What is worked on at a time.
 pub type Lanes<T> = [T; LANES];
 
+/// Where results go, and perhaps a second place for them.
+pub type Results<'a> = (SpanMut<'a>, Option<SpanMut<'a>>);
+
 /// Sets `to` to `combine` of `a` and `b`, either of which may be `to` itself. No alignment is
 /// needed. Mark `combine` `#[inline(always)]`, or it keeps to the baseline instructions.
 ///
-/// Panics unless all three have the same whole number of elements.
+/// Panics unless all spans have the same whole number of elements.
 pub fn zip<T: Plain>(
-    to: SpanMut<'_>,
+    to: Results<'_>,
     a: Span<'_>,
     b: Span<'_>,
     combine: impl Fn(&Lanes<T>, &Lanes<T>) -> Lanes<T>,
@@ -59,7 +62,7 @@ macro_rules! widened {
         #[cfg(target_arch = "x86_64")]
         #[target_feature(enable = $features)]
         fn $name<T: Plain>(
-            to: SpanMut<'_>,
+            to: Results<'_>,
             a: Span<'_>,
             b: Span<'_>,
             combine: impl Fn(&Lanes<T>, &Lanes<T>) -> Lanes<T>,
@@ -74,40 +77,56 @@ widened!(avx2, "avx2,f16c");
 
 #[inline(always)]
 fn portable<T: Plain>(
-    to: SpanMut<'_>,
+    (to, echo): Results<'_>,
     a: Span<'_>,
     b: Span<'_>,
     combine: impl Fn(&Lanes<T>, &Lanes<T>) -> Lanes<T>,
 ) {
     let (len, step) = (to.len(), size_of::<Lanes<T>>());
     assert!(a.len() == len && b.len() == len && len.is_multiple_of(size_of::<T>()));
+    assert!(echo.is_none_or(|echo| echo.len() == len));
+    let echo = echo.map(SpanMut::as_mut_ptr);
     let (to, a, b, whole) = (to.as_mut_ptr(), a.as_ptr(), b.as_ptr(), len - len % step);
     for at in (0..whole).step_by(step) {
         #[cfg(target_arch = "x86_64")]
         if at + AHEAD < whole {
             for line in (0..step).step_by(64) {
-                // SAFETY: a prefetch cannot fault and changes no byte, and all x86-64 CPUs have it.
+                // SAFETY: a prefetch cannot fault and changes no byte, and any x86-64 CPU takes these.
                 unsafe {
                     use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
                     _mm_prefetch::<_MM_HINT_T0>(a.add(at + AHEAD + line).cast());
-                    _mm_prefetch::<_MM_HINT_T0>(b.add(at + AHEAD + line).cast());
+                    match echo {
+                        // Taking a line for writing at once spares a second trip to its core.
+                        Some(echo) => std::arch::asm!(
+                            "prefetchw [{}]",
+                            in(reg) echo.add(at + AHEAD + line),
+                            options(nostack, readonly, preserves_flags),
+                        ),
+                        None => _mm_prefetch::<_MM_HINT_T0>(b.add(at + AHEAD + line).cast()),
+                    }
                 }
             }
         }
-        // SAFETY: `step` bytes from `at` are within all three spans, and any bits are a `T`.
+        // SAFETY: `step` bytes from `at` are within every span, and any bits are a `T`.
         unsafe {
             let [a, b] = [a, b].map(|from| from.add(at).cast::<Lanes<T>>().read_unaligned());
-            to.add(at).cast::<Lanes<T>>().write_unaligned(combine(&a, &b));
+            let result = combine(&a, &b);
+            to.add(at).cast::<Lanes<T>>().write_unaligned(result);
+            if let Some(echo) = echo {
+                echo.add(at).cast::<Lanes<T>>().write_unaligned(result);
+            }
         }
     }
     if whole < len {
         let [mut left, mut right] = [[T::default(); LANES]; 2];
-        // SAFETY: the rest is within all three spans, and shorter than the local arrays.
+        // SAFETY: the rest is within every span, and shorter than the local arrays.
         unsafe {
             a.add(whole).copy_to_nonoverlapping(left.as_mut_ptr().cast(), len - whole);
             b.add(whole).copy_to_nonoverlapping(right.as_mut_ptr().cast(), len - whole);
             let result = combine(&left, &right);
-            to.add(whole).copy_from_nonoverlapping(result.as_ptr().cast(), len - whole);
+            for to in [to].into_iter().chain(echo) {
+                to.add(whole).copy_from_nonoverlapping(result.as_ptr().cast(), len - whole);
+            }
         }
     }
 }
@@ -123,13 +142,15 @@ mod tests {
     #[test]
     fn exactly_the_given_elements_change_in_place_and_off_alignment() {
         for (count, widest) in (0..3 * LANES).flat_map(|count| [(count, true), (count, false)]) {
-            let (mut bytes, other) = (vec![1u8; 8 * LANES], vec![2u8; 2 * count]);
+            let (mut bytes, mut other) = (vec![1u8; 8 * LANES], vec![2u8; 2 * count]);
             let to = SpanMut::from(&mut bytes[1..1 + 2 * count]);
+            let echo = SpanMut::from(other.as_mut_slice());
             if widest {
-                zip(to, *to, other.as_slice().into(), add);
+                zip((to, Some(echo)), *to, *echo, add);
             } else {
-                portable(to, *to, other.as_slice().into(), add);
+                portable((to, Some(echo)), *to, *echo, add);
             }
+            assert!(other.iter().all(|&byte| byte == 3));
             let expected = |at| if (1..1 + 2 * count).contains(&at) { 3 } else { 1 };
             assert!(bytes.iter().enumerate().all(|(at, &byte)| byte == expected(at)));
         }

@@ -7,10 +7,12 @@
 mod control;
 mod engine;
 mod form;
+mod fused;
 mod group;
 mod kernels;
 mod mesh;
 mod messages;
+mod moves;
 mod operation;
 mod overlap;
 mod pipe;

@@ -10,6 +10,7 @@ use tensorway_sys::copy::{Stores, copy};
 use tensorway_sys::region::Span;
 
 use crate::memory::Chain;
+use crate::transport::shm::RingChannel;
 use crate::transport::{Alarm, Channel, Direction};
 use crate::{Error, Region, RegionMut, Result};
 
@@ -154,6 +155,18 @@ impl Pipe {
             take(*bytes.slice(0, whole));
         }
         Ok(whole)
+    }
+
+    pub fn is_ring(&mut self) -> bool {
+        self.channel.as_ring().is_some()
+    }
+
+    /// Lets `work` move some bytes on the ring itself, and says how many.
+    pub fn on_ring(
+        &mut self,
+        work: impl FnOnce(&mut RingChannel) -> Result<usize>,
+    ) -> Result<usize, Trouble> {
+        self.attempt(|channel, _| channel.as_ring().map_or(Ok(0), work))
     }
 
     pub fn has_ended(&self) -> bool {

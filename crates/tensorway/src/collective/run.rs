@@ -1,30 +1,23 @@
 //! Runs one collective: the agreement that all ranks make the same call, and the schedules.
 
 use std::collections::{BTreeSet, HashMap};
-use std::ops::Range;
 use std::sync::Arc;
 
 use tensorway_proto::collective::Rank;
 use tensorway_proto::collective::call::{Call, Kind, Note, read_note, write_note};
 use tensorway_proto::collective::notice::Lane;
 use tensorway_proto::collective::plan::{Planner, Shape, Tuning};
-use tensorway_proto::collective::schedule::{Action, Buffer, Cursor, Ready, Schedule, Spot};
+use tensorway_proto::collective::schedule::{Action, Buffer, Cursor, Schedule};
 use tensorway_proto::collective::topology::{Topology, Word};
-use tensorway_sys::copy::{Stores, fence};
-use tensorway_sys::region::Span;
+use tensorway_sys::copy::fence;
 
+use super::fused::Fused;
 use super::mesh::Mesh;
+use super::moves::{Buffers, Mover};
 use super::operation::{Collective, Section, unfit};
-use super::pipe::{Staging, Trouble};
-use crate::memory::{Chain, stores_for};
-use crate::{Error, Region, RegionMut};
+use super::pipe::Trouble;
+use crate::Error;
 
-/// Bytes from a socket are reduced this many at a time, which stay in the cache.
-const BOUNCE: usize = 256 << 10;
-/// Strided elements are packed this many bytes at a time.
-const PACKED: usize = 16 << 10;
-/// A local copy takes turns with the channels, so that it keeps no peer waiting.
-const COPY_TURN: usize = 256 << 10;
 /// More than the distinct calls of a training step.
 const MAX_PLANS: usize = 256;
 
@@ -39,9 +32,7 @@ pub(super) struct Runner {
     /// The latest call that was described, since a small collective takes little longer than that.
     described: (Call, Note),
     cursor: Cursor,
-    scratch: Staging,
-    bounce: Staging,
-    packed: Staging,
+    mover: Mover,
 }
 
 /// A collective that is under way.
@@ -57,10 +48,13 @@ pub(super) struct Run {
 }
 
 struct Active {
-    section: Section,
-    schedule: Arc<Schedule>,
-    /// The output, for reading.
-    written: Chain<Region>,
+    buffers: Buffers,
+    way: Way,
+}
+
+enum Way {
+    Scheduled(Arc<Schedule>),
+    Fused(Fused),
 }
 
 impl Run {
@@ -78,13 +72,11 @@ impl Runner {
             me,
             strangers: Rank::all(topology.size()).filter(is_stranger).collect(),
             agreement,
+            mover: Mover::new(topology.size()),
             topology,
             plans: HashMap::new(),
             described: (barrier, write_note(&barrier)),
             cursor: Cursor::default(),
-            scratch: Staging::new(0),
-            bounce: Staging::new(BOUNCE),
-            packed: Staging::new(PACKED),
         }
     }
 
@@ -105,29 +97,50 @@ impl Runner {
     /// Does what can be done without waiting, and says whether there was anything.
     pub fn step(&mut self, run: &mut Run, mesh: &mut Mesh) -> Result<bool, Trouble> {
         let mut moved = !self.has_agreed(run) && self.agree(run, mesh)?;
+        let has_agreed = self.has_agreed(run);
         if run.active.is_none() {
-            let Some(section) = run.collective.sections.pop() else { return Ok(moved) };
-            run.active = Some(self.activate(section));
+            // Only an agreement shows what both channels are.
+            let is_due =
+                |section: &mut Section| has_agreed || !Fused::suits(section, self.topology.size());
+            let Some(section) = run.collective.sections.pop_if(is_due) else { return Ok(moved) };
+            run.active = Some(self.activate(section, mesh));
             moved = true;
         }
-        let has_agreed = self.has_agreed(run);
-        let Some(Active { schedule, .. }) = &run.active else { return Ok(moved) };
-        let mut queue = 0;
+        let Some(mut active) = run.active.take() else { return Ok(moved) };
+        let stepped = match &mut active.way {
+            Way::Scheduled(schedule) => self.follow(schedule, &active.buffers, run, mesh),
+            Way::Fused(fused) => {
+                run.touched = true;
+                fused.step(&active.buffers, &self.mover, mesh)
+            }
+        };
+        match &active.way {
+            Way::Scheduled(_) if self.cursor.is_finished() => fence(),
+            Way::Fused(fused) if fused.is_finished() => {}
+            _ => run.active = Some(active),
+        }
+        Ok(stepped? || moved)
+    }
+
+    /// Tries each of a schedule's channels once.
+    fn follow(
+        &mut self,
+        schedule: &Schedule,
+        buffers: &Buffers,
+        run: &mut Run,
+        mesh: &mut Mesh,
+    ) -> Result<bool, Trouble> {
+        let (has_agreed, mut moved, mut queue) = (self.has_agreed(run), false, 0);
         while queue < self.cursor.queues() {
             if let Some(ready) = self.cursor.ready(schedule, queue)
                 && (has_agreed || self.may_go_early(run, ready.action, schedule))
-                && let Some(active) = &run.active
-                && let done @ 1.. = self.perform(ready, active, mesh)?
+                && let done @ 1.. = self.mover.perform(ready, buffers, mesh)?
             {
                 self.cursor.advance(schedule, queue, done);
                 run.touched |= !matches!(ready.action, Action::Send { .. });
                 moved = true;
             }
             queue += 1;
-        }
-        if self.cursor.is_finished() {
-            run.active = None;
-            fence();
         }
         Ok(moved)
     }
@@ -198,7 +211,15 @@ impl Runner {
         }
     }
 
-    fn activate(&mut self, section: Section) -> Active {
+    fn activate(&mut self, section: Section, mesh: &mut Mesh) -> Active {
+        let way = match Fused::new(&section, self.me, self.topology.size(), mesh) {
+            Some(fused) => Way::Fused(fused),
+            None => Way::Scheduled(self.schedule(&section)),
+        };
+        Active { buffers: Buffers { written: section.output.read_only(), section }, way }
+    }
+
+    fn schedule(&mut self, section: &Section) -> Arc<Schedule> {
         if self.plans.len() >= MAX_PLANS {
             self.plans.clear();
         }
@@ -206,87 +227,8 @@ impl Runner {
         let planner = Planner { topology: &self.topology, me, item, tuning: Tuning::DEFAULT };
         let plan = self.plans.entry((section.shape.clone(), item));
         let schedule = plan.or_insert_with(|| Arc::new(planner.plan(&section.shape))).clone();
-        if self.scratch.bytes.len() < schedule.scratch {
-            self.scratch = Staging::new(schedule.scratch);
-        }
+        self.mover.reserve_scratch(schedule.scratch);
         self.cursor.rewind(&schedule);
-        Active { written: section.output.read_only(), section, schedule }
-    }
-
-    fn source<'a>(&'a self, active: &'a Active, buffer: Buffer) -> &'a Chain<Region> {
-        match buffer {
-            Buffer::Input => &active.section.input,
-            Buffer::Output => &active.written,
-            Buffer::Scratch => &self.scratch.source,
-        }
-    }
-
-    fn target<'a>(&'a self, active: &'a Active, buffer: Buffer) -> &'a Chain<RegionMut> {
-        if buffer == Buffer::Scratch { &self.scratch.target } else { &active.section.output }
-    }
-
-    /// Does a bounded part of a move, and says how many bytes.
-    fn perform(&self, ready: Ready, active: &Active, mesh: &mut Mesh) -> Result<usize, Trouble> {
-        let range = |spot: Spot| spot.offset..spot.offset + ready.len;
-        let stores =
-            if ready.cached { Stores::Cached } else { stores_for(active.section.output.len()) };
-        match ready.action {
-            Action::Send { to, from } => mesh
-                .outlet(Lane::Collectives, to)?
-                .send(self.source(active, from.buffer), range(from)),
-            Action::Receive { from, into } => match mesh.inlet(Lane::Collectives, from) {
-                Some(inlet) => inlet.receive(self.target(active, into.buffer), range(into), stores),
-                None => Ok(0),
-            },
-            Action::Combine { from, with, into, last } => {
-                let Some(inlet) = mesh.inlet(Lane::Collectives, from) else { return Ok(0) };
-                inlet.receive_elements((active.section.item, ready.len), &self.bounce, |arrived| {
-                    self.combine(active, arrived, (with, into), last)
-                })
-            }
-            Action::Copy { from, into } => {
-                let (source, target) =
-                    (self.source(active, from.buffer), self.target(active, into.buffer));
-                let len = ready.len.min(COPY_TURN);
-                let Some(span) = source.run_at(from.offset..from.offset + len) else {
-                    let packed = self.packed.bytes.span_mut().slice(0, len.min(PACKED));
-                    source.read(from.offset, packed, Stores::Cached);
-                    target.write(into.offset, *packed, stores);
-                    return Ok(packed.len());
-                };
-                let there = target.run_at(into.offset..into.offset + span.len());
-                if there.is_none_or(|there| {
-                    (there.as_ptr(), there.len()) != (span.as_ptr(), span.len())
-                }) {
-                    target.write(into.offset, span, stores);
-                }
-                Ok(span.len())
-            }
-        }
-    }
-
-    fn combine(&self, active: &Active, arrived: Span<'_>, (with, into): (Spot, Spot), last: bool) {
-        let Some(kernel) = active.section.kernel else { return };
-        let (source, target) = (self.source(active, with.buffer), self.target(active, into.buffer));
-        let mut done = 0;
-        while done < arrived.len() {
-            let rest =
-                |spot: Spot| -> Range<usize> { spot.offset + done..spot.offset + arrived.len() };
-            let direct = source.run_at(rest(with)).zip(target.run_at(rest(into)));
-            let (own, result) = direct.unwrap_or_else(|| {
-                let packed = self.packed.bytes.span_mut().slice(0, rest(with).len().min(PACKED));
-                source.read(rest(with).start, packed, Stores::Cached);
-                (*packed, packed)
-            });
-            let result = result.slice(0, own.len().min(result.len()));
-            (kernel.combine)(result, own.slice(0, result.len()), arrived.slice(done, result.len()));
-            if let Some(divide) = kernel.divide.filter(|_| last) {
-                divide(result, self.topology.size());
-            }
-            if direct.is_none() {
-                target.write(rest(into).start, *result, Stores::Cached);
-            }
-            done += result.len();
-        }
+        schedule
     }
 }

@@ -55,6 +55,11 @@ pub(crate) trait Channel: Send {
     /// Passes over the first `len` of the bytes that [`Self::peek`] has just shown.
     fn skip(&mut self, _len: usize) {}
 
+    /// The ring, if this is one. Bytes can come back in its slots.
+    fn as_ring(&mut self) -> Option<&mut shm::RingChannel> {
+        None
+    }
+
     /// How long it pays to retry before sleeping.
     fn patience(&self) -> Duration;
 

@@ -12,7 +12,7 @@ use tensorway_proto::message::{DOORBELL, FileId};
 use tensorway_sys::copy::Stores;
 use tensorway_sys::fork::Fd;
 use tensorway_sys::mapping::{HUGE_PAGE, SharedFile};
-use tensorway_sys::region::Span;
+use tensorway_sys::region::{Span, SpanMut};
 use tensorway_sys::ring::{End, Ring};
 use tensorway_sys::sync::Mutex;
 
@@ -84,6 +84,17 @@ impl RingChannel {
         Ok(Self { ring, socket, taken: 0, trial: Trial::default() })
     }
 
+    /// Like [`Channel::peek`]. What is written there goes back to the sender.
+    pub fn peek_mut(&mut self) -> Option<SpanMut<'_>> {
+        let slot = self.ring.filled()?;
+        Some(slot.slice(self.taken, slot.len().checked_sub(self.taken)?))
+    }
+
+    /// The slot of the send `back` sends ago, once the receiver has finished with it.
+    pub fn returned(&mut self, back: usize) -> Option<Span<'_>> {
+        self.ring.returned(back)
+    }
+
     fn wake_peer(&self) {
         if self.ring.take_sleeper() {
             // A full socket wakes the peer anyway, and a dead peer shows when we next sleep.
@@ -117,14 +128,17 @@ impl Channel for RingChannel {
         let left = slot.len().checked_sub(self.taken).filter(|&left| left > 0);
         let left = left.ok_or_else(|| Error::protocol("an empty slot"))?;
         let len = left.min(range.len());
-        into.write(range.start, slot.slice(self.taken, len), stores);
+        into.write(range.start, *slot.slice(self.taken, len), stores);
         self.skip(len);
         Ok(len)
     }
 
     fn peek(&mut self) -> Option<Span<'_>> {
-        let slot = self.ring.filled()?;
-        Some(slot.slice(self.taken, slot.len().checked_sub(self.taken)?))
+        self.peek_mut().map(|rest| *rest)
+    }
+
+    fn as_ring(&mut self) -> Option<&mut RingChannel> {
+        Some(self)
     }
 
     fn skip(&mut self, len: usize) {
