@@ -1,6 +1,7 @@
 """The backend: torch's calls, as calls of a group."""
 
 import contextlib
+import os
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, TypeAlias
@@ -17,18 +18,23 @@ from tensorway.torch._errors import for_torch
 from tensorway.torch._work import Line, Work
 
 _NAME = "tensorway"
+_RECORDER_SETTINGS = ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE")
 
 _Tensors: TypeAlias = list[Tensor]
 
 # Looking an op up costs a tenth of asking torch for its name.
 _OPS = {
-    getattr(dist.ReduceOp, name.upper()): name
+    getattr(dist.ReduceOp, name.upper()).value: name
     for name in ("sum", "product", "min", "max", "avg", "band", "bor", "bxor")
 }
 
 
 def register() -> None:
     dist.Backend.register_backend(_NAME, _create, extended_api=True, devices=["cpu"])
+    # torch's flight recorder takes a quarter of a small call's time, and our errors name the
+    # missing ranks without it. So it runs only for those who ask for it.
+    if not any(map(os.environ.get, _RECORDER_SETTINGS)):
+        getattr(dist.distributed_c10d, "_FR_SELF_RECORDING_BACKENDS", set()).add(_NAME)
 
 
 def _create(opts: Any, pg_options: object) -> "Backend":
@@ -37,7 +43,7 @@ def _create(opts: Any, pg_options: object) -> "Backend":
 
 def _op(opts: Any) -> Any:
     op = opts.reduceOp.op
-    return _OPS.get(op, op)
+    return _OPS.get(op.value, op)
 
 
 def _only(entries: list[Any]) -> Any:
@@ -64,7 +70,8 @@ class Backend(c10d.Backend):
     ) -> None:
         super().__init__(rank, size)
         self._options = c10d.Backend.Options(_NAME, timeout)
-        self._timeout = timeout.total_seconds()
+        self._timeout: timedelta | None = None
+        """What `set_timeout` has put in place of the group's own."""
         try:
             self._group = Group(rank, size, store, name=name, timeout=timeout)
         except Error as error:
@@ -73,9 +80,9 @@ class Backend(c10d.Backend):
         self._latest: Call | None = None
         self._count = 0
 
-    def _limit(self, opts: Any) -> float:
-        seconds: float = opts.timeout.total_seconds()
-        return seconds if seconds >= 0 else self._timeout
+    def _limit(self, opts: Any) -> timedelta | None:
+        timeout: timedelta = opts.timeout
+        return timeout if timeout.days >= 0 else self._timeout
 
     def _run(
         self, opts: Any, outputs: _Tensors, call: Callable[..., Call | None], *args: Any
@@ -224,7 +231,7 @@ class Backend(c10d.Backend):
         return self._options
 
     def set_timeout(self, timeout: timedelta) -> None:
-        self._options._timeout, self._timeout = timeout, timeout.total_seconds()
+        self._options._timeout = self._timeout = timeout
 
     def _get_sequence_number_for_group(self) -> int:
         return self._count

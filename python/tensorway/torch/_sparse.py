@@ -1,12 +1,14 @@
 """The sum of sparse tensors, which DDP needs for embeddings with ``sparse=True``."""
 
+from datetime import timedelta
+
 import torch
 
 from tensorway._collective.group import Group
 from tensorway._errors import MismatchError
 
 
-def allreduce(group: Group, tensor: torch.Tensor, timeout: float) -> None:
+def allreduce(group: Group, tensor: torch.Tensor, timeout: timedelta | None) -> None:
     """Every rank gathers all entries, and adds them up in the same order."""
     mine, size = tensor.detach().coalesce(), group.world_size
     indices, values = mine.indices(), mine.values()
