@@ -351,6 +351,17 @@ def test_destroying_a_group_finishes_its_collectives_and_frees_its_descriptors(m
     make_world(2)(check)
 
 
+def test_a_process_exits_cleanly_with_futures_just_done_or_still_pending(make_world, spawn):
+    def finish(rank):
+        if rank == 1:
+            kept["pending"] = dist.irecv(full(0), 0).get_future()
+        dist.all_reduce(full(1, 1 << 20), async_op=True).get_future().wait()
+
+    make_world(1, others=[leaving := spawn()])(finish)
+    leaving.popen.stdin.close()
+    assert leaving.popen.wait() == 0
+
+
 def test_an_older_torch_is_refused_with_the_oldest_that_works(monkeypatch):
     monkeypatch.setattr(torch, "__version__", "2.15.0+cpu")
     monkeypatch.delitem(sys.modules, "tensorway.torch", raising=False)
