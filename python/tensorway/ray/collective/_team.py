@@ -1,0 +1,92 @@
+"""A group of actors, whose ranks compare notes before any tensor moves.
+
+A `Group` breaks for good on any failure. What can go wrong on one rank alone is therefore told to
+the others first, so that all raise it and the group lives on.
+"""
+
+import hashlib
+import itertools
+import pickle
+import re
+import traceback
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from ray.exceptions import RayError, RayTaskError
+
+from tensorway import _process
+from tensorway._collective.group import Group
+from tensorway._errors import Error, MismatchError
+from tensorway.ray.collective._internals import ClusterStore
+
+
+def as_task_error(error: Exception) -> RayTaskError:
+    if isinstance(error, RayTaskError):
+        return error
+    return RayTaskError("tensorway", "".join(traceback.format_exception(error)), error)
+
+
+class Team:
+    """This actor's rank among `members`, which are the names of the actors."""
+
+    def __init__(self, key: str, members: Sequence[str], rank: int, forming: float) -> None:
+        self.key, self.members, self.rank, self.size = key, tuple(members), rank, len(members)
+        self._table = np.empty((self.size, 2), np.int64)
+        store = ClusterStore()
+        try:
+            self._group = Group(rank, self.size, store, name=f"ray-{key}", timeout=forming)
+        except Error as error:
+            raise self._naming_actors(error) from None
+        finally:
+            store.clear()
+
+    def call(self, collective: str, *args: Any) -> None:
+        try:
+            getattr(self._group, collective)(*args, timeout=_process.node().timeout)
+        except Error as error:
+            raise self._naming_actors(error) from None
+
+    def agree(self, failure: Exception | None, form: Sequence[str] = ()) -> None:
+        """Raises on every rank if any has a `failure`, or if their forms differ."""
+        digest = hashlib.blake2b("\n".join(form).encode(), digest_size=7).digest()
+        rows = self.exchange(failure is not None, int.from_bytes(digest))
+        for rank, row in enumerate(rows):
+            if row[0]:
+                told = as_task_error(failure).to_bytes() if failure else b""  # type: ignore[no-untyped-call]
+                raise RayError.from_bytes(self.share(rank, told))  # type: ignore[no-untyped-call]
+        for rank, row in enumerate(rows):
+            if row != rows[0]:
+                forms = [pickle.loads(self.share(at, pickle.dumps(form))) for at in (0, rank)]
+                pairs = itertools.zip_longest(*forms, fillvalue="nothing more")
+                first, other = next(pair for pair in pairs if pair[0] != pair[1])
+                raise MismatchError(
+                    f"rank 0, {self.members[0]}, has {first}, but "
+                    f"rank {rank}, {self.members[rank]}, has {other}"
+                )
+
+    def exchange(self, first: int, second: int) -> list[list[int]]:
+        """Every rank's two numbers."""
+        self.call("allgather", self._table, np.array((first, second), np.int64))
+        rows: list[list[int]] = self._table.tolist()
+        return rows
+
+    def share(self, root: int, data: bytes) -> bytes:
+        """The root's `data`."""
+        size = np.array([len(data)], np.int64)
+        self.call("broadcast", size, root)
+        room = np.frombuffer(data if self.rank == root else bytearray(int(size[0])), np.uint8)
+        self.call("broadcast", room, root)
+        return room.tobytes()
+
+    def abort(self, reason: str) -> None:
+        self._group.abort(reason)
+
+    def close(self) -> None:
+        self._group.close()
+
+    def _naming_actors(self, error: Error) -> Error:
+        """A group knows its ranks by host and pid, and a user knows them as actors."""
+        ranks = {int(rank) for rank in re.findall(r"\brank (\d+)", str(error))} - {self.rank}
+        names = (f"; rank {r} is {self.members[r]}" for r in sorted(ranks) if r < self.size)
+        return type(error)(str(error) + "".join(names))

@@ -1,0 +1,75 @@
+"""A communicator for Ray's own collective nodes."""
+
+import weakref
+from typing import Any, final
+
+from tensorway._errors import PeerLostError
+from tensorway.ray.collective import _internals
+from tensorway.ray.collective._team import Team
+from tensorway.ray.dag import _members
+
+# The communicators that a graph is using in this actor, each with what will close it.
+_running: dict[str, "weakref.finalize[Any, Any]"] = {}
+
+
+@final
+class Communicator(_members.Members):
+    """Runs Ray's own ``allreduce``, ``allgather`` and ``reducescatter`` nodes on CPU tensors.
+
+        from ray.experimental.collective import allreduce
+
+        results = allreduce.bind(computes, transport=dag.Communicator(workers))
+
+    The order of ``actors`` gives the ranks. If a task before one of these nodes raises, the other
+    ranks hear of it only when that actor reaches its next collective. The nodes of this package
+    tell them at once.
+    """
+
+    __module__ = "tensorway.ray.dag"
+
+    def allreduce(self, send_buf: Any, recv_buf: Any, op: Any = "sum") -> None:
+        team, out = self._meet("allreduce", send_buf), recv_buf.detach()
+        if recv_buf is not send_buf:
+            out.copy_(send_buf.detach())
+        team.call("allreduce", out, op)
+
+    def allgather(self, send_buf: Any, recv_buf: Any) -> None:
+        self._meet("allgather", send_buf).call("allgather", recv_buf, send_buf)
+
+    def reducescatter(self, send_buf: Any, recv_buf: Any, op: Any = "sum") -> None:
+        self._meet("reducescatter", send_buf).call("reducescatter", recv_buf, send_buf, op)
+
+    def _meet(self, kind: str, tensor: Any) -> Team:
+        """Waits until every rank is at this very node, in this very execution.
+
+        Ray skips the node on a rank whose input is an error, and tells nobody. That rank then
+        turns up further along, and those that it has left behind give up their call.
+        """
+        team, (task, tasks) = _members.team(self._key), _internals.running_task()
+        if self._key not in _running:
+            _running[self._key] = weakref.finalize(task, _end, self._key)
+        mine = list(_internals.position(task, tasks))
+        while min(everyone := team.exchange(*mine)) != (furthest := max(everyone)):
+            if mine != furthest:
+                rank = everyone.index(furthest)
+                raise PeerLostError(
+                    f"rank {rank}, {team.members[rank]}, skipped this {kind}, since its input "
+                    "was an error or not a tensor"
+                )
+        failure = None
+        if not tensor.is_cpu or tensor.is_sparse:
+            failure = TypeError(f"{kind} takes dense tensors on the CPU")
+        team.agree(failure, [kind, f"{tensor.dtype} {list(tensor.shape)}"])
+        return team
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # Ray never destroys a communicator that it was given. The one sign of a teardown that a
+        # waiting rank gets is that the graph's tasks are sent to it again, to be cancelled.
+        self.__dict__.update(state)
+        if ending := _running.get(self._key):
+            ending()
+
+
+def _end(key: str) -> None:
+    del _running[key]
+    _members.leave(key)

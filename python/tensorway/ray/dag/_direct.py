@@ -1,0 +1,129 @@
+"""Edges whose tensors go by put and get. Ray's channel carries only the ref."""
+
+import contextlib
+import uuid
+from collections import deque
+from typing import Any, TypeVar
+
+from ray.dag import ClassMethodNode, DAGContext, InputAttributeNode, InputNode
+from ray.exceptions import RayTaskError
+from ray.experimental.channel import ChannelInterface, ChannelOutputType
+from ray.experimental.channel.shared_memory_channel import SharedMemoryType
+
+from tensorway._errors import DeadlineError, Error
+from tensorway._ref import Ref
+from tensorway._transfer import get, put
+from tensorway.ray.collective._team import as_task_error
+
+_Node = TypeVar("_Node")
+
+# For each edge that this process writes, the values that may still be unread. Ray closes a copy
+# of the channel, so they cannot be kept on it.
+_unread: dict[str, deque[Ref]] = {}
+
+
+def direct(node: _Node) -> _Node:
+    """Sends what ``node`` returns through Tensorway, to readers on any host and to the driver.
+
+        hidden = dag.direct(first.forward.bind(inp))
+        graph = second.forward.bind(hidden)
+
+    The value is anything that :func:`tensorway.put` takes. It is copied on return, so the actor
+    may change it at once. Unlike ``with_tensor_transport``, this leaves Ray Direct Transport
+    working in the actor. It also takes the graph's input, or one entry of it.
+
+    Returns:
+        ``node``.
+    """
+    if not isinstance(node, ClassMethodNode | InputNode | InputAttributeNode):
+        kind = type(node).__name__
+        raise TypeError(f"direct takes a bound method of an actor or an input, not {kind}")
+    # A method with several returns has one type for all.
+    marked = node.class_method_call if isinstance(node, ClassMethodNode) else None
+    (marked or node).type_hint = _DirectType(DAGContext.get_current().max_inflight_executions)
+    return node
+
+
+class _DirectType(ChannelOutputType):
+    def __init__(self, depth: int) -> None:
+        self._depth = depth
+
+    def create_channel(
+        self, writer: Any, reader_and_node_list: list[Any], driver_actor_id: str | None = None
+    ) -> ChannelInterface:
+        usual = SharedMemoryType(num_shm_buffers=self._depth)
+        inner = usual.create_channel(writer, reader_and_node_list, driver_actor_id)
+        others = sum(reader != writer for reader, _ in reader_and_node_list)
+        return _DirectChannel(inner, others) if others else inner
+
+
+class _Letter:
+    """A reader in the writer's own actor gets this very object, and so the value itself."""
+
+    def __init__(self, ref: Ref, *value: Any) -> None:
+        self.ref, self.value = ref, value
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Letter, (self.ref,)
+
+
+class _DirectChannel(ChannelInterface):
+    def __init__(self, inner: Any, readers: int) -> None:
+        self._inner, self._readers, self._key = inner, readers, uuid.uuid4().hex
+
+    def ensure_registered_as_writer(self) -> None:
+        self._inner.ensure_registered_as_writer()
+
+    def ensure_registered_as_reader(self) -> None:
+        self._inner.ensure_registered_as_reader()
+
+    def write(self, value: Any, timeout: float | None = None) -> None:
+        if not isinstance(value, RayTaskError):
+            try:
+                ref = put(value, readers=self._readers, label="a graph's edge")
+            except Error as error:
+                value = as_task_error(error)  # Raising would end the whole graph.
+            else:
+                self._post(_Letter(ref, value), timeout)
+                return
+        self._inner.write(value, timeout)
+
+    def _post(self, letter: _Letter, timeout: float | None) -> None:
+        unread = _unread.setdefault(self._key, deque())
+        with contextlib.suppress(DeadlineError):
+            while unread:
+                unread[0].wait(0)
+                unread.popleft()
+        unread.append(letter.ref)
+        try:
+            self._inner.write(letter, timeout)
+        except BaseException:
+            letter.ref.release()
+            raise
+
+    def read(self, timeout: float | None = None) -> Any:
+        letter = self._inner.read(timeout)
+        if not isinstance(letter, _Letter):
+            return letter
+        if letter.value:
+            return letter.value[0]
+        try:
+            return get(letter.ref, done=True)
+        except Exception as error:
+            _let_go(letter)
+            return as_task_error(error)
+
+    def release_buffer(self, timeout: float | None = None) -> None:
+        """The driver has dropped a result unread."""
+        if isinstance(letter := self._inner.read(timeout), _Letter):
+            _let_go(letter)
+
+    def close(self) -> None:
+        self._inner.close()
+        for ref in list(_unread.pop(self._key, ())):
+            ref.release()
+
+
+def _let_go(letter: _Letter) -> None:
+    with contextlib.suppress(Error):
+        letter.ref.done()
