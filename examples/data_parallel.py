@@ -41,11 +41,12 @@ class Learner:
     def descend(self, gradients: Tensors) -> None:
         with torch.no_grad():
             for name, parameter in self.model.named_parameters():
-                parameter -= 0.05 * gradients[name]
+                parameter.sub_(gradients[name], alpha=0.05)
 
 
 def main() -> None:
-    remote: Any = ray.remote(num_cpus=0, enable_tensor_transport=True)
+    options: dict[str, Any] = {"num_cpus": 0, "enable_tensor_transport": True}
+    remote: Any = ray.remote(**options)
     workers = [remote(Learner).remote(seed) for seed in range(WORKERS)]
     direct = {"tensor_transport": "tensorway"}
 

@@ -28,14 +28,14 @@ class Shard:
 
     def layer(self, index: int, activations: torch.Tensor) -> torch.Tensor:
         """This shard's term of the layer's output."""
-        return torch.nn.functional.gelu(activations @ self.ups[index]) @ self.downs[index]
+        return torch.tanh(activations @ self.ups[index]) @ self.downs[index]
 
 
 def main() -> None:
     remote: Any = ray.remote(num_cpus=0)
     workers = [remote(Shard).remote(shard, WORKERS) for shard in range(WORKERS)]
 
-    with InputNode() as tokens:  # type: ignore[no-untyped-call]
+    with InputNode() as tokens:
         activations = [worker.embed.bind(tokens) for worker in workers]
         for index in range(LAYERS):
             terms = [w.layer.bind(index, x) for w, x in zip(workers, activations, strict=True)]

@@ -39,7 +39,9 @@ class Plain:
 
 @pytest.fixture(scope="module")
 def workers(cluster):
-    return [Plain.remote() for _ in range(3)]
+    started = [Plain.remote() for _ in range(3)]
+    get([worker.call.remote(rows, 0) for worker in started])  # They all load torch at once.
+    return started
 
 
 @contextlib.contextmanager

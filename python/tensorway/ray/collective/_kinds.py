@@ -58,7 +58,7 @@ def _prepare(team: Team, call: Call, given: Input) -> tuple[list[str], list[Any]
     """What must be equal on all ranks, the arguments for the group, and where the result lands."""
     kind, size, names = call.kind, team.size, given.names(call.kind)
     first_names: dict[int, str] = {}
-    form = [kind]
+    form: list[str] = [kind]
     for name, buffer in names:
         framework, dtype, shape, _ = given.specs[buffer]
         first = first_names.setdefault(buffer, name)

@@ -71,7 +71,7 @@ class _Job:
         self._given = Input(value, lend=True) if call.reads(rank) else None
         self._pulse = put(None, label=f"a rank of {call.kind}")
         self._team = _idle.take(members)
-        self.staged = Staged(self._team and self._team.key, self._pulse)
+        self.staged = Staged(self._team.key if self._team else None, self._pulse)
         self._lock, self._ended = threading.Lock(), threading.Event()
         self._everyone: tuple[Staged, ...] = ()
         self._has_formed = self._is_dropped = False

@@ -53,7 +53,7 @@ class Team:
         rows = self.exchange(failure is not None, int.from_bytes(digest))
         for rank, row in enumerate(rows):
             if row[0]:
-                told = as_task_error(failure).to_bytes() if failure else b""  # type: ignore[no-untyped-call]
+                told = as_task_error(failure).to_bytes() if failure else b""
                 raise RayError.from_bytes(self.share(rank, told))  # type: ignore[no-untyped-call]
         for rank, row in enumerate(rows):
             if row != rows[0]:

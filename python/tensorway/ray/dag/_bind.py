@@ -11,7 +11,7 @@ from typing import Any
 
 from ray.dag import ClassMethodNode
 from ray.exceptions import RayTaskError
-from ray.experimental.channel import ChannelInterface, ChannelOutputType
+from ray.experimental.channel.common import ChannelInterface, ChannelOutputType
 
 from tensorway._collective.operands import op_name
 from tensorway._errors import ConfigError

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from ray.dag import ClassMethodNode, DAGContext, InputAttributeNode, InputNode
 from ray.exceptions import RayTaskError
-from ray.experimental.channel import ChannelInterface, ChannelOutputType
+from ray.experimental.channel.common import ChannelInterface, ChannelOutputType
 from ray.experimental.channel.shared_memory_channel import SharedMemoryType
 
 from tensorway._errors import DeadlineError, Error

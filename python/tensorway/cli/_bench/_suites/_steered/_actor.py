@@ -24,6 +24,7 @@ class Rank:
         self._buffers: list[torch.Tensor] = []
         self._ready: deque[torch.Tensor] = deque()
         self._received: list[torch.Tensor] = []
+        self._wanted = torch.empty(0)
 
     def prepare(self, count: int, seeds: Sequence[int]) -> None:
         """Fills a warm tensor of `count` numbers for each coming run."""
@@ -43,9 +44,8 @@ class Rank:
         """Each received tensor must be the sum of what `senders` made from its seed."""
         received, self._received = self._received, []
         for tensor, seed in zip(received, seeds, strict=True):
-            excess = torch.sub(tensor, _pattern(count), alpha=len(senders))
-            wanted = sum(seed + rank for rank in senders)
-            if tensor.shape != (count,) or any(end != wanted for end in excess.aminmax()):
+            self._wanted.resize_(count).copy_(_pattern(count)).mul_(len(senders))
+            if not torch.equal(tensor, self._wanted.add_(sum(seed + rank for rank in senders))):
                 raise CommandError(f"wrong result on rank {self._rank}")
 
     def join_gloo(self, size: int) -> None:

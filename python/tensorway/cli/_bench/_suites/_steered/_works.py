@@ -76,6 +76,8 @@ def _on_one_host(plan: Plan) -> Iterator[Result]:
         (names.GRAPH_EDGE, ["ray_channel"], _graph_edge),
         (names.REF_ALLREDUCE, ["gloo"], _ref_allreduce),
     ):
+        if pairs.keys() - {"tensorway"} and pairs.keys().isdisjoint(peers):
+            continue  # Only peers of other work were asked for.
         with ExitStack() as stack:
             chosen = [peer for peer in ("tensorway", *peers) if peer in pairs]
             ready = {peer: stack.enter_context(set_up(peer, pairs[peer])) for peer in chosen}
@@ -89,7 +91,7 @@ def _between_hosts(plan: Plan, actors: list[Any]) -> Iterator[Result]:
 
     def to(receivers: list[Any]) -> _Peer:
         timed = partial(
-            _on_refs, [source], receivers, lambda r: collective.broadcast(*r, receivers)
+            _on_refs, [source], receivers, lambda r: collective.broadcast(r[0], receivers)
         )
         return _Peer([source], dict.fromkeys(receivers, (0,)), timed)
 
@@ -119,7 +121,7 @@ def _measure(plan: Plan, hosts: int, work: str, peers: dict[str, _Peer]) -> Iter
 
 @contextmanager
 def _graph_allreduce(peer: str, actors: list[Any]) -> Iterator[_Peer]:
-    with InputNode() as trigger:  # type: ignore[no-untyped-call]
+    with InputNode() as trigger:
         nodes: list[Any] = [actor.send.bind(trigger) for actor in actors]
     sums: dict[Any, tuple[int, ...]] = dict.fromkeys(actors, (0, 1))
     if peer == "tensorway":
@@ -136,7 +138,7 @@ def _graph_allreduce(peer: str, actors: list[Any]) -> Iterator[_Peer]:
 
 @contextmanager
 def _graph_edge(peer: str, actors: list[Any]) -> Iterator[_Peer]:
-    with InputNode() as trigger:  # type: ignore[no-untyped-call]
+    with InputNode() as trigger:
         node = actors[0].send.bind(trigger)
     node = dag.direct(node) if peer == "tensorway" else node.with_tensor_transport()
     with _compiled([actors[1].receive.bind(node)]) as timed:
