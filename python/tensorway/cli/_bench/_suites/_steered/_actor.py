@@ -52,7 +52,8 @@ class Rank:
         from ray.util import collective
 
         self._gloo: Any = collective
-        self._gloo.init_collective_group(size, self._rank, "gloo", _GLOO_GROUP)
+        if not self._gloo.is_group_initialized(_GLOO_GROUP):
+            self._gloo.init_collective_group(size, self._rank, "gloo", _GLOO_GROUP)
 
     def gloo_allreduce(self) -> None:
         tensor = self.send()

@@ -1,6 +1,7 @@
 """Sets each peer up for each kind of work, and has the peers take turns."""
 
 import itertools
+import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -16,7 +17,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from tensorway.cli._bench._case import Case
 from tensorway.cli._bench._hosts import Host
-from tensorway.cli._bench._results import Result
+from tensorway.cli._bench._results import Result, Timing
 from tensorway.cli._bench._sampling import Contender, runs_per_turn, take_turns
 from tensorway.cli._bench._suite import Plan
 from tensorway.cli._bench._suites import _steered as names
@@ -26,6 +27,8 @@ from tensorway.cli._errors import CommandError
 from tensorway.cli._ray import local_ray, result, start_actor
 from tensorway.ray import collective, dag
 
+_OURS = ("tensorway", "tensorway_communicator", "no_collective", "to_one_host")
+_ROUNDS = 3
 _ITEM = 4
 _MOST_RUNS_PER_TURN = 32
 _JOIN_SECONDS = 120
@@ -63,25 +66,31 @@ def run(plan: Plan) -> Iterator[Result]:
 
 
 def _on_one_host(plan: Plan) -> Iterator[Result]:
-    # An actor runs one graph at a time, and Ray's own channel changes how it pickles tensors.
     plan.say("starting actors")
+    # Ray's peers need actors of their own, which have never used a direct transport.
     pairs = {
-        peer: [_start(rank, direct=peer == "tensorway") for rank in range(2)]
-        for peer in plan.peers
-        if peer != "to_one_host"
+        direct: [_start(rank, direct=direct) for rank in range(2)]
+        for direct in {peer in _OURS for peer in plan.peers}
     }
     in_graph = ["tensorway_communicator", "cpu_communicator", "no_collective"]
+    rivals = set(plan.peers) - {"tensorway"}
     for work, peers, set_up in (
         (names.GRAPH_ALLREDUCE, in_graph, _graph_allreduce),
         (names.GRAPH_EDGE, ["ray_channel"], _graph_edge),
         (names.REF_ALLREDUCE, ["gloo"], _ref_allreduce),
     ):
-        if pairs.keys() - {"tensorway"} and pairs.keys().isdisjoint(peers):
-            continue  # Only peers of other work were asked for.
-        with ExitStack() as stack:
-            chosen = [peer for peer in ("tensorway", *peers) if peer in pairs]
-            ready = {peer: stack.enter_context(set_up(peer, pairs[peer])) for peer in chosen}
-            yield from _measure(plan, 1, work, ready)
+        if rivals and rivals.isdisjoint(peers):
+            continue
+        # An idle graph's actors spin on their channels, so only one graph lives at a time.
+        rounds, found = min(_ROUNDS, plan.repeats), dict[tuple[Case, str], Timing]()
+        share = replace(plan, repeats=math.ceil(plan.repeats / rounds))
+        for peer in [peer for peer in ("tensorway", *peers) if peer in plan.peers] * rounds:
+            with set_up(peer, pairs[peer in _OURS]) as ready:
+                for timing in _measure(share, 1, work, {peer: ready}):
+                    earlier = found.get(key := (timing.case, peer))
+                    seconds = earlier.seconds if earlier else ()
+                    found[key] = replace(timing, seconds=seconds + timing.seconds)
+        yield from sorted(found.values(), key=lambda timing: plan.cases.index(timing.case))
     for actor in itertools.chain(*pairs.values()):
         ray.kill(actor)
 
@@ -102,7 +111,7 @@ def _between_hosts(plan: Plan, actors: list[Any]) -> Iterator[Result]:
             yield from _measure(plan, count, names.REF_BROADCAST, chosen)
 
 
-def _measure(plan: Plan, hosts: int, work: str, peers: dict[str, _Peer]) -> Iterator[Result]:
+def _measure(plan: Plan, hosts: int, work: str, peers: dict[str, _Peer]) -> Iterator[Timing]:
     for case in plan.cases:
         plan.say(f"{work}, {case}")
         contenders = [
