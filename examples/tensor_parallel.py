@@ -28,7 +28,7 @@ class Shard:
 
     def layer(self, index: int, activations: torch.Tensor) -> torch.Tensor:
         """This shard's term of the layer's output."""
-        return torch.tanh(activations @ self.ups[index]) @ self.downs[index]
+        return torch.matmul(torch.tanh(activations @ self.ups[index]), self.downs[index])
 
 
 def main() -> None:

@@ -34,7 +34,8 @@ def register() -> None:
     # torch's flight recorder takes a quarter of a small call's time, and our errors name the
     # missing ranks without it. So it runs only for those who ask for it.
     if not any(map(os.environ.get, _RECORDER_SETTINGS)):
-        getattr(dist.distributed_c10d, "_FR_SELF_RECORDING_BACKENDS", set()).add(_NAME)
+        unrecorded: set[str] = getattr(dist.distributed_c10d, "_FR_SELF_RECORDING_BACKENDS", set())
+        unrecorded.add(_NAME)
 
 
 def _create(opts: Any, pg_options: object) -> "Backend":

@@ -53,8 +53,9 @@ class Team:
         rows = self.exchange(failure is not None, int.from_bytes(digest))
         for rank, row in enumerate(rows):
             if row[0]:
-                told = as_task_error(failure).to_bytes() if failure else b""
-                raise RayError.from_bytes(self.share(rank, told))  # type: ignore[no-untyped-call]
+                error: Any = None if failure is None else as_task_error(failure)
+                told = b"" if error is None else error.to_bytes()
+                raise RayError.from_bytes(self.share(rank, told))
         for rank, row in enumerate(rows):
             if row != rows[0]:
                 forms = [pickle.loads(self.share(at, pickle.dumps(form))) for at in (0, rank)]
