@@ -1,9 +1,11 @@
 //! What a node holds and has lately moved.
 
-use std::collections::{HashSet, VecDeque};
+use std::collections::{BTreeMap, HashSet, VecDeque};
 use std::time::Duration;
 
 use tensorway_sys::sync::Mutex;
+
+use crate::{Node, Result};
 
 const RECENT_TRANSFERS: usize = 256;
 
@@ -73,9 +75,46 @@ pub struct Transfer {
     pub error: Option<String>,
 }
 
-/// Keeps the latest transfers, and logs them.
+/// The sums of all [`Transfer`]s over one path. They only grow.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Counters {
+    /// How many, with those that failed.
+    pub transfers: u64,
+    /// The bytes of those that succeeded.
+    pub nbytes: u64,
+    /// The time of them all.
+    pub time: Duration,
+    /// How many failed.
+    pub errors: u64,
+    /// How many could not take a better path.
+    pub fallbacks: u64,
+}
+
+impl Counters {
+    fn add(&mut self, transfer: &Transfer) {
+        self.transfers += 1;
+        self.time = self.time.saturating_add(transfer.time);
+        self.fallbacks += u64::from(transfer.fallback.is_some());
+        match transfer.error {
+            Some(_) => self.errors += 1,
+            None => self.nbytes = self.nbytes.saturating_add(transfer.nbytes),
+        }
+    }
+}
+
+impl Node {
+    /// The counters of each [path](Transfer::path) that has been used. Unlike [`Self::stats`], it
+    /// takes no longer when many values are live.
+    pub fn counters(&self) -> Result<BTreeMap<&'static str, Counters>> {
+        Ok(self.parts()?.journal.counters.lock().clone())
+    }
+}
+
+/// Keeps the latest transfers, and counts and logs them all.
 #[derive(Default)]
 pub(crate) struct Journal {
+    counters: Mutex<BTreeMap<&'static str, Counters>>,
     recent: Mutex<VecDeque<Transfer>>,
     warned: Mutex<HashSet<String>>,
 }
@@ -92,6 +131,7 @@ impl Journal {
                 transfer.path
             );
         }
+        self.counters.lock().entry(transfer.path).or_default().add(&transfer);
         let mut recent = self.recent.lock();
         if recent.len() == RECENT_TRANSFERS {
             recent.pop_front();
