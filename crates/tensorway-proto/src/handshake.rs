@@ -2,42 +2,65 @@
 //!
 //! | From | Bytes |
 //! |---|---|
-//! | dialler | magic (4), version (2), nonce (16) |
+//! | dialler | magic (4), version (2), nonce (16), tag (32) |
 //! | listener | magic (4), version (2), nonce (16), proof (32) |
 //! | dialler | proof (32) |
 //!
-//! Every step has a fixed size, so a stranger can make a listener hold no more than that. The
-//! first six bytes are the same in every version, so that a mismatch can be named.
+//! Every step has a fixed size, so a stranger can make a listener hold no more than that. The tag
+//! proves nothing, as it may be a recording, but lets a listener tell its peers from a crowd at
+//! once. The first six bytes are the same in every version, so that a mismatch can be named.
 
 use crate::identity::Secret;
 use crate::{DecodeError, FORMAT_VERSION};
 
 const MAGIC: [u8; 4] = *b"TWAY";
+/// The bytes of the magic and the version.
+pub const PREAMBLE_LEN: usize = 6;
+/// Those and the nonce.
+const OPENING_LEN: usize = PREAMBLE_LEN + size_of::<Nonce>();
 
 /// Fresh random bytes, which keep a recorded proof from being used again.
 pub type Nonce = [u8; 16];
 /// The dialler's opening.
-pub type Hello = [u8; 22];
+pub type Hello = [u8; OPENING_LEN + size_of::<Proof>()];
 /// The listener's answer.
-pub type Challenge = [u8; 54];
+pub type Challenge = [u8; OPENING_LEN + size_of::<Proof>()];
 /// The dialler's proof.
 pub type Proof = [u8; 32];
 
-fn proof(secret: &Secret, role: &str, dialler: &[u8], listener: &[u8]) -> blake3::Hash {
-    blake3::Hasher::new_keyed(&secret.0)
-        .update(role.as_bytes())
-        .update(dialler)
-        .update(listener)
-        .finalize()
+/// In place of a challenge: the hello is not for this listener.
+pub const REFUSAL: Challenge = filled_with(0);
+/// In place of a challenge: the listener has no room for the connection just now.
+pub const BUSY: Challenge = filled_with(0xFF);
+
+const fn filled_with(byte: u8) -> Challenge {
+    let ([a, b, c, d], [low, high]) = (MAGIC, FORMAT_VERSION.to_le_bytes());
+    let mut bytes = [byte; _];
+    bytes.split_at_mut(PREAMBLE_LEN).0.copy_from_slice(&[a, b, c, d, low, high]);
+    bytes
 }
 
-/// The opening for `nonce`.
-pub fn hello(nonce: Nonce) -> Hello {
-    let mut hello = [0; 22];
-    hello[..4].copy_from_slice(&MAGIC);
-    hello[4..6].copy_from_slice(&FORMAT_VERSION.to_le_bytes());
-    hello[6..].copy_from_slice(&nonce);
-    hello
+/// The hash of `role` and the openings of `messages`.
+fn proof(secret: &Secret, role: &str, messages: &[&Hello]) -> blake3::Hash {
+    let mut hasher = blake3::Hasher::new_keyed(&secret.0);
+    hasher.update(role.as_bytes());
+    for message in messages {
+        hasher.update(&message[..OPENING_LEN]);
+    }
+    hasher.finalize()
+}
+
+fn signed(nonce: Nonce, sign: impl FnOnce(&Hello) -> blake3::Hash) -> Hello {
+    let mut message = filled_with(0);
+    message[PREAMBLE_LEN..OPENING_LEN].copy_from_slice(&nonce);
+    let signature = sign(&message);
+    message[OPENING_LEN..].copy_from_slice(signature.as_bytes());
+    message
+}
+
+/// The dialler's first step.
+pub fn hello(secret: &Secret, nonce: Nonce) -> Hello {
+    signed(nonce, |ours| proof(secret, "hello", &[ours]))
 }
 
 /// Checks the magic and version at the start of either side's first bytes.
@@ -63,23 +86,21 @@ impl Expected {
     }
 }
 
-/// The listener's step.
-pub fn challenge(secret: &Secret, theirs: &Hello, nonce: Nonce) -> (Challenge, Expected) {
-    let ours = hello(nonce);
-    let mut challenge = [0; 54];
-    challenge[..22].copy_from_slice(&ours);
-    challenge[22..].copy_from_slice(proof(secret, "listener", theirs, &ours).as_bytes());
-    (challenge, Expected(proof(secret, "dialler", theirs, &ours)))
+/// The listener's step. `None` if the hello was not made with `secret`.
+pub fn challenge(secret: &Secret, theirs: &Hello, nonce: Nonce) -> Option<(Challenge, Expected)> {
+    (proof(secret, "hello", &[theirs]) == theirs[OPENING_LEN..]).then(|| {
+        let ours = signed(nonce, |ours| proof(secret, "listener", &[theirs, ours]));
+        (ours, Expected(proof(secret, "dialler", &[theirs, &ours])))
+    })
 }
 
-/// The dialler's step: checks the listener, and only then proves itself.
-pub fn answer(secret: &Secret, ours: &Hello, challenge: &Challenge) -> Result<Proof, DecodeError> {
-    check_version(challenge)?;
-    let (theirs, shown) = challenge.split_at(22);
-    if proof(secret, "listener", ours, theirs) != *shown {
+/// The dialler's second step: checks the listener, and only then proves itself.
+pub fn answer(secret: &Secret, ours: &Hello, theirs: &Challenge) -> Result<Proof, DecodeError> {
+    check_version(theirs)?;
+    if proof(secret, "listener", &[ours, theirs]) != theirs[OPENING_LEN..] {
         return Err(DecodeError::Malformed("another process answers there"));
     }
-    Ok(proof(secret, "dialler", ours, theirs).into())
+    Ok(proof(secret, "dialler", &[ours, theirs]).into())
 }
 
 #[cfg(test)]
@@ -87,26 +108,38 @@ mod tests {
     use super::*;
 
     const SECRET: Secret = Secret([7; 32]);
+    const OTHER: Secret = Secret([8; 32]);
 
     #[test]
     fn peers_with_the_secret_accept_each_other() {
-        let (challenge, expected) = challenge(&SECRET, &hello([1; 16]), [2; 16]);
-        assert!(expected.accepts(&answer(&SECRET, &hello([1; 16]), &challenge).unwrap()));
+        let hello = hello(&SECRET, [1; 16]);
+        let (challenge, expected) = challenge(&SECRET, &hello, [2; 16]).unwrap();
+        assert!(expected.accepts(&answer(&SECRET, &hello, &challenge).unwrap()));
+    }
+
+    #[test]
+    fn a_dialler_without_the_secret_gets_no_challenge() {
+        assert!(challenge(&SECRET, &hello(&OTHER, [1; 16]), [2; 16]).is_none());
     }
 
     #[test]
     fn a_listener_without_the_secret_gets_no_proof() {
-        let (challenge, _) = challenge(&Secret([8; 32]), &hello([1; 16]), [2; 16]);
-        assert!(answer(&SECRET, &hello([1; 16]), &challenge).is_err());
+        let ours = hello(&SECRET, [1; 16]);
+        let (forged, _) = challenge(&OTHER, &hello(&OTHER, [1; 16]), [2; 16]).unwrap();
+        for theirs in [forged, ours, REFUSAL, BUSY] {
+            assert!(answer(&SECRET, &ours, &theirs).is_err());
+        }
     }
 
     #[test]
     fn replayed_and_reflected_proofs_are_refused() {
-        let (first, _) = challenge(&SECRET, &hello([1; 16]), [2; 16]);
-        let recorded = answer(&SECRET, &hello([1; 16]), &first).unwrap();
-        let (second, expected) = challenge(&SECRET, &hello([1; 16]), [3; 16]);
-        assert!(!expected.accepts(&recorded));
-        assert!(!expected.accepts(second.last_chunk().unwrap()));
-        assert!(answer(&SECRET, &hello([4; 16]), &first).is_err());
+        let ours = hello(&SECRET, [1; 16]);
+        let (first, _) = challenge(&SECRET, &ours, [2; 16]).unwrap();
+        let recorded = answer(&SECRET, &ours, &first).unwrap();
+        let (second, expected) = challenge(&SECRET, &ours, [3; 16]).unwrap();
+        for proof in [&recorded, second.last_chunk().unwrap(), ours.last_chunk().unwrap()] {
+            assert!(!expected.accepts(proof));
+        }
+        assert!(answer(&SECRET, &hello(&SECRET, [4; 16]), &first).is_err());
     }
 }

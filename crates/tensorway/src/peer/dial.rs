@@ -7,9 +7,10 @@ use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags};
+use rustix::io::Errno;
 use rustix::net::{self, RecvFlags, SendFlags};
 use tensorway_proto::DecodeError;
-use tensorway_proto::handshake::{self, Challenge, Hello};
+use tensorway_proto::handshake::{self, Challenge, Hello, PREAMBLE_LEN};
 use tensorway_proto::identity::Contact;
 use tensorway_sys::fork::Fd;
 
@@ -27,6 +28,8 @@ const CONNECT_LIMIT: Duration = Duration::from_secs(10);
 const LAST_CHANCE: Duration = Duration::from_millis(500);
 /// A process that is exiting may still take a connection, and then drop it.
 const MAX_RETRIES: usize = 8;
+/// How long to keep calling a peer that says that it has no room.
+const BUSY_LIMIT: Duration = Duration::from_secs(3);
 const RETRY_PAUSE: Duration = Duration::from_millis(20);
 
 pub(crate) struct Dialled {
@@ -56,7 +59,7 @@ impl Attempt {
         Ok(Self {
             door,
             socket,
-            hello: handshake::hello(random::bytes()),
+            hello: handshake::hello(&contact.secret, random::bytes()),
             connected: false,
             challenge: [0; _],
             received: 0,
@@ -66,29 +69,42 @@ impl Attempt {
     /// Says whether the handshake is over. A new socket takes these few bytes whole or not at all.
     fn advance(&mut self, contact: &Contact) -> Result<bool> {
         if !self.connected {
-            self.connected =
-                progress(net::send(&self.socket, &self.hello, SendFlags::NOSIGNAL))? > 0;
+            self.connected = match net::send(&self.socket, &self.hello, SendFlags::NOSIGNAL) {
+                // It has hung up already, but may have said why.
+                Err(Errno::PIPE | Errno::CONNRESET) => true,
+                sent => progress(sent)? > 0,
+            };
             return Ok(false);
         }
         let room = &mut self.challenge[self.received..];
         self.received +=
             arrived(net::recv(&self.socket, room, RecvFlags::empty()).map(|(len, _)| len))?;
+        let not_the_peer = |error| match error {
+            DecodeError::Version(_) => error.into(),
+            DecodeError::Malformed(what) => Error::new(ErrorKind::PeerLost, what),
+        };
+        if self.received >= PREAMBLE_LEN {
+            handshake::check_version(&self.challenge).map_err(not_the_peer)?;
+        }
         if self.received < self.challenge.len() {
             return Ok(false);
         }
-        let proof =
-            handshake::answer(&contact.secret, &self.hello, &self.challenge).map_err(|error| {
-                match error {
-                    DecodeError::Version(_) => error.into(),
-                    DecodeError::Malformed(what) => Error::new(ErrorKind::PeerLost, what),
-                }
-            })?;
+        if self.was_turned_away() {
+            let message = "the process has no room for another connection; raise its `ulimit -n`";
+            return Err(Error::new(ErrorKind::Capacity, message));
+        }
+        let proof = handshake::answer(&contact.secret, &self.hello, &self.challenge)
+            .map_err(not_the_peer)?;
         net::send(&self.socket, &proof, SendFlags::NOSIGNAL)?;
         Ok(true)
     }
 
     fn was_dropped_unanswered(&self) -> bool {
         self.connected && self.received == 0
+    }
+
+    fn was_turned_away(&self) -> bool {
+        self.challenge == handshake::BUSY
     }
 }
 
@@ -99,6 +115,8 @@ struct Race<'a> {
     next_start: Instant,
     attempts: Vec<Attempt>,
     retries: usize,
+    /// When the peer first said that it has no room.
+    busy_since: Option<Instant>,
     failures: Vec<(Door, Error)>,
     /// When a door that would surely lead to the peer first turned out not to.
     missed_at: Option<Instant>,
@@ -120,6 +138,7 @@ pub(crate) fn dial(
         next_start: started,
         attempts: Vec::new(),
         retries: 0,
+        busy_since: None,
         failures: Vec::new(),
         missed_at: None,
     };
@@ -128,15 +147,16 @@ pub(crate) fn dial(
         if let Some(dialled) = race.advance() {
             return Ok(dialled);
         }
-        // A peer whose kernel took the connection is alive, if frozen: only the deadline applies.
         let give_up = race.missed_at.map_or(started + CONNECT_LIMIT, |at| at + LAST_CHANCE);
-        let hopeless =
-            !race.attempts.iter().any(|attempt| attempt.connected) && Instant::now() >= give_up;
+        let hopeless = !race.seems_alive() && Instant::now() >= give_up;
         if hopeless || race.attempts.is_empty() && race.waiting.is_empty() {
             return Err(race.verdict(&hint()));
         }
         race.sleep(deadline).map_err(|error| match error.kind() {
-            ErrorKind::Deadline if race.attempts.iter().any(|attempt| attempt.connected) => {
+            ErrorKind::Deadline if race.busy_since.is_some() => {
+                error.noting("; the process has no room for another connection")
+            }
+            ErrorKind::Deadline if race.seems_alive() => {
                 error.noting("; the process takes connections but does not answer, as if stopped")
             }
             ErrorKind::Deadline => {
@@ -148,6 +168,18 @@ pub(crate) fn dial(
 }
 
 impl Race<'_> {
+    /// On another host, the Unix socket and any address that we have too lead back to us.
+    fn leads_to_peer(&self, door: Door) -> bool {
+        self.same_host || matches!(door, Door::Tcp(way) if way.place != Place::Ours)
+    }
+
+    /// A peer whose kernel took the connection is alive, if frozen: only the deadline applies.
+    fn seems_alive(&self) -> bool {
+        let is_peer = |door| door == Door::Unix || self.leads_to_peer(door);
+        self.attempts.iter().any(|attempt| attempt.connected && is_peer(attempt.door))
+            || self.busy_since.is_some_and(|since| since.elapsed() < BUSY_LIMIT + LAST_CHANCE)
+    }
+
     /// Only the peer itself listens on its Unix socket, so no other door need be tried.
     fn may_start(&self) -> bool {
         !self.waiting.is_empty() && !self.attempts.iter().any(|attempt| attempt.door == Door::Unix)
@@ -178,7 +210,11 @@ impl Race<'_> {
                 Ok(true) => return Some(self.win(index)),
                 Err(error) => {
                     let attempt = self.attempts.remove(index);
-                    if attempt.was_dropped_unanswered() && self.retries < MAX_RETRIES {
+                    if attempt.was_turned_away()
+                        && self.busy_since.get_or_insert_with(Instant::now).elapsed() < BUSY_LIMIT
+                    {
+                        self.retry(attempt.door);
+                    } else if attempt.was_dropped_unanswered() && self.retries < MAX_RETRIES {
                         self.retries += 1;
                         self.retry(attempt.door);
                     } else {
@@ -209,10 +245,7 @@ impl Race<'_> {
     }
 
     fn fail(&mut self, door: Door, error: Error) {
-        // On another host, the Unix socket and any address that we have too lead back to us.
-        let leads_to_peer =
-            self.same_host || matches!(door, Door::Tcp(way) if way.place != Place::Ours);
-        if error.kind() == ErrorKind::PeerLost && leads_to_peer {
+        if error.kind() == ErrorKind::PeerLost && self.leads_to_peer(door) {
             self.missed_at.get_or_insert_with(Instant::now);
         }
         self.next_start = Instant::now();

@@ -2,6 +2,7 @@
 
 mod dial;
 mod doors;
+mod gate;
 mod link;
 mod listen;
 mod remote;
@@ -14,11 +15,10 @@ use tensorway_proto::identity::{Contact, Name, PeerId, Secret};
 use tensorway_sys::sync::Mutex;
 
 use doors::Here;
+use gate::{Gate, Welcome};
 pub(crate) use link::Link;
 pub(crate) use listen::listen_on;
-use listen::{Gate, Listener, Welcome};
 pub(crate) use remote::{Connection, Remote};
-
 use silence::Silence;
 
 use crate::reactor::Reactor;
@@ -127,10 +127,7 @@ impl Network {
                 }
             }
             let secret = Secret(random::bytes());
-            let gate = Gate::new(secret.clone(), welcome());
-            for (socket, transport) in sockets {
-                running.reactor.spawn(Listener { socket, transport, gate: gate.clone() });
-            }
+            running.reactor.spawn(Gate::new(sockets, secret.clone(), welcome()));
             Ok(Arc::new(Contact {
                 id: self.id,
                 secret,
