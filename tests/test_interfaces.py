@@ -1,12 +1,19 @@
-"""Which network interface the bytes cross, by the kernel's own counters."""
+"""Which network interface the bytes cross, by the kernel's own counters, and links that fail."""
 
+import os
 import socket
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from processes import eventually
+from processes import eventually, kept
+from samples import endless, landing_for_endless
 from transfers import MIB, get, put, record_warnings, run, sent, since, warnings
 
 import tensorway as tw
+
+NOTICED_WITHIN = 35
+"""The seconds that docs/failures.md allows for a host that has gone silent."""
 
 
 def listening(host, pid):
@@ -107,6 +114,21 @@ def test_a_bridge_with_the_same_address_on_each_host_is_never_waited_for(change,
     assert "packets 0 " in run(3, "nft list table inet test")
 
 
+def test_a_stranger_on_our_own_bridge_does_not_pass_for_a_dead_source(change, spawn):
+    def listen():
+        kept["listener"] = socket.create_server(("172.17.0.1", 7300))
+
+    for host in (2, 3):
+        change(host, "ip link add docker0 up type bridge", "ip link del docker0")
+        change(host, "ip address add 172.17.0.1/16 dev docker0")
+    source, reader = spawn(2, interfaces="docker0,ib0", ports=7300), spawn(3)
+    ref, _ = source(put, 1)
+    source.kill()
+    reader(listen)
+    with pytest.raises(tw.PeerLostError):
+        reader(tw.get, ref, timeout=2)
+
+
 def test_a_dead_address_is_passed_with_one_warning_and_used_again_when_it_answers(change, spawn):
     drop(change, 2, "iifname eth0")
     first, second, reader = spawn(2), spawn(2), spawn(3)
@@ -122,6 +144,46 @@ def test_a_dead_address_is_passed_with_one_warning_and_used_again_when_it_answer
     run(2, "nft flush table inet test")
     eventually(lambda: reader(get, *values[0]).nics == ["eth0"])
     assert reader(get, *values[1]).fallback is None
+
+
+def test_a_host_that_vanishes_is_noticed_in_the_stated_time(change, spawn):
+    """Every case at once, as each takes half a minute."""
+
+    def descriptors(process):
+        return len(os.listdir(f"/proc/{process.pid}/fd"))
+
+    def start_reading(ref):
+        out = landing_for_endless()
+        kept["getting"] = ThreadPoolExecutor().submit(tw.get, ref, out=out, timeout=120)
+        eventually(lambda: out[0])
+
+    limit = "tc qdisc add dev eth0 root tbf rate 100mbit burst 256kb latency 50ms"
+    for host in (3, 4):
+        change(host, limit, "tc qdisc del dev eth0 root")
+    vanishing, source = spawn(4), spawn(3)
+    midway, connected, new, waiting = readers = [spawn(2) for _ in range(4)]
+    long, (short, digest) = vanishing(lambda: tw.put(endless(), copy=False)), vanishing(put, MIB)
+    theirs = source(lambda: tw.put(endless(), copy=False))
+    before = descriptors(source)
+    connected(get, short, digest), new(tw.stats), waiting(get, short, digest)
+    idle = descriptors(waiting)
+    waiting.start(short.wait, 120)
+    eventually(lambda: descriptors(waiting) > idle)
+    midway(start_reading, long), vanishing(start_reading, theirs)
+
+    drop(change, 4, "")
+    change(
+        4, "nft add chain inet test output { type filter hook output priority 0 ; policy drop ; }"
+    )
+    ends = time.monotonic() + NOTICED_WITHIN
+    midway.start(lambda: kept["getting"].result())
+    connected.start(tw.get, short, timeout=NOTICED_WITHIN)
+    new.start(tw.get, short, timeout=NOTICED_WITHIN)
+    for reader in readers:
+        with pytest.raises(tw.UnreachableError, match=f"pid {vanishing.pid}.*no answer"):
+            reader.result()
+        assert time.monotonic() < ends
+    eventually(lambda: descriptors(source) == before, ends - time.monotonic())
 
 
 def test_an_unknown_interface_is_refused_with_those_that_exist(spawn):

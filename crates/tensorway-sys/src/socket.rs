@@ -1,4 +1,4 @@
-//! Vectored reads and writes between non-blocking sockets and spans.
+//! The calls on non-blocking sockets that need raw pointers: mainly reads and writes of spans.
 
 use std::io;
 use std::os::fd::AsRawFd;
@@ -35,6 +35,18 @@ pub fn receive(socket: &Fd, spans: &[SpanMut<'_>]) -> io::Result<usize> {
     let mut header = header(spans.as_ptr().cast(), spans.len());
     // SAFETY: spans are laid out as iovecs of writable memory.
     counted(unsafe { libc::recvmsg(socket.as_raw_fd(), &mut header, 0) })
+}
+
+/// How many keep-alive probes in a row a TCP socket's peer has yet to answer.
+pub fn unanswered_probes(socket: &Fd) -> io::Result<u8> {
+    // The start of `tcp_info`: the state, that of congestion control, retransmissions and probes.
+    let mut info = [0u8; 4];
+    let (fd, mut len) = (socket.as_raw_fd(), info.len() as libc::socklen_t);
+    // SAFETY: the kernel writes at most `len` bytes.
+    let result = unsafe {
+        libc::getsockopt(fd, libc::IPPROTO_TCP, libc::TCP_INFO, info.as_mut_ptr().cast(), &mut len)
+    };
+    counted(result as isize).map(|_| info[3])
 }
 
 /// Sends pages by reference, through a pipe, which spares the sender's copy.

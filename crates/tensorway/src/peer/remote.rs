@@ -6,6 +6,7 @@
 
 use std::collections::HashMap;
 use std::sync::{Arc, OnceLock};
+use std::time::Instant;
 
 use rustix::event::epoll::EventFlags;
 use rustix::net::{self, Shutdown};
@@ -35,6 +36,7 @@ pub(crate) struct Connection {
     /// The queue pairs beside it, once it has been used for RDMA.
     pub lanes: Option<Box<Lanes>>,
     door: Door,
+    used_at: Instant,
 }
 
 impl Connection {
@@ -129,6 +131,8 @@ impl Remote {
         if state.idle.is_empty() || state.door == Some(Door::Unix) {
             return state.idle.pop();
         }
+        // To send on one that is about to time out would start its time anew.
+        state.idle.retain(|idle| !tcp::has_gone_quiet(idle.link.socket(), idle.used_at));
         drop(state);
         let rail = self.rank(running, lane).doors.iter().find_map(Door::rail);
         let mut state = self.state.lock();
@@ -161,9 +165,13 @@ impl Remote {
             let idle = if broken.is_none() { self.take_idle(running, lane) } else { None };
             let mut connection = match idle {
                 Some(connection) => connection,
-                None => self.dial(running, lane, deadline).map_err(|error| match &broken {
-                    Some(broken) => Error::new(error.kind(), format!("{broken}; {error}")),
-                    None => error,
+                None => self.dial(running, lane, deadline).or_else(|error| match &broken {
+                    Some(broken) => Err(Error::new(error.kind(), format!("{broken}; {error}"))),
+                    // Another lane may have finished with its connection meanwhile.
+                    None if error.kind() == ErrorKind::Capacity => {
+                        self.state.lock().idle.pop().ok_or(error)
+                    }
+                    None => Err(error),
                 })?,
             };
             match exchange(&mut connection) {
@@ -182,7 +190,8 @@ impl Remote {
         ))
     }
 
-    fn keep(&self, connection: Connection, running: &Running) {
+    fn keep(&self, mut connection: Connection, running: &Running) {
+        connection.used_at = Instant::now();
         let mut state = self.state.lock();
         if running.directory.lock().connections <= MAX_KEPT {
             // The oldest makes way, as it may be on a door that is no longer the best.
@@ -240,7 +249,7 @@ impl Remote {
         directory.remotes.insert(self.contact.id, self.clone());
         drop((directory, state));
         self.watch(&link, running);
-        Ok(Connection { link, nic, lanes: None, door })
+        Ok(Connection { link, nic, lanes: None, door, used_at: Instant::now() })
     }
 
     fn watch(self: &Arc<Self>, link: &Link, running: &Running) {

@@ -2,7 +2,7 @@
 
 use std::io;
 use std::net::{IpAddr, SocketAddr};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType, sockopt};
@@ -60,6 +60,12 @@ pub(crate) fn connect(address: SocketAddr, from: Option<IpAddr>) -> io::Result<F
 /// Lets the peer leave its window shut for any time. The limit on silence would count that too.
 pub(crate) fn wait_for_slow_reader(socket: &Fd) -> io::Result<()> {
     Ok(sockopt::set_tcp_user_timeout(socket, 0)?)
+}
+
+/// Whether the host at the other end of a socket, idle since `used_at`, has stopped answering.
+pub(crate) fn has_gone_quiet(socket: &Fd, used_at: Instant) -> bool {
+    used_at.elapsed() >= 2 * PROBE_INTERVAL
+        && tensorway_sys::socket::unanswered_probes(socket).is_ok_and(|probes| probes >= 2)
 }
 
 /// The address of this host that `socket` uses.
