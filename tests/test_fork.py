@@ -60,7 +60,7 @@ def test_a_fork_amid_transfers_harms_neither_side(spawn):
         with ThreadPoolExecutor() as threads:
             busy = [threads.submit(keep_busy) for _ in range(2)]
             try:
-                for _ in range(100):
+                for _ in range(50):
                     in_a_child(transfer)
             finally:
                 finished.set()

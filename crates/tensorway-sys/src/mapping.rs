@@ -8,7 +8,7 @@ use std::sync::Arc;
 use rustix::fs::{self, FallocateFlags, MemfdFlags, Mode, OFlags, SealFlags};
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 
-use crate::fork::{Era, Fd};
+use crate::fork::{self, Era, Fd};
 use crate::region::{Region, RegionMut};
 
 /// The size and alignment of a huge page.
@@ -49,20 +49,15 @@ impl Mapping {
 
     fn of_file(file: &Fd, len: usize, protection: ProtFlags) -> io::Result<Self> {
         let mut mapping = Self::reserve(len)?;
+        // A child forked between the two calls would hold the file's memory for all its life.
         // SAFETY: replaces only addresses that `mapping` owns and nobody has seen yet.
-        unsafe {
-            mm::mmap(
-                mapping.as_ptr(),
-                len,
-                protection,
-                MapFlags::SHARED | MapFlags::FIXED,
-                file,
-                0,
-            )?;
-            mm::madvise(mapping.as_ptr(), len, Advice::LinuxDontFork)?;
+        fork::postponed(|| unsafe {
+            let flags = MapFlags::SHARED | MapFlags::FIXED;
+            mm::mmap(mapping.as_ptr(), len, protection, flags, file, 0)?;
             // Only a hint: kernels without huge pages refuse it.
             let _ = mm::madvise(mapping.as_ptr(), len, Advice::LinuxHugepage);
-        }
+            mm::madvise(mapping.as_ptr(), len, Advice::LinuxDontFork)
+        })?;
         mapping.only_in = Some(Era::now());
         Ok(mapping)
     }
