@@ -77,6 +77,12 @@ def test_what_only_slows_transfers_is_a_warning():
     assert done.returncode == 0 and "error:" not in done.stdout
 
 
+def test_control_characters_are_shown_and_not_obeyed():
+    done = doctor(**{"timeout": "3\x1b[2Js\nerror: forged", "lo\x1bg": "1"})
+    assert "\x1b" not in done.stdout and "\nerror: forged" not in done.stdout
+    assert r"TENSORWAY_TIMEOUT=3\x1b[2Js\nerror: forged" in done.stdout
+
+
 def test_a_large_cluster_is_sampled_evenly():
     from tensorway.cli._doctor._cluster import choose_pairs
 

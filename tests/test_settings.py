@@ -2,7 +2,9 @@
 
 import datetime
 import logging
+import multiprocessing
 import os
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -26,6 +28,19 @@ def logged(process, level, text):
         return [line for name, line in kept["log"] if name == level and text in line]
 
     return eventually(lambda: process(matches))
+
+
+def settings_in_force():
+    tw.get(kept["ref"])
+    path = tw.stats().transfers[-1].path
+    limit, timeout = tw.stats().pool.limit, tw._process.node().timeout
+    return {"POOL_LIMIT": limit, "TIMEOUT": timeout, "TRANSPORTS": path, "INTERFACES": path}
+
+
+def settings_of_a_fork():
+    """It reads the variables anew, and costs less than a process."""
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        return pool.apply(settings_in_force)
 
 
 def test_a_wrong_setting_is_named_and_changes_nothing(spawn):
@@ -52,10 +67,64 @@ def test_a_wrong_variable_fails_the_first_call_and_not_the_import(spawn):
 
 
 def test_a_misspelt_variable_is_a_warning(spawn):
-    process = spawn(timout="3s")
+    process, names = spawn(), ["TENSORWAY_TIMOUT", "tensorway_timeout", "TENSORWAYTIMEOUT"]
     process(start_log)
+    process(lambda: os.environ.update(dict.fromkeys(names, "3s")))
     process(tw.stats)
-    assert logged(process, "WARNING", "TENSORWAY_TIMOUT")
+    for name in names:
+        assert logged(process, "WARNING", f"{name} is ignored")
+
+
+def test_variables_are_read_as_people_type_them(spawn):
+    def read(name, text):
+        with mock.patch.dict(os.environ, {f"TENSORWAY_{name}": text}):
+            return settings_of_a_fork()[name]
+
+    process = spawn()
+    process(lambda: kept.update(ref=tw.put(0)))
+    for name, meant, texts in [
+        ("POOL_LIMIT", 8 << 30, ["8GiB", "8G", " 8 gib\r\n", "'8Gi'", "\ufeff“8\xa0GiB”"]),
+        ("POOL_LIMIT", 8 * 10**9, ["8 gb", "8e9", "8_000_000_000"]),
+        ("TIMEOUT", 30, ["30s", "30", '" 30 Seconds "', "0.5min"]),
+        ("TIMEOUT", 300, ["", " ", "''"]),
+        ("TRANSPORTS", "tcp", ["TCP", "['tcp']", "rdma,\ttcp,", "rdma;\ntcp"]),
+        ("INTERFACES", "shm", ["LO, 127.0.0.1", '"lo"']),
+    ]:
+        for text in texts:
+            assert process(read, name, text) == meant, (name, text)
+    for name, text, said in [
+        ("POOL_LIMIT", "1,5G", "such as 8GiB"),
+        ("TIMEOUT", "30s # for the big model", "such as 30s"),
+        ("INTERFACES", "lo\x1b[A", "no control character"),
+    ]:
+        with pytest.raises(tw.ConfigError, match=f"TENSORWAY_{name}.*{said}"):
+            process(read, name, text)
+
+
+def test_an_empty_keyword_undoes_no_setting_in_a_fork(spawn):
+    def fork():
+        tw.configure(timeout="30s")
+        tw.configure(timeout="")
+        kept["ref"] = tw.put(0)
+        return settings_of_a_fork()
+
+    assert spawn()(fork)["TIMEOUT"] == 30
+
+
+def test_a_label_is_plain_text_in_errors_and_the_log(spawn):
+    label, process = "step 7\nERROR forged \x1b[2J\u202e", spawn(log="debug", pool_limit="16MiB")
+    process(start_log)
+    refs = process(lambda: [tw.put(noise(1, MIB), label=label) for _ in range(9)])
+    process(tw.get, refs[0])
+    with pytest.raises(tw.CapacityError) as full:
+        process(lambda: tw.put(noise(1, 16 * MIB), label=label))
+    refs[0].release()
+    with pytest.raises(tw.ReleasedError) as released:
+        process(tw.get, refs[0])
+    lines = logged(process, "WARNING", "forged") + logged(process, "DEBUG", "forged")
+    for text in [*lines, repr(refs[0]), repr(process(tw.stats)), full.value, released.value]:
+        assert "forged" in str(text) and str(text).isprintable(), text
+    assert process(tw.stats).refs[0].label == label
 
 
 def test_configure_overrides_a_variable_and_only_some_settings_change_later(spawn):

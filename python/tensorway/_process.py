@@ -5,6 +5,7 @@ import os
 import threading
 
 from tensorway import _native
+from tensorway._text import plain
 
 logger = logging.getLogger("tensorway")
 
@@ -52,7 +53,7 @@ def collect_mail(node: _native.Node) -> None:
     """Emits what Rust threads have logged, and drops the tensors that they have let go of."""
     if mail := node.collect_mail():
         for level, message in mail[0]:
-            logger.log(level, "%s", message)
+            logger.log(level, "%s", plain(message))
 
 
 def _read_mail(node: _native.Node) -> None:

@@ -55,7 +55,9 @@ def configure(
         "log": log,
         **unknown,
     }
-    _process.change({name: _as_text(value) for name, value in given.items() if value is not None})
+    texts = {name: _as_text(value) for name, value in given.items() if value is not None}
+    # Empty text changes nothing here, so it must not undo a setting for workers and forks.
+    _process.change({name: text for name, text in texts.items() if text.strip() or name in unknown})
 
 
 def _as_text(value: object) -> str:

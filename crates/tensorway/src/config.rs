@@ -6,9 +6,9 @@ use log::LevelFilter;
 use tensorway_proto::identity::Transport;
 use tensorway_proto::units::{parse_duration, parse_size};
 
-use crate::host::interface;
 use crate::host::ports::Ports;
 use crate::host::selector::Selector;
+use crate::host::{self, interface};
 use crate::memory::limits;
 use crate::transport::rdma;
 use crate::{Error, ErrorKind, Result};
@@ -76,7 +76,7 @@ impl Config {
                 Err(error) if Self::NAMES.contains(&name.as_str()) => {
                     return Err(error.during(variable));
                 }
-                Err(error) => log::warn!("{variable} is ignored: {error}"),
+                Err(error) => log::warn!("{} is ignored: {error}", variable.escape_debug()),
                 Ok(()) => {}
             }
         }
@@ -85,7 +85,7 @@ impl Config {
 
     /// Changes one setting, given as a person would type it. Empty text changes nothing.
     pub fn set(&mut self, name: &str, text: &str) -> Result<()> {
-        let text = text.trim_matches(|c: char| c.is_whitespace() || c == '"' || c == '\'');
+        let text = text.trim_matches(host::is_wrapping);
         let wrong = |wanted: &str| {
             Error::new(ErrorKind::Config, format!("{name} is {text:?}, but must be {wanted}"))
         };
@@ -93,6 +93,9 @@ impl Config {
             |why: String| Error::new(ErrorKind::Config, format!("{name} is {text:?}, but {why}"));
         match name {
             _ if text.is_empty() && Self::NAMES.contains(&name) => {}
+            _ if text.contains(|c: char| c.is_control() && !c.is_whitespace()) => {
+                return Err(wrong("text with no control character"));
+            }
             "transports" => {
                 let known = || {
                     Transport::ALL
@@ -151,24 +154,32 @@ impl Config {
 pub(crate) fn variables() -> impl Iterator<Item = (String, String, String)> {
     std::env::vars_os().filter_map(|(variable, text)| {
         let variable = variable.to_string_lossy().into_owned();
-        let name = variable.strip_prefix(PREFIX)?.to_ascii_lowercase();
+        let (prefix, name) = variable.split_at_checked(PREFIX.len())?;
+        let name = match prefix {
+            PREFIX => name.to_ascii_lowercase(),
+            // Which no setting has for a name, so that it is warned of.
+            _ if variable.to_ascii_uppercase().starts_with(PREFIX.trim_end_matches('_')) => {
+                variable.clone()
+            }
+            _ => return None,
+        };
         let text = text.to_string_lossy().into_owned();
         (!name.starts_with("test_")).then_some((variable, name, text))
     })
 }
 
 fn unknown_setting(name: &str) -> Error {
-    Error::new(
-        ErrorKind::Config,
-        format!("there is no setting {name:?}, only {}", Config::NAMES.join(", ")),
-    )
+    let message = if name.to_ascii_uppercase().starts_with(PREFIX.trim_end_matches('_')) {
+        format!("a variable's name starts with exactly {PREFIX}, and {name:?} does not")
+    } else {
+        format!("there is no setting {name:?}, only {}", Config::NAMES.join(", "))
+    };
+    Error::new(ErrorKind::Config, message)
 }
 
 /// The named transports, best first whatever order they were given in.
 fn parse_transports(text: &str) -> Option<Vec<Transport>> {
-    let named = text
-        .split([',', ' ', ';', '"', '\''])
-        .filter(|word| !word.is_empty())
+    let named = host::items(text)
         .map(|word| {
             Transport::ALL.iter().find(|transport| transport.name().eq_ignore_ascii_case(word))
         })

@@ -40,10 +40,14 @@ fn list(directory: impl AsRef<Path>) -> Vec<String> {
     names
 }
 
+/// Whether shells, editors and word processors leave `c` around a setting's text.
+pub(crate) fn is_wrapping(c: char) -> bool {
+    c.is_whitespace() || "\"'`“”„‘’«»\u{feff}\u{200b}".contains(c)
+}
+
 /// The items of a list in a setting, without the quotes and brackets that shells and YAML leave.
-fn items(text: &str) -> impl Iterator<Item = &str> {
-    let separates = |c: char| c.is_whitespace() || ",;\"'`[]\u{feff}“”‘’".contains(c);
-    text.split(separates).filter(|item| !item.is_empty())
+pub(crate) fn items(text: &str) -> impl Iterator<Item = &str> {
+    text.split(|c| is_wrapping(c) || ",;[]".contains(c)).filter(|item| !item.is_empty())
 }
 
 /// Made-up trees of files.

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
+from tensorway._text import plain
 from tensorway.cli._doctor._findings import Cluster, Host, Interface, Problem, RdmaPort
 from tensorway.cli._units import exact_bytes, format_bytes, significant
 
@@ -12,7 +13,7 @@ def render(findings: Host | Cluster) -> str:
     sections = _host(findings) if isinstance(findings, Host) else _cluster(findings)
     sections["Problems"] = [line for problem in findings.problems for line in _problem(problem)]
     return "\n\n".join(
-        "\n".join([title, *(f"  {line}" for line in lines or ["none"])])
+        "\n".join([plain(title), *(f"  {plain(line)}" for line in lines or ["none"])])
         for title, lines in sections.items()
     )
 
