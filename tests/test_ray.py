@@ -92,6 +92,17 @@ def test_a_result_lands_in_its_target(actors):
     assert is_tensor(targets[0], 6) and is_tensor(targets[1], 7, 999) and is_tensor(other, 8)
 
 
+def test_a_ray_get_that_has_failed_is_not_carried_out_by_the_next(actors):
+    first, unfit, other = (actors[0].lend.remote(tensor, seed) for seed in (21, 22, 23))
+    targets = [tensor(0)], [tensor(0, 5)]
+    set_target_for_ref(first, targets[0])
+    set_target_for_ref(unfit, targets[1])
+    with pytest.raises(Exception, match=r"(?i)shape") as raised:
+        get([first, unfit])
+    assert is_tensor(get(other), 23) and raised.tb
+    assert last_transfer().values == 1 and is_tensor(targets[0][0], 0)
+
+
 @both_transports
 def test_rays_reference_count_releases_the_value(actors, how):
     def make():

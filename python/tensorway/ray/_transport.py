@@ -1,6 +1,7 @@
 """The Ray Direct Transport plug-in. Importing this module registers it."""
 
 import contextlib
+import sys
 import threading
 import weakref
 from dataclasses import dataclass, field
@@ -31,6 +32,8 @@ class _Metadata(TensorTransportMetadata):
 class _Fetch(FetchRequest):
     ref: Ref
     targets: list[Any] | None
+    call: int = 0
+    """Tells the `ray.get` that asked for it from any other whose requests are still alive."""
     arrived: bool = False
 
 
@@ -43,6 +46,11 @@ class _Pending(threading.local):
 
 
 _pending = _Pending()
+
+
+def _calling_get() -> int:
+    """Ray asks for all of a call's fetches from one frame, two above the transport's method."""
+    return id(sys._getframe(3))
 
 
 def _describe(tensors: list[torch.Tensor]) -> list[Any]:
@@ -138,7 +146,7 @@ class Lending(TensorTransportManager):
         target_buffers: list[Any] | None = None,
     ) -> FetchRequest:
         """Only notes the fetch: Ray asks for all of a ``ray.get`` before it waits for any."""
-        wanted = _Fetch(obj_id, [], tensor_transport_metadata.ref, target_buffers)
+        wanted = _Fetch(obj_id, [], tensor_transport_metadata.ref, target_buffers, _calling_get())
         _pending.fetches.append(weakref.ref(wanted))
         return wanted
 
@@ -146,7 +154,9 @@ class Lending(TensorTransportManager):
         wanted: _Fetch = fetch_request
         if not wanted.arrived:
             noted, _pending.fetches = _pending.fetches, []
-            others = [other for weak in noted if (other := weak()) and other is not wanted]
+            # The traceback of a `ray.get` that has failed keeps its requests alive.
+            alive = [other for weak in noted if (other := weak()) and other is not wanted]
+            others = [other for other in alive if other.call == wanted.call]
             limit = _process.node().timeout
             _get([*others, wanted], limit if timeout < 0 else min(limit, timeout), None)
         return wanted.tensors
