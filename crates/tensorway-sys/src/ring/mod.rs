@@ -4,8 +4,14 @@
 //! other learns from `take_sleeper` that it must wake it by some other means. Whatever a peer
 //! writes into the ring, the spans handed out here stay within it.
 
+#[cfg(test)]
+mod model;
+mod turns;
+
 use std::io;
-use std::sync::atomic::{AtomicU32, Ordering, fence};
+use std::sync::atomic::{AtomicU32, Ordering};
+
+use turns::{FIRST_LEN, Turns, Words};
 
 use crate::region::{RegionMut, Span, SpanMut};
 
@@ -14,7 +20,7 @@ pub const HEADER: usize = 4096;
 /// Each word has two cache lines to itself, as CPUs fetch lines in pairs.
 const SPACING: usize = 128;
 /// The most slots that the header can describe.
-pub const MAX_SLOTS: usize = HEADER / SPACING - 4;
+pub const MAX_SLOTS: usize = HEADER / SPACING - FIRST_LEN;
 
 /// Which end of a ring a process holds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -25,19 +31,47 @@ pub enum End {
     Receiver = 1,
 }
 
+/// Memory that [`Ring::attach`] has found to be aligned, and longer than the header.
+#[derive(Debug)]
+struct Memory(RegionMut);
+
+impl Memory {
+    #[inline]
+    fn word(&self, index: usize) -> &AtomicU32 {
+        let bytes = self.0.span_mut().slice(index * SPACING, size_of::<u32>());
+        // SAFETY: the word is aligned and in bounds, lives as long as `self`, and both ends touch
+        // it only atomically.
+        unsafe { AtomicU32::from_ptr(bytes.as_mut_ptr().cast()) }
+    }
+}
+
+impl Words for Memory {
+    #[inline]
+    fn load(&self, index: usize, order: Ordering) -> u32 {
+        self.word(index).load(order)
+    }
+
+    #[inline]
+    fn store(&self, index: usize, value: u32, order: Ordering) {
+        self.word(index).store(value, order);
+    }
+
+    #[inline]
+    fn swap(&self, index: usize, value: u32, order: Ordering) -> u32 {
+        self.word(index).swap(value, order)
+    }
+
+    #[inline]
+    fn fence(order: Ordering) {
+        std::sync::atomic::fence(order);
+    }
+}
+
 /// One end of a ring.
 #[derive(Debug)]
 pub struct Ring {
-    memory: RegionMut,
-    end: End,
-    slots: u32,
+    turns: Turns<Memory>,
     slot_len: usize,
-    /// How many slots may be out with the receiver for the sender to be ready.
-    allowed_out: u32,
-    /// How many slots this end has filled or emptied, wrapping.
-    done: u32,
-    /// The other end's count when we last looked.
-    other: u32,
 }
 
 impl Ring {
@@ -55,110 +89,55 @@ impl Ring {
         {
             return Err(io::Error::new(io::ErrorKind::InvalidData, "not the shape of a ring"));
         }
-        let mut ring = Self {
-            memory,
-            end,
-            slots: slots as u32,
-            slot_len,
-            allowed_out: slots as u32 - 1,
-            done: 0,
-            other: 0,
-        };
-        ring.done = ring.word(end as usize).load(Ordering::Acquire);
-        ring.other = ring.word(1 - end as usize).load(Ordering::Acquire);
-        Ok(ring)
+        Ok(Self { turns: Turns::new(Memory(memory), slots as u32, end), slot_len })
     }
 
-    /// Words 0 and 1 are each end's count, 2 and 3 whether it sleeps, and the rest slot lengths.
-    fn word(&self, index: usize) -> &AtomicU32 {
-        let bytes = self.memory.span_mut().slice(index * SPACING, size_of::<u32>());
-        // SAFETY: the word is aligned and in bounds, lives as long as `self`, and both ends touch
-        // it only atomically.
-        unsafe { AtomicU32::from_ptr(bytes.as_mut_ptr().cast()) }
-    }
-
-    fn index(&self) -> usize {
-        (self.done % self.slots) as usize
-    }
-
-    fn slot(&self) -> SpanMut<'_> {
-        self.memory.span_mut().slice(HEADER + self.index() * self.slot_len, self.slot_len)
-    }
-
-    fn seems_ready(&self) -> bool {
-        match self.end {
-            End::Sender => self.done.wrapping_sub(self.other) <= self.allowed_out,
-            End::Receiver => self.done != self.other,
-        }
+    fn slot(&self, index: usize) -> SpanMut<'_> {
+        self.turns.words.0.span_mut().slice(HEADER + index * self.slot_len, self.slot_len)
     }
 
     /// Whether this end has a slot to work on.
     #[inline]
     pub fn is_ready(&mut self) -> bool {
-        if !self.seems_ready() {
-            self.other = self.word(1 - self.end as usize).load(Ordering::Acquire);
-        }
-        self.seems_ready()
+        self.turns.is_ready()
     }
 
     /// The sender's next slot, if one is free.
     pub fn vacant(&mut self) -> Option<SpanMut<'_>> {
-        self.allowed_out = self.slots - 1;
-        self.is_ready().then(|| self.slot())
+        self.turns.vacant().map(|index| self.slot(index))
     }
 
     /// The slot that the sender published `back` slots ago, as the receiver left it, if that has
     /// consumed it. Until the next [`Self::vacant`], this is what the sender waits for.
     pub fn returned(&mut self, back: usize) -> Option<Span<'_>> {
-        assert!((1..=self.slots as usize).contains(&back), "no such slot");
-        self.allowed_out = back as u32 - 1;
-        let index = (self.done.wrapping_sub(back as u32) % self.slots) as usize;
-        self.is_ready()
-            .then(|| self.memory.span().slice(HEADER + index * self.slot_len, self.slot_len))
+        self.turns.returned(back).map(|index| *self.slot(index))
     }
 
     /// Hands the first `len` bytes of the vacant slot to the receiver.
     pub fn publish(&mut self, len: usize) {
         crate::copy::fence();
-        self.word(4 + self.index()).store(len as u32, Ordering::Relaxed);
-        self.advance();
+        self.turns.publish(len as u32);
     }
 
-    /// The receiver's next slot, if one is full. It may leave an answer there.
+    /// The receiver's next slot, if one is full. It may leave an answer there, with cached stores.
     pub fn filled(&mut self) -> Option<SpanMut<'_>> {
-        self.is_ready().then(|| {
-            let len = self.word(4 + self.index()).load(Ordering::Relaxed) as usize;
-            self.slot().slice(0, len.min(self.slot_len))
-        })
+        let (index, len) = self.turns.filled()?;
+        Some(self.slot(index).slice(0, self.slot_len.min(len as usize)))
     }
 
     /// Hands the filled slot back to the sender.
     pub fn consume(&mut self) {
-        self.advance();
-    }
-
-    fn advance(&mut self) {
-        self.done = self.done.wrapping_add(1);
-        self.word(self.end as usize).store(self.done, Ordering::Release);
+        self.turns.advance();
     }
 
     /// Asks to be woken. False if a slot came meanwhile, so that this end must not sleep.
     pub fn prepare_to_sleep(&mut self) -> bool {
-        self.word(2 + self.end as usize).store(1, Ordering::Relaxed);
-        // Pairs with `take_sleeper`: either we see the new count, or the other end sees our flag.
-        fence(Ordering::SeqCst);
-        let ready = self.is_ready();
-        if ready {
-            self.word(2 + self.end as usize).store(0, Ordering::Relaxed);
-        }
-        !ready
+        self.turns.prepare_to_sleep()
     }
 
     /// Call after `publish` or `consume`: true, once, if the other end must now be woken.
     pub fn take_sleeper(&self) -> bool {
-        fence(Ordering::SeqCst);
-        let sleeps = self.word(3 - self.end as usize);
-        sleeps.load(Ordering::Relaxed) != 0 && sleeps.swap(0, Ordering::Relaxed) != 0
+        self.turns.take_sleeper()
     }
 }
 
