@@ -25,6 +25,7 @@ from tensorway._native import VERSION as _VERSION
 from tensorway._ref import Ref
 from tensorway._settings import configure
 from tensorway._stats import stats, trim
+from tensorway._store.store import Store
 from tensorway._transfer import get, get_async, put
 
 __version__: str = _VERSION
@@ -39,6 +40,7 @@ __all__ = [
     "PeerLostError",
     "Ref",
     "ReleasedError",
+    "Store",
     "UnreachableError",
     "Work",
     "configure",

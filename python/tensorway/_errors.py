@@ -1,11 +1,16 @@
 """The errors. Each descends from `Error` and from the built-in that fits."""
 
+from collections.abc import Sequence
+
 
 class Error(Exception):
     """Anything that Tensorway raises."""
 
     out_touched: bool = False
     """Whether the failed get may have written to its ``out``."""
+
+    keys: Sequence[str] = ()
+    """The keys that a store does not have, or has lost."""
 
 
 class PeerLostError(Error, ConnectionError):
@@ -27,6 +32,13 @@ class ReleasedError(Error, LookupError):
 class CapacityError(Error, MemoryError):
     """There is not enough memory, or there are too few descriptors or threads."""
 
+    used: int | None = None
+    """If a store was full, the bytes in it."""
+    wanted: int | None = None
+    """The bytes that the put needed."""
+    capacity: int | None = None
+    """The most that the store holds."""
+
 
 class MismatchError(Error, ValueError):
     """Two things disagree: a value and ``out``, a token and its checksum, or two versions."""
@@ -38,6 +50,12 @@ class ConfigError(Error, ValueError):
 
 class UnsendableError(Error, TypeError):
     """Part of a value cannot be sent. Users know it as both of its bases."""
+
+
+class MissingKeyError(Error, KeyError):
+    """A store does not have a key. Users know it as both of its bases."""
+
+    __str__ = Exception.__str__  # A KeyError's own would put the message in quotes.
 
 
 _BY_KIND: dict[str, type[Error]] = {
@@ -54,8 +72,14 @@ for _public in (Error, *_BY_KIND.values()):
     _public.__module__ = "tensorway"
 
 
-def from_native(kind: str, message: str, touched: bool) -> Error:
+def from_native(
+    kind: str, message: str, touched: bool, keys: list[str], room: tuple[int, int, int] | None
+) -> Error:
     """The exception for an error of the Rust core."""
-    error = _BY_KIND.get(kind, Error)(message)
+    error = (MissingKeyError if kind == "Missing" else _BY_KIND.get(kind, Error))(message)
     error.out_touched = touched
+    if keys:
+        error.keys = keys
+    if room and isinstance(error, CapacityError):
+        error.used, error.wanted, error.capacity = room
     return error

@@ -5,6 +5,9 @@ from typing import Any, TypeAlias, final
 _Memory: TypeAlias = tuple[int, int] | tuple[int, int, list[tuple[int, int]]]
 # From each value's metadata to (value, buffer, memory, name) for each target, and their keeper.
 _Plan: TypeAlias = Callable[[list[bytes]], tuple[list[tuple[int, int, _Memory, str]], object]]
+# The distinct forms, each value's index among them as uint32s, and each one's size as int64s.
+_Column: TypeAlias = tuple[list[bytes], bytes, bytes]
+_Usages: TypeAlias = list[tuple[str, int, int, int]]
 
 VERSION: str
 
@@ -12,6 +15,8 @@ def diagnose() -> str: ...
 
 @final
 class Block:
+    @property
+    def memory(self) -> tuple[int, int]: ...
     def __buffer__(self, flags: int, /) -> memoryview: ...
 
 @final
@@ -71,6 +76,46 @@ class Node:
     def allocate(self, lens: list[int]) -> list[Block]: ...
     def trim(self) -> int: ...
     def stats(self) -> dict[str, Any]: ...
+
+@final
+class Store:
+    def __new__(cls, units: list[Ticket]) -> Store: ...
+    @staticmethod
+    def start(node: Node, capacity: str | None) -> Store: ...
+    @staticmethod
+    def check_batch(keys: int, fields: int) -> None: ...
+    @property
+    def units(self) -> list[Ticket]: ...
+    def put(
+        self,
+        node: Node,
+        keys: list[str],
+        fields: list[tuple[str, _Column, list[_Memory]]],
+        keep: object,
+        wait_for_room: bool,
+        timeout: float | None,
+        cancel: Cancel | None,
+    ) -> None: ...
+    def get(
+        self,
+        node: Node,
+        keys: list[str],
+        fields: list[str],
+        land: Callable[[list[_Column]], tuple[list[list[_Memory]], object]],
+        timeout: float | None,
+        cancel: Cancel | None,
+    ) -> None: ...
+    def contains(
+        self, node: Node, keys: list[str], field: str, timeout: float | None, cancel: Cancel | None
+    ) -> list[bool]: ...
+    def delete(
+        self, node: Node, keys: list[str], timeout: float | None, cancel: Cancel | None
+    ) -> None: ...
+    def listing(
+        self, node: Node, whole: bool, timeout: float | None, cancel: Cancel | None
+    ) -> dict[str, dict[str, int]]: ...
+    def usage(self, node: Node, timeout: float | None) -> _Usages: ...
+    def close(self, node: Node, timeout: float | None) -> None: ...
 
 @final
 class Work:

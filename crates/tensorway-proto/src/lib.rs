@@ -10,6 +10,7 @@ pub mod identity;
 pub mod layout;
 pub mod message;
 pub mod rdma;
+pub mod store;
 pub mod ticket;
 pub mod units;
 

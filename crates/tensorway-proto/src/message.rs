@@ -71,6 +71,8 @@ pub enum Request {
     Release(ObjectId),
     /// Asks for [`Reply::Released`] once the value is.
     Watch(ObjectId),
+    /// In place of `Introduce`: hands the connection to a unit of a [store](crate::store).
+    Store(ObjectId),
 }
 
 /// From a source.

@@ -103,6 +103,12 @@ pub struct Block(pub tensorway::Block);
 
 #[pymethods]
 impl Block {
+    #[getter]
+    fn memory(&self) -> (usize, usize) {
+        let (start, len) = self.0.as_raw_parts();
+        (start.expose_provenance(), len)
+    }
+
     unsafe fn __getbuffer__(
         this: Bound<'_, Self>,
         view: *mut ffi::Py_buffer,

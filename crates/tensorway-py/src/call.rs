@@ -28,7 +28,9 @@ impl Cancel {
 /// The Python exception for `error`.
 pub fn raise(error: Error) -> PyErr {
     Python::attach(|py| {
-        let arguments = (format!("{:?}", error.kind()), error.to_string(), error.touched());
+        let room = error.room().map(|room| (room.used, room.wanted, room.capacity));
+        let kind = format!("{:?}", error.kind());
+        let arguments = (kind, error.to_string(), error.touched(), error.keys(), room);
         let made = py
             .import("tensorway._errors")
             .and_then(|errors| errors.call_method1("from_native", arguments));

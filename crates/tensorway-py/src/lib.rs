@@ -8,6 +8,7 @@ mod group;
 mod mailbox;
 mod node;
 mod operands;
+mod store;
 mod ticket;
 
 /// What `tensorway doctor` shows of this host, as JSON.
@@ -29,6 +30,8 @@ mod _native {
     use crate::group::{Group, Work};
     #[pymodule_export]
     use crate::node::{Node, Watch};
+    #[pymodule_export]
+    use crate::store::Store;
     #[pymodule_export]
     use crate::ticket::Ticket;
     #[pymodule_export]

@@ -21,6 +21,8 @@ pub enum ErrorKind {
     Deadline,
     /// The value has been released.
     Released,
+    /// A store does not have a key.
+    Missing,
     /// There is not enough memory, or there are too few descriptors or threads.
     Capacity,
     /// Two things that must agree do not: a value and its target, a token and its checksum, or
@@ -41,11 +43,28 @@ pub struct Error {
     kind: ErrorKind,
     message: String,
     touched: bool,
+    about: Option<Box<About>>,
+}
+
+#[derive(Clone, Debug)]
+enum About {
+    Keys(Vec<String>),
+    Room(Room),
+}
+
+/// The bytes in a store that was too full for a put.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+#[allow(missing_docs)]
+pub struct Room {
+    pub used: u64,
+    pub wanted: u64,
+    pub capacity: u64,
 }
 
 impl Error {
     pub(crate) fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self { kind, message: message.into(), touched: false }
+        Self { kind, message: message.into(), touched: false, about: None }
     }
 
     /// The cause.
@@ -56,6 +75,29 @@ impl Error {
     /// Whether a failed get may have written to the caller's targets.
     pub fn touched(&self) -> bool {
         self.touched
+    }
+
+    /// The keys that a store does not have, or has lost.
+    pub fn keys(&self) -> &[String] {
+        if let Some(About::Keys(keys)) = self.about.as_deref() { keys } else { &[] }
+    }
+
+    /// The numbers, if a store was full.
+    pub fn room(&self) -> Option<Room> {
+        if let Some(About::Room(room)) = self.about.as_deref() { Some(*room) } else { None }
+    }
+
+    pub(crate) fn about_keys(self, keys: Vec<String>) -> Self {
+        Self { about: Some(About::Keys(keys).into()), ..self }
+    }
+
+    pub(crate) fn about_room(self, room: Room) -> Self {
+        Self { about: Some(About::Room(room).into()), ..self }
+    }
+
+    /// Like [`Self::with_touched`], for a caller that cannot tell whose memory it has written.
+    pub(crate) fn touching(self, touched: bool) -> Self {
+        Self { touched, ..self }
     }
 
     /// A peer broke the protocol.

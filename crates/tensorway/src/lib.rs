@@ -37,6 +37,7 @@ mod random;
 mod reactor;
 mod reception;
 mod stats;
+mod store;
 mod transport;
 
 pub use collective::{
@@ -46,13 +47,15 @@ pub use config::Config;
 pub use deadline::Wait;
 #[doc(hidden)]
 pub use doctor::diagnose;
-pub use error::{Error, ErrorKind, Result};
+pub use error::{Error, ErrorKind, Result, Room};
 pub use memory::{Source, Target, View};
 pub use node::Node;
 pub use object::{Get, PutOptions, Ref, Value, Watch};
 pub use stats::{LiveRef, PoolStats, Stats, Transfer};
+pub use store::{Store, UnitUsage};
 pub use tensorway_proto::collective::call::{DType, ReduceOp};
 pub use tensorway_proto::identity::Transport;
 pub use tensorway_proto::layout::Layout;
+pub use tensorway_proto::store::{Column, Form};
 pub use tensorway_sys::arena::Block;
 pub use tensorway_sys::region::{Region, RegionMut};

@@ -11,6 +11,7 @@ use crate::memory::{Pool, Workers};
 use crate::object::Objects;
 use crate::peer::Network;
 use crate::stats::{Journal, Stats};
+use crate::store::Stores;
 use crate::{Block, Config, Error, ErrorKind, Result, Wait};
 
 /// Holds values, serves them from threads of its own, and gets those of others.
@@ -24,6 +25,7 @@ pub(crate) struct Parts {
     pub network: Network,
     pub objects: Arc<Objects>,
     pub groups: Arc<Groups>,
+    pub stores: Arc<Stores>,
     pub pool: Pool,
     pub workers: Workers,
     pub journal: Journal,
@@ -43,6 +45,7 @@ impl Node {
             network: Network::new(&config),
             objects: Arc::new(Objects::new(&config)),
             groups: Arc::default(),
+            stores: Arc::default(),
             pool: Pool::new(config.pool_limit),
             workers: Workers::new(config.threads),
             journal: Journal::default(),

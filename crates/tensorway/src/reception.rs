@@ -9,6 +9,7 @@ use tensorway_proto::message::Request;
 use crate::node::Parts;
 use crate::object::Service;
 use crate::reactor::{Next, Waker};
+use crate::store::Session;
 use crate::{Error, Result};
 
 impl Parts {
@@ -16,18 +17,27 @@ impl Parts {
     pub fn contact(&self) -> Result<&Arc<Contact>> {
         let rdma = &self.network.running()?.rdma;
         self.network.contact(|| {
-            let hosts = Arc::new((self.objects.clone(), self.groups.clone(), rdma.clone()));
+            let hosts = Arc::new((
+                self.objects.clone(),
+                self.groups.clone(),
+                self.stores.clone(),
+                rdma.clone(),
+            ));
             Box::new(move |link| {
                 let (hosts, mut waiting) = (hosts.clone(), Some(link));
                 Box::new(move |waker: &Waker| {
                     let Some(mut link) = waiting.take() else { return Ok(Next::Done) };
-                    let (objects, groups, rdma) = &*hosts;
+                    let (objects, groups, stores, rdma) = &*hosts;
                     waker.spawn(match link.try_receive()? {
                         Some(Request::Introduce(reader)) => {
                             Box::new(Service::new(link, reader, objects.clone(), rdma.clone()))
                         }
                         Some(Request::Join(group)) => {
                             Box::new(groups.receive(group, link, rdma.clone()))
+                        }
+                        Some(Request::Store(unit)) => {
+                            let (unit, may_use_tcp) = (stores.unit(unit), rdma.may_fall_back());
+                            Box::new(Session::new(link, unit, objects.clone(), may_use_tcp))
                         }
                         Some(_) => {
                             return Err(Error::protocol("a request without an introduction"));

@@ -28,5 +28,6 @@ except ModuleNotFoundError as _error:
 _versions.require("ray", _ray.__version__)
 
 from tensorway.ray._startup import enable, setup  # noqa: E402
+from tensorway.ray._store import start_store  # noqa: E402
 
-__all__ = ["enable", "setup"]
+__all__ = ["enable", "setup", "start_store"]

@@ -9,6 +9,7 @@ use std::sync::Arc;
 
 use tensorway_proto::identity::ObjectId;
 use tensorway_proto::message::{Piece, Reply, Request, Route};
+use tensorway_proto::store::Extent;
 use tensorway_proto::units::Size;
 use tensorway_sys::mapping;
 use tensorway_sys::ring::End;
@@ -42,8 +43,8 @@ struct Progress {
 pub(super) struct Fetch<'a> {
     share: &'a Share<'a>,
     remote: &'a Arc<Remote>,
-    /// Each value, and where it lies in `into`.
-    values: Vec<(ObjectId, Range<usize>)>,
+    /// Each value, where its wanted bytes start, and where they lie in `into`.
+    values: Vec<(ObjectId, u64, Range<usize>)>,
     into: Chain<RegionMut>,
     progress: Mutex<Progress>,
 }
@@ -64,7 +65,17 @@ impl<'a> Fetch<'a> {
     pub fn add(&mut self, id: ObjectId, targets: impl Iterator<Item = crate::Target>) {
         let start = self.into.len();
         targets.for_each(|target| self.into.push(target));
-        self.values.push((id, start..self.into.len()));
+        self.values.push((id, 0, start..self.into.len()));
+    }
+
+    /// Has ranges of a value land end to end in `into`.
+    pub fn add_ranges(&mut self, id: ObjectId, ranges: &[Extent], into: &Chain<RegionMut>) {
+        let mut end = self.into.len();
+        self.into.push_range(into, 0..into.len());
+        for &Extent { start, len } in ranges {
+            self.values.push((id, start, end..end + len as usize));
+            end += len as usize;
+        }
     }
 
     pub fn has_written(&self) -> bool {
@@ -96,13 +107,14 @@ impl<'a> Fetch<'a> {
     }
 
     fn pieces(&self, stripe: &Range<usize>) -> Vec<Piece> {
-        let first = self.values.partition_point(|(_, place)| place.end <= stripe.start);
-        let covered = self.values[first..].iter().take_while(|(_, place)| place.start < stripe.end);
-        let piece = |(object, place): &(ObjectId, Range<usize>)| {
+        let first = self.values.partition_point(|(.., place)| place.end <= stripe.start);
+        let covered =
+            self.values[first..].iter().take_while(|(.., place)| place.start < stripe.end);
+        let piece = |(object, offset, place): &(ObjectId, u64, Range<usize>)| {
             let (start, end) = (stripe.start.max(place.start), stripe.end.min(place.end));
             Piece {
                 object: *object,
-                offset: (start - place.start) as u64,
+                offset: offset.saturating_add((start - place.start) as u64),
                 len: (end - start) as u64,
             }
         };

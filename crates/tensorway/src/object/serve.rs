@@ -154,7 +154,7 @@ impl Service {
 
     fn answer(&mut self, request: Request, waker: &Waker) -> Result<Option<Reply>, Denial> {
         match request {
-            Request::Introduce(_) | Request::Join(_) => {
+            Request::Introduce(_) | Request::Join(_) | Request::Store(_) => {
                 return Err(Error::protocol("a second introduction").into());
             }
             Request::Open { objects, inline } => return self.open(&objects, inline).map(Some),

@@ -35,6 +35,8 @@ struct Entry {
     object: Arc<Object>,
     label: Option<String>,
     created: Instant,
+    /// False for the memory of a store, which is no ref that anyone could forget to release.
+    listed: bool,
     readers: Option<usize>,
     finished: HashSet<(CallId, usize)>,
     watchers: Vec<Weak<dyn Fn() + Send + Sync>>,
@@ -82,16 +84,21 @@ impl Objects {
     ) {
         let mut state = self.state.lock();
         state.bytes = state.bytes.saturating_add(object.bytes.len());
-        let entry = Entry {
-            object: Arc::new(object),
-            label,
-            created: Instant::now(),
-            readers,
-            finished: HashSet::new(),
-            watchers: Vec::new(),
-        };
-        state.entries.insert(id, entry);
+        state.entries.insert(id, Entry { label, readers, listed: true, ..Entry::new(object) });
         state.warn_of_leak();
+    }
+
+    /// Serves a whole segment as one value, which statistics leave out.
+    pub fn insert_segment(&self, id: ObjectId, segment: &Arc<Segment>) {
+        let bytes = Region::from(segment.file.bytes().clone());
+        let object = Object {
+            meta: Vec::new(),
+            lens: vec![bytes.len() as u64],
+            bytes: Chain::of([bytes.into()]),
+            pooled: Some((segment.clone(), 0)),
+            pins: OnceLock::new(),
+        };
+        self.state.lock().entries.insert(id, Entry::new(object));
     }
 
     /// The values, or the first that has been released.
@@ -150,13 +157,25 @@ impl Objects {
             lent: entry.object.pooled.is_none(),
             readers_left: entry.readers.map(|readers| readers - entry.finished.len()),
         };
-        let mut live: Vec<_> = self.state.lock().entries.values().map(describe).collect();
+        let mut live: Vec<_> = self.state.lock().listed().map(describe).collect();
         live.sort_by_key(|value| std::cmp::Reverse(value.age));
         live
     }
 }
 
 impl Entry {
+    fn new(object: Object) -> Self {
+        Self {
+            object: Arc::new(object),
+            label: None,
+            created: Instant::now(),
+            listed: false,
+            readers: None,
+            finished: HashSet::new(),
+            watchers: Vec::new(),
+        }
+    }
+
     /// Lets go of the memory first, so that whoever is woken finds it free.
     fn end(self) {
         drop(self.object);
@@ -165,9 +184,15 @@ impl Entry {
 }
 
 impl State {
+    fn listed(&self) -> impl Iterator<Item = &Entry> {
+        self.entries.values().filter(|entry| entry.listed)
+    }
+
     fn remove(&mut self, id: &ObjectId) -> Option<Entry> {
         let entry = self.entries.remove(id)?;
-        self.bytes = self.bytes.saturating_sub(entry.object.bytes.len());
+        if entry.listed {
+            self.bytes = self.bytes.saturating_sub(entry.object.bytes.len());
+        }
         Some(entry)
     }
 
@@ -178,7 +203,8 @@ impl State {
         let large = count >= SUSPICIOUS_FEW
             && bytes >= (self.pool_limit / 2).max(self.warned_at.1.saturating_mul(2));
         if (many || large)
-            && let Some(oldest) = self.entries.values().min_by_key(|entry| entry.created)
+            && let Some(oldest) =
+                self.entries.values().filter(|entry| entry.listed).min_by_key(|entry| entry.created)
         {
             self.warned_at = (count, bytes);
             log::warn!(

@@ -1,0 +1,80 @@
+"""The only places where the store takes the memory of a tensor, or makes a tensor for a result."""
+
+import functools
+import math
+import sys
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tensorway import _native, _process
+from tensorway._errors import MismatchError
+from tensorway._store.forms import Dense
+from tensorway._values.dense import Memory, Spec, framework, packed_strides
+
+
+class Source(NamedTuple):
+    """A plain tensor that is to be stored."""
+
+    framework: str
+    dtype: Any
+    itemsize: int
+    memory: Memory
+    """In row-major order."""
+    keep: object
+
+
+def source(value: Any) -> Source | None:
+    """``None`` unless a `Dense` form says all that there is to say about `value`."""
+    if type(value) is np.ndarray:
+        name, dtype = "numpy", value.dtype.str if value.dtype.isbuiltin == 1 else value.dtype
+    elif type(value) is getattr(sys.modules.get("torch"), "Tensor", None) and not value.__dict__:
+        name, dtype = "torch", None
+    else:
+        return None
+    try:
+        memory, dtype_name, keep = framework(name).operand(value, False)
+    except ValueError:
+        return None
+    return Source(name, dtype_name if dtype is None else dtype, value.itemsize, memory, keep)
+
+
+def of_bytes(data: bytes) -> int:
+    """The address of `data`."""
+    return np.frombuffer(data, np.uint8).ctypes.data
+
+
+def size(memory: Memory) -> int:
+    return memory[1] if len(memory) == 2 else memory[1] * math.prod(n for n, _ in memory[2])
+
+
+def allocate(lens: Sequence[int]) -> list[_native.Block]:
+    return _process.node().allocate(list(lens))
+
+
+@functools.lru_cache(maxsize=4096)
+def _spec(form: Dense, shape: tuple[int, ...]) -> Spec:
+    unit = form.itemsize if form.framework == "numpy" else 1
+    return form.framework, form.dtype, shape, packed_strides(shape, range(len(shape), 0, -1), unit)
+
+
+def build(form: Dense, shape: tuple[int, ...], block: _native.Block) -> Any:
+    """The row-major tensor that lies in `block`."""
+    return framework(form.framework).build(_spec(form, shape), block)
+
+
+def result(form: Dense, shape: tuple[int, ...]) -> tuple[Any, Memory]:
+    """A new tensor to land in, and its memory."""
+    (block,) = allocate([form.itemsize * math.prod(shape)])
+    return build(form, shape, block), block.memory
+
+
+def target(form: Dense, shape: tuple[int, ...], out: Any, name: str) -> Memory:
+    """The memory of the caller's own tensor, in row-major order."""
+    try:
+        if not isinstance(out, np.ndarray) and not hasattr(out, "untyped_storage"):
+            raise ValueError(f"is a {type(out).__name__}, but the value is a tensor")
+        return framework(form.framework).target(out, _spec(form, shape))
+    except ValueError as error:
+        raise MismatchError(f"{name} {error}") from None

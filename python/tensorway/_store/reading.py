@@ -1,0 +1,108 @@
+"""Says where the values that a get has found are to land: each by itself, or in one batch."""
+
+import pickle
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tensorway._errors import MismatchError
+from tensorway._store import forms, memory
+from tensorway._store.forms import Dense, Form, Packed, Pickled
+from tensorway._values.dense import Memory
+from tensorway._values.landing import Landing
+from tensorway._values.unpack import unpack
+
+
+class Found:
+    """What one field's value is for each key."""
+
+    def __init__(self, keys: Sequence[str], description: tuple[list[bytes], bytes, bytes]) -> None:
+        self.keys = keys
+        self.forms = list(map(forms.decode, description[0]))
+        """The distinct ones."""
+        self._form_of = description[1]
+        self.lens = np.frombuffer(description[2], np.int64)
+
+    def each_form(self) -> list[Form]:
+        if len(self.forms) == 1:
+            return self.forms * len(self.keys)
+        return [self.forms[index] for index in np.frombuffer(self._form_of, np.uint32).tolist()]
+
+    def shapes(self) -> list[tuple[int, ...]]:
+        """Every value must be a tensor."""
+        pairs = zip(self.each_form(), self.lens.tolist(), strict=True)
+        return [form.shape(nbytes) for form, nbytes in pairs if isinstance(form, Dense)]
+
+    def describe(self, index: int) -> str:
+        form, key = self.each_form()[index], self.keys[index]
+        if not isinstance(form, Dense):
+            return f"{key!r} is not a plain tensor"
+        dtype = f"torch.{form.dtype}" if form.framework == "torch" else np.dtype(form.dtype)
+        return f"{key!r} is {dtype} {list(form.shape(int(self.lens[index])))}"
+
+
+class Plan(NamedTuple):
+    memory: list[Memory]
+    """Where the values are to lie, end to end."""
+    finish: Callable[[], Any]
+    """Gives the result once they do. Until then it keeps that memory alive."""
+
+
+def separately(found: Found, outs: Sequence[Any] | None = None, name: str = "out[{}]") -> Plan:
+    """A list of the values. An entry of `outs` that is not ``None`` is where one is to land."""
+    lens = found.lens.tolist()
+    if outs is None and all(isinstance(form, Pickled) for form in found.forms):
+        return _pickles(found.each_form(), lens)
+    if outs is None and all(isinstance(form, Dense) for form in found.forms):
+        blocks = memory.allocate(lens)
+        values = list(map(_tensor, found.each_form(), lens, blocks))
+        return Plan([block.memory for block in blocks], lambda: (blocks, values)[1])
+    plans = [
+        _one(form, nbytes, outs[index] if outs else None, name.format(index))
+        for index, (form, nbytes) in enumerate(zip(found.each_form(), lens, strict=True))
+    ]
+    return Plan([part for plan in plans for part in plan.memory], lambda: [p[1]() for p in plans])
+
+
+def _tensor(form: Any, nbytes: int, block: Any) -> Any:
+    tensor = memory.build(form, form.shape(nbytes), block)
+    return tensor.requires_grad_() if form.requires_grad else tensor
+
+
+def _unpickle(form: Any, data: memoryview) -> Any:
+    return unpack(bytes(data), []) if form.is_meta else pickle.loads(data)
+
+
+def _pickles(each: list[Form], lens: list[int]) -> Plan:
+    (block,), ends = memory.allocate([sum(lens)]), np.cumsum(lens).tolist()
+
+    def finish() -> list[Any]:
+        data, places = memoryview(block), zip(each, lens, ends, strict=True)
+        return [_unpickle(form, data[end - nbytes : end]) for form, nbytes, end in places]
+
+    return Plan([block.memory], finish)
+
+
+def _one(form: Form, nbytes: int, out: Any, name: str) -> Plan:
+    if isinstance(form, Packed):
+        return _packed(form, out, name)
+    if out is None:
+        (block,) = memory.allocate([nbytes])
+        if isinstance(form, Dense):
+            return Plan([block.memory], lambda: _tensor(form, nbytes, block))
+        return Plan([block.memory], lambda: _unpickle(form, memoryview(block)))
+    if isinstance(form, Pickled):
+        raise MismatchError(f"{name} is given, but the value has no tensor")
+    return Plan([memory.target(form, form.shape(nbytes), out, name)], lambda: out)
+
+
+def _packed(form: Packed, out: Any, name: str) -> Plan:
+    if out is None:
+        blocks = memory.allocate(form.lens)
+        return Plan([block.memory for block in blocks], lambda: unpack(form.meta, blocks))
+    landing = Landing({name: out})
+    given = {buffer: target for _, buffer, target, _ in landing.plan([form.meta])[0]}
+    blocks = memory.allocate([0 if at in given else n for at, n in enumerate(form.lens)])
+    parts = [given.get(at) or block.memory for at, block in enumerate(blocks)]
+    return Plan(parts, lambda: landing.finish([(form.meta, blocks)])[0])

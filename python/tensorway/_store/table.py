@@ -1,0 +1,60 @@
+"""A store as the Rust core has it: each key has a value for any number of fields."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
+
+from tensorway import _native, _process, _threads
+from tensorway._store import writing
+from tensorway._store.reading import Found, Plan
+from tensorway._values.dense import Memory
+
+_T = TypeVar("_T")
+
+Call = Callable[[float | None, _native.Cancel | None], _T]
+"""Something that blocks, given its timeout and what may cancel it."""
+
+
+async def in_background(call: Call[_T], timeout: float | None) -> _T:
+    return await _threads.run(call, _process.node().timeout if timeout is None else timeout)
+
+
+def put(
+    store: _native.Store,
+    keys: list[str],
+    fields: Mapping[str, Any],
+    wait_for_room: bool,
+    timeout: float | None,
+    cancel: _native.Cancel | None,
+) -> None:
+    """Each of `fields` is a sequence of values, or a tensor whose rows they are."""
+    store.check_batch(len(keys), len(fields))
+    node, columns = _process.node(), [writing.column(keys, values) for values in fields.values()]
+    described = [(name, *column[:2]) for name, column in zip(fields, columns, strict=True)]
+    store.put(node, keys, described, columns, wait_for_room, timeout, cancel)
+    _process.collect_mail(node)
+
+
+def get(
+    store: _native.Store,
+    keys: list[str],
+    fields: Sequence[str],
+    plan: Callable[[Found], Plan],
+    timeout: float | None,
+    cancel: _native.Cancel | None,
+) -> list[Any]:
+    """The result of `plan` for each field."""
+    store.check_batch(len(keys), len(fields))
+    node = _process.node()
+    plans: list[Plan] = []
+
+    def land(columns: list[tuple[list[bytes], bytes, bytes]]) -> tuple[list[list[Memory]], object]:
+        plans.clear()  # Those of an earlier attempt.
+        plans.extend(plan(Found(keys, column)) for column in columns)
+        return [each.memory for each in plans], plans.copy()
+
+    try:
+        store.get(node, keys, list(fields), land, timeout, cancel)
+        return [each.finish() for each in plans]
+    finally:
+        plans.clear()  # Or an error's traceback would hold the memory.
+        _process.collect_mail(node)
