@@ -21,12 +21,16 @@ from tensorway._errors import (
     ReleasedError,
     UnreachableError,
 )
+from tensorway._merge import merge
 from tensorway._native import VERSION as _VERSION
 from tensorway._ref import Ref
 from tensorway._settings import configure
 from tensorway._stats import stats, trim
 from tensorway._store.store import Store
+from tensorway._sync.stream import Stream
+from tensorway._sync.versions import Versions
 from tensorway._transfer import get, get_async, put
+from tensorway._values.shards import Shard
 
 __version__: str = _VERSION
 
@@ -40,12 +44,16 @@ __all__ = [
     "PeerLostError",
     "Ref",
     "ReleasedError",
+    "Shard",
     "Store",
+    "Stream",
     "UnreachableError",
+    "Versions",
     "Work",
     "configure",
     "get",
     "get_async",
+    "merge",
     "put",
     "stats",
     "trim",

@@ -1,17 +1,42 @@
-from collections.abc import Callable
-from typing import Any, TypeAlias, final
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Protocol, TypeAlias, final
 
 # (address, nbytes), or (address, itemsize, [(count, stride in bytes), ...]) outermost first.
 _Memory: TypeAlias = tuple[int, int] | tuple[int, int, list[tuple[int, int]]]
-# From each value's metadata to (value, buffer, memory, name) for each target, and their keeper.
-_Plan: TypeAlias = Callable[[list[bytes]], tuple[list[tuple[int, int, _Memory, str]], object]]
 # The distinct forms, each value's index among them as uint32s, and each one's size as int64s.
 _Column: TypeAlias = tuple[list[bytes], bytes, bytes]
 _Usages: TypeAlias = list[tuple[str, int, int, int]]
+# Value, buffer, the memory to land in, and its name.
+_Whole: TypeAlias = tuple[int, int, _Memory, str]
+# A buffer (value, buffer, shape, strides) or a tensor of a merged value (merged, tensor); the start
+# and step along each dimension; the memory to land in; the dtype to cast to; and the name.
+_Window: TypeAlias = tuple[
+    tuple[int, int, Sequence[int], Sequence[int]] | tuple[int, int],
+    list[tuple[int, int]],
+    tuple[int, int, list[tuple[int, int]]],
+    str | None,
+    str,
+]
+# What lands in one go, what keeps its memory alive, and whether it must land before the next.
+_Round: TypeAlias = tuple[list[_Whole], list[_Window], object, bool]
+# Tensor, buffer, (dtype, shape, strides), and (offset, global shape) unless it is whole.
+_Shard: TypeAlias = tuple[
+    int, int, tuple[str, Sequence[int], Sequence[int]], tuple[Sequence[int], Sequence[int]] | None
+]
+
+class _Plan(Protocol):
+    @property
+    def merged(self) -> list[Merged]: ...
+    @property
+    def passed_over(self) -> list[int]: ...
+    @property
+    def relay(self) -> bool: ...
+    def rounds(self, metas: list[bytes]) -> Iterable[_Round]: ...
 
 VERSION: str
 
 def diagnose() -> str: ...
+def parse_size(text: str) -> int | None: ...
 
 @final
 class Block:
@@ -35,6 +60,19 @@ class Ticket:
     def nbytes(self) -> int: ...
     @property
     def label(self) -> str | None: ...
+
+@final
+class Merged:
+    @staticmethod
+    def build(
+        tickets: list[Ticket], describers: list[int], tensors: int, shards: Iterable[list[_Shard]]
+    ) -> Merged | list[tuple[int, str]]: ...
+    @staticmethod
+    def from_bytes(bytes: bytes) -> Merged: ...
+    def to_bytes(self) -> bytes: ...
+    def tickets(self) -> list[Ticket]: ...
+    def describers(self) -> list[Ticket]: ...
+    def count_reads(self, windows: list[_Window]) -> int: ...
 
 @final
 class Watch:
@@ -61,6 +99,7 @@ class Node:
         ttl: float | None,
         label: str | None,
     ) -> Ticket: ...
+    def amend(self, ticket: Ticket, meta: bytes) -> None: ...
     def get(
         self,
         tickets: list[Ticket],
@@ -69,9 +108,12 @@ class Node:
         done: bool,
         cancel: Cancel | None,
     ) -> list[tuple[bytes, list[Block]]]: ...
-    def release(self, ticket: Ticket, timeout: float | None) -> None: ...
-    def done(self, ticket: Ticket, timeout: float | None) -> None: ...
-    def wait(self, ticket: Ticket, timeout: float | None) -> None: ...
+    def release(self, tickets: list[Ticket], timeout: float | None) -> None: ...
+    def done(self, tickets: list[Ticket], timeout: float | None) -> None: ...
+    def wait(
+        self, tickets: list[Ticket], timeout: float | None, cancel: Cancel | None = None
+    ) -> None: ...
+    def progress(self, ticket: Ticket) -> str | None: ...
     def watch(self, ticket: Ticket, timeout: float | None, cancel: Cancel) -> Watch | None: ...
     def allocate(self, lens: list[int]) -> list[Block]: ...
     def trim(self) -> int: ...

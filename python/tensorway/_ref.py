@@ -3,17 +3,35 @@
 import asyncio
 import functools
 import time
-from collections.abc import Callable
-from typing import Self, final
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, Self, final
 
-from tensorway import _native, _process, _threads
+from tensorway import _native, _process, _threads, _tokens
 from tensorway._errors import DeadlineError
+from tensorway._reading import Source, describe
 from tensorway._settings import Seconds, seconds
+from tensorway._values.outline import Outline
+from tensorway._values.parts import Part, Path
+from tensorway._values.places import spell
+
+
+class _Value:
+    """What the refs to a value and to its parts share."""
+
+    __slots__ = ("outline", "source")
+
+    def __init__(self, source: Source) -> None:
+        self.source = source
+        self.outline: Outline | None = None
 
 
 @final
 class Ref:
-    """Names a value made by :func:`put`. It is small, and pickles.
+    """Names a value made by :func:`put` or :func:`merge`, or a part of one. It pickles.
+
+    Indexing gives a ref to just those bytes, and asks nobody until it is used::
+
+        tw.get(ref["wte.weight"][:128, 4:8])
 
     Dropping a ref frees nothing. It holds its source's secret, so treat a pickled ref or a token
     like a password. As a context manager it releases the value on leaving::
@@ -23,27 +41,67 @@ class Ref:
     """
 
     __module__ = "tensorway"
-    __slots__ = ("__weakref__", "_ticket")
+    __slots__ = ("__weakref__", "_path", "_value", "_whole")
     __iter__ = None
 
-    def __init__(self, ticket: _native.Ticket, /) -> None:
-        if not isinstance(ticket, _native.Ticket):
+    def __init__(self, source: Source | _Value, path: Path = (), /) -> None:
+        if isinstance(source, _native.Ticket | _native.Merged):
+            source = _Value(source)
+        elif not isinstance(source, _Value):
             raise TypeError("a Ref comes from tensorway.put or Ref.from_token")
-        self._ticket = ticket
+        self._value, self._path = source, path
+        held = source.source
+        self._whole = held if not path and isinstance(held, _native.Ticket) else None
+        """The ticket, if this is all of one source's value."""
+
+    @property
+    def _source(self) -> Source:
+        return self._value.source
+
+    @property
+    def _tickets(self) -> list[_native.Ticket]:
+        source = self._value.source
+        return [source] if isinstance(source, _native.Ticket) else source.tickets()
+
+    def _part(self) -> Part:
+        if self._value.outline is None:
+            self._value.outline = describe(self._source)
+        return Part(self._value.outline, self._path, "ref")
+
+    def __getitem__(self, key: Any) -> "Ref":
+        return Ref(self._value, (*self._path, key))
+
+    def keys(self) -> list[Hashable]:
+        """The keys of a mapping, the fields of a dataclass or the indices of a list.
+
+        Like `shape` and `dtype` it asks the source once, and fetches no tensor.
+        """
+        return self._part().keys()
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape of the tensor that this names."""
+        return self._part().shape
+
+    @property
+    def dtype(self) -> Any:
+        """The dtype of the tensor that this names, as torch's or numpy's."""
+        return self._part().dtype
 
     @property
     def nbytes(self) -> int:
-        """The size of the value's tensors, with tied ones counted once."""
-        return self._ticket.nbytes
+        """The size of the tensors that this names, with tied ones counted once."""
+        return self._part().nbytes if self._whole is None else self._whole.nbytes
 
     @property
     def label(self) -> str | None:
-        """The label given to :func:`put`."""
-        return self._ticket.label
+        """The label given to :func:`put`; for a merged ref, to the first."""
+        return self._tickets[0].label
 
     def release(self, timeout: Seconds | None = None) -> None:
         """Releases the value, from any process. It is harmless if the value has gone already.
 
+        On a part it releases the whole, and on a merged ref every shard.
         Once this returns, any get of the value has all its bytes or raises `ReleasedError`.
         """
         self._call(_native.Node.release, timeout)
@@ -56,7 +114,8 @@ class Ref:
         """Blocks until the value has been released or its source has exited.
 
         Raises:
-            DeadlineError: ``timeout``, by default the setting of that name, ran out first.
+            DeadlineError: ``timeout``, by default the setting of that name, ran out first. The
+                message says which readers have finished.
         """
         self._call(_native.Node.wait, timeout)
 
@@ -64,32 +123,33 @@ class Ref:
         """Like :meth:`wait`, without blocking the event loop."""
         node, loop = _process.node(), asyncio.get_running_loop()
         limit = node.timeout if timeout is None else min(seconds("timeout", timeout) or 0, 1e9)
-        ends, ask = time.monotonic() + limit, functools.partial(node.watch, self._ticket)
-        # A moment to ask is allowed even when no time is left to wait.
-        while watch := await _threads.run(ask, max(0.05, ends - time.monotonic())):
-            changed = asyncio.Event()
-            loop.add_reader(watch.fileno(), changed.set)
-            try:
-                await asyncio.wait_for(changed.wait(), ends - time.monotonic())
-            except TimeoutError:
-                message = f"wait for the release of {self._ticket}: timed out after {limit:g}s"
-                raise DeadlineError(message) from None
-            finally:
-                loop.remove_reader(watch.fileno())
+        ends = time.monotonic() + limit
+        for ticket in self._tickets:
+            ask = functools.partial(node.watch, ticket)
+            # A moment to ask is allowed even when no time is left to wait.
+            while watch := await _threads.run(ask, max(0.05, ends - time.monotonic())):
+                changed = asyncio.Event()
+                loop.add_reader(watch.fileno(), changed.set)
+                try:
+                    await asyncio.wait_for(changed.wait(), ends - time.monotonic())
+                except TimeoutError:
+                    raise await _timed_out(ticket, limit) from None
+                finally:
+                    loop.remove_reader(watch.fileno())
         _process.collect_mail(node)
 
     def _call(
         self,
-        method: Callable[[_native.Node, _native.Ticket, float | None], None],
+        method: Callable[[_native.Node, list[_native.Ticket], float | None], None],
         timeout: Seconds | None,
     ) -> None:
         node = _process.node()
-        method(node, self._ticket, seconds("timeout", timeout))
+        method(node, self._tickets, seconds("timeout", timeout))
         _process.collect_mail(node)
 
     def to_token(self) -> str:
         """The ref as one line of URL-safe text."""
-        return self._ticket.to_token()
+        return _tokens.write(self._source, self._path)
 
     @classmethod
     def from_token(cls, token: str) -> Self:
@@ -98,10 +158,13 @@ class Ref:
         Raises:
             MismatchError: The token is damaged, or of another format version.
         """
-        return cls(_native.Ticket.from_token(token))
+        return cls(*_tokens.read(token))
 
     def __reduce__(self) -> tuple[object, ...]:
-        return _from_bytes, (self._ticket.to_bytes(),)
+        if self._whole is not None:
+            return _from_bytes, (self._whole.to_bytes(),)
+        source = self._source
+        return _from_bytes, (source.to_bytes(), isinstance(source, _native.Merged), self._path)
 
     def __enter__(self) -> Self:
         return self
@@ -110,15 +173,34 @@ class Ref:
         self.release()
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Ref) and self._ticket == other._ticket
+        return isinstance(other, Ref) and (self._source, self._path) == (other._source, other._path)
 
     def __hash__(self) -> int:
-        return hash(self._ticket)
+        # Slices have no hash before Python 3.12.
+        return hash((self._source, len(self._path)))
 
     def __repr__(self) -> str:
-        return f"<tensorway.Ref {self._ticket}>"
+        part = f"{spell('', self._path)} of " if self._path else ""
+        return f"<tensorway.Ref {part}{self._source}>"
 
 
-def _from_bytes(data: bytes) -> Ref:
+async def _timed_out(ticket: _native.Ticket, limit: float) -> DeadlineError:
+    progress = await _threads.run(lambda *_: _process.node().progress(ticket), 1)
+    return DeadlineError(
+        f"wait for the release of {ticket}: timed out after {limit:g}s{progress or ''}"
+    )
+
+
+def as_refs(refs: Any, usage: str) -> Sequence[Ref]:
+    items = refs if isinstance(refs, Sequence) and not isinstance(refs, str | bytes) else [refs]
+    for item in items:
+        if not isinstance(item, Ref):
+            kind = type(item).__name__
+            hint = {"ObjectRef": "; pass it to ray.get", "str": "; see Ref.from_token"}
+            raise TypeError(f"{usage}, not {kind}{hint.get(kind, '')}")
+    return items
+
+
+def _from_bytes(data: bytes, merged: bool = False, path: Path = ()) -> Ref:
     """Not a class method, whose code Ray's pickler would put into every ref."""
-    return Ref(_native.Ticket.from_bytes(data))
+    return Ref((_native.Merged if merged else _native.Ticket).from_bytes(data), path)

@@ -2,15 +2,24 @@
 
 import operator
 from collections.abc import Sequence
-from typing import Any, overload
+from typing import Any, TypedDict, Unpack, overload
 
 from tensorway import _native, _process, _threads
 from tensorway._errors import ConfigError, MismatchError
-from tensorway._ref import Ref
+from tensorway._reading import Reading, cast_of
+from tensorway._ref import Ref, as_refs
 from tensorway._settings import Seconds, seconds
-from tensorway._values.landing import Landing
 from tensorway._values.pack import pack
 from tensorway._values.unpack import unpack
+
+
+class Options(TypedDict, total=False):
+    """The keywords of :func:`get`."""
+
+    timeout: Seconds | None
+    done: bool
+    dtype: object
+    relay: bool
 
 
 def put(
@@ -45,16 +54,10 @@ def put(
 
 
 @overload
-def get(
-    refs: Ref, *, out: object = None, timeout: Seconds | None = None, done: bool = False
-) -> Any: ...
+def get(refs: Ref, *, out: object = None, **options: Unpack[Options]) -> Any: ...
 @overload
 def get(
-    refs: Sequence[Ref],
-    *,
-    out: Sequence[object] | None = None,
-    timeout: Seconds | None = None,
-    done: bool = False,
+    refs: Sequence[Ref], *, out: Sequence[object] | None = None, **options: Unpack[Options]
 ) -> list[Any]: ...
 def get(
     refs: Ref | Sequence[Ref],
@@ -62,6 +65,8 @@ def get(
     out: object = None,
     timeout: Seconds | None = None,
     done: bool = False,
+    dtype: object = None,
+    relay: bool = False,
 ) -> Any:
     """Gets a value, or a list of them in one batch, from any process on any host.
 
@@ -71,9 +76,14 @@ def get(
     Args:
         refs: A ref or a list of refs.
         out: Tensors to land in, in the same structure as the value; for a list of refs, a list of
-            those, or of ``None``. All is checked before the first write.
+            those, or of ``None``. A DTensor or :class:`Shard` gets just its own part. All is
+            checked before the first write.
         timeout: The seconds that the whole get may take. By default, the setting of that name.
         done: Counts this reader as finished if the get succeeds, like :meth:`Ref.done`.
+        dtype: ``bfloat16`` or ``float16``, by name or as torch's or numpy's. The value's
+            ``float32`` tensors are rounded to it on their way, unless their ``out`` is ``float32``.
+        relay: Takes the bytes from other readers that want the same ones just now, and passes them
+            on, so that the source sends them about once.
 
     Returns:
         The value, which is the caller's own. With ``out``, it holds the tensors of ``out``.
@@ -81,20 +91,14 @@ def get(
     Raises:
         Error: Its ``out_touched`` says whether ``out`` may have been written.
     """
-    return fetch(refs, out, seconds("timeout", timeout), done, None)
+    return fetch(refs, out, seconds("timeout", timeout), done, None, dtype=dtype, relay=relay)
 
 
 @overload
-async def get_async(
-    refs: Ref, *, out: object = None, timeout: Seconds | None = None, done: bool = False
-) -> Any: ...
+async def get_async(refs: Ref, *, out: object = None, **options: Unpack[Options]) -> Any: ...
 @overload
 async def get_async(
-    refs: Sequence[Ref],
-    *,
-    out: Sequence[object] | None = None,
-    timeout: Seconds | None = None,
-    done: bool = False,
+    refs: Sequence[Ref], *, out: Sequence[object] | None = None, **options: Unpack[Options]
 ) -> list[Any]: ...
 async def get_async(
     refs: Ref | Sequence[Ref],
@@ -102,6 +106,8 @@ async def get_async(
     out: object = None,
     timeout: Seconds | None = None,
     done: bool = False,
+    dtype: object = None,
+    relay: bool = False,
 ) -> Any:
     """Like :func:`get`, without blocking the event loop.
 
@@ -109,7 +115,7 @@ async def get_async(
     """
     limit = seconds("timeout", timeout)
     return await _threads.run(
-        lambda left, cancel: fetch(refs, out, left, done, cancel),
+        lambda left, cancel: fetch(refs, out, left, done, cancel, dtype=dtype, relay=relay),
         _process.node().timeout if limit is None else limit,
     )
 
@@ -120,30 +126,31 @@ def fetch(
     timeout: float | None,
     done: bool,
     cancel: _native.Cancel | None,
+    names: Sequence[str] = (),
+    /,
+    *,
+    dtype: object = None,
+    relay: bool = False,
 ) -> Any:
-    """`get`, for callers that may need to stop it."""
+    """`get`, for callers that may need to stop it, or have `names` for the entries of `out`."""
     node, single = _process.node(), isinstance(refs, Ref)
-    tickets = [refs._ticket] if isinstance(refs, Ref) else _tickets(refs)
-    if out is None:
+    listed = [refs] if isinstance(refs, Ref) else as_refs(refs, "get takes a Ref or a list of them")
+    tickets = [ref._whole for ref in listed if ref._whole is not None]
+    if out is None and dtype is None and not relay and len(tickets) == len(listed):
         values = [unpack(*value) for value in node.get(tickets, None, timeout, done, cancel)]
     else:
-        landing = Landing({"out": out} if single else _named(out, len(tickets)))
-        values = landing.finish(node.get(tickets, landing.plan, timeout, done, cancel))
+        names = names or (["out"] if single else [f"out[{at}]" for at in range(len(listed))])
+        outs = [out] if single else _one_each(out, len(listed))
+        sources = [(ref._source, ref._path) for ref in listed]
+        reading = Reading(sources, list(zip(names, outs, strict=True)), cast_of(dtype), relay)
+        values = reading.finish(node.get(reading.tickets, reading, timeout, done, cancel))
     _process.collect_mail(node)
     return values[0] if single else values
 
 
-def _tickets(refs: Any) -> list[_native.Ticket]:
-    items = refs if isinstance(refs, Sequence) and not isinstance(refs, str | bytes) else [refs]
-    for item in items:
-        if not isinstance(item, Ref):
-            kind = type(item).__name__
-            hint = {"ObjectRef": "; pass it to ray.get", "str": "; see Ref.from_token"}
-            raise TypeError(f"get takes a Ref or a list of them, not {kind}{hint.get(kind, '')}")
-    return [item._ticket for item in items]
-
-
-def _named(outs: object, count: int) -> dict[str, object]:
+def _one_each(outs: object, count: int) -> Sequence[object]:
+    if outs is None:
+        return [None] * count
     if not isinstance(outs, Sequence) or len(outs) != count:
         raise MismatchError(f"out must be a list of {count}, with an entry for each ref")
-    return {f"out[{index}]": out for index, out in enumerate(outs)}
+    return outs

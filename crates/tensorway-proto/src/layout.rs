@@ -78,6 +78,12 @@ impl Layout {
         self.run
     }
 
+    /// The length of a run, and the dimensions outermost first, as [`Self::strided`] takes them.
+    pub fn into_runs(mut self) -> (usize, Vec<Dim>) {
+        self.dims.reverse();
+        (self.run, self.dims)
+    }
+
     /// Whether the bytes are one run.
     pub fn is_contiguous(&self) -> bool {
         self.dims.is_empty()

@@ -5,11 +5,14 @@
 #![forbid(unsafe_code)]
 
 pub mod collective;
+pub mod cut;
 pub mod handshake;
 pub mod identity;
 pub mod layout;
 pub mod message;
 pub mod rdma;
+pub mod relay;
+pub mod shards;
 pub mod store;
 pub mod ticket;
 pub mod units;

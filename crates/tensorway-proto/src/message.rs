@@ -8,8 +8,11 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::DecodeError;
+use crate::cut::Cut;
 use crate::identity::{CallId, GroupId, Name, ObjectId};
 use crate::rdma::{Answer, Ask};
+use crate::relay::Entry;
+use crate::ticket::Ticket;
 
 /// The bytes of a frame's length.
 pub const HEADER_LEN: usize = 4;
@@ -27,7 +30,7 @@ pub const MAX_FRAME: usize = 3 << 29;
 pub struct FileId(pub u64);
 
 /// A range of a value's bytes, which are its buffers laid end to end.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Piece {
     /// The value.
     pub object: ObjectId,
@@ -35,6 +38,8 @@ pub struct Piece {
     pub offset: u64,
     /// Its length.
     pub len: u64,
+    /// With this, the range is one of what the cut yields.
+    pub cut: Option<Box<Cut>>,
 }
 
 /// From a reader.
@@ -50,6 +55,8 @@ pub enum Request {
         objects: Vec<ObjectId>,
         /// Whether small values may come in the reply itself.
         inline: bool,
+        /// Whether their metadata is wanted.
+        meta: bool,
     },
     /// Asks for the segment that holds a pooled value: [`Reply::File`].
     Map(ObjectId),
@@ -73,6 +80,21 @@ pub enum Request {
     Watch(ObjectId),
     /// In place of `Introduce`: hands the connection to a unit of a [store](crate::store).
     Store(ObjectId),
+    /// Asks who has finished with a value: [`Reply::Finished`].
+    Progress(ObjectId),
+    /// Enters a reader in a [roster](crate::relay): [`Reply::Follow`].
+    Enter(Box<Entry>),
+    /// Asks another reader how much it has: [`Reply::Ready`].
+    Await {
+        /// What that reader offers.
+        object: ObjectId,
+        /// What this one does.
+        follower: ObjectId,
+        /// How many bytes this one has.
+        has: u64,
+        /// Whether to hold the reply, for a moment, while there are no more than that.
+        wait: bool,
+    },
 }
 
 /// From a source.
@@ -97,6 +119,12 @@ pub enum Reply {
     Reading(Route),
     /// Answers [`Request::Rdma`].
     Rdma(Answer),
+    /// The readers that have finished, and how many have not, unless they are not counted.
+    Finished(Vec<Name>, Option<usize>),
+    /// The reader to follow. `None` is the source.
+    Follow(Option<Ticket>),
+    /// This many of the first bytes can be read, and those that have been read are right.
+    Ready(u64),
 }
 
 /// How the bytes of a read travel.
@@ -172,8 +200,12 @@ mod tests {
 
     #[test]
     fn a_message_survives_its_frame() {
-        let request =
-            Request::Read(vec![Piece { object: ObjectId([3; 16]), offset: 1 << 40, len: 9 }]);
+        let request = Request::Read(vec![Piece {
+            object: ObjectId([3; 16]),
+            offset: 1 << 40,
+            len: 9,
+            cut: None,
+        }]);
         let mut frame = Vec::new();
         encode(&request, &mut frame);
         let (header, body) = frame.split_first_chunk().unwrap();

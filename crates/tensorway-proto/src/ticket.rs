@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::identity::{Contact, ObjectId};
@@ -29,27 +30,36 @@ pub struct Ticket {
     pub label: Option<String>,
 }
 
+/// The byte form of any kind of ref.
+pub(crate) fn seal(contents: &impl Serialize) -> Vec<u8> {
+    let mut bytes = postcard::to_extend(contents, FORMAT_VERSION.to_le_bytes().to_vec())
+        .expect("a ref has no part that can fail to encode");
+    let check = blake3::hash(&bytes);
+    bytes.extend(&check.as_bytes()[..CHECK_LEN]);
+    bytes
+}
+
+pub(crate) fn unseal<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, DecodeError> {
+    let (checked, check) = bytes.split_last_chunk::<CHECK_LEN>().ok_or(DAMAGED)?;
+    if !blake3::hash(checked).as_bytes().starts_with(check) {
+        return Err(DAMAGED);
+    }
+    let (version, body) = checked.split_first_chunk().ok_or(DAMAGED)?;
+    match u16::from_le_bytes(*version) {
+        FORMAT_VERSION => postcard::from_bytes(body).map_err(|_| DAMAGED),
+        other => Err(DecodeError::Version(other)),
+    }
+}
+
 impl Ticket {
     /// The byte form.
     pub fn encode(&self) -> Vec<u8> {
-        let mut bytes = postcard::to_extend(self, FORMAT_VERSION.to_le_bytes().to_vec())
-            .expect("a ticket has no part that can fail to encode");
-        let check = blake3::hash(&bytes);
-        bytes.extend(&check.as_bytes()[..CHECK_LEN]);
-        bytes
+        seal(self)
     }
 
     /// Reads the byte form.
     pub fn decode(bytes: &[u8]) -> Result<Self, DecodeError> {
-        let (checked, check) = bytes.split_last_chunk::<CHECK_LEN>().ok_or(DAMAGED)?;
-        if !blake3::hash(checked).as_bytes().starts_with(check) {
-            return Err(DAMAGED);
-        }
-        let (version, body) = checked.split_first_chunk().ok_or(DAMAGED)?;
-        match u16::from_le_bytes(*version) {
-            FORMAT_VERSION => postcard::from_bytes(body).map_err(|_| DAMAGED),
-            other => Err(DecodeError::Version(other)),
-        }
+        unseal(bytes)
     }
 
     /// The text form.

@@ -6,8 +6,10 @@ mod buffer;
 mod call;
 mod group;
 mod mailbox;
+mod merged;
 mod node;
 mod operands;
+mod plan;
 mod store;
 mod ticket;
 
@@ -16,6 +18,11 @@ mod ticket;
 fn diagnose(py: pyo3::Python<'_>) -> pyo3::PyResult<String> {
     serde_json::to_string(&py.detach(tensorway::diagnose))
         .map_err(|error| pyo3::exceptions::PyValueError::new_err(error.to_string()))
+}
+
+#[pyo3::pyfunction]
+fn parse_size(text: &str) -> Option<u64> {
+    tensorway_proto::units::parse_size(text)
 }
 
 #[pyo3::pymodule]
@@ -29,7 +36,11 @@ mod _native {
     #[pymodule_export]
     use crate::group::{Group, Work};
     #[pymodule_export]
+    use crate::merged::Merged;
+    #[pymodule_export]
     use crate::node::{Node, Watch};
+    #[pymodule_export]
+    use crate::parse_size;
     #[pymodule_export]
     use crate::store::Store;
     #[pymodule_export]

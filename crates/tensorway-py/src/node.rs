@@ -7,15 +7,15 @@ use std::sync::Arc;
 use log::LevelFilter;
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyDict, PyTuple};
-use tensorway::{Config, Get, PutOptions, Value};
+use tensorway::{Config, PutOptions, Value};
 
 use crate::buffer::{Block, Keeper};
 use crate::call::{Call, Cancel, duration, raise};
 use crate::mailbox::{Mail, Mailbox};
-use crate::ticket::Ticket;
+use crate::plan;
+use crate::ticket::{Ticket, refs};
 
-/// The index of a value and of its buffer, the memory to land in, and that memory's name.
-type Landing<'py> = (usize, usize, Bound<'py, PyTuple>, String);
+type Tickets<'py> = Vec<Bound<'py, Ticket>>;
 type Received<'py> = Vec<(Bound<'py, PyBytes>, Vec<Block>)>;
 
 #[pyclass(frozen, module = "tensorway._native")]
@@ -89,6 +89,10 @@ impl Node {
         reference.map(Ticket)
     }
 
+    fn amend(&self, ticket: &Ticket, meta: Vec<u8>) -> PyResult<()> {
+        self.node.amend(&ticket.0, meta).map_err(raise)
+    }
+
     fn get<'py>(
         &self,
         py: Python<'py>,
@@ -99,23 +103,10 @@ impl Node {
         cancel: Option<&Cancel>,
     ) -> PyResult<Received<'py>> {
         let call = Call::default();
-        let (refs, wait) = (
-            tickets.iter().map(|ticket| &ticket.get().0).collect::<Vec<_>>(),
-            call.wait(timeout, cancel),
-        );
+        let (refs, wait) = (refs(&tickets), call.wait(timeout, cancel));
         let values = match plan {
             None => call.run(py, || self.node.open(refs, wait)?.finish(done))?,
-            Some(plan) => {
-                let get = call.run(py, || self.node.open(refs, wait))?;
-                let metas: Vec<_> =
-                    (0..tickets.len()).map(|value| PyBytes::new(py, get.meta(value))).collect();
-                let (landings, keep) = plan.call1((metas,))?.extract()?;
-                let keeper = Keeper::new(keep, &self.mailbox);
-                let values =
-                    aim(get, landings, &keeper).and_then(|get| call.run(py, || get.finish(done)));
-                keeper.finish(py);
-                values?
-            }
+            Some(plan) => plan::get(self, &call, (refs, wait), &plan, done)?,
         };
         let received = |value: Value| {
             (PyBytes::new(py, &value.meta), value.buffers.into_iter().map(Block).collect())
@@ -123,19 +114,30 @@ impl Node {
         Ok(values.into_iter().map(received).collect())
     }
 
-    fn release(&self, py: Python<'_>, ticket: &Ticket, timeout: Option<f64>) -> PyResult<()> {
-        let call = Call::default();
-        call.run(py, || self.node.release(&ticket.0, call.wait(timeout, None)))
+    fn release(&self, py: Python<'_>, tickets: Tickets, timeout: Option<f64>) -> PyResult<()> {
+        let (call, refs) = (Call::default(), refs(&tickets));
+        call.run(py, || self.node.release_all(&refs, call.wait(timeout, None)))
     }
 
-    fn done(&self, py: Python<'_>, ticket: &Ticket, timeout: Option<f64>) -> PyResult<()> {
-        let call = Call::default();
-        call.run(py, || self.node.done(&ticket.0, call.wait(timeout, None)))
+    fn done(&self, py: Python<'_>, tickets: Tickets, timeout: Option<f64>) -> PyResult<()> {
+        let (call, refs) = (Call::default(), refs(&tickets));
+        call.run(py, || self.node.done_all(&refs, call.wait(timeout, None)))
     }
 
-    fn wait(&self, py: Python<'_>, ticket: &Ticket, timeout: Option<f64>) -> PyResult<()> {
-        let call = Call::default();
-        call.run(py, || self.node.wait(&ticket.0, call.wait(timeout, None)))
+    #[pyo3(signature = (tickets, timeout, cancel=None))]
+    fn wait(
+        &self,
+        py: Python<'_>,
+        tickets: Tickets,
+        timeout: Option<f64>,
+        cancel: Option<&Cancel>,
+    ) -> PyResult<()> {
+        let (call, refs) = (Call::default(), refs(&tickets));
+        call.run(py, || self.node.wait_all(&refs, call.wait(timeout, cancel)))
+    }
+
+    fn progress(&self, py: Python<'_>, ticket: &Ticket) -> Option<String> {
+        py.detach(|| self.node.progress(&ticket.0))
     }
 
     fn watch(
@@ -187,17 +189,6 @@ impl Node {
         fields.set_item("threads", self.node.config().map_err(raise)?.threads)?;
         Ok(fields)
     }
-}
-
-fn aim<'a>(
-    mut get: Get<'a>,
-    landings: Vec<Landing<'_>>,
-    keeper: &Arc<Keeper>,
-) -> PyResult<Get<'a>> {
-    for (value, buffer, memory, name) in landings {
-        get.land_in(value, buffer, keeper.target(&memory)?, name).map_err(raise)?;
-    }
-    Ok(get)
 }
 
 #[pyclass(frozen, module = "tensorway._native")]

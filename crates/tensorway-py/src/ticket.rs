@@ -9,6 +9,10 @@ use crate::call::raise;
 #[derive(PartialEq, Hash)]
 pub struct Ticket(pub Ref);
 
+pub fn refs<'a>(tickets: &'a [Bound<'_, Ticket>]) -> Vec<&'a Ref> {
+    tickets.iter().map(|ticket| &ticket.get().0).collect()
+}
+
 #[pymethods]
 impl Ticket {
     #[staticmethod]

@@ -11,6 +11,7 @@ pub mod copy;
 pub mod crew;
 pub mod fork;
 pub mod mapping;
+pub mod narrow;
 pub mod reduce;
 pub mod region;
 pub mod ring;

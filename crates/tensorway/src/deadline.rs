@@ -87,6 +87,18 @@ impl Deadline {
         Wait { timeout: None, interrupt: self.interrupt.clone() }
     }
 
+    /// The limits of one step of this call, which may fail without the call failing.
+    pub fn within(&self, time: Duration) -> Self {
+        let step = self.interrupt().start(time.min(self.left()));
+        // Or a run of short steps would never ask whether to stop.
+        let asked = *self.asked.lock();
+        *step.asked.lock() = asked;
+        if asked.elapsed() >= TICK {
+            *self.asked.lock() = Instant::now();
+        }
+        step
+    }
+
     /// Makes every later check fail, on all threads.
     pub fn stop(&self) {
         self.stopped.store(true, Ordering::Relaxed);

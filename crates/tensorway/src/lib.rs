@@ -50,6 +50,8 @@ pub use doctor::diagnose;
 pub use error::{Error, ErrorKind, Result, Room};
 pub use memory::{Source, Target, View};
 pub use node::Node;
+#[doc(hidden)]
+pub use object::Merged;
 pub use object::{Get, PutOptions, Ref, Value, Watch};
 pub use stats::{LiveRef, PoolStats, Stats, Transfer};
 pub use store::{Store, UnitUsage};

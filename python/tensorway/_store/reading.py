@@ -7,10 +7,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tensorway._errors import MismatchError
+from tensorway._reading import listed
 from tensorway._store import forms, memory
 from tensorway._store.forms import Dense, Form, Packed, Pickled
 from tensorway._values.dense import Memory
 from tensorway._values.landing import Landing
+from tensorway._values.outline import Single
+from tensorway._values.parts import Part
 from tensorway._values.unpack import unpack
 
 
@@ -101,8 +104,13 @@ def _packed(form: Packed, out: Any, name: str) -> Plan:
     if out is None:
         blocks = memory.allocate(form.lens)
         return Plan([block.memory for block in blocks], lambda: unpack(form.meta, blocks))
-    landing = Landing({name: out})
-    given = {buffer: target for _, buffer, target, _ in landing.plan([form.meta])[0]}
+    problems: list[str] = []
+    landing = Landing(Part(Single(form.meta), (), name), None, False, problems)
+    landing.match(name, out)
+    problems += [f"{want.name} is a shard" for want in landing.wants if want.crop is not None]
+    if problems:
+        raise MismatchError(f"{listed(problems)}; the output is untouched")
+    given = {want.tensor: want.memory for want in landing.wants}
     blocks = memory.allocate([0 if at in given else n for at, n in enumerate(form.lens)])
     parts = [given.get(at) or block.memory for at, block in enumerate(blocks)]
-    return Plan(parts, lambda: landing.finish([(form.meta, blocks)])[0])
+    return Plan(parts, lambda: landing.finish(blocks))

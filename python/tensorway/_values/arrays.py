@@ -2,12 +2,22 @@
 
 import functools
 import weakref
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 import numpy.typing as npt
 
-from tensorway._values.dense import Memory, Spec, check_fit, in_order, leaf, packed_strides
+from tensorway._values.dense import (
+    Memory,
+    Spec,
+    Strided,
+    check_fit,
+    in_order,
+    leaf,
+    packed_strides,
+    row_major,
+)
 
 if TYPE_CHECKING:
     from tensorway._native import Block
@@ -33,8 +43,8 @@ def _as_subclass(array: Array, kind: type[Array]) -> Array:
 
 
 def add(array: Array, buffers: "Buffers") -> int:
-    address, shape, strides, dtype = array.ctypes.data, array.shape, array.strides, array.dtype
-    view = (address, dtype, shape, strides)
+    address, shape, strides, kind = array.ctypes.data, array.shape, array.strides, array.dtype
+    view = (address, kind, shape, strides)
     index = buffers.find(array, view)
     if index is not None:
         return index
@@ -42,7 +52,7 @@ def add(array: Array, buffers: "Buffers") -> int:
     if not array.flags.c_contiguous:
         packed = packed_strides(shape, strides, array.itemsize)
         memory, strides = in_order(address, array.itemsize, shape, strides, packed), packed
-    spec = ("numpy", dtype.str if dtype.isbuiltin == 1 else dtype, shape, strides)
+    spec = ("numpy", kind.str if kind.isbuiltin == 1 else kind, shape, strides)
     return buffers.add(array, view, spec, memory, _hold(array) if buffers.lend else array)
 
 
@@ -62,13 +72,43 @@ def alias(tensor: Array) -> Array:
     return tensor.view()
 
 
-def target(out: Any, spec: Spec) -> Memory:
+def _check_target(out: Any, spec: Spec) -> None:
     if not isinstance(out, np.ndarray):
         raise ValueError("is a torch tensor, but the value has a numpy array")
-    check_fit(out.shape, out.dtype, spec, np.dtype(spec[1]))
+    check_fit(out.shape, out.dtype, spec, dtype(spec))
     if not out.flags.writeable:
         raise ValueError("is read-only")
+
+
+def target(out: Any, spec: Spec) -> Memory:
+    _check_target(out, spec)
     return in_order(out.ctypes.data, out.itemsize, out.shape, out.strides, spec[3])
+
+
+def window(out: Any, spec: Spec) -> Strided:
+    _check_target(out, spec)
+    return out.ctypes.data, out.itemsize, list(zip(out.shape, out.strides, strict=True))
+
+
+def dtype(spec: Spec) -> np.dtype[Any]:
+    found: np.dtype[Any] = np.dtype(spec[1])
+    return found
+
+
+def in_elements(spec: Spec) -> tuple[int, Sequence[int]]:
+    size = dtype(spec).itemsize
+    return size, [max(stride, 0) // max(size, 1) for stride in spec[3]]
+
+
+def blank(spec: Spec) -> Array:
+    return np.ndarray(spec[2], spec[1], np.zeros(1, spec[1]), 0, (0,) * len(spec[2]))
+
+
+def respec(spec: Spec, shape: tuple[int, ...], cast: str | None) -> Spec:
+    if cast == "bfloat16":
+        raise ValueError("is a numpy array, which cannot be bfloat16")
+    kind = spec[1] if cast is None else np.dtype(cast).str
+    return "numpy", kind, shape, row_major(shape, np.dtype(kind).itemsize)
 
 
 def operand(array: Array, writable: bool) -> tuple[Memory, str, Array]:

@@ -10,7 +10,8 @@ import numpy as np
 if TYPE_CHECKING:
     from tensorway._native import Block
 
-Memory: TypeAlias = tuple[int, int] | tuple[int, int, list[tuple[int, int]]]
+Strided: TypeAlias = tuple[int, int, list[tuple[int, int]]]
+Memory: TypeAlias = tuple[int, int] | Strided
 """Where bytes lie: (address, nbytes) or (address, itemsize, [(count, stride in bytes), ...])."""
 
 Spec: TypeAlias = tuple[str, Any, tuple[int, ...], tuple[int, ...]]
@@ -28,6 +29,21 @@ class Framework(Protocol):
 
     def target(self, out: Any, spec: Spec) -> Memory:
         """The memory of `out`, in travelling order. Raises `ValueError` if it does not fit."""
+
+    def window(self, out: Any, spec: Spec) -> Strided:
+        """Like `target`, with the dimensions in their own order."""
+
+    def in_elements(self, spec: Spec) -> tuple[int, Sequence[int]]:
+        """The size of an element, and the strides in elements."""
+
+    def blank(self, spec: Spec) -> Any:
+        """A tensor of this dtype and shape that takes no memory, to stand in for a real one."""
+
+    def respec(self, spec: Spec, shape: tuple[int, ...], cast: str | None) -> Spec:
+        """The spec of a contiguous tensor of `shape`. Raises `ValueError` if it has no `cast`."""
+
+    def dtype(self, spec: Spec) -> Any:
+        """The framework's own object."""
 
     def operand(self, tensor: Any, writable: bool) -> tuple[Memory, str, object]:
         """For a collective: the memory in row-major order, the dtype's name, and its owner."""
@@ -60,7 +76,7 @@ def leaf(buffer: int, requires_grad: bool = False) -> Any:
 
 def in_order(
     address: int, itemsize: int, shape: Sequence[int], strides: Sequence[int], by: Sequence[int]
-) -> tuple[int, int, list[tuple[int, int]]]:
+) -> Strided:
     """Memory with `strides` in bytes, walked with the dimensions sorted by the strides `by`."""
     return address, itemsize, [(shape[dim], strides[dim]) for dim in _outermost_first(by)]
 
@@ -73,6 +89,10 @@ def packed_strides(shape: Sequence[int], strides: Sequence[int], unit: int) -> t
         packed[dim] = unit
         unit *= max(shape[dim], 1)
     return tuple(packed)
+
+
+def row_major(shape: Sequence[int], unit: int) -> tuple[int, ...]:
+    return packed_strides(shape, range(len(shape), 0, -1), unit)
 
 
 def _outermost_first(strides: Sequence[int]) -> list[int]:

@@ -1,72 +1,148 @@
-"""Matches the tensors of ``out=`` with those of a value, before any byte moves."""
+"""Decides where each tensor of one part of a value lands, before any byte moves."""
 
-import pickle
+import dataclasses
+import math
+from collections.abc import Hashable
 from typing import TYPE_CHECKING, Any
 
-from tensorway._errors import MismatchError
-from tensorway._values.dense import Framework, Memory, framework
-from tensorway._values.places import Place, find_tensors, spell
-from tensorway._values.unpack import unpack
+from tensorway._values import shards
+from tensorway._values.crop import Crop
+from tensorway._values.dense import Memory, Spec, framework
+from tensorway._values.parts import Part
+from tensorway._values.places import find_tensors, spell
+from tensorway._values.unpack import Leaves
 
 if TYPE_CHECKING:
     from tensorway._native import Block
 
-_MAX_LISTED = 20
+_FLOAT32 = ("float32", "<f4")
+
+
+@dataclasses.dataclass(slots=True)
+class Want:
+    """Elements of one of a value's tensors, and the tensor that they are to fill."""
+
+    tensor: int
+    crop: Crop | None
+    """``None`` for all of a buffer as it is, in which case `memory` is in travelling order."""
+    cast: str | None
+    name: str
+    spec: Spec
+    """What is to land."""
+    into: Any = None
+    memory: Memory = (0, 0)
+
+    @property
+    def nbytes(self) -> int:
+        return framework(self.spec[0]).in_elements(self.spec)[0] * math.prod(self.spec[2])
+
+    def aim(self, into: Any) -> None:
+        """Raises `ValueError` if it does not fit."""
+        owner = framework(self.spec[0])
+        self.memory = (owner.target if self.crop is None else owner.window)(into, self.spec)
+        self.into = into
 
 
 class Landing:
-    """One get into the caller's memory. `outs` has an entry for each value, by its name."""
+    """One entry of a get. Those of its `wants` that have no `into` are for the get to allocate."""
 
-    def __init__(self, outs: dict[str, object]) -> None:
-        self._outs = outs
-        self._landed: list[dict[int, Any]] = [{} for _ in outs]
-        self._targets: list[tuple[int, int, Memory, str]] = []
+    def __init__(self, part: Part, cast: str | None, merged: bool, problems: list[str]) -> None:
+        self._part, self._outline, self._problems = part, part.outline, problems
+        self._cast, self._merged = cast, merged
+        self.wants: list[Want] = []
+        self._given: dict[int, Any] = {}
+        self._fresh: dict[int, Want] = {}
+        self._out: object = None
         # For tensors that are tied in the value but not in `out`.
-        self._copies: list[tuple[Framework, Any, Any]] = []
-        self._whole: dict[int, Any] = {}
-        self._problems: list[str] = []
+        self._copies: list[tuple[Want, Want]] = []
 
-    def plan(self, metas: list[bytes]) -> tuple[list[tuple[int, int, Memory, str]], object]:
-        for value, (meta, (root, out)) in enumerate(zip(metas, self._outs.items(), strict=True)):
-            if out is not None:
-                self._match(value, meta, root, out)
-        if self._problems:
-            more = len(self._problems) - _MAX_LISTED
-            listed = self._problems[:_MAX_LISTED] + [f"and {more} more"] * (more > 0)
-            raise MismatchError(f"{'; '.join(listed)}; the output is untouched")
-        return self._targets, self._landed
+    def _want(self, tensor: int, crop: Crop | None, casts: bool, name: str) -> Want:
+        spec = self._outline.specs[tensor]
+        cast = self._cast if casts and isinstance(spec[1], str) and spec[1] in _FLOAT32 else None
+        if crop is None and (cast or self._merged):
+            crop = Crop.whole(spec[2])
+        if crop is not None:
+            spec = framework(spec[0]).respec(spec, crop.shape, cast)
+        return Want(tensor, crop, cast, name, spec)
 
-    def _match(self, value: int, meta: bytes, root: str, out: object) -> None:
-        specs, skeleton, pickled = pickle.loads(meta)
-        places: dict[Place, int] = {(): 0} if pickled is None else pickle.loads(pickled)
-        if isinstance(skeleton, list):
-            places = {(index,): buffer for index, buffer in enumerate(skeleton)}
-        tensors, landed, first_memory = find_tensors(out), self._landed[value], {}
-        for place in tensors:
-            if place not in places:
-                self._problems.append(f"{spell(root, place)} has no dense tensor in the value")
-        if () in tensors:
-            self._whole[value] = out
-        for place, buffer in places.items():
-            name, spec = spell(root, place), specs[buffer]
-            if place not in tensors:
-                self._problems.append(f"{name} is missing, or is not a tensor")
-                continue
+    def match(self, root: str, out: object) -> None:
+        """Aims at the tensors of `out`."""
+        tensors, places = find_tensors(out), self._part.places
+        self._problems += [
+            f"{spell(root, place)} has no dense tensor in the value"
+            for place in tensors
+            if place not in places
+        ]
+        self._out = out if () in tensors else None
+        first: dict[Hashable, Want] = {}
+        for place, tensor in places.items():
+            name = spell(root, place)
             try:
-                memory = framework(spec[0]).target(tensors[place], spec)
+                if place not in tensors:
+                    raise ValueError("is missing, or is not a tensor")
+                local, position = shards.split(tensors[place])
+                crop = self._part.crop if position is None else self._box(tensor, local, position)
+                want = self._want(tensor, crop, local.itemsize == 2, name)
+                want.aim(local)
             except ValueError as error:
                 self._problems.append(f"{name} {error}")
                 continue
-            if buffer not in landed:
-                landed[buffer], first_memory[buffer] = tensors[place], memory
-                self._targets.append((value, buffer, memory, name))
-            elif memory != first_memory[buffer]:
-                self._copies.append((framework(spec[0]), tensors[place], landed[buffer]))
+            self._given.setdefault(tensor, local)
+            twin = first.setdefault((tensor, want.crop, want.cast), want)
+            if twin is want:
+                self.wants.append(want)
+            elif twin.memory != want.memory:
+                self._copies.append((want, twin))
 
-    def finish(self, received: "list[tuple[bytes, list[Block]]]") -> list[Any]:
-        for owner, to, source in self._copies:
-            owner.copy(to, source)
-        return [
-            self._whole[value] if value in self._whole else unpack(*parts, self._landed[value])
-            for value, parts in enumerate(received)
-        ]
+    def _box(self, tensor: int, local: Any, position: shards.Position) -> Crop:
+        """The elements of `tensor` that a shard in ``out`` stands for."""
+        (offset, whole), shape = position, tuple(local.shape)
+        crop = self._part.crop or Crop.whole(self._outline.specs[tensor][2])
+        start, has = (0,) * len(crop.shape), crop.shape
+        if self._part.crop is None:
+            start, has = self._outline.shards.get(tensor, (start, has))
+        if whole != has:
+            raise ValueError(f"is a shard of {list(whole)}, but the value has {list(has)}")
+        within = [at - first for at, first in zip(offset, start, strict=True)]
+        box = crop.box([0] * len(shape) if 0 in shape else within, shape)
+        if box.shape != shape or (min(within, default=0) < 0 and 0 not in shape):
+            raise ValueError("lies outside the one shard that this ref has; see tensorway.merge")
+        return box
+
+    def add_rest(self, root: str, pooled: bool) -> None:
+        """Wants the tensors that ``out`` has not. With `pooled`, the core allocates plain ones."""
+        if pooled and self._cast is None:
+            return
+        for tensor in self._part.needed:
+            if tensor not in self._given:
+                try:
+                    want = self._want(tensor, self._part.crop, True, root)
+                except ValueError as error:
+                    places = [place for place, at in self._part.places.items() if at == tensor]
+                    self._problems.append(f"{spell('value', (*places, ())[0])} {error}")
+                    continue
+                if want.crop is not None or not pooled:
+                    self.wants.append(want)
+                    self._fresh[tensor] = want
+
+    def finish(self, blocks: "list[Block] | None") -> Any:
+        """`blocks` has what the core has allocated, if this is a whole value of one source."""
+        for to, source in self._copies:
+            framework(to.spec[0]).copy(to.into, source.into)
+        if self._out is not None:
+            return self._out
+        outline, part = self._outline, self._part
+
+        def first(tensor: int) -> Any:
+            if tensor in self._fresh:
+                return self._fresh[tensor].into
+            spec = outline.specs[tensor]
+            return (
+                outline.blank(tensor)
+                if blocks is None
+                else framework(spec[0]).build(spec, blocks[tensor])
+            )
+
+        if part.tensor is not None and (part.place or part.crop):
+            return first(part.tensor)
+        return part.within(outline.assemble(Leaves(outline.specs, first, self._given).make))

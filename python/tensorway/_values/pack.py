@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 import numpy as np
 
 from tensorway._errors import Error, UnsendableError
-from tensorway._values import arrays
-from tensorway._values.dense import Memory, Spec, leaf, tensor_types
+from tensorway._values import arrays, shards
+from tensorway._values.dense import Memory, Spec, leaf
 from tensorway._values.places import Place, children, find_tensors, spell
 
 _T = TypeVar("_T")
@@ -28,17 +28,20 @@ class Buffers:
         """What must live for as long as the memory is read."""
         self.by_id: dict[int, tuple[int, object]] = {}
         """Each tensor's buffer, and the tensor, so that its id is not used again."""
+        self.shards: dict[int, shards.Position] = {}
+        self.position: Hashable = None
+        """While a shard is added: where it lies. Only shards that lie alike can be tied."""
         self._by_view: dict[Hashable, int] = {}
 
     def find(self, tensor: object, view: Hashable) -> int | None:
         """The buffer of an identical view, if there has been one."""
-        index = self._by_view.get(view)
+        index = self._by_view.get((view, self.position))
         if index is not None:
             self.by_id[id(tensor)] = index, tensor
         return index
 
     def add(self, tensor: object, view: Hashable, spec: Spec, memory: Memory, keep: object) -> int:
-        index = self._by_view[view] = len(self.specs)
+        index = self._by_view[view, self.position] = len(self.specs)
         self.by_id[id(tensor)] = index, tensor
         self.specs.append(spec)
         self.memory.append(memory)
@@ -55,6 +58,8 @@ class Buffers:
 def _reducer_for(kind: Any) -> Callable[[Any, Buffers], Any] | None:
     if issubclass(kind, np.ndarray):
         return arrays.reduce
+    if shards.is_shard_type(kind):
+        return shards.reduce
     if any(base.__module__.partition(".")[0] == "torch" for base in kind.__mro__):
         from tensorway._values import layouts
 
@@ -98,6 +103,11 @@ def _add_list(items: Any, buffers: Buffers) -> list[int] | None:
     return tensors.add_all(items, buffers)
 
 
+def _meta(buffers: Buffers, skeleton: bytes | list[int] | None, places: bytes | None) -> bytes:
+    fields = (buffers.specs, skeleton, places)
+    return pickle.dumps((*fields, buffers.shards) if buffers.shards else fields, 5)
+
+
 def pack(value: object, lend: bool) -> tuple[bytes, list[Memory], object]:
     """The metadata, the memory of each buffer, and what keeps that memory in place."""
     buffers = Buffers(lend)
@@ -105,20 +115,20 @@ def pack(value: object, lend: bool) -> tuple[bytes, list[Memory], object]:
     try:
         reduce = _reducer_for(kind)
         if reduce is not None and reduce(value, buffers) in ((leaf, (0,)), (leaf, (0, False))):
-            return pickle.dumps((buffers.specs, None, None), 5), buffers.memory, buffers.keep
+            return _meta(buffers, None, None), buffers.memory, buffers.keep
         buffers = Buffers(lend)
         if kind is list and (indices := _add_list(value, buffers)) is not None:
-            return pickle.dumps((buffers.specs, indices, None), 5), buffers.memory, buffers.keep
+            return _meta(buffers, indices, None), buffers.memory, buffers.keep
         skeleton, known = _dump(value, buffers), buffers.by_id
         found = find_tensors(value).items()
         places = {place: known[id(tensor)][0] for place, tensor in found if id(tensor) in known}
-        meta = pickle.dumps((buffers.specs, skeleton, _dump(places, buffers)), 5)
+        meta = _meta(buffers, skeleton, _dump(places, buffers))
     except (Error, MemoryError):
         raise
     except Exception as error:
         place, culprit, cause = _blame((), value, error, set())
         what = f"{spell('value', place)}, a {type(culprit).__name__},"
-        ours = isinstance(culprit, tensor_types()) and str(cause).startswith(("is ", "has "))
+        ours = isinstance(culprit, shards.leaf_types()) and str(cause).startswith(("is ", "has "))
         message = (
             f"cannot send {what} which {cause}" if ours else f"cannot send {what[:-1]}: {cause}"
         )

@@ -5,12 +5,12 @@ from collections import UserDict
 from collections.abc import Hashable, Iterable
 from typing import Any, TypeAlias
 
-from tensorway._values.dense import tensor_types
+from tensorway._values.shards import leaf_types
 
 Place: TypeAlias = tuple[Hashable, ...]
 """The keys, indices and field names that lead to something."""
 
-_ATOMS = frozenset({int, float, bool, str, bytes, type(None)})
+ATOMS = frozenset({int, float, bool, str, bytes, type(None)})
 
 
 def children(value: Any) -> Iterable[tuple[Hashable, Any]]:
@@ -18,7 +18,7 @@ def children(value: Any) -> Iterable[tuple[Hashable, Any]]:
     if isinstance(value, dict | UserDict):
         return value.items()
     if isinstance(value, list | tuple):
-        return () if _ATOMS.issuperset(map(type, value)) else enumerate(value)
+        return () if ATOMS.issuperset(map(type, value)) else enumerate(value)
     if (entries := getattr(value, "__dict__", {}).get("_tensordict")) is not None:
         return children(entries)
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
@@ -27,7 +27,7 @@ def children(value: Any) -> Iterable[tuple[Hashable, Any]]:
 
 
 def find_tensors(value: object) -> dict[Place, Any]:
-    types = tensor_types()
+    types = leaf_types()
     if isinstance(value, types):
         return {(): value}
     found: dict[Place, Any] = {}
@@ -46,10 +46,19 @@ def _search(
     for key, child in children(container):
         if isinstance(child, types):
             found[(*place, key)] = child
-        elif type(child) not in _ATOMS and id(child) not in above:
+        elif type(child) not in ATOMS and id(child) not in above:
             _search((*place, key), child, types, found, above)
     above.remove(id(container))
 
 
-def spell(root: str, place: Place) -> str:
-    return root + "".join([f"[{key!r}]" for key in place])
+def spell(root: str, place: tuple[Any, ...]) -> str:
+    return root + "".join([f"[{_spell_key(key)}]" for key in place])
+
+
+def _spell_key(key: Any) -> str:
+    if isinstance(key, slice):
+        bounds = (key.start, key.stop) + (key.step,) * (key.step is not None)
+        return ":".join("" if bound is None else str(bound) for bound in bounds)
+    if type(key) is tuple and any(isinstance(item, slice) or item is ... for item in key):
+        return ", ".join(map(_spell_key, key))
+    return "..." if key is ... else repr(key)

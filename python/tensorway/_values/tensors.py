@@ -8,7 +8,15 @@ import torch
 
 from tensorway import _versions
 from tensorway._values import lending
-from tensorway._values.dense import Memory, Spec, check_fit, in_order, packed_strides
+from tensorway._values.dense import (
+    Memory,
+    Spec,
+    Strided,
+    check_fit,
+    in_order,
+    packed_strides,
+    row_major,
+)
 
 if TYPE_CHECKING:
     from tensorway._native import Block
@@ -43,7 +51,7 @@ _form = functools.lru_cache(maxsize=4096)(_Form)
 
 
 def _is_contiguous(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
-    packed = packed_strides(shape, range(len(shape), 0, -1), 1)
+    packed = row_major(shape, 1)
     return all(n == 1 or a == b for n, a, b in zip(shape, strides, packed, strict=True))
 
 
@@ -116,22 +124,49 @@ def alias(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.detach()
 
 
-def target(out: Any, spec: Spec) -> Memory:
+def _writable_address(out: Any, spec: Spec) -> int:
     if not isinstance(out, torch.Tensor):
         raise ValueError("is a numpy array, but the value has a torch tensor")
     if not is_dense(out) or _has_lazy_values(out):
         raise ValueError("is not a plain dense tensor on the CPU")
-    check_fit(tuple(out.shape), out.dtype, spec, getattr(torch, spec[1]))
-    strides = out.stride()
-    _check_storage(out, out.untyped_storage(), _form(out.dtype, out.shape, strides))
+    check_fit(tuple(out.shape), out.dtype, spec, dtype(spec))
+    _check_storage(out, out.untyped_storage(), _form(out.dtype, out.shape, out.stride()))
     # Autograd must notice if this overwrites something that it saved.
     torch.autograd.graph.increment_version(out)
     # Asking for the writable address also ends any sharing with a lent value.
-    address = out.data_ptr()
+    return out.data_ptr()
+
+
+def target(out: Any, spec: Spec) -> Memory:
+    address = _writable_address(out, spec)
+    strides, size = out.stride(), out.itemsize
     if strides == spec[3]:
         return address, out.nbytes
-    size = out.itemsize
     return in_order(address, size, out.shape, [size * step for step in strides], spec[3])
+
+
+def window(out: Any, spec: Spec) -> Strided:
+    address, size = _writable_address(out, spec), out.itemsize
+    dims = zip(out.shape, out.stride(), strict=True)
+    return address, size, [(count, size * step) for count, step in dims]
+
+
+def dtype(spec: Spec) -> torch.dtype:
+    found: torch.dtype = getattr(torch, spec[1])
+    return found
+
+
+def in_elements(spec: Spec) -> tuple[int, Sequence[int]]:
+    return dtype(spec).itemsize, spec[3]
+
+
+def blank(spec: Spec) -> torch.Tensor:
+    one = torch.frombuffer(bytearray(dtype(spec).itemsize), dtype=dtype(spec))
+    return one.as_strided(spec[2], (0,) * len(spec[2]))
+
+
+def respec(spec: Spec, shape: tuple[int, ...], cast: str | None) -> Spec:
+    return "torch", cast or spec[1], shape, row_major(shape, 1)
 
 
 def operand(tensor: torch.Tensor, writable: bool) -> tuple[Memory, str, torch.UntypedStorage]:

@@ -2,7 +2,8 @@
 
 import io
 import pickle
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from tensorway._values import dense
 from tensorway._values.dense import Spec, framework
@@ -10,43 +11,58 @@ from tensorway._values.dense import Spec, framework
 if TYPE_CHECKING:
     from tensorway._native import Block
 
+Make: TypeAlias = Callable[..., Any]
+"""Gives the tensor for each call to `dense.leaf` in a pickle."""
 
-class _Leaves:
-    """Makes the tensor for each call to `dense.leaf` in a pickle."""
 
-    def __init__(self, specs: list[Spec], blocks: "list[Block]", landed: dict[int, Any]) -> None:
-        self._specs, self._blocks, self._landed = specs, blocks, landed
+class Leaves:
+    """Makes each buffer's tensor once. Where the value names a buffer again, it gets an alias."""
+
+    def __init__(
+        self, specs: list[Spec], first: Callable[[int], Any], given: dict[int, Any]
+    ) -> None:
+        """`given` has the caller's own tensors, which are used as they are."""
+        self._specs, self._first, self._given = specs, first, given
         self._built: dict[int, Any] = {}
 
     def make(self, buffer: int, requires_grad: bool = False) -> Any:
-        if buffer in self._landed:
-            return self._landed[buffer]
-        spec = self._specs[buffer]
+        if buffer in self._given:
+            return self._given[buffer]
         if buffer in self._built:
-            tensor = framework(spec[0]).alias(self._built[buffer])
+            tensor = framework(self._specs[buffer][0]).alias(self._built[buffer])
         else:
-            tensor = self._built[buffer] = framework(spec[0]).build(spec, self._blocks[buffer])
+            tensor = self._built[buffer] = self._first(buffer)
         return tensor.requires_grad_() if requires_grad else tensor
 
 
 class _Unpickler(pickle.Unpickler):
-    leaves: _Leaves
+    make: Make
 
     def find_class(self, module: str, name: str) -> Any:
         found = super().find_class(module, name)
-        return self.leaves.make if found is dense.leaf else found
+        return self.make if found is dense.leaf else found
+
+
+def assemble(skeleton: bytes | list[int] | None, make: Make) -> Any:
+    if skeleton is None:
+        return make(0)
+    if isinstance(skeleton, list):
+        return list(map(make, skeleton))
+    unpickler = _Unpickler(io.BytesIO(skeleton))
+    unpickler.make = make
+    return unpickler.load()
 
 
 def unpack(meta: bytes, blocks: "list[Block]", landed: dict[int, Any] | None = None) -> Any:
     """`landed` has the caller's own tensor for each buffer that went into one."""
-    specs, skeleton, _ = pickle.loads(meta)
-    if skeleton is None:
-        return landed[0] if landed else framework(specs[0][0]).build(specs[0], blocks[0])
-    leaves = _Leaves(specs, blocks, landed or {})
-    if isinstance(skeleton, list):
-        if landed or len(skeleton) > len(specs):
-            return list(map(leaves.make, skeleton))
-        return list(map(framework("torch").build, specs, blocks))
-    unpickler = _Unpickler(io.BytesIO(skeleton))
-    unpickler.leaves = leaves
-    return unpickler.load()
+    specs, skeleton, *_ = pickle.loads(meta)
+    if not landed:
+        if skeleton is None:
+            return framework(specs[0][0]).build(specs[0], blocks[0])
+        if isinstance(skeleton, list) and len(skeleton) == len(specs):
+            return list(map(framework("torch").build, specs, blocks))
+
+    def build(buffer: int) -> Any:
+        return framework(specs[buffer][0]).build(specs[buffer], blocks[buffer])
+
+    return assemble(skeleton, Leaves(specs, build, landed or {}).make)

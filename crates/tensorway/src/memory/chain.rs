@@ -2,12 +2,14 @@
 
 use std::borrow::Borrow;
 use std::ops::Range;
+use std::sync::Arc;
 
 use tensorway_proto::layout::Runs;
 use tensorway_sys::copy::{Steps, Stores, copy_runs};
 use tensorway_sys::region::{Span, SpanMut};
 use tensorway_sys::socket::MAX_SPANS;
 
+use super::derived::Derived;
 use crate::{Error, ErrorKind, Layout, Region, RegionMut, Result};
 
 /// Shorter runs are cheaper to pack than to hand to the kernel one by one.
@@ -18,6 +20,8 @@ const MIN_KERNEL_RUN: usize = 1024;
 pub struct View<R> {
     region: R,
     layout: Layout,
+    /// Where the bytes of a source really come from, if not from the region.
+    derived: Option<Arc<Derived>>,
 }
 
 /// Bytes to send.
@@ -36,7 +40,7 @@ impl<R: Borrow<Region>> View<R> {
                 format!("a layout reaches over {needed} bytes of a region of {len}"),
             ));
         }
-        Ok(Self { region, layout })
+        Ok(Self { region, layout, derived: None })
     }
 
     /// The bytes of all its elements.
@@ -55,7 +59,15 @@ impl<R: Borrow<Region>> View<R> {
 
 impl<R: Borrow<Region>> From<R> for View<R> {
     fn from(region: R) -> Self {
-        Self { layout: Layout::contiguous(region.borrow().len()), region }
+        Self { layout: Layout::contiguous(region.borrow().len()), region, derived: None }
+    }
+}
+
+impl Source {
+    /// Two or more bytes that look finely strided, so that whatever sends them packs them first.
+    pub(super) fn derived(len: usize, derived: Derived) -> Self {
+        let layout = Layout::strided(1, &[(len, 0)]).expect("no more bytes than they come from");
+        Self { region: Vec::new().into(), layout, derived: Some(Arc::new(derived)) }
     }
 }
 
@@ -69,7 +81,7 @@ impl From<Vec<u8>> for Source {
 pub(crate) fn find_overlap<'a>(
     targets: impl Iterator<Item = &'a Target>,
 ) -> Option<(usize, usize)> {
-    let solid = |(index, Target { region, layout }): (usize, &Target)| {
+    let solid = |(index, Target { region, layout, .. }): (usize, &Target)| {
         let start = region.span().as_ptr().addr();
         (
             start,
@@ -145,7 +157,7 @@ impl<R: Borrow<Region> + Clone> Chain<R> {
     }
 
     /// The region and the bytes of it in which `range` starts, if they lie in a row.
-    fn first_run(&self, range: Range<usize>) -> Option<(&R, Range<usize>)> {
+    pub(super) fn first_run(&self, range: Range<usize>) -> Option<(&R, Range<usize>)> {
         let (view, part, _) = self.parts(range).next()?;
         view.layout.is_contiguous().then_some((&view.region, part))
     }
@@ -204,14 +216,18 @@ fn packed(runs: Runs, first: usize) -> Steps {
 impl Chain<Region> {
     /// Fills `to` with the bytes from `offset`.
     pub fn read(&self, offset: usize, to: SpanMut<'_>, stores: Stores) {
-        self.walk(offset..offset + to.len(), |region, runs, done| {
-            copy_runs(
-                (to, packed(runs, done)),
-                (region.span(), strided(runs)),
-                (runs.run, runs.count),
-                stores,
-            );
-        });
+        for (view, part, at) in self.parts(offset..offset + to.len()) {
+            let mut done = at - offset;
+            if let Some(derived) = &view.derived {
+                derived.read(part.start, to.slice(done, part.len()), stores);
+                continue;
+            }
+            for runs in view.layout.walk(part) {
+                let from = (view.region.span(), strided(runs));
+                copy_runs((to, packed(runs, done)), from, (runs.run, runs.count), stores);
+                done += runs.run * runs.count;
+            }
+        }
     }
 
     pub fn to_vec(&self, range: Range<usize>) -> Vec<u8> {
@@ -251,7 +267,7 @@ impl Chain<RegionMut> {
     /// The same bytes, for reading.
     pub fn read_only(&self) -> Chain<Region> {
         let read_only = |Link { view, skip, place }: Link<RegionMut>| Link {
-            view: View { region: view.region.into(), layout: view.layout },
+            view: View { region: view.region.into(), layout: view.layout, derived: None },
             skip,
             place,
         };

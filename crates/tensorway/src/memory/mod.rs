@@ -1,6 +1,7 @@
 //! The pools, views of memory that keep it alive, and the threads that copy between them.
 
 mod chain;
+mod derived;
 pub(crate) mod limits;
 mod pins;
 mod pool;

@@ -7,6 +7,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use tensorway_proto::cut::Cut;
 use tensorway_proto::identity::ObjectId;
 use tensorway_proto::message::{Piece, Reply, Request, Route};
 use tensorway_proto::store::Extent;
@@ -40,11 +41,14 @@ struct Progress {
     touched: bool,
 }
 
+/// A cut of a value, and how many of its first bytes are left out.
+type Origin<'a> = (ObjectId, &'a Cut, usize);
+
 pub(super) struct Fetch<'a> {
     share: &'a Share<'a>,
     remote: &'a Arc<Remote>,
-    /// Each value, where its wanted bytes start, and where they lie in `into`.
-    values: Vec<(ObjectId, u64, Range<usize>)>,
+    /// What each range of `into` is.
+    values: Vec<(Origin<'a>, Range<usize>)>,
     into: Chain<RegionMut>,
     progress: Mutex<Progress>,
 }
@@ -62,18 +66,19 @@ impl<'a> Fetch<'a> {
         }
     }
 
-    pub fn add(&mut self, id: ObjectId, targets: impl Iterator<Item = crate::Target>) {
+    pub fn add(&mut self, origin: Origin<'a>, into: &Chain<RegionMut>, range: Range<usize>) {
         let start = self.into.len();
-        targets.for_each(|target| self.into.push(target));
-        self.values.push((id, 0, start..self.into.len()));
+        self.into.push_range(into, range);
+        self.values.push((origin, start..self.into.len()));
     }
 
     /// Has ranges of a value land end to end in `into`.
     pub fn add_ranges(&mut self, id: ObjectId, ranges: &[Extent], into: &Chain<RegionMut>) {
+        static WHOLE: Cut = Cut::range(0, usize::MAX);
         let mut end = self.into.len();
         self.into.push_range(into, 0..into.len());
         for &Extent { start, len } in ranges {
-            self.values.push((id, start, end..end + len as usize));
+            self.values.push(((id, &WHOLE, start as usize), end..end + len as usize));
             end += len as usize;
         }
     }
@@ -107,15 +112,16 @@ impl<'a> Fetch<'a> {
     }
 
     fn pieces(&self, stripe: &Range<usize>) -> Vec<Piece> {
-        let first = self.values.partition_point(|(.., place)| place.end <= stripe.start);
-        let covered =
-            self.values[first..].iter().take_while(|(.., place)| place.start < stripe.end);
-        let piece = |(object, offset, place): &(ObjectId, u64, Range<usize>)| {
+        let first = self.values.partition_point(|(_, place)| place.end <= stripe.start);
+        let covered = self.values[first..].iter().take_while(|(_, place)| place.start < stripe.end);
+        let piece = |((object, cut, skip), place): &(Origin, Range<usize>)| {
             let (start, end) = (stripe.start.max(place.start), stripe.end.min(place.end));
+            let first = if cut.is_range() { cut.first } else { 0 };
             Piece {
                 object: *object,
-                offset: offset.saturating_add((start - place.start) as u64),
+                offset: skip.saturating_add(first + start - place.start) as u64,
                 len: (end - start) as u64,
+                cut: (!cut.is_range()).then(|| Cut::clone(cut).into()),
             }
         };
         covered.map(piece).collect()

@@ -1,19 +1,17 @@
 //! Gets a batch of values: opens them, lets the caller choose where they land, and moves them.
 
-use std::collections::HashMap;
-use std::collections::hash_map::Entry;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::Duration;
 
+use tensorway_proto::cut::Cut;
 use tensorway_proto::message::MAX_COUNT;
-use tensorway_sys::sync::Mutex;
 
-use super::fetch::Fetch;
-use super::open::{Opened, Share};
-use crate::deadline::Deadline;
-use crate::memory::{Chain, find_overlap};
-use crate::node::Parts;
-use crate::{Block, Error, ErrorKind, Node, Ref, RegionMut, Result, Target, Transfer, Wait};
+use super::batch::{Batch, Placed};
+use super::course::{Carrier, Course};
+use super::follow;
+use super::open::{Detail, Opened};
+use super::windows::Spread;
+use crate::memory::find_overlap;
+use crate::{Block, Error, ErrorKind, Node, Ref, RegionMut, Result, Target, Wait};
 
 /// What a get returns. It is the reader's own.
 #[derive(Debug)]
@@ -38,112 +36,100 @@ impl Node {
         refs: impl IntoIterator<Item = &'a Ref>,
         wait: Wait,
     ) -> Result<Get<'a>> {
+        self.start(refs, Detail::Whole, wait)
+    }
+
+    /// Like [`Self::open`], for a caller that may want few of the bytes or none.
+    #[doc(hidden)]
+    pub fn describe<'a>(
+        &'a self,
+        refs: impl IntoIterator<Item = &'a Ref>,
+        wait: Wait,
+    ) -> Result<Get<'a>> {
+        self.start(refs, Detail::Meta, wait)
+    }
+
+    fn start<'a>(
+        &'a self,
+        refs: impl IntoIterator<Item = &'a Ref>,
+        detail: Detail,
+        wait: Wait,
+    ) -> Result<Get<'a>> {
         let parts = self.parts()?;
-        let (shares, places) = share_out(parts, refs)?;
-        let batch =
-            Batch { parts, deadline: parts.deadline(wait), shares, open_time: Duration::ZERO };
-        let opened: Vec<_> =
-            batch.shares.iter().map(|_| Mutex::new(Vec::new().into_iter())).collect();
-        let result = batch.for_each_source(|index, share| {
-            *opened[index].lock() = share.open(parts, &batch.deadline)?.into_iter();
-            Ok(())
-        });
-        let batch = Batch { open_time: batch.deadline.elapsed(), ..batch };
-        result.inspect_err(|error| batch.record(Some(error)))?;
-        let wanted = places.into_iter().map(|(share, reference)| {
-            let opened = opened[share].lock().next().expect("each source describes all its values");
-            Wanted { share, reference, opened, targets: Vec::new() }
-        });
-        Ok(Get { wanted: wanted.collect(), batch })
-    }
-}
-
-/// Each ref with the index of its source's share.
-type Places<'a> = Vec<(usize, &'a Ref)>;
-
-fn share_out<'a>(
-    parts: &Parts,
-    refs: impl IntoIterator<Item = &'a Ref>,
-) -> Result<(Vec<Share<'a>>, Places<'a>)> {
-    let (mut shares, mut places, mut known) = (Vec::<Share>::new(), Vec::new(), HashMap::new());
-    for reference in refs {
-        if places.len() == MAX_COUNT {
-            return Err(Error::new(
-                ErrorKind::Capacity,
-                format!("a batch may have at most {MAX_COUNT} values"),
-            ));
-        }
-        let index = match known.entry(reference.0.source.id) {
-            Entry::Occupied(entry) => {
-                let index: usize = *entry.get();
-                shares[index].refs.push(reference);
-                index
-            }
-            Entry::Vacant(entry) => {
-                shares.push(Share::new(parts, reference)?);
-                *entry.insert(shares.len() - 1)
-            }
-        };
-        places.push((index, reference));
-    }
-    Ok((shares, places))
-}
-
-struct Batch<'a> {
-    parts: &'a Parts,
-    deadline: Deadline,
-    shares: Vec<Share<'a>>,
-    open_time: Duration,
-}
-
-impl<'a> Batch<'a> {
-    fn for_each_source(&self, task: impl Fn(usize, &Share<'a>) -> Result<()> + Sync) -> Result<()> {
-        let workers = &self.parts.workers;
-        workers.each_on(workers.streams(), self.shares.len(), &self.deadline, |index| {
-            task(index, &self.shares[index]).map_err(|error| self.shares[index].blame("get", error))
+        let mut batch = Batch::new(parts, parts.deadline(wait));
+        let opened = batch.open(refs, detail).inspect_err(|error| batch.record(Some(error)))?;
+        Ok(Get {
+            batch,
+            asked: opened.len(),
+            wanted: opened.into_iter().map(Wanted::new).collect(),
+            orders: Vec::new(),
+            targets: Vec::new(),
+            spread: Spread::default(),
+            relays: false,
+            has_targets: false,
+            touched: AtomicBool::new(false),
         })
     }
+}
 
-    fn record(&self, error: Option<&Error>) {
-        for share in &self.shares {
-            let (path, fallback) = share.path();
-            self.parts.journal.record(Transfer {
-                peer: share.refs[0].0.source.name.to_string(),
-                path: path.unwrap_or("none"),
-                nics: share.taken.lock().nics.iter().cloned().collect(),
-                fallback,
-                label: share.refs[0].0.label.clone(),
-                values: share.refs.len(),
-                nbytes: share
-                    .refs
-                    .iter()
-                    .fold(0, |sum, reference| sum.saturating_add(reference.nbytes())),
-                time: self.deadline.elapsed(),
-                open_time: self.open_time,
-                error: error.map(Error::to_string),
-            });
+pub(super) struct Wanted<'a> {
+    pub share: usize,
+    pub reference: &'a Ref,
+    pub opened: Opened,
+    /// Where each buffer starts. Empty until that is needed.
+    starts: Vec<usize>,
+    /// Whether each buffer is spared a block of the pool. Empty until any is.
+    spared: Vec<bool>,
+}
+
+impl<'a> Wanted<'a> {
+    pub fn new(((share, reference), opened): (Placed<'a>, Opened)) -> Self {
+        Self { share, reference, opened, starts: Vec::new(), spared: Vec::new() }
+    }
+
+    /// Where a buffer starts in the value, and its length.
+    pub fn locate(&mut self, buffer: usize) -> Option<(usize, usize)> {
+        if self.starts.is_empty() {
+            let advance = |end: &mut usize, len: &usize| Some(std::mem::replace(end, *end + len));
+            self.starts = self.opened.lens.iter().scan(0, advance).collect();
         }
+        Some((*self.starts.get(buffer)?, self.opened.lens[buffer]))
+    }
+
+    pub fn spare(&mut self, buffer: usize) {
+        self.spared.resize(self.opened.lens.len(), false);
+        self.spared[buffer] = true;
+    }
+
+    pub fn spare_all(&mut self) {
+        self.spared = vec![true; self.opened.lens.len()];
+    }
+
+    fn is_spared(&self, buffer: usize) -> bool {
+        self.spared.get(buffer) == Some(&true)
     }
 }
 
-struct Wanted<'a> {
-    share: usize,
-    reference: &'a Ref,
-    opened: Opened,
-    /// The caller's memory for each buffer, with its name. Empty until there is any.
-    targets: Vec<Option<(Target, String)>>,
-}
-
-impl Wanted<'_> {
-    fn target(&self, buffer: usize) -> Option<&Target> {
-        self.targets.get(buffer)?.as_ref().map(|(target, _)| target)
-    }
+/// Bytes of a value that are to fill a target.
+pub(super) struct Order {
+    pub value: usize,
+    pub cut: Cut,
+    pub target: Target,
 }
 
 /// A get whose values have been described, and of which nothing has been written yet.
 pub struct Get<'a> {
-    batch: Batch<'a>,
-    wanted: Vec<Wanted<'a>>,
+    pub(super) batch: Batch<'a>,
+    /// The values that the caller asked for, and then those of merged values.
+    pub(super) wanted: Vec<Wanted<'a>>,
+    asked: usize,
+    /// What has yet to be moved, and the caller's memory among that, by name.
+    pub(super) orders: Vec<Order>,
+    targets: Vec<(Target, String)>,
+    pub(super) spread: Spread<'a>,
+    pub(super) relays: bool,
+    has_targets: bool,
+    touched: AtomicBool,
 }
 
 impl Get<'_> {
@@ -166,56 +152,98 @@ impl Get<'_> {
         name: impl Into<String>,
     ) -> Result<()> {
         let name = name.into();
-        let unfit = |why: String| {
-            Err(Error::new(ErrorKind::Mismatch, format!("{name} {why}")).with_touched(false))
-        };
-        let Some(wanted) =
-            self.wanted.get_mut(value).filter(|wanted| buffer < wanted.opened.lens.len())
-        else {
-            return unfit(format!("is for buffer {buffer} of value {value}, which does not exist"));
-        };
-        if target.len() != wanted.opened.lens[buffer] {
-            return unfit(format!(
-                "has {} bytes, but what is to land there has {}",
-                target.len(),
-                wanted.opened.lens[buffer]
-            ));
+        let (start, len) = self.locate(value, buffer, &name)?;
+        if target.len() != len {
+            let why = format!("has {} bytes, but what is to land there has {len}", target.len());
+            return Err(self.unfit(&name, &why));
         }
-        if target.layout().may_overlap_itself() {
-            return unfit("has elements that share memory, as an expanded tensor does".to_owned());
-        }
-        wanted.targets.resize(wanted.opened.lens.len(), None);
-        wanted.targets[buffer] = Some((target, name));
+        self.add_target(target.clone(), name)?;
+        self.wanted[value].spare(buffer);
+        self.orders.push(Order { value, cut: Cut::range(start, len), target });
         Ok(())
+    }
+
+    /// Fetches no buffer of this value unless it is given a target. Panics if there is none.
+    #[doc(hidden)]
+    pub fn pass_over(&mut self, value: usize) {
+        self.wanted[value].spare_all();
+    }
+
+    /// Passes the bytes on to other readers that do the same, and takes them from those. Call it
+    /// before giving any target, and give one for every buffer that is not passed over.
+    #[doc(hidden)]
+    pub fn relay(&mut self) {
+        self.relays = true;
+    }
+
+    /// Fills the targets given so far, which may then be given again. Their bytes are known to be
+    /// right only once [`Self::finish`] has succeeded. Drop the get if this fails.
+    #[doc(hidden)]
+    pub fn flush(&mut self) -> Result<()> {
+        let moved = self.check_overlap().and_then(|()| self.move_bytes());
+        moved.map_err(|error| self.failure(error))
     }
 
     /// Moves the bytes. With `done`, it then counts this reader as [finished](Node::done).
     /// Once this has returned, with an error or without, nothing writes to the targets.
-    pub fn finish(self, done: bool) -> Result<Vec<Value>> {
-        let touched = AtomicBool::new(false);
+    pub fn finish(mut self, done: bool) -> Result<Vec<Value>> {
         let moved = self.check_overlap().and_then(|()| self.allocate()).and_then(|blocks| {
-            self.move_bytes(&blocks, &touched)?;
+            self.move_bytes()?;
             self.confirm(done)?;
             Ok(blocks)
         });
-        let has_targets = self.wanted.iter().any(|wanted| !wanted.targets.is_empty());
-        let moved = moved.map_err(|error| {
-            if has_targets { error.with_touched(touched.into_inner()) } else { error }
-        });
-        self.batch.record(moved.as_ref().err());
-        let mut blocks = moved?
+        let blocks = moved.map_err(|error| self.failure(error))?;
+        self.batch.record(None);
+        let mut blocks = blocks
             .into_iter()
             .map(|region| Block::reclaim(region).expect("every transfer has ended"));
         let value = |Wanted { opened, .. }| Value {
             buffers: blocks.by_ref().take(opened.lens.len()).collect(),
             meta: opened.meta,
         };
-        Ok(self.wanted.into_iter().map(value).collect())
+        Ok(self.wanted.into_iter().take(self.asked).map(value).collect())
     }
 
-    fn check_overlap(&self) -> Result<()> {
-        let named: Vec<_> =
-            self.wanted.iter().flat_map(|wanted| wanted.targets.iter().flatten()).collect();
+    fn failure(&self, error: Error) -> Error {
+        let touched = self.touched.load(Ordering::Relaxed);
+        let error = if self.has_targets { error.with_touched(touched) } else { error };
+        self.batch.record(Some(&error));
+        error
+    }
+
+    pub(super) fn unfit(&self, name: &str, why: &str) -> Error {
+        let error = Error::new(ErrorKind::Mismatch, format!("{name} {why}"));
+        error.with_touched(self.touched.load(Ordering::Relaxed))
+    }
+
+    pub(super) fn locate(
+        &mut self,
+        value: usize,
+        buffer: usize,
+        name: &str,
+    ) -> Result<(usize, usize)> {
+        let found = self.wanted.get_mut(value).and_then(|wanted| wanted.locate(buffer));
+        found.ok_or_else(|| {
+            self.unfit(
+                name,
+                &format!("is for buffer {buffer} of value {value}, which does not exist"),
+            )
+        })
+    }
+
+    pub(super) fn add_target(&mut self, target: Target, name: String) -> Result<()> {
+        if target.layout().may_overlap_itself() {
+            return Err(
+                self.unfit(&name, "has elements that share memory, as an expanded tensor does")
+            );
+        }
+        self.has_targets = true;
+        self.targets.push((target, name));
+        Ok(())
+    }
+
+    fn check_overlap(&mut self) -> Result<()> {
+        let named = std::mem::take(&mut self.targets);
         let Some((a, b)) = find_overlap(named.iter().map(|(target, _)| target)) else {
             return Ok(());
         };
@@ -225,91 +253,73 @@ impl Get<'_> {
         Err(Error::new(ErrorKind::Mismatch, message))
     }
 
-    /// A block for every buffer of every value, in order.
-    fn allocate(&self) -> Result<Vec<RegionMut>> {
-        let mut lens = Vec::new();
-        for wanted in &self.wanted {
-            lens.extend(
-                wanted
-                    .opened
-                    .lens
-                    .iter()
-                    .enumerate()
-                    .map(|(buffer, &len)| if wanted.target(buffer).is_some() { 0 } else { len }),
-            );
+    /// Orders a block for every buffer of every value that was asked for, and gives them in order.
+    fn allocate(&mut self) -> Result<Vec<RegionMut>> {
+        let (asked, mut lens) = (&self.wanted[..self.asked], Vec::new());
+        for wanted in asked {
+            let len = |(buffer, &len)| if wanted.is_spared(buffer) { 0 } else { len };
+            lens.extend(wanted.opened.lens.iter().enumerate().map(len));
         }
-        let blocks = self
-            .batch
-            .parts
-            .pool
-            .private(&lens)
-            .map_err(|error| self.batch.shares[0].blame("get", error))?;
-        Ok(blocks.into_iter().map(RegionMut::from).collect())
-    }
-
-    fn move_bytes(&self, blocks: &[RegionMut], touched: &AtomicBool) -> Result<()> {
-        let Batch { parts, deadline, shares, .. } = &self.batch;
-        let (mut from, mut to) = (Chain::default(), Chain::default());
-        let mut fetches = Vec::with_capacity(shares.len());
-        for share in shares {
-            fetches.push(match &share.remote {
-                Some(remote) => Some(Fetch::new(share, remote, &parts.network.running()?.rdma)),
-                None => None,
-            });
-        }
-        let mut blocks = blocks.iter();
-        for wanted in &self.wanted {
-            let blocks = blocks.by_ref().take(wanted.opened.lens.len()).enumerate();
-            let targets = blocks.map(|(buffer, block)| {
-                wanted.target(buffer).cloned().unwrap_or_else(|| block.clone().into())
-            });
-            if let Some(bytes) = &wanted.opened.bytes {
-                from.push_range(bytes, 0..bytes.len());
-                targets.for_each(|target| to.push(target));
-            } else if let Some(fetch) = &mut fetches[wanted.share] {
-                fetch.add(wanted.reference.0.object, targets);
+        // A block must be the caller's alone on return, which one that was served may not be.
+        self.relays &= lens.iter().all(|&len| len == 0);
+        let blocks = self.batch.parts.pool.private(&lens);
+        let blocks = blocks.map_err(|error| self.batch.shares[0].blame("get", error))?;
+        let blocks: Vec<_> = blocks.into_iter().map(RegionMut::from).collect();
+        let mut next = blocks.iter();
+        for (value, wanted) in asked.iter().enumerate() {
+            let mut start = 0;
+            for (&len, block) in wanted.opened.lens.iter().zip(&mut next) {
+                if !block.is_empty() {
+                    let (cut, target) = (Cut::range(start, len), block.clone().into());
+                    self.orders.push(Order { value, cut, target });
+                }
+                start += len;
             }
         }
-
-        let copy = || {
-            touched.store(true, Ordering::Relaxed);
-            parts.workers.copy(&to, &from, deadline).map_err(|error| shares[0].blame("get", error))
-        };
-        let round = |copying: bool| {
-            // Every source's first lane comes before any source's second, so that all send at once.
-            let threads = parts.workers.threads();
-            let mut lanes: Vec<_> = fetches
-                .iter()
-                .flatten()
-                .flat_map(|fetch| (0..fetch.lanes(threads)).map(move |rank| (rank, Some(fetch))))
-                .collect();
-            lanes.extend(copying.then_some((0, None)));
-            lanes.sort_by_key(|&(rank, _)| rank);
-            parts.workers.each_on(parts.workers.streams(), lanes.len(), deadline, |index| {
-                match lanes[index] {
-                    (rank, Some(fetch)) => fetch.run_lane(rank, parts, deadline),
-                    (_, None) => copy(),
-                }
-            })
-        };
-        // The second round is for what RDMA has had to leave.
-        let moved = round(to.len() > 0).and_then(|()| round(false));
-        touched.fetch_or(fetches.iter().flatten().any(Fetch::has_written), Ordering::Relaxed);
-        moved
+        Ok(blocks)
     }
 
-    fn confirm(&self, done: bool) -> Result<()> {
-        let Batch { parts, deadline, shares, .. } = &self.batch;
-        let mut unconfirmed = vec![false; shares.len()];
+    fn move_bytes(&mut self) -> Result<()> {
+        self.open_shards()?;
+        let mut orders = std::mem::take(&mut self.orders);
+        if orders.len() > MAX_COUNT {
+            let message = format!("a get may move at most {MAX_COUNT} tensors or shards");
+            return Err(Error::new(ErrorKind::Capacity, message));
+        }
+        orders.sort_by_key(|order| (order.value, order.cut.first));
+        let (Batch { parts, deadline, shares, .. }, mut course) = (&self.batch, Course::default());
+        for Order { value, cut, target } in orders {
+            let Wanted { share, reference, opened, .. } = &self.wanted[value];
+            course.push((*share, reference.0.object, opened.bytes.as_ref()), cut, target);
+        }
+        let Course { legs, into } = &course;
+        let carrier = Carrier { parts, shares, legs, into, touched: &self.touched };
+        if self.relays && follow::pays(&carrier) {
+            return follow::relay(&carrier, deadline);
+        }
+        carrier.count(0..into.len());
+        carrier.carry(0..into.len(), deadline)
+    }
+
+    fn confirm(&mut self, done: bool) -> Result<()> {
+        let mut unconfirmed = vec![false; self.batch.shares.len()];
         self.wanted.iter().for_each(|wanted| unconfirmed[wanted.share] |= !wanted.opened.confirmed);
+        let Batch { parts, deadline, .. } = &self.batch;
         if unconfirmed.contains(&true) {
-            self.batch.for_each_source(|index, share| {
+            self.batch.for_each_source("get", |index, share| {
                 if unconfirmed[index] { share.confirm(parts, deadline) } else { Ok(()) }
             })?;
         }
         // No source counts this reader until all have confirmed, so a failed get can run again.
         if done {
-            self.batch.for_each_source(|_, share| share.done(parts, deadline))?;
+            let opened = self.batch.shares.len();
+            let unread = self.spread.unread(&self.wanted);
+            let batch = &mut self.batch;
+            let counted = batch.share_out(unread).and_then(|_| {
+                batch.for_each_source("get", |_, share| share.done(batch.parts, &batch.deadline))
+            });
+            batch.shares.truncate(opened);
+            counted?;
         }
         Ok(())
     }

@@ -2,18 +2,24 @@
 
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
+use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags};
 use tensorway_proto::identity::CallId;
-use tensorway_proto::message::Request;
+use tensorway_proto::message::{Reply, Request};
 use tensorway_sys::fork::{Fd, Local};
+use tensorway_sys::sync::Mutex;
 
 use super::open::Share;
 use super::table::OnRelease;
 use crate::deadline::Deadline;
 use crate::node::Parts;
 use crate::peer::Connection;
-use crate::{Error, ErrorKind, Node, Ref, Result, Wait, random, reactor};
+use crate::{Error, ErrorKind, Node, Ref, Result, Wait, host, random, reactor};
+
+/// How long a wait that has timed out may take to find out who has finished.
+const LAST_WORD: Duration = Duration::from_millis(250);
+const MAX_NAMED: usize = 32;
 
 /// A descriptor that becomes readable when a value may have been released, for an event loop.
 /// Then ask [`Node::watch`] again to be sure.
@@ -47,10 +53,56 @@ impl Share<'_> {
     pub fn done(&self, parts: &Parts, deadline: &Deadline) -> Result<()> {
         let call = CallId(random::bytes());
         let Some(remote) = &self.remote else {
-            parts.objects.done(&self.ids(), call);
+            parts.objects.done(&self.ids(), call, &host::name());
             return Ok(());
         };
         unless_gone(self.tell(remote, &Request::Done(self.ids(), call), parts, deadline))
+    }
+
+    /// Who has finished with the value, as the end of a sentence.
+    fn progress(&self, parts: &Parts) -> Option<String> {
+        let (id, deadline) = (self.refs[0].0.object, Wait::default().start(LAST_WORD));
+        let (finished, left) = match &self.remote {
+            None => parts.objects.progress(id).ok()?,
+            Some(remote) => match self.ask(remote, &Request::Progress(id), parts, &deadline) {
+                Ok(Reply::Finished(finished, left)) => (finished, left),
+                _ => return None,
+            },
+        };
+        let Some(left) = left else {
+            return Some("; it was put without readers=, so no reader releases it".to_owned());
+        };
+        let mut names: Vec<_> = finished.iter().map(ToString::to_string).collect();
+        names.sort();
+        if names.len() > MAX_NAMED {
+            names.splice(MAX_NAMED.., [format!("and {} more", finished.len() - MAX_NAMED)]);
+        }
+        let (count, colon) = (finished.len(), if names.is_empty() { "" } else { ": " });
+        let all = count.saturating_add(left);
+        Some(format!("; {count} of {all} readers have finished{colon}{}", names.join(", ")))
+    }
+
+    fn release(&self, parts: &Parts, deadline: &Deadline) -> Result<()> {
+        let id = self.refs[0].0.object;
+        let Some(remote) = &self.remote else {
+            parts.objects.release(id);
+            return Ok(());
+        };
+        unless_gone(self.tell(remote, &Request::Release(id), parts, deadline))
+    }
+
+    fn wait(&self, parts: &Parts, deadline: &Deadline) -> Result<()> {
+        let wait = || {
+            while let Some(watch) = self.watch(parts, deadline)? {
+                deadline.check()?;
+                deadline.poll(&mut [PollFd::new(&watch, PollFlags::IN)])?;
+            }
+            Ok(())
+        };
+        wait().map_err(|error: Error| match error.kind() {
+            ErrorKind::Deadline => error.noting(self.progress(parts).unwrap_or_default()),
+            _ => error,
+        })
     }
 
     fn watch(&self, parts: &Parts, deadline: &Deadline) -> Result<Option<Watch>> {
@@ -89,38 +141,71 @@ impl Node {
         call(&share, parts, &parts.deadline(wait)).map_err(|error| share.blame(verb, error))
     }
 
+    /// Calls on many values at once. One that fails does not keep the call from the others.
+    fn about_all(
+        &self,
+        verb: &str,
+        refs: &[&Ref],
+        wait: Wait,
+        call: impl Fn(&Share, &Parts, &Deadline) -> Result<()> + Sync,
+    ) -> Result<()> {
+        let (parts, failure) = (self.parts()?, Mutex::new(None));
+        let deadline = parts.deadline(wait);
+        parts.workers.each_on(parts.workers.streams(), refs.len(), &deadline, |index| {
+            let share = Share::new(parts, refs[index])?;
+            if let Err(error) = call(&share, parts, &deadline) {
+                failure.lock().get_or_insert(share.blame(verb, error));
+            }
+            Ok(())
+        })?;
+        failure.into_inner().map_or(Ok(()), Err)
+    }
+
     /// Releases a value. Once this returns, any get of it has all its bytes or will fail.
     /// It is harmless if the value or its source has gone already.
     pub fn release(&self, reference: &Ref, wait: Wait) -> Result<()> {
-        self.about("release", reference, wait, |share, parts, deadline| match &share.remote {
-            Some(remote) => unless_gone(share.tell(
-                remote,
-                &Request::Release(reference.0.object),
-                parts,
-                deadline,
-            )),
-            None => {
-                parts.objects.release(reference.0.object);
-                Ok(())
-            }
+        self.release_all(&[reference], wait)
+    }
+
+    #[doc(hidden)]
+    pub fn release_all(&self, refs: &[&Ref], wait: Wait) -> Result<()> {
+        self.about_all("release", refs, wait, |share, parts, deadline| {
+            share.release(parts, deadline)
         })
     }
 
     /// Counts one of the value's [readers](crate::PutOptions::readers) as finished. The last
     /// releases it.
     pub fn done(&self, reference: &Ref, wait: Wait) -> Result<()> {
-        self.about("done", reference, wait, |share, parts, deadline| share.done(parts, deadline))
+        self.done_all(&[reference], wait)
     }
 
-    /// Blocks until the value has been released or its source has exited.
+    #[doc(hidden)]
+    pub fn done_all(&self, refs: &[&Ref], wait: Wait) -> Result<()> {
+        self.about_all("done", refs, wait, |share, parts, deadline| share.done(parts, deadline))
+    }
+
+    /// Blocks until the value has been released or its source has exited. If the time runs out,
+    /// the error says which readers have finished.
     pub fn wait(&self, reference: &Ref, wait: Wait) -> Result<()> {
-        self.about("wait for the release", reference, wait, |share, parts, deadline| {
-            while let Some(watch) = share.watch(parts, deadline)? {
-                deadline.check()?;
-                deadline.poll(&mut [PollFd::new(&watch, PollFlags::IN)])?;
-            }
-            Ok(())
+        self.wait_all(&[reference], wait)
+    }
+
+    #[doc(hidden)]
+    pub fn wait_all(&self, refs: &[&Ref], wait: Wait) -> Result<()> {
+        let parts = self.parts()?;
+        let deadline = parts.deadline(wait);
+        refs.iter().try_for_each(|reference| {
+            let share = Share::new(parts, reference)?;
+            share.wait(parts, &deadline).map_err(|error| share.blame("wait for the release", error))
         })
+    }
+
+    /// Which readers have finished, as the end of a sentence, if the source says so at once.
+    #[doc(hidden)]
+    pub fn progress(&self, reference: &Ref) -> Option<String> {
+        let parts = self.parts().ok()?;
+        Share::new(parts, reference).ok()?.progress(parts)
     }
 
     /// The first step of [`Self::wait`], for an event loop. `None` if the value has gone.

@@ -4,9 +4,13 @@
 //! Instead a reader copies first and then confirms that the value is still live. Ids are never
 //! reused and memory is freed only after release, so a confirmed read is a right one.
 
+mod batch;
+mod course;
 mod fetch;
+mod follow;
 mod get;
 mod lifetime;
+mod offer;
 mod open;
 mod pull;
 mod put;
@@ -14,6 +18,7 @@ mod ranges;
 mod reference;
 mod serve;
 mod table;
+mod windows;
 
 pub use get::{Get, Value};
 pub use lifetime::Watch;
@@ -22,3 +27,4 @@ pub(crate) use ranges::{Ranges, read_ranges};
 pub use reference::Ref;
 pub(crate) use serve::Service;
 pub(crate) use table::{Objects, OnRelease};
+pub use windows::Merged;

@@ -3,6 +3,7 @@
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
+use std::time::Duration;
 
 use tensorway_proto::identity::ObjectId;
 use tensorway_proto::message::{FileId, Manifest, Place, Reply, Request};
@@ -14,7 +15,17 @@ use crate::memory::Chain;
 use crate::node::Parts;
 use crate::peer::{Connection, Remote};
 use crate::transport::rdma::Need;
-use crate::{Error, ErrorKind, Ref, Region, Result, Transport};
+use crate::{Error, ErrorKind, Ref, Region, Result, Transfer, Transport};
+
+/// How much of a value comes with its description.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Detail {
+    /// Its metadata, and its bytes if they are few.
+    Whole,
+    Meta,
+    /// Only the lengths of its buffers.
+    Lens,
+}
 
 /// One value, described.
 pub(super) struct Opened {
@@ -42,6 +53,8 @@ pub(super) struct Taken {
     /// This host's interfaces and RDMA ports that carried some.
     pub nics: BTreeSet<String>,
     pub fallback: Option<String>,
+    /// How many bytes it has set out to move.
+    pub nbytes: u64,
 }
 
 impl<'a> Share<'a> {
@@ -65,6 +78,28 @@ impl<'a> Share<'a> {
         }
         let reasons: Vec<_> = taken.fallback.clone().into_iter().chain(detour).collect();
         (transport.map(Transport::name), (!reasons.is_empty()).then(|| reasons.join("; ")))
+    }
+
+    /// Adds this share to the statistics, with the time that it took and its open took.
+    pub fn record(
+        &self,
+        parts: &Parts,
+        (time, open_time): (Duration, Duration),
+        error: Option<&Error>,
+    ) {
+        let ((path, fallback), taken) = (self.path(), self.taken.lock());
+        parts.journal.record(Transfer {
+            peer: self.refs[0].0.source.name.to_string(),
+            path: path.unwrap_or("none"),
+            nics: taken.nics.iter().cloned().collect(),
+            fallback,
+            label: self.refs[0].0.label.clone(),
+            values: self.refs.len(),
+            nbytes: taken.nbytes,
+            time,
+            open_time,
+            error: error.map(Error::to_string),
+        });
     }
 
     /// Makes `error` name the values, the source and the path.
@@ -104,6 +139,16 @@ impl<'a> Share<'a> {
         }
     }
 
+    pub fn ask(
+        &self,
+        remote: &Arc<Remote>,
+        request: &Request,
+        parts: &Parts,
+        deadline: &Deadline,
+    ) -> Result<Reply> {
+        remote.call(&parts.network, deadline, |connection| connection.ask(request, deadline))
+    }
+
     /// Sends a request whose only good answer is `Ok`.
     pub fn tell(
         &self,
@@ -112,9 +157,7 @@ impl<'a> Share<'a> {
         parts: &Parts,
         deadline: &Deadline,
     ) -> Result<()> {
-        match remote
-            .call(&parts.network, deadline, |connection| connection.ask(request, deadline))?
-        {
+        match self.ask(remote, request, parts, deadline)? {
             Reply::Ok => Ok(()),
             reply => Err(self.denied(reply)),
         }
@@ -128,11 +171,11 @@ impl<'a> Share<'a> {
         }
     }
 
-    pub fn open(&self, parts: &Parts, deadline: &Deadline) -> Result<Vec<Opened>> {
+    pub fn open(&self, parts: &Parts, detail: Detail, deadline: &Deadline) -> Result<Vec<Opened>> {
         let Some(remote) = &self.remote else {
             let objects = parts.objects.find(self.ids()).map_err(|id| self.released(id))?;
             let opened = objects.iter().map(|object| Opened {
-                meta: object.meta.clone(),
+                meta: if detail == Detail::Lens { Vec::new() } else { object.meta.clone() },
                 lens: object.lens.iter().map(|&len| len as usize).collect(),
                 bytes: Some(object.bytes.clone()),
                 confirmed: false,
@@ -145,11 +188,12 @@ impl<'a> Share<'a> {
             // A small value is quicker in the reply than by RDMA, but that is over TCP.
             let inline = connection.link.transport() == Transport::Shm || need != Need::Required;
             self.taken.lock().rdma = !inline;
+            let (inline, meta) = (inline && detail == Detail::Whole, detail != Detail::Lens);
             let mut opened = Vec::with_capacity(self.refs.len());
             while let refs @ [_, ..] = &self.refs[opened.len()..] {
                 let objects = refs.iter().map(|reference| reference.0.object).collect();
                 let (manifests, files_dropped) =
-                    match connection.ask(&Request::Open { objects, inline }, deadline)? {
+                    match connection.ask(&Request::Open { objects, inline, meta }, deadline)? {
                         Reply::Opened { manifests, files_dropped } if !manifests.is_empty() => {
                             (manifests, files_dropped)
                         }

@@ -1,6 +1,6 @@
 //! Makes a value available.
 
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use tensorway_proto::identity::ObjectId;
@@ -42,9 +42,7 @@ impl Node {
         let nbytes = check(&meta, &buffers, &options)?;
         let PutOptions { lend, readers, ttl, label, wait } = options;
         let source = parts.contact()?;
-        let lens = buffers.iter().map(|buffer| buffer.len() as u64).collect();
-        let mut object =
-            Object { meta, lens, bytes: Chain::of(buffers), pooled: None, pins: OnceLock::new() };
+        let mut object = Object::lent(meta, buffers);
         if !lend {
             copy_to_pool(parts, &mut object, wait).map_err(|error| match &label {
                 Some(label) => error.during(format_args!(
@@ -61,6 +59,16 @@ impl Node {
             expire(parts, id, Instant::now() + ttl.min(FOR_EVER))?;
         }
         Ok(Ref(Ticket { source: source.clone(), object: id, nbytes, label }))
+    }
+
+    /// Replaces the metadata of one of this node's values that has no buffers.
+    #[doc(hidden)]
+    pub fn amend(&self, reference: &Ref, meta: Vec<u8>) -> Result<()> {
+        check(&meta, &[], &PutOptions::default())?;
+        if self.parts()?.objects.amend(reference.0.object, meta) {
+            return Ok(());
+        }
+        Err(Error::new(ErrorKind::Released, format!("{reference} is not held by this process")))
     }
 }
 

@@ -10,6 +10,7 @@ use tensorway_proto::message::{MAX_COUNT, Manifest, Piece, Place, Reply, Request
 use tensorway_sys::fork::Fd;
 use tensorway_sys::ring::End;
 
+use super::offer::Offer;
 use super::table::{Object, Objects, OnRelease};
 use crate::deadline::Spin;
 use crate::memory::{Chain, Pins, files_dropped};
@@ -50,7 +51,11 @@ pub(crate) struct Service {
     /// Whether the settings let a value's bytes travel on this connection's socket.
     may_send: bool,
     watching: Option<(ObjectId, OnRelease)>,
+    /// A follower that waits for more bytes than it has.
+    awaiting: Option<(ObjectId, u64)>,
     last_progress: Instant,
+    /// The offers among what is being sent or granted. Last, so that they outlive those bytes.
+    offers: Vec<Offer>,
 }
 
 impl Task for Service {
@@ -71,6 +76,8 @@ impl Service {
             channel: None,
             sending: None,
             watching: None,
+            awaiting: None,
+            offers: Vec::new(),
             last_progress: Instant::now(),
         }
     }
@@ -92,6 +99,18 @@ impl Service {
             self.watching.take_if(|(id, _)| self.objects.confirm(&[*id]).is_err())
         {
             self.link.queue(&Reply::Released(id));
+        }
+        if self.offers.iter().any(Offer::is_closed) {
+            return Err(Error::new(ErrorKind::Released, "the bytes are no longer on offer"));
+        }
+        if let Some((id, has)) = self.awaiting {
+            let ready = self.offer(id).map(|offer| offer.ready());
+            if ready.is_ok_and(|ready| ready <= has) && self.last_progress.elapsed() < STALL_CHECK {
+                waker.wake_on(self.link.socket(), EventFlags::IN)?;
+                return Ok(Next::Sleep(Some(self.last_progress + STALL_CHECK)));
+            }
+            self.awaiting = None;
+            self.link.queue(&ready.map_or_else(Reply::Released, Reply::Ready));
         }
         if !self.link.try_flush()? {
             waker.wake_on(self.link.socket(), EventFlags::OUT)?;
@@ -134,6 +153,9 @@ impl Service {
             }
         }
         self.sending = None;
+        if self.granted.is_none() {
+            self.offers.clear();
+        }
         Ok(None)
     }
 
@@ -157,7 +179,9 @@ impl Service {
             Request::Introduce(_) | Request::Join(_) | Request::Store(_) => {
                 return Err(Error::protocol("a second introduction").into());
             }
-            Request::Open { objects, inline } => return self.open(&objects, inline).map(Some),
+            Request::Open { objects, inline, meta } => {
+                return self.open(&objects, inline, meta).map(Some);
+            }
             Request::Map(id) => return self.map(id).map(Some),
             Request::Read(pieces) => return self.read(&pieces).map(Some),
             Request::Grant(pieces) => self.granted = Some(self.grant(&pieces)),
@@ -170,6 +194,7 @@ impl Service {
             Request::Finish => {
                 self.granted = None;
                 self.grantor.serve(None);
+                self.offers.clear();
                 let ring = self.channel.take().and_then(|(_, ring)| ring);
                 ring.into_iter().for_each(RingLease::give_back);
             }
@@ -178,7 +203,7 @@ impl Service {
                 return Ok(Some(Reply::Ok));
             }
             Request::Done(objects, call) => {
-                self.objects.done(&objects, call);
+                self.objects.done(&objects, call, &self.reader);
                 return Ok(Some(Reply::Ok));
             }
             Request::Release(id) => {
@@ -190,11 +215,27 @@ impl Service {
                 let (_, watcher) = self.watching.insert((id, Arc::new(move || waker.wake())));
                 self.objects.watch(id, watcher);
             }
+            Request::Progress(id) => {
+                let (finished, left) = self.objects.progress(id)?;
+                return Ok(Some(Reply::Finished(finished, left)));
+            }
+            Request::Enter(entry) => return Ok(Some(Reply::Follow(self.objects.enter(*entry)?))),
+            Request::Await { object, follower, has, wait } => {
+                let ready = self.offer(object)?.follow(follower, has, wait.then_some(waker));
+                if ready > has || !wait {
+                    return Ok(Some(Reply::Ready(ready)));
+                }
+                self.awaiting = Some((object, has));
+            }
         }
         Ok(None)
     }
 
-    fn open(&self, ids: &[ObjectId], inline: bool) -> Result<Reply, Denial> {
+    fn offer(&self, id: ObjectId) -> Result<Offer, ObjectId> {
+        self.objects.find([id])?.pop().and_then(|object| object.offer.clone()).ok_or(id)
+    }
+
+    fn open(&self, ids: &[ObjectId], inline: bool, meta: bool) -> Result<Reply, Denial> {
         let objects = self.objects.find(ids.iter().copied())?;
         let inline = inline
             && self.may_send
@@ -204,7 +245,8 @@ impl Service {
                 .is_some();
         let (mut manifests, mut size) = (Vec::new(), 0);
         for object in &objects {
-            size += object.meta.len() + size_of_val(&object.lens[..]);
+            let meta = if meta { &object.meta[..] } else { &[] };
+            size += meta.len() + size_of_val(&object.lens[..]);
             if size > REPLY_BUDGET && !manifests.is_empty() {
                 break;
             }
@@ -215,11 +257,7 @@ impl Service {
                 }
                 None => Place::Lent,
             };
-            manifests.push(Manifest {
-                meta: object.meta.clone(),
-                lens: object.lens.clone(),
-                place,
-            });
+            manifests.push(Manifest { meta: meta.to_vec(), lens: object.lens.clone(), place });
         }
         if inline {
             // The owner may have released a lent value and changed it while we copied.
@@ -240,33 +278,43 @@ impl Service {
         Ok(Reply::File)
     }
 
-    /// Calls `visit` with the value and the range of each piece, and gives the values' ids.
+    /// Calls `visit` with each piece's value, its bytes and the range of those. Gives the values' ids.
     fn resolve(
-        &self,
+        &mut self,
         pieces: &[Piece],
-        mut visit: impl FnMut(&Object, Range<usize>),
+        mut visit: impl FnMut(&Object, &Chain<Region>, Range<usize>),
     ) -> Result<Vec<ObjectId>, Denial> {
-        let ids: Vec<_> = pieces.iter().map(|piece| piece.object).take(MAX_COUNT).collect();
-        let mut room = isize::MAX as u64;
-        for (piece, object) in pieces.iter().zip(self.objects.find(ids.iter().copied())?) {
-            let fits = |&end: &u64| end <= object.bytes.len() as u64 && piece.len <= room;
-            let end = piece.offset.checked_add(piece.len).filter(fits);
-            let end = end.ok_or_else(|| Error::protocol("a range outside its value"))?;
-            room -= piece.len;
-            visit(&object, piece.offset as usize..end as usize);
+        if pieces.len() > MAX_COUNT {
+            return Err(Error::protocol("too many pieces").into());
         }
+        let mut ids: Vec<_> = pieces.iter().map(|piece| piece.object).collect();
+        let (mut room, mut offers) = (isize::MAX as u64, Vec::new());
+        let outside = || Error::protocol("a range outside its value");
+        for (piece, object) in pieces.iter().zip(self.objects.find(ids.iter().copied())?) {
+            let cut = piece.cut.as_ref().map(|cut| object.bytes.cut(cut).ok_or_else(outside));
+            let cut = cut.transpose()?;
+            let bytes = cut.as_ref().unwrap_or(&object.bytes);
+            let ready = object.offer.as_ref().map_or(u64::MAX, Offer::ready);
+            let fits = |&end: &u64| end <= ready.min(bytes.len() as u64) && piece.len <= room;
+            let end = piece.offset.checked_add(piece.len).filter(fits).ok_or_else(outside)?;
+            room -= piece.len;
+            offers.extend(object.offer.clone());
+            visit(&object, bytes, piece.offset as usize..end as usize);
+        }
+        self.offers.extend(offers);
+        ids.dedup();
         Ok(ids)
     }
 
     fn grant(&mut self, pieces: &[Piece]) -> Result<Vec<ObjectId>, Denial> {
         self.grantor.serve(None);
         let mut grant = Grant::default();
-        let ids = self.resolve(pieces, |object, range| {
+        let ids = self.resolve(pieces, |object, bytes, range| {
             let keeper = match &object.pooled {
                 Some((segment, _)) => Keeper::Arena(segment.backing.clone()),
                 None => Keeper::Value(object.pins.get_or_init(|| Pins::new(true)).clone()),
             };
-            grant.push(&object.bytes, range, keeper);
+            grant.push(bytes, range, keeper);
         })?;
         self.grantor.serve(Some(grant));
         Ok(ids)
@@ -277,7 +325,7 @@ impl Service {
             return Err(Error::protocol("a request for bytes over TCP, which is ruled out").into());
         }
         let mut bytes = Chain::default();
-        let ids = self.resolve(pieces, |object, range| bytes.push_range(&object.bytes, range))?;
+        let ids = self.resolve(pieces, |_, of, range| bytes.push_range(of, range))?;
         self.sending = Some(Sending { objects: ids, bytes, sent: 0 });
         Ok(Reply::Reading(if self.channel.is_some() {
             Route::Unchanged

@@ -1,16 +1,19 @@
 //! The values that a node holds.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::sync::{Arc, OnceLock, Weak};
 use std::time::{Duration, Instant};
 
-use tensorway_proto::identity::{CallId, ObjectId};
+use tensorway_proto::identity::{CallId, Name, ObjectId};
+use tensorway_proto::relay::{self, Digest, Roster};
+use tensorway_proto::ticket::Ticket;
 use tensorway_proto::units::Size;
 use tensorway_sys::sync::Mutex;
 
+use super::offer::Offer;
 use crate::memory::{Chain, Pins, Segment};
 use crate::transport::shm::Rings;
-use crate::{Config, LiveRef, Region};
+use crate::{Config, LiveRef, Region, Source};
 
 /// More live values than any one batch has, so most likely a leak.
 const SUSPICIOUS_COUNT: usize = 10_000;
@@ -29,6 +32,28 @@ pub(crate) struct Object {
     pub pooled: Option<(Arc<Segment>, usize)>,
     /// The RDMA registrations of a lent value.
     pub pins: OnceLock<Arc<Pins>>,
+    /// How much there is of bytes that are still arriving. Last, so that it outlives them.
+    pub offer: Option<Offer>,
+}
+
+impl Object {
+    /// A value that is served where its buffers are.
+    pub fn lent(meta: Vec<u8>, buffers: Vec<Source>) -> Self {
+        let lens = buffers.iter().map(|buffer| buffer.len() as u64).collect();
+        Self {
+            meta,
+            lens,
+            bytes: Chain::of(buffers),
+            pooled: None,
+            pins: OnceLock::new(),
+            offer: None,
+        }
+    }
+
+    pub fn offered(bytes: Chain<Region>, offer: Offer) -> Self {
+        let lens = vec![bytes.len() as u64];
+        Self { lens, bytes, offer: Some(offer), ..Self::lent(Vec::new(), Vec::new()) }
+    }
 }
 
 struct Entry {
@@ -38,7 +63,8 @@ struct Entry {
     /// False for the memory of a store, which is no ref that anyone could forget to release.
     listed: bool,
     readers: Option<usize>,
-    finished: HashSet<(CallId, usize)>,
+    finished: HashMap<(CallId, usize), Name>,
+    rosters: HashMap<Digest, Roster>,
     watchers: Vec<Weak<dyn Fn() + Send + Sync>>,
 }
 
@@ -97,6 +123,7 @@ impl Objects {
             bytes: Chain::of([bytes.into()]),
             pooled: Some((segment.clone(), 0)),
             pins: OnceLock::new(),
+            offer: None,
         };
         self.state.lock().entries.insert(id, Entry::new(object));
     }
@@ -119,12 +146,12 @@ impl Objects {
     }
 
     /// Counts one reader of each value that is still live as finished, once for each call.
-    pub fn done(&self, ids: &[ObjectId], call: CallId) {
+    pub fn done(&self, ids: &[ObjectId], call: CallId, reader: &Name) {
         let (mut state, mut ended) = (self.state.lock(), Vec::new());
         for (place, id) in ids.iter().enumerate() {
             if let Some(Entry { readers: Some(readers), finished, .. }) = state.entries.get_mut(id)
             {
-                finished.insert((call, place));
+                finished.insert((call, place), reader.clone());
                 if finished.len() >= *readers {
                     ended.extend(state.remove(id));
                 }
@@ -132,6 +159,32 @@ impl Objects {
         }
         drop(state);
         ended.into_iter().for_each(Entry::end);
+    }
+
+    /// The readers that have finished, and how many have not.
+    pub fn progress(&self, id: ObjectId) -> Result<(Vec<Name>, Option<usize>), ObjectId> {
+        let state = self.state.lock();
+        let Entry { readers, finished, .. } = state.entries.get(&id).ok_or(id)?;
+        Ok((finished.values().cloned().collect(), readers.map(|all| all - finished.len())))
+    }
+
+    /// Enters a reader in a value's roster, and says whom it is to follow.
+    pub fn enter(&self, entry: relay::Entry) -> Result<Option<Ticket>, ObjectId> {
+        let (mut state, digest) = (self.state.lock(), entry.digest);
+        let rosters = &mut state.entries.get_mut(&entry.object).ok_or(entry.object)?.rosters;
+        let roster = rosters.entry(digest).or_default();
+        let other = roster.enter(entry);
+        if roster.is_over() {
+            rosters.remove(&digest);
+        }
+        Ok(other)
+    }
+
+    /// Replaces the metadata of a value that has no buffers. False if there is no such value.
+    pub fn amend(&self, id: ObjectId, meta: Vec<u8>) -> bool {
+        let mut state = self.state.lock();
+        let entry = state.entries.get_mut(&id).filter(|entry| entry.object.lens.is_empty());
+        entry.map(|entry| entry.object = Arc::new(Object::lent(meta, Vec::new()))).is_some()
     }
 
     pub fn release(&self, id: ObjectId) {
@@ -171,7 +224,8 @@ impl Entry {
             created: Instant::now(),
             listed: false,
             readers: None,
-            finished: HashSet::new(),
+            finished: HashMap::new(),
+            rosters: HashMap::new(),
             watchers: Vec::new(),
         }
     }

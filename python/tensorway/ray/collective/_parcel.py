@@ -59,7 +59,7 @@ class Input:
         self.value = value
         self._meta, self._memory, self._keep = pack(value, lend)
         self.specs: list[Spec]
-        self.specs, self.skeleton, self._places = pickle.loads(self._meta)
+        self.specs, self.skeleton, self._places, *_ = pickle.loads(self._meta)
 
     def copy(self) -> Parcel:
         node = _process.node()
@@ -67,7 +67,7 @@ class Input:
         try:
             ((_, blocks),) = node.get([ticket], None, None, False, None)
         finally:
-            node.release(ticket, None)
+            node.release([ticket], None)
             _process.collect_mail(node)
         return Parcel(self.specs, self.skeleton, blocks)
 

@@ -1,0 +1,133 @@
+//! Which source holds which tile of each tensor, and the plan for reading a window from them.
+//!
+//! Most tensors of a model are tiled alike and most ranks hold theirs alike, so each distinct
+//! tiling and each distinct way of holding is kept once.
+
+use serde::{Deserialize, Serialize};
+
+use super::window::{Copy, Tile, Window};
+use crate::DecodeError;
+use crate::ticket::{Ticket, seal, unseal};
+
+/// Boxes that cover a shape exactly.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub(super) struct Tiling {
+    pub rank: usize,
+    /// The offset and then the shape of each box.
+    pub boxes: Vec<usize>,
+    /// The sources that hold each box, box after box.
+    pub owners: Vec<u32>,
+    /// Where each box's owners end.
+    pub ends: Vec<u32>,
+}
+
+/// How a source holds its tile of a tensor.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub(super) struct Held {
+    pub buffer: u32,
+    /// An index into [`Index::strides`].
+    pub strides: u32,
+}
+
+/// The tiles of numbered tensors on numbered sources.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Index {
+    pub(super) tilings: Vec<Tiling>,
+    /// The tiling of each tensor.
+    pub(super) tensors: Vec<u32>,
+    pub(super) strides: Vec<Vec<usize>>,
+    /// Each lists the tensors that a source has, in order, and how.
+    pub(super) holdings: Vec<Vec<(u32, Held)>>,
+    /// The holding of each source.
+    pub(super) sources: Vec<u32>,
+}
+
+/// One step of a plan.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub struct Read {
+    pub source: usize,
+    pub buffer: usize,
+    pub copy: Copy,
+}
+
+impl Index {
+    /// Calls `read` so that each element of `window` on `tensor` is copied exactly once.
+    ///
+    /// Where several sources hold a tile, `choose` picks one of them for the bytes given. The
+    /// result is `None` if the window is not one on that tensor.
+    pub fn plan(
+        &self,
+        tensor: usize,
+        window: &Window,
+        mut choose: impl FnMut(&[u32], usize) -> u32,
+        mut read: impl FnMut(Read),
+    ) -> Option<()> {
+        let tiling = self.tilings.get(*self.tensors.get(tensor)? as usize)?;
+        let (rank, wanted) = (tiling.rank, window.layout()?.len());
+        (rank == window.axes.len()).then_some(())?;
+        let (mut boxes, mut start, mut planned) = (&tiling.boxes[..], 0, 0usize);
+        for &end in &tiling.ends {
+            let (offset, shape, rest) = (boxes.get(..rank)?, boxes.get(rank..2 * rank)?, 2 * rank);
+            let owners = tiling.owners.get(start..end as usize)?;
+            (boxes, start) = (&boxes[rest..], end as usize);
+            let mut bytes = window.landed_item();
+            for (dim, axis) in window.axes.iter().enumerate() {
+                bytes = bytes.checked_mul(axis.within(offset[dim], shape[dim]).len())?;
+            }
+            let source = match owners {
+                _ if bytes == 0 => continue,
+                [] => return None,
+                [only] => *only,
+                several => choose(several, bytes),
+            } as usize;
+            let held = self.held(source, tensor)?;
+            let strides = self.strides.get(held.strides as usize)?;
+            let copy = window.copy_from(Tile { offset, shape, strides })?;
+            planned = planned.checked_add(bytes)?;
+            read(Read { source, buffer: held.buffer as usize, copy });
+        }
+        (planned == wanted).then_some(())
+    }
+
+    fn held(&self, source: usize, tensor: usize) -> Option<Held> {
+        let holding = self.holdings.get(*self.sources.get(source)? as usize)?;
+        let place = match holding.get(tensor) {
+            Some(&(found, _)) if found as usize == tensor => tensor,
+            _ => holding.binary_search_by_key(&tensor, |&(found, _)| found as usize).ok()?,
+        };
+        Some(holding[place].1)
+    }
+}
+
+/// The contents of a merged ref.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Merged {
+    /// The value of each source of the index.
+    pub tickets: Vec<Ticket>,
+    /// The sources whose metadata together describe the whole.
+    pub describers: Vec<usize>,
+    /// Where the tiles are.
+    pub index: Index,
+}
+
+impl Merged {
+    /// The byte form, which is sealed as a [ticket's](crate::ticket) is.
+    pub fn encode(&self) -> Vec<u8> {
+        seal(self)
+    }
+
+    /// Reads the byte form.
+    pub fn decode(bytes: &[u8]) -> Result<Self, DecodeError> {
+        let merged: Self = unseal(bytes)?;
+        let count = merged.tickets.len();
+        let sound = merged.index.sources.len() == count
+            && !merged.describers.is_empty()
+            && merged.describers.iter().all(|&source| source < count)
+            && merged.index.tilings.iter().all(|tiling| {
+                tiling.rank <= super::window::MAX_DIMS
+                    && tiling.owners.iter().all(|&owner| (owner as usize) < count)
+            });
+        sound.then_some(merged).ok_or(DecodeError::Malformed("its shards make no sense"))
+    }
+}

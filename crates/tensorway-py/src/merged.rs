@@ -1,0 +1,97 @@
+//! The Rust side of a ref from `tensorway.merge`.
+
+use std::fmt;
+use std::hash::{Hash, Hasher};
+
+use pyo3::exceptions::PyValueError;
+use pyo3::prelude::*;
+use pyo3::pybacked::PyBackedStr;
+use tensorway_proto::shards::{Builder, Refusal, Shard};
+
+use crate::call::raise;
+use crate::plan::{Windowed, window};
+use crate::ticket::{Ticket, refs};
+
+type Sizes = Vec<usize>;
+type Described = (u32, u32, (PyBackedStr, Sizes, Sizes), Option<(Sizes, Sizes)>);
+
+#[pyclass(frozen, eq, hash, str, module = "tensorway._native")]
+pub struct Merged(pub tensorway::Merged);
+
+#[derive(IntoPyObject)]
+enum Built {
+    Merged(Merged),
+    Refused(Vec<Refusal>),
+}
+
+#[pymethods]
+impl Merged {
+    #[staticmethod]
+    fn build(
+        tickets: Vec<Bound<'_, Ticket>>,
+        describers: Vec<usize>,
+        tensors: usize,
+        shards: &Bound<'_, PyAny>,
+    ) -> PyResult<Built> {
+        let mut builder = Builder::new(tensors);
+        for source in shards.try_iter()? {
+            for described in source?.try_iter()? {
+                let (tensor, buffer, (dtype, shape, strides), position): Described =
+                    described?.extract()?;
+                let (offset, whole) =
+                    position.unwrap_or_else(|| (vec![0; shape.len()], shape.clone()));
+                let (whole, offset, shape, strides) = (&whole, &offset, &shape, &strides);
+                builder.add(Shard { tensor, buffer, dtype: &dtype, whole, offset, shape, strides });
+            }
+            builder.end_source();
+        }
+        let refs = refs(&tickets).into_iter().cloned().collect();
+        Ok(match shards.py().detach(|| builder.finish()) {
+            Ok(index) => Built::Merged(Self(tensorway::Merged { refs, describers, index })),
+            Err(refusals) => Built::Refused(refusals),
+        })
+    }
+
+    #[staticmethod]
+    fn from_bytes(bytes: &[u8]) -> PyResult<Self> {
+        tensorway::Merged::from_bytes(bytes).map(Self).map_err(raise)
+    }
+
+    fn to_bytes(&self) -> Vec<u8> {
+        self.0.to_bytes()
+    }
+
+    fn tickets(&self) -> Vec<Ticket> {
+        self.0.refs.iter().cloned().map(Ticket).collect()
+    }
+
+    fn describers(&self) -> Vec<Ticket> {
+        self.0.describers.iter().map(|&source| Ticket(self.0.refs[source].clone())).collect()
+    }
+
+    /// Plans as a get would, and moves nothing: for the benchmark.
+    fn count_reads(&self, windows: Vec<Windowed<'_>>) -> PyResult<usize> {
+        let tensor = |windowed: &Windowed| windowed.0.get_item(1)?.extract::<usize>();
+        let windows = windows.iter().map(|each| Ok((tensor(each)?, window(each)?)));
+        let reads = self.0.count_reads(&windows.collect::<PyResult<Vec<_>>>()?);
+        reads.ok_or_else(|| PyValueError::new_err("a window leaves its tensor"))
+    }
+}
+
+impl PartialEq for Merged {
+    fn eq(&self, other: &Self) -> bool {
+        self.0.refs == other.0.refs
+    }
+}
+
+impl Hash for Merged {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.0.refs.first().hash(state);
+    }
+}
+
+impl fmt::Display for Merged {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} merged with {} more", self.0.refs[0], self.0.refs.len() - 1)
+    }
+}

@@ -1,0 +1,97 @@
+//! A get for which Python says, round by round, where each tensor or window is to land.
+
+use std::sync::Arc;
+
+use pyo3::exceptions::PyValueError;
+use pyo3::intern;
+use pyo3::prelude::*;
+use pyo3::types::{PyBytes, PyTuple};
+use tensorway::{Get, Ref, Value, Wait};
+use tensorway_proto::cut::Cast;
+use tensorway_proto::shards::{Axis, Window};
+
+use crate::buffer::Keeper;
+use crate::call::{Call, raise};
+use crate::merged::Merged;
+use crate::node::Node;
+
+type Whole<'py> = (usize, usize, Bound<'py, PyTuple>, String);
+pub type Windowed<'py> =
+    (Bound<'py, PyTuple>, Vec<(usize, usize)>, Bound<'py, PyTuple>, Option<String>, String);
+type Round<'py> = (Vec<Whole<'py>>, Vec<Windowed<'py>>, Py<PyAny>, bool);
+
+pub fn window((_, steps, memory, cast, _): &Windowed<'_>) -> PyResult<Window> {
+    let (_, landed, dims): (usize, usize, Vec<(usize, isize)>) = memory.extract()?;
+    let cast = match cast.as_deref() {
+        None => None,
+        Some("bfloat16") => Some(Cast::BF16),
+        Some("float16") => Some(Cast::F16),
+        Some(other) => return Err(PyValueError::new_err(format!("cannot cast to {other}"))),
+    };
+    let axis = |(&(start, step), (count, stride))| Axis { start, count, step, stride };
+    let item = if cast.is_some() { 2 * landed } else { landed };
+    Ok(Window { item, axes: steps.iter().zip(dims).map(axis).collect(), cast })
+}
+
+pub fn get(
+    node: &Node,
+    call: &Call,
+    (refs, wait): (Vec<&Ref>, Wait),
+    plan: &Bound<'_, PyAny>,
+    done: bool,
+) -> PyResult<Vec<Value>> {
+    let (py, count, core) = (plan.py(), refs.len(), &node.node);
+    let held: Vec<Bound<Merged>> = plan.getattr(intern!(py, "merged"))?.extract()?;
+    let merged: Vec<_> = held.iter().map(|merged| &merged.get().0).collect();
+    let passed: Vec<usize> = plan.getattr(intern!(py, "passed_over"))?.extract()?;
+    let open = || if passed.is_empty() { core.open(refs, wait) } else { core.describe(refs, wait) };
+    let mut get = call.run(py, open)?;
+    if plan.getattr(intern!(py, "relay"))?.is_truthy()? {
+        get.relay();
+    }
+    passed.into_iter().for_each(|value| get.pass_over(value));
+    merged.iter().for_each(|merged| get.include(merged));
+
+    let metas: Vec<_> = (0..count).map(|value| PyBytes::new(py, get.meta(value))).collect();
+    let mut keepers = Vec::new();
+    let run = || {
+        for round in plan.call_method1(intern!(py, "rounds"), (metas,))?.try_iter()? {
+            let (wholes, windows, keep, flush): Round = round?.extract()?;
+            let keeper = Keeper::new(keep, &node.mailbox);
+            keepers.push(keeper.clone());
+            aim(&mut get, &merged, (wholes, windows), &keeper)?;
+            if flush {
+                drop(keeper);
+                call.run(py, || get.flush())?;
+                keepers.drain(..).for_each(|keeper| keeper.finish(py));
+            }
+        }
+        call.run(py, || get.finish(done))
+    };
+    let values = run();
+    keepers.into_iter().for_each(|keeper| keeper.finish(py));
+    values
+}
+
+fn aim<'a>(
+    get: &mut Get<'a>,
+    merged: &[&'a tensorway::Merged],
+    (wholes, windows): (Vec<Whole<'_>>, Vec<Windowed<'_>>),
+    keeper: &Arc<Keeper>,
+) -> PyResult<()> {
+    for (value, buffer, memory, name) in wholes {
+        get.land_in(value, buffer, keeper.target(&memory)?, name).map_err(raise)?;
+    }
+    for windowed in windows {
+        let (window, (source, _, memory, _, name)) = (window(&windowed)?, windowed);
+        let into = (&window, keeper.target(&memory)?);
+        if source.len() == 2 {
+            let (value, tensor): (usize, usize) = source.extract()?;
+            get.land_shards((merged[value], tensor), into, name).map_err(raise)?;
+        } else {
+            let (value, buffer, shape, strides): (_, _, Vec<_>, Vec<_>) = source.extract()?;
+            get.land_window((value, buffer), (&shape, &strides), into, name).map_err(raise)?;
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,70 @@
+//! What a reader has so far of a sequence of bytes, as those who follow it see it.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use tensorway_proto::identity::ObjectId;
+use tensorway_sys::sync::Mutex;
+
+use crate::reactor::Waker;
+
+#[derive(Default)]
+struct State {
+    ready: u64,
+    closed: bool,
+    /// How many bytes each follower has.
+    followers: HashMap<ObjectId, u64>,
+    /// The connections that wait for more.
+    sleepers: Vec<Waker>,
+}
+
+/// Whatever reads the bytes holds one of these, so their owner knows when it has them to itself.
+#[derive(Clone, Default)]
+pub(crate) struct Offer(Arc<Mutex<State>>);
+
+impl Offer {
+    pub fn ready(&self) -> u64 {
+        self.0.lock().ready
+    }
+
+    pub fn is_closed(&self) -> bool {
+        self.0.lock().closed
+    }
+
+    pub fn is_shared(&self) -> bool {
+        Arc::strong_count(&self.0) > 1
+    }
+
+    /// Whether any follower still lacks some of the ready bytes.
+    pub fn is_needed(&self) -> bool {
+        let state = self.0.lock();
+        state.followers.values().any(|&has| has < state.ready)
+    }
+
+    /// Notes what a follower has, and says how much is ready. If that is no more, `waker` is woken
+    /// at the next change.
+    pub fn follow(&self, follower: ObjectId, has: u64, waker: Option<&Waker>) -> u64 {
+        let mut state = self.0.lock();
+        state.followers.insert(follower, has);
+        if state.ready <= has {
+            state.sleepers.extend(waker.cloned());
+        }
+        state.ready
+    }
+
+    pub fn advance(&self, ready: usize) {
+        self.change(|state| state.ready = ready as u64);
+    }
+
+    pub fn close(&self) {
+        self.change(|state| state.closed = true);
+    }
+
+    fn change(&self, change: impl FnOnce(&mut State)) {
+        let mut state = self.0.lock();
+        change(&mut state);
+        let sleepers = std::mem::take(&mut state.sleepers);
+        drop(state);
+        sleepers.iter().for_each(Waker::wake);
+    }
+}

@@ -1,0 +1,224 @@
+//! Gets of windows on tensors, which one source may hold or many.
+
+use std::collections::{HashMap, HashSet};
+
+use tensorway_proto::identity::ObjectId;
+use tensorway_proto::shards::{self, Copy, Index, Read, Tile, Window};
+
+use super::get::{Get, Order, Wanted};
+use super::open::Detail;
+use crate::{Error, Ref, RegionMut, Result, Target, View, host, random};
+
+/// The shards of several values as one.
+#[derive(Clone)]
+pub struct Merged {
+    /// The value of each source of the index.
+    pub refs: Vec<Ref>,
+    /// The sources whose metadata together describe the whole.
+    pub describers: Vec<usize>,
+    /// Where the tiles are.
+    pub index: Index,
+}
+
+impl Merged {
+    /// The byte form.
+    pub fn to_bytes(&self) -> Vec<u8> {
+        let Self { refs, describers, index } = self.clone();
+        let tickets = refs.into_iter().map(|reference| reference.0).collect();
+        shards::Merged { tickets, describers, index }.encode()
+    }
+
+    /// Reads what [`Self::to_bytes`] gave.
+    pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
+        let shards::Merged { tickets, describers, index } = shards::Merged::decode(bytes)
+            .map_err(|error| Error::from(error).during("not a valid ref"))?;
+        Ok(Self { refs: tickets.into_iter().map(Ref).collect(), describers, index })
+    }
+
+    /// Makes the plan that a get of these windows on these tensors would, and counts its reads.
+    pub fn count_reads(&self, windows: &[(usize, Window)]) -> Option<usize> {
+        let mut spread = Spread::default();
+        let planned = spread.of(self, false);
+        let plans = windows.iter().map(|(tensor, window)| planned.plan(*tensor, window));
+        Some(plans.collect::<Option<Vec<_>>>()?.iter().map(Vec::len).sum())
+    }
+}
+
+/// Chooses among the sources that hold the same tile.
+struct Chooser {
+    /// Whether each is on this host.
+    near: Vec<bool>,
+    /// The bytes planned for each.
+    load: Vec<usize>,
+    /// Settles ties, so that readers start on different sources.
+    turn: usize,
+}
+
+impl Chooser {
+    fn choose(&mut self, owners: &[u32], bytes: usize) -> u32 {
+        let from_turn = owners.iter().cycle().skip(self.turn % owners.len()).take(owners.len());
+        let cost = |&&owner: &&u32| (!self.near[owner as usize], self.load[owner as usize]);
+        let chosen = from_turn.min_by_key(cost).map_or(owners[0], |&owner| owner);
+        self.load[chosen as usize] += bytes;
+        chosen
+    }
+}
+
+/// The reads that wait for the sources of one merged value to be opened.
+struct Planned<'a> {
+    merged: &'a Merged,
+    chooser: Chooser,
+    /// The memory of each window, how far into it the first element is, and its reads.
+    windows: Vec<(RegionMut, usize, Vec<Read>)>,
+}
+
+impl Planned<'_> {
+    fn plan(&mut self, tensor: usize, window: &Window) -> Option<Vec<Read>> {
+        let mut reads = Vec::new();
+        let choose = |owners: &[u32], bytes| self.chooser.choose(owners, bytes);
+        self.merged.index.plan(tensor, window, choose, |read| reads.push(read))?;
+        Some(reads)
+    }
+}
+
+/// The merged values of one get.
+#[derive(Default)]
+pub(super) struct Spread<'a>(Vec<Planned<'a>>);
+
+impl<'a> Spread<'a> {
+    fn of(&mut self, merged: &'a Merged, relays: bool) -> &mut Planned<'a> {
+        let known = self.0.iter().position(|planned| std::ptr::eq(planned.merged, merged));
+        let place = known.unwrap_or_else(|| {
+            // Readers that relay must all choose alike, to want the same sequence of bytes.
+            let (here, refs) = (host::id(), &merged.refs);
+            let chooser = Chooser {
+                near: refs.iter().map(|each| !relays && each.0.source.host == here).collect(),
+                load: vec![0; refs.len()],
+                turn: if relays { 0 } else { usize::from_ne_bytes(random::bytes()) },
+            };
+            self.0.push(Planned { merged, chooser, windows: Vec::new() });
+            self.0.len() - 1
+        });
+        &mut self.0[place]
+    }
+
+    /// The values of merged ones that are not among `wanted`, each once.
+    pub fn unread(&self, wanted: &[Wanted]) -> Vec<&'a Ref> {
+        if self.0.is_empty() {
+            return Vec::new();
+        }
+        let mut seen: HashSet<_> = wanted.iter().map(|wanted| wanted.reference).collect();
+        let all = self.0.iter().flat_map(|planned| &planned.merged.refs);
+        all.filter(|reference| seen.insert(reference)).collect()
+    }
+}
+
+/// The order for `copy` out of a buffer, into a window whose first element is `origin` bytes into
+/// `memory`. `None` if it leaves either.
+fn order(
+    (value, (start, len)): (usize, (usize, usize)),
+    Copy { mut from, at, to }: Copy,
+    (memory, origin): (&RegionMut, usize),
+) -> Option<Order> {
+    let lowest = origin.checked_add_signed(at)?.checked_sub(to.origin())?;
+    let fits = from.yields(&from.layout_within(len)?) == to.len()
+        && to.extent() <= memory.len().checked_sub(lowest)?;
+    from.first += start;
+    let target = View::new(fits.then(|| memory.slice(lowest, to.extent()))?, to).ok()?;
+    Some(Order { value, cut: from, target })
+}
+
+#[doc(hidden)]
+impl<'a> Get<'a> {
+    /// Has a window on one buffer land in `target`, whose layout is the window's. The buffer
+    /// holds a tensor of this shape and these strides, and is not otherwise fetched.
+    pub fn land_window(
+        &mut self,
+        (value, buffer): (usize, usize),
+        (shape, strides): (&[usize], &[usize]),
+        (window, whole): (&Window, Target),
+        name: String,
+    ) -> Result<()> {
+        let (memory, place) =
+            (self.memory(window, &whole, &name)?, self.locate(value, buffer, &name)?);
+        let copy = window.copy_from(Tile { offset: &vec![0; shape.len()], shape, strides });
+        let order =
+            copy.and_then(|copy| order((value, place), copy, (&memory, whole.layout().origin())));
+        let Some(order) = order.filter(|order| order.target.len() == whole.len()) else {
+            return Err(self.unfit(&name, "is for elements that the tensor does not have"));
+        };
+        self.add_target(whole, name)?;
+        self.wanted[value].spare(buffer);
+        self.orders.push(order);
+        Ok(())
+    }
+
+    /// Makes `merged` one of this get's values, so that all its sources count this reader.
+    pub fn include(&mut self, merged: &'a Merged) {
+        self.spread.of(merged, self.relays);
+    }
+
+    /// Like [`Self::land_window`], for a tensor of a merged value.
+    pub fn land_shards(
+        &mut self,
+        (merged, tensor): (&'a Merged, usize),
+        (window, whole): (&Window, Target),
+        name: String,
+    ) -> Result<()> {
+        let memory = self.memory(window, &whole, &name)?;
+        let planned = self.spread.of(merged, self.relays);
+        let Some(reads) = planned.plan(tensor, window) else {
+            return Err(self.unfit(&name, "is for elements that the tensor does not have"));
+        };
+        planned.windows.push((memory, whole.layout().origin(), reads));
+        self.add_target(whole, name)
+    }
+
+    fn memory(&self, window: &Window, target: &Target, name: &str) -> Result<RegionMut> {
+        if window.layout().as_ref() != Some(target.layout()) {
+            return Err(self.unfit(name, "has another layout than what is to land there"));
+        }
+        Ok(target.region().clone())
+    }
+
+    /// Opens the sources that planned reads need, all at once, and makes orders of those reads.
+    pub(super) fn open_shards(&mut self) -> Result<()> {
+        if self.spread.0.iter().all(|planned| planned.windows.is_empty()) {
+            return Ok(());
+        }
+        let id = |reference: &Ref| reference.0.object;
+        let mut values: HashMap<ObjectId, usize> =
+            self.wanted.iter().enumerate().map(|(at, wanted)| (id(wanted.reference), at)).collect();
+        let mut unopened = Vec::new();
+        for Planned { merged, windows, .. } in &self.spread.0 {
+            let mut needed = vec![false; merged.refs.len()];
+            windows
+                .iter()
+                .flat_map(|(.., reads)| reads)
+                .for_each(|read| needed[read.source] = true);
+            for (reference, _) in merged.refs.iter().zip(needed).filter(|&(_, needed)| needed) {
+                values.entry(id(reference)).or_insert_with(|| {
+                    unopened.push(reference);
+                    self.wanted.len() + unopened.len() - 1
+                });
+            }
+        }
+        self.wanted.extend(self.batch.open(unopened, Detail::Lens)?.into_iter().map(Wanted::new));
+
+        for Planned { merged, windows, .. } in &mut self.spread.0 {
+            let values: Vec<_> = merged.refs.iter().map(|each| values.get(&id(each))).collect();
+            for (memory, origin, reads) in windows.drain(..) {
+                for Read { source, buffer, copy } in reads {
+                    let order = values[source].and_then(|&value| {
+                        order((value, self.wanted[value].locate(buffer)?), copy, (&memory, origin))
+                    });
+                    self.orders.push(order.ok_or_else(|| {
+                        Error::protocol("other shards than were merged")
+                            .during(&merged.refs[source])
+                    })?);
+                }
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,161 @@
+"""A get that needs a plan: one of parts or shards, into ``out``, with a cast, or relayed."""
+
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from tensorway import _native, _process
+from tensorway._errors import ConfigError, MismatchError
+from tensorway._values.dense import framework
+from tensorway._values.landing import Landing, Want
+from tensorway._values.outline import Outline, Single, Union
+from tensorway._values.parts import Part, Path
+
+if TYPE_CHECKING:
+    from tensorway._native import _Round, _Whole, _Window
+
+Source: TypeAlias = _native.Ticket | _native.Merged
+
+_MAX_LISTED = 20
+
+
+def cast_of(dtype: object) -> str | None:
+    if dtype is None:
+        return None
+    name = str(getattr(dtype, "__name__", dtype)).removeprefix("torch.")
+    if name not in ("bfloat16", "float16"):
+        raise ConfigError(f"dtype is {name}, but a get can cast only to bfloat16 or float16")
+    return name
+
+
+def listed(problems: list[str]) -> str:
+    more = len(problems) - _MAX_LISTED
+    return "; ".join(problems[:_MAX_LISTED] + [f"and {more} more"] * (more > 0))
+
+
+class _Describing:
+    """The plan of a get that wants nothing but metadata."""
+
+    relay = False
+
+    def __init__(self, count: int) -> None:
+        self.merged: list[_native.Merged] = []
+        self.passed_over = list(range(count))
+
+    def rounds(self, metas: list[bytes]) -> "Iterable[_Round]":
+        return ()
+
+
+def outlines(tickets: list[_native.Ticket], timeout: float | None = None) -> list[Single]:
+    described = _process.node().get(tickets, _Describing(len(tickets)), timeout, False, None)
+    return [Single(meta) for meta, _ in described]
+
+
+def describe(source: Source) -> Outline:
+    if isinstance(source, _native.Ticket):
+        return outlines([source])[0]
+    return Union(outlines(source.describers()))
+
+
+class Reading:
+    """The plan that the core asks for. `outs` has a name and an entry for each ref."""
+
+    def __init__(
+        self,
+        refs: Sequence[tuple[Source, Path]],
+        outs: list[tuple[str, object]],
+        cast: str | None,
+        relay: bool,
+    ) -> None:
+        self._refs, self._outs, self._cast, self.relay = refs, outs, cast, relay
+        self.tickets: list[_native.Ticket] = []
+        self.merged: list[_native.Merged] = []
+        self.passed_over: list[int] = []
+        # However many parts of a value are wanted, it is opened once and counts one reader.
+        self._opened: dict[_native.Ticket, int] = {}
+        self._values = [self._open(source, path) for source, path in refs]
+        self._landings: list[Landing] = []
+
+    def _open(self, source: Source, path: Path) -> int:
+        """The index of the value among the tickets, or among the merged ones."""
+        if isinstance(source, _native.Merged):
+            if source not in self.merged:
+                self.merged.append(source)
+                for ticket in source.describers():
+                    self._share(ticket)
+            return self.merged.index(source)
+        if path:
+            return self._share(source)
+        self.tickets.append(source)
+        return len(self.tickets) - 1
+
+    def _share(self, ticket: _native.Ticket) -> int:
+        if ticket not in self._opened:
+            self._opened[ticket] = len(self.tickets)
+            self.passed_over.append(len(self.tickets))
+            self.tickets.append(ticket)
+        return self._opened[ticket]
+
+    def rounds(self, metas: list[bytes]) -> "Iterable[_Round]":
+        singles = list(map(Single, metas))
+        problems: list[str] = []
+        unions = [
+            Union([singles[self._opened[ticket]] for ticket in merged.describers()])
+            for merged in self.merged
+        ]
+        entries = zip(self._refs, self._values, self._outs, strict=True)
+        for (source, path), value, (name, out) in entries:
+            merged = isinstance(source, _native.Merged)
+            outline = unions[value] if merged else singles[value]
+            part = Part(outline, path, name.replace("out", "refs" if "[" in name else "ref", 1))
+            landing = Landing(part, self._cast, merged, problems)
+            if out is not None:
+                landing.match(name, out)
+            landing.add_rest(name, pooled=not (merged or path or self.relay))
+            self._landings.append(landing)
+        if problems:
+            raise MismatchError(f"{listed(problems)}; the output is untouched")
+        self._allocate(
+            [want for each in self._landings for want in each.wants if want.into is None]
+        )
+
+        wholes: list[_Whole] = []
+        windows: list[_Window] = []
+        for (source, _), value, landing in zip(
+            self._refs, self._values, self._landings, strict=True
+        ):
+            single = None if isinstance(source, _native.Merged) else singles[value]
+            for want in landing.wants:
+                if want.crop is None:
+                    wholes.append((value, want.tensor, want.memory, want.name))
+                else:
+                    windows.append(_window(value, single, want))
+        return [(wholes, windows, self._landings, False)]
+
+    @staticmethod
+    def _allocate(wants: list[Want]) -> None:
+        if wants:
+            blocks = _process.node().allocate([want.nbytes for want in wants])
+            for want, block in zip(wants, blocks, strict=True):
+                want.aim(framework(want.spec[0]).build(want.spec, block))
+
+    def finish(self, received: list[tuple[bytes, list[_native.Block]]]) -> list[Any]:
+        entries = zip(self._refs, self._values, self._landings, strict=True)
+        return [
+            landing.finish(
+                None if path or isinstance(source, _native.Merged) else received[value][1]
+            )
+            for (source, path), value, landing in entries
+        ]
+
+
+def _window(value: int, single: Single | None, want: Want) -> "_Window":
+    assert want.crop is not None and len(want.memory) == 3
+    address, size, dims = want.memory
+    kept = dict(zip(want.crop.kept, dims, strict=True))
+    memory = address, size, [kept.get(dim, (1, 0)) for dim in range(len(want.crop.axes))]
+    steps = [(axis.start, axis.step if len(axis) > 1 else 1) for axis in want.crop.axes]
+    if single is None:
+        return (value, want.tensor), steps, memory, want.cast, want.name
+    spec = single.specs[want.tensor]
+    source = value, want.tensor, spec[2], framework(spec[0]).in_elements(spec)[1]
+    return source, steps, memory, want.cast, want.name

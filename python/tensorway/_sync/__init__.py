@@ -1,0 +1,1 @@
+"""Versions and streams of weights, built from `put`, `done` and `wait`."""

@@ -1,0 +1,181 @@
+"""Named tensors that cross a few at a time."""
+
+import dataclasses
+import itertools
+import operator
+from collections.abc import Hashable, Iterable, Iterator, Mapping
+from typing import Any, final
+
+from tensorway import _native, _process
+from tensorway._errors import ConfigError, Error, MismatchError, ReleasedError
+from tensorway._reading import listed
+from tensorway._ref import Ref
+from tensorway._settings import Seconds, seconds
+from tensorway._sync import board
+from tensorway._sync.board import Board, Limit
+from tensorway._transfer import fetch, put
+from tensorway._values import shards
+
+# So that a stream of tiny tensors holds few refs too.
+_MAX_IN_BUCKET = 1024
+
+
+@dataclasses.dataclass
+class _Bucket:
+    number: int
+    names: list[Hashable] = dataclasses.field(default_factory=list)
+    refs: list[Ref] = dataclasses.field(default_factory=list)
+    """One for each name. The last bucket has one more, so that even an empty one is waited for."""
+    nbytes: int = 0
+
+
+@final
+class Stream:
+    """Carries ``(name, tensor)`` pairs once, through two buckets, for a model too big to copy.
+
+    Make it in the sender, and pickle it for the readers::
+
+        stream = tw.Stream(readers=2)
+        stream.send((name, p.full_tensor()) for name, p in model.named_parameters())
+
+        model.load_weights(stream.items())        # in each reader, or:
+        stream.receive(model.state_dict())
+
+    Args:
+        readers: How many read it. A bucket is used again once all have had it.
+        bucket: Its size. A larger tensor is lent by itself, and waited for.
+        label: A name for errors and :func:`stats`.
+    """
+
+    __module__ = "tensorway"
+
+    def __init__(
+        self, *, readers: int = 1, bucket: int | str = "128MiB", label: str = "stream"
+    ) -> None:
+        if operator.index(readers) < 1:
+            raise ConfigError(f"readers is {readers}, but must be at least 1")
+        if not (size := _native.parse_size(str(bucket))):
+            raise ConfigError(f"bucket is {bucket!r}, but must be a size such as '128MiB'")
+        self._readers, self._size = readers, size
+        self._board: Board | None = Board([], label)
+        self._ref = self._board.ref
+
+    def send(
+        self,
+        tensors: Iterable[tuple[Hashable, Any]] | Mapping[Any, Any],
+        *,
+        timeout: Seconds | None = None,
+    ) -> None:
+        """Returns once every reader has every tensor. The iterator may reuse a tensor's memory.
+
+        Raises:
+            DeadlineError: One bucket was not read within `timeout`. It says who did read it.
+        """
+        limit, (notice, self._board) = seconds("timeout", timeout), (self._board, None)
+        if notice is None:
+            raise ConfigError("a Stream sends once, from the process that made it")
+        node, live = _process.node(), [_Bucket(0)]
+
+        def post(keep: int) -> None:
+            """Offers the bucket that was being filled, and waits until only `keep` are on offer."""
+            notice.write(live)
+            live.append(_Bucket(live[-1].number + 1))
+            while len(live) > keep + 1:
+                node.wait([ticket for ref in live[0].refs for ticket in ref._tickets], limit)
+                del live[0]
+            _process.collect_mail(node)
+
+        try:
+            for name, tensor in tensors.items() if isinstance(tensors, Mapping) else tensors:
+                nbytes = getattr(shards.split(tensor)[0], "nbytes", 0)
+                full = live[-1].nbytes + nbytes > self._size or len(live[-1].refs) == _MAX_IN_BUCKET
+                if full and live[-1].refs:
+                    post(keep=1)
+                label, fits = f"{self._ref.label} {name}"[:200], nbytes <= self._size
+                live[-1].refs.append(put(tensor, copy=fits, readers=self._readers, label=label))
+                live[-1].names.append(name)
+                live[-1].nbytes += nbytes
+                del tensor
+                if not fits:
+                    post(keep=0)
+            live[-1].refs.append(put(None, readers=self._readers, label=self._ref.label))
+            post(keep=0)
+        finally:
+            notice.close()
+            node.release([t for bucket in live for ref in bucket.refs for t in ref._tickets], None)
+
+    def items(self, *, timeout: Seconds | None = None, **options: Any) -> Iterator[tuple[Any, Any]]:
+        """Gives each name and tensor in turn. The tensors are the caller's own.
+
+        `timeout` is for each bucket. `dtype`, `device` and `relay` are as for :func:`get`.
+        """
+        for names, values in self._buckets(None, timeout, options):
+            values.reverse()
+            for name in names:
+                yield name, values.pop()
+
+    def receive(
+        self, out: Mapping[Any, Any], *, timeout: Seconds | None = None, **options: Any
+    ) -> None:
+        """Lands each tensor in the entry of `out` that has its name. Otherwise like :meth:`items`.
+
+        Raises:
+            MismatchError: A name is not in `out`, or a key of `out` never came.
+            Error: Its ``out_touched`` says whether `out` may have been written.
+        """
+        missing, touched = dict.fromkeys(out), False
+        try:
+            for names, _ in self._buckets(out, timeout, options):
+                touched = touched or bool(names)
+                for name in names:
+                    missing.pop(name, None)
+            if missing:
+                raise MismatchError(
+                    listed([f"out[{key!r}] was not in the stream" for key in missing])
+                )
+        except Error as error:
+            if touched and not error.out_touched:
+                error.out_touched = True
+                message = error.args[0].removesuffix("; the output is untouched")
+                error.args = (f"{message}; the output was partly written",)
+            raise
+
+    def _buckets(
+        self, out: Mapping[Any, Any] | None, timeout: Seconds | None, options: dict[str, Any]
+    ) -> Iterator[tuple[list[Hashable], list[Any]]]:
+        for number in itertools.count():
+            limit = Limit(seconds("timeout", timeout))
+            bucket = self._await(number, limit)
+            names, extra = bucket.names, len(bucket.refs) - len(bucket.names)
+            outs = None
+            if out is not None:
+                if unknown := [f"out[{name!r}] is missing" for name in names if name not in out]:
+                    raise MismatchError(f"{listed(unknown)}; the output is untouched")
+                outs = [out[name] for name in names] + [None] * extra
+            called = [f"out[{name!r}]" for name in names] + ["out"] * extra
+            yield (
+                names,
+                fetch(bucket.refs, outs, limit.left, True, None, called, **options)[: len(names)],
+            )
+            if extra:
+                return
+
+    def _await(self, number: int, limit: Limit) -> _Bucket:
+        try:
+            live: list[_Bucket] = board.read(
+                self._ref, lambda live: bool(live) and live[-1].number >= number, "a bucket", limit
+            )
+            if live[0].number <= number:
+                return live[number - live[0].number]
+        except ReleasedError:
+            pass
+        raise ReleasedError(
+            f"{self._ref._source} has moved on: its sender has finished or failed, or it has more "
+            "readers than it was made for"
+        )
+
+    def __getstate__(self) -> dict[str, object]:
+        return {"_ref": self._ref, "_board": None}
+
+    def __repr__(self) -> str:
+        return f"<tensorway.Stream {self._ref._source}>"

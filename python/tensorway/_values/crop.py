@@ -1,0 +1,53 @@
+"""The elements of a tensor that slices and integers pick out."""
+
+import dataclasses
+import operator
+from collections.abc import Sequence
+from typing import Any, Self
+
+
+@dataclasses.dataclass(frozen=True)
+class Crop:
+    axes: tuple[range, ...]
+    """The indices along each of the tensor's dimensions."""
+    kept: tuple[int, ...]
+    """The dimensions that no integer has dropped."""
+
+    @classmethod
+    def whole(cls, shape: Sequence[int]) -> Self:
+        return cls(tuple(map(range, shape)), tuple(range(len(shape))))
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(len(self.axes[dim]) for dim in self.kept)
+
+    def box(self, offset: Sequence[int], shape: Sequence[int]) -> "Crop":
+        return self[tuple(slice(at, at + count) for at, count in zip(offset, shape, strict=True))]
+
+    def __getitem__(self, key: Any) -> "Crop":
+        """Raises `LookupError` with the end of a sentence."""
+        items = list(key) if isinstance(key, tuple) else [key]
+        dots = [at for at, item in enumerate(items) if item is ...]
+        missing = len(self.kept) - len(items) + len(dots)
+        if missing < 0 or len(dots) > 1:
+            raise LookupError(f"has too many indices for a shape of {list(self.shape)}")
+        at = dots[0] if dots else len(items)
+        items[at : at + 1] = [slice(None)] * missing
+        axes, kept = list(self.axes), []
+        for dim, item in zip(self.kept, items, strict=True):
+            try:
+                if isinstance(item, slice) and (item.step is None or item.step > 0):
+                    axes[dim] = axes[dim][item]
+                    kept.append(dim)
+                elif isinstance(item, bool):
+                    raise TypeError
+                else:
+                    index = axes[dim][operator.index(item)]
+                    axes[dim] = range(index, index + 1)
+            except IndexError:
+                raise LookupError(f"is out of range for a shape of {list(self.shape)}") from None
+            except TypeError:
+                raise LookupError(
+                    "indexes a tensor, which takes only integers, ... and slices that go forwards"
+                ) from None
+        return Crop(tuple(axes), tuple(kept))

@@ -1,0 +1,153 @@
+"""Tensors that are a box of a larger one: DTensors, and `Shard` for those who have none."""
+
+import dataclasses
+import functools
+import operator
+import sys
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias, final
+
+import numpy as np
+
+from tensorway._errors import MismatchError
+from tensorway._values import arrays
+from tensorway._values.dense import leaf, tensor_types
+
+if TYPE_CHECKING:
+    from tensorway._values.pack import Buffers
+
+Position: TypeAlias = tuple[tuple[int, ...], tuple[int, ...]]
+"""A shard's offset, and the shape of the whole."""
+
+
+@final
+@dataclasses.dataclass(frozen=True, eq=False)
+class Shard:
+    """A tensor or an array that is the box at ``offset`` of a tensor of ``global_shape``.
+
+    Put it to have :func:`merge` join it with the others, or give it as ``out`` to get that box::
+
+        ref = tw.put({"w": tw.Shard(rows, (rank * 128, 0), (1024, 768))})
+        tw.get(merged, out={"w": tw.Shard(columns, (0, 384), (1024, 768))})
+    """
+
+    __module__ = "tensorway"
+
+    tensor: Any
+    offset: Sequence[int]
+    global_shape: Sequence[int]
+
+    def __post_init__(self) -> None:
+        kind: Any = type(self.tensor)
+        if not issubclass(kind, tensor_types()) or is_shard_type(kind):
+            raise TypeError(f"a Shard holds a tensor or an array, not {kind.__name__}")
+        shape = tuple(self.tensor.shape)
+        offset, whole = (tuple(map(operator.index, n)) for n in (self.offset, self.global_shape))
+        if not len(shape) == len(offset) == len(whole) or not all(
+            at >= 0 and size >= 0 and (at + count <= size or 0 in shape)
+            for at, count, size in zip(offset, shape, whole, strict=True)
+        ):
+            raise MismatchError(
+                f"a shard of {list(shape)} at {list(offset)} does not lie within {list(whole)}"
+            )
+        object.__setattr__(self, "offset", offset)
+        object.__setattr__(self, "global_shape", whole)
+
+
+def leaf_types() -> tuple[type, ...]:
+    return (*tensor_types(), Shard)
+
+
+@functools.cache
+def is_shard_type(kind: Any) -> bool:
+    # No DTensor can exist before its module has been imported.
+    return issubclass(
+        kind, (Shard, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", Shard))
+    )
+
+
+def split(value: Any) -> tuple[Any, Position | None]:
+    """The local tensor of any tensor or shard, and where it lies. Raises `ValueError`."""
+    kind: Any = type(value)
+    if not is_shard_type(kind):
+        return value, None
+    if isinstance(value, Shard):
+        return value.tensor, (tuple(value.offset), tuple(value.global_shape))
+    local, mesh, whole = value._local_tensor, value.device_mesh, tuple(value.shape)
+    local = local.wait() if hasattr(local, "wait") else local  # The result of a collective.
+    coordinate = mesh.get_coordinate()
+    if coordinate is None:
+        if not whole:
+            raise ValueError("is a scalar on a mesh that this rank is not part of")
+        return local.new_empty((0,) * len(whole)), ((0,) * len(whole), whole)
+    offset, shape = _locate(whole, value.placements, tuple(mesh.shape), tuple(coordinate))
+    if 0 in shape and local.numel() == 0:
+        local = local.reshape(shape)
+    if shape != local.shape:
+        raise ValueError(
+            f"has a local shape of {list(local.shape)}, where its placements say {list(shape)}; "
+            "describe it with tensorway.Shard"
+        )
+    return local, (offset, whole)
+
+
+@functools.lru_cache(maxsize=4096)
+def _locate(
+    whole: tuple[int, ...],
+    placements: tuple[Any, ...],
+    mesh: tuple[int, ...],
+    coordinate: tuple[int, ...],
+) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The offset and shape of a rank's box. Each placement divides what those before it left."""
+    held = [[range(size)] for size in whole]
+    for placement, ranks, rank in zip(placements, mesh, coordinate, strict=True):
+        if placement.is_partial():
+            raise ValueError("is a partial sum; redistribute it first")
+        if not placement.is_replicate():
+            indices, splits = held[placement.dim], int(getattr(placement, "split_factor", 1))
+            groups = (_chunk(indices, splits, group) for group in range(splits))
+            held[placement.dim] = [run for group in groups for run in _chunk(group, ranks, rank)]
+    offset = tuple(runs[0].start if runs else 0 for runs in held)
+    shape = tuple(sum(map(len, runs)) for runs in held)
+    for runs, at, count in zip(held, offset, shape, strict=True):
+        if runs and runs[-1].stop != at + count and 0 not in shape:
+            raise ValueError("has a local tensor that is not one box; redistribute it first")
+    return offset, shape
+
+
+def _chunk(runs: list[range], chunks: int, which: int) -> list[range]:
+    """One of the chunks that ``torch.chunk`` makes of these indices."""
+    size, taken = -(-sum(map(len, runs)) // chunks), []
+    start = which * size
+    for run in runs:
+        if part := run[max(start, 0) : max(start + size, 0)]:
+            taken.append(part)
+        start -= len(run)
+    return taken
+
+
+def reduce(value: Any, buffers: "Buffers") -> Any:
+    """Pickles a shard as its local tensor, and notes where that lies."""
+    local, position = split(value)
+    assert position is not None
+    # Empty tensors all look alike, but the tensors that they are shards of are not tied.
+    buffers.position = position if 0 not in local.shape else (position, id(value))
+    try:
+        index = _add(local, buffers)
+    finally:
+        buffers.position = None
+    buffers.by_id[id(value)], buffers.shards[index] = (index, value), position
+    return leaf, (index,)
+
+
+def _add(local: Any, buffers: "Buffers") -> int:
+    """Through an alias, since the local tensor may also stand in the value by itself."""
+    if isinstance(local, np.ndarray):
+        if not local.dtype.hasobject:
+            return arrays.add(local.view(np.ndarray), buffers)
+    else:
+        from tensorway._values import tensors
+
+        if tensors.is_dense(local):
+            return tensors.add(local.detach(), buffers)
+    raise ValueError("has a local tensor that is not a dense one of plain numbers")

@@ -1,0 +1,114 @@
+"""Readers that pass a value on to each other, on test hosts whose links are slow."""
+
+import numpy as np
+import pytest
+from processes import eventually, kept
+from samples import MIB, is_noise, noise
+from transfers import run, sent, since
+
+import tensorway as tw
+
+SIZE = 48 * MIB
+
+
+@pytest.fixture
+def slow(hosts):
+    """The source's link takes a second for the value, so that all readers overlap."""
+    run(1, "tc qdisc replace dev eth0 root tbf rate 400mbit burst 256kb latency 50ms")
+    yield
+    run(1, "tc qdisc del dev eth0 root")
+
+
+def read(ref, **options):
+    out = np.zeros(SIZE, np.uint8)
+    tw.get(ref, out=out, relay=True, **options)
+    right = is_noise(out, 1, SIZE)
+    out[:] = 0  # It is the reader's own again, whoever was following.
+    return right, [
+        transfer for transfer in tw.stats().transfers if transfer.nbytes or transfer.error
+    ]
+
+
+def start_in_turn(readers, ref):
+    """Each reader follows the one before, and has started to offer when the next begins."""
+
+    def begin():
+        from concurrent.futures import ThreadPoolExecutor
+
+        kept["read"] = ThreadPoolExecutor().submit(read, ref)
+        eventually(lambda: any("relay of" in live.label for live in tw.stats().refs))
+        import time
+
+        time.sleep(0.05)  # For its entry in the roster, which follows the offer.
+
+    for reader in readers:
+        reader(tw.stats)
+    for reader in readers:
+        reader(begin)
+
+
+def result():
+    return kept["read"].result()
+
+
+@pytest.mark.parametrize("copy", [True, False])
+def test_the_source_sends_once_and_each_host_receives_once(spawn, slow, copy):
+    readers = [spawn(host=host) for host in (2, 3, 2, 3)]
+    for reader in readers:
+        reader(tw.stats)
+    ref = tw.put(noise(1, SIZE), copy=copy, readers=4)
+    before = [sent(host) for host in (1, 2, 3)]
+    for reader in readers:
+        reader.start(read, ref, done=True)
+    assert [reader.result()[0] for reader in readers] == [True] * 4
+    ref.wait(0)
+    total = [sum(since(host, was).values()) / SIZE for host, was in enumerate(before, 1)]
+    assert 1 <= total[0] < 1.2 and 1 <= sum(total[1:]) < 1.2, total
+    assert [reader(lambda: tw.stats().refs) for reader in readers] == [[]] * 4
+
+
+@pytest.mark.parametrize("fault", ["kill", "freeze"])
+def test_a_reader_that_dies_or_stalls_is_routed_round(spawn, slow, fault):
+    first, middle, last = readers = [spawn(host=host) for host in (2, 3, 3)]
+    with tw.put(noise(1, SIZE)) as ref:
+        start_in_turn(readers, ref)
+        getattr(middle, fault)()
+        assert first(result)[0]
+        right, transfers = last(result)
+        assert right and sum(transfer.nbytes for transfer in transfers) == SIZE
+        assert f"pid {middle.pid}" in transfers[0].error
+        if fault == "freeze":
+            middle.thaw()
+            assert middle(result)[0]
+
+
+def test_a_release_in_mid_relay_reaches_every_reader(spawn, slow):
+    readers, ref = [spawn(host=2), spawn(host=3)], tw.put(noise(1, SIZE))
+    start_in_turn(readers, ref)
+    ref.release()
+    for reader in readers:
+        with pytest.raises(tw.ReleasedError):
+            reader(result)
+        assert reader(lambda: tw.stats().refs) == []
+
+
+def test_readers_of_the_same_shards_relay_them_whatever_their_own_layout(spawn, slow):
+    def whole():
+        return np.random.default_rng(0).random((4096, 4096), np.float32)
+
+    def get(order):
+        out = np.zeros((4096, 3000), np.float16, order)
+        tw.get(merged, out=tw.Shard(out, (0, 96), (4096, 4096)), dtype="float16", relay=True)
+        return out
+
+    halves = [tw.Shard(whole()[at : at + 2048], (at, 0), (4096, 4096)) for at in (0, 2048)]
+    readers = {order: spawn(host=host) for order, host in zip("CF", (2, 3), strict=True)}
+    with tw.merge([tw.put(halves[0]), spawn()(tw.put, halves[1], copy=False)]) as merged:
+        for reader in readers.values():
+            reader(tw.stats)
+        before = sent(1)
+        for order, reader in readers.items():
+            reader.start(get, order)
+        for reader in readers.values():
+            assert np.array_equal(reader.result(), whole()[:, 96:3096].astype(np.float16))
+    assert sum(since(1, before).values()) < 1.3 * 4096 * 3000 * 2

@@ -1,0 +1,173 @@
+"""`tw.Versions` and `tw.Stream`."""
+
+import asyncio
+import pickle
+import threading
+
+import numpy as np
+import pytest
+import torch
+from processes import kept
+from samples import MIB, is_noise, noise
+
+import tensorway as tw
+
+
+def weights(version, size=1000):
+    return {name: np.full(size, version, np.int32) for name in "abc"}
+
+
+def live():
+    return sorted(
+        ref.label for ref in tw.stats().refs if ref.nbytes and "mine" in (ref.label or "")
+    )
+
+
+def test_a_replica_gets_the_latest_or_waits_for_a_newer_one(peer):
+    with tw.Versions(keep=2, label="mine") as versions:
+        peer.start(versions.get)
+        assert versions.publish(weights(0)) == 0
+        assert peer.result()[0] == 0
+        assert [versions.publish(weights(5), version=5), versions.publish(weights(6))] == [5, 6]
+        assert live() == ["mine 5", "mine 6"]
+        number, value = peer(versions.get, after=0)
+        assert number == 6 and (value["c"] == 6).all()
+        with pytest.raises(tw.DeadlineError, match="a version after 6"):
+            peer(versions.get, after=6, timeout=0.05)
+        peer.start(lambda: asyncio.run(versions.get_async(after=6)))
+        versions.publish(weights(7), copy=False)
+        assert (peer.result()[1]["a"] == 7).all()
+        with pytest.raises(tw.ConfigError, match="7 has been published"):
+            versions.publish(weights(7), version=7)
+        with pytest.raises(tw.ConfigError, match="only the process that made"):
+            peer(versions.publish, weights(8))
+        peer.start(versions.latest, after=7)
+    with pytest.raises(tw.ReleasedError):
+        peer.result()
+    assert live() == []
+
+
+def test_a_replica_never_has_a_mix_however_fast_the_trainer_steps(spawn):
+    def train():
+        versions, value = kept["versions"], {name: torch.zeros(MIB) for name in "abc"}
+        while not kept["stop"].wait(0.003):
+            version = versions.publish(value, copy=False)
+            for tensor in value.values():
+                tensor.fill_(version + 1)
+
+    def start():
+        kept.update(versions=tw.Versions(), stop=threading.Event())
+        threading.Thread(target=train).start()
+        return kept["versions"]
+
+    versions, version = spawn()(start), None
+    out = {name: torch.zeros(MIB) for name in "abc"}
+    for _ in range(40):
+        version, _ = versions.get(out=out, after=version)
+        assert all((tensor == version).all() for tensor in out.values())
+
+
+def test_a_late_replica_fetches_from_one_that_has_republished(spawn):
+    trainer, replica = spawn(), spawn()
+
+    def publish(value, **options):
+        kept["versions"] = tw.Versions()
+        kept["versions"].publish(value, **options)
+        return kept["versions"]
+
+    def republish(versions):
+        version, value = versions.get()
+        return publish(value, version=version, copy=False)
+
+    first = trainer(publish, weights(9), version=9)
+    second = replica(republish, first)
+    trainer.kill()
+    with pytest.raises(tw.PeerLostError):
+        first.get()
+    version, value = second.get()
+    assert version == 9 and (value["b"] == 9).all()
+
+
+def test_a_shard_that_serves_two_versions_outlives_the_first():
+    frozen = tw.put({"frozen": np.ones(3)})
+    with tw.Versions() as versions:
+        heads = [tw.put({"head": np.full(3, step)}) for step in range(2)]
+        for head in heads:
+            versions.publish(tw.merge([frozen, head]))
+        assert {key: value.sum() for key, value in versions.get()[1].items()} == {
+            "frozen": 3,
+            "head": 3,
+        }
+        heads[0].wait(0)
+    frozen.wait(0)
+
+
+SIZES = [MIB // 3, 0, MIB, 5 * MIB, 7, MIB // 2, MIB // 2, MIB // 2, 2 * MIB] * 3
+
+
+def test_a_stream_holds_two_buckets_and_lets_its_iterator_reuse_memory(spawn, peer):
+    stream, held = tw.Stream(readers=2, bucket="2 MiB", label="mine"), []
+
+    def tensors():
+        scratch = np.zeros(max(SIZES), np.uint8)
+        for seed, size in enumerate(SIZES):
+            scratch[:size] = noise(seed, size)
+            yield seed, scratch[:size]
+            held.append(sum(ref.nbytes for ref in tw.stats().refs if "mine" in (ref.label or "")))
+
+    def iterate():
+        return [(name, is_noise(array, name, SIZES[name])) for name, array in stream.items()]
+
+    def receive():
+        out = {seed: np.zeros(size, np.uint8) for seed, size in enumerate(SIZES)}
+        stream.receive(out)
+        return [(name, is_noise(array, name, SIZES[name])) for name, array in out.items()]
+
+    other = spawn()
+    other.start(iterate)
+    peer.start(receive)
+    stream.send(tensors())
+    assert other.result() == peer.result() == [(seed, True) for seed in range(len(SIZES))]
+    assert 2 * MIB < max(held) <= 4 * MIB and live() == []
+    with pytest.raises(tw.ConfigError, match="sends once"):
+        stream.send([])
+    with pytest.raises(tw.ReleasedError, match="has moved on"):
+        next(stream.items())
+
+
+def test_a_stream_says_what_went_wrong_and_whether_out_was_touched(spawn):
+    def failing():
+        yield from weights(1).items()
+        raise OSError("the disk")
+
+    reader = spawn()
+    for out, tensors, error, message, touched in [
+        (weights(0), failing(), tw.ReleasedError, "finished or failed|released", True),
+        (weights(0), {"a": weights(1)["a"]}, tw.MismatchError, r"out\['b'\] was not in the", True),
+        ({}, weights(1), tw.MismatchError, r"out\['a'\] is missing", False),
+        (weights(0, 5), weights(1), tw.MismatchError, r"out\['a'\] is int32 \[5\]", False),
+    ]:
+        stream = tw.Stream(bucket=1)
+        reader.start(stream.receive, out)
+        try:
+            stream.send(tensors, timeout=5 if touched else 0.5)
+        except OSError as failure:
+            assert "the disk" in str(failure) or "0 of 1 readers" in str(failure)
+        with pytest.raises(error, match=message if touched else f"{message}|moved on") as caught:
+            reader.result()
+        assert caught.value.out_touched == touched
+
+
+def test_a_sender_that_dies_is_named(spawn):
+    def send():
+        stream = tw.Stream(bucket=1)
+        tensors = (("a", np.ones(9)) if step else ("first", np.ones(9)) for step in range(1 << 30))
+        threading.Thread(target=stream.send, args=[tensors], daemon=True).start()
+        return pickle.dumps(stream)
+
+    sender = spawn()
+    items = pickle.loads(sender(send)).items(dtype="float16")
+    assert next(items)[0] == "first"
+    sender.kill()
+    with pytest.raises(tw.PeerLostError, match=f"pid {sender.pid}"):
+        list(items)
