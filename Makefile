@@ -10,7 +10,7 @@ export RAY_USAGE_STATS_ENABLED := 0
 # uv installs no bytecode, and without it every actor would spend seconds compiling torch.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint format bench wheel build build-dev
+.PHONY: demo test soak lint format bench wheel build build-dev
 
 demo: build
 	tensorway demo --download-only $(ARGS)
@@ -22,6 +22,9 @@ test: build-dev
 	cargo test --locked --no-run
 	tools/isolated cargo test --locked --offline
 	tools/isolated pytest $(ARGS)
+
+soak: build-dev
+	tools/soak $(ARGS)
 
 lint: build-dev
 	cargo fmt --all --check
