@@ -5,13 +5,11 @@
 //! combine the same pair agree. For that, every NaN that comes out is the same NaN, and minus zero
 //! is less than zero. Half types are worked in `f32` and rounded once a step.
 
-use std::array::from_fn;
-
 use half::f16;
 use half::slice::{HalfBitsSliceExt, HalfFloatSliceExt};
 
 use crate::region::Span;
-use crate::zip::{LANES, Lanes, Plain, Results, zip};
+use crate::zip::{LANES, Lanes, Plain, Results, lanes, zip};
 
 /// A type that can be reduced.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -89,7 +87,7 @@ macro_rules! each {
                 b,
                 #[inline(always)]
                 |a, b| {
-                    from_fn(|lane| {
+                    lanes(|lane| {
                         let ($a, $b) = (a[lane], b[lane]);
                         $each
                     })
@@ -129,7 +127,7 @@ macro_rules! integers {
                 };
                 let divide: Divide = |sum, ranks| {
                     zip::<$number>(sum, *sum.0, *sum.0, |sums, _| {
-                        sums.map(|sum| (sum as $wide / ranks as $wide) as $number)
+                        lanes(|lane| (sums[lane] as $wide / ranks as $wide) as $number)
                     })
                 };
                 Some(Kernel { combine, divide: (op == Op::Avg).then_some(divide) })
@@ -153,7 +151,7 @@ trait Real: Copy + std::ops::Add<Output = Self> + std::ops::Mul<Output = Self> {
 /// A stored type, and the type in which it is worked.
 trait Float {
     type Stored: Plain;
-    type Worked: Real;
+    type Worked: Real + Plain;
     fn widen(stored: &Lanes<Self::Stored>) -> Lanes<Self::Worked>;
     fn narrow(worked: Lanes<Self::Worked>) -> Lanes<Self::Stored>;
 }
@@ -210,6 +208,11 @@ impl Float for f16 {
 
     #[inline(always)]
     fn widen(stored: &Lanes<u16>) -> Lanes<f32> {
+        #[cfg(target_arch = "x86_64")]
+        if std::is_x86_feature_detected!("f16c") {
+            // SAFETY: the CPU has just been checked.
+            return unsafe { f16c::widen(stored) };
+        }
         let mut worked = [0.0; LANES];
         stored.reinterpret_cast::<f16>().convert_to_f32_slice(&mut worked);
         worked
@@ -217,8 +220,51 @@ impl Float for f16 {
 
     #[inline(always)]
     fn narrow(worked: Lanes<f32>) -> Lanes<u16> {
+        #[cfg(target_arch = "x86_64")]
+        if std::is_x86_feature_detected!("f16c") {
+            // SAFETY: the CPU has just been checked.
+            return unsafe { f16c::narrow(worked) };
+        }
         let mut stored = [0; LANES];
         stored.reinterpret_cast_mut::<f16>().convert_from_f32_slice(&worked);
+        stored
+    }
+}
+
+/// The `half` crate makes a call for every eight numbers, and an allreduce then takes four times
+/// as long.
+#[cfg(target_arch = "x86_64")]
+mod f16c {
+    use std::arch::x86_64::*;
+
+    use crate::zip::{LANES, Lanes};
+
+    #[inline]
+    #[target_feature(enable = "f16c")]
+    pub fn widen(stored: &Lanes<u16>) -> Lanes<f32> {
+        let mut worked = [0.0; LANES];
+        for at in 0..LANES / 8 {
+            // SAFETY: eight elements from `8 * at` are within both arrays.
+            unsafe {
+                let halves = _mm_loadu_si128(stored.as_ptr().add(8 * at).cast());
+                _mm256_storeu_ps(worked.as_mut_ptr().add(8 * at), _mm256_cvtph_ps(halves));
+            }
+        }
+        worked
+    }
+
+    #[inline]
+    #[target_feature(enable = "f16c")]
+    pub fn narrow(worked: Lanes<f32>) -> Lanes<u16> {
+        let mut stored = [0; LANES];
+        for at in 0..LANES / 8 {
+            // SAFETY: as above.
+            unsafe {
+                let floats = _mm256_loadu_ps(worked.as_ptr().add(8 * at));
+                let halves = _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(floats);
+                _mm_storeu_si128(stored.as_mut_ptr().add(8 * at).cast(), halves);
+            }
+        }
         stored
     }
 }
@@ -233,13 +279,13 @@ impl Float for Brain {
 
     #[inline(always)]
     fn widen(stored: &Lanes<u16>) -> Lanes<f32> {
-        from_fn(|lane| f32::from_bits(u32::from(stored[lane]) << 16))
+        lanes(|lane| f32::from_bits(u32::from(stored[lane]) << 16))
     }
 
     /// Rounds to the nearest, and ties to even.
     #[inline(always)]
     fn narrow(worked: Lanes<f32>) -> Lanes<u16> {
-        from_fn(|lane| {
+        lanes(|lane| {
             let bits = worked[lane].to_bits();
             (bits.wrapping_add(0x7FFF + (bits >> 16 & 1)) >> 16) as u16
         })
@@ -258,7 +304,7 @@ fn zip_floats<F: Float>(
         #[inline(always)]
         |a, b| {
             let (a, b) = (F::widen(a), F::widen(b));
-            F::narrow(from_fn(|lane| each(a[lane], b[lane]).with_one_nan()))
+            F::narrow(lanes(|lane| each(a[lane], b[lane]).with_one_nan()))
         },
     );
 }

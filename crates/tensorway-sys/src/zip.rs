@@ -29,6 +29,18 @@ plain!(u8, u16, u32, u64, i8, i16, i32, i64, f32, f64);
 /// What is worked on at a time.
 pub type Lanes<T> = [T; LANES];
 
+/// Like `array::from_fn`, which some build profiles do not inline. The loop around it is then four
+/// times slower.
+#[inline(always)]
+pub fn lanes<T: Plain>(each: impl Fn(usize) -> T) -> Lanes<T> {
+    let (mut lanes, mut lane) = ([T::default(); LANES], 0);
+    while lane < LANES {
+        lanes[lane] = each(lane);
+        lane += 1;
+    }
+    lanes
+}
+
 /// Where results go, and perhaps a second place for them.
 pub type Results<'a> = (SpanMut<'a>, Option<SpanMut<'a>>);
 
@@ -87,29 +99,32 @@ fn portable<T: Plain>(
     assert!(echo.is_none_or(|echo| echo.len() == len));
     let echo = echo.map(SpanMut::as_mut_ptr);
     let (to, a, b, whole) = (to.as_mut_ptr(), a.as_ptr(), b.as_ptr(), len - len % step);
-    for at in (0..whole).step_by(step) {
+    for round in 0..len / step {
+        let at = round * step;
         #[cfg(target_arch = "x86_64")]
         if at + AHEAD < whole {
-            for line in (0..step).step_by(64) {
+            for line in 0..step / 64 {
+                let ahead = at + AHEAD + 64 * line;
                 // SAFETY: a prefetch cannot fault and changes no byte, and any x86-64 CPU takes these.
                 unsafe {
                     use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
-                    _mm_prefetch::<_MM_HINT_T0>(a.add(at + AHEAD + line).cast());
+                    _mm_prefetch::<_MM_HINT_T0>(a.add(ahead).cast());
                     match echo {
                         // Taking a line for writing at once spares a second trip to its core.
                         Some(echo) => std::arch::asm!(
                             "prefetchw [{}]",
-                            in(reg) echo.add(at + AHEAD + line),
+                            in(reg) echo.add(ahead),
                             options(nostack, readonly, preserves_flags),
                         ),
-                        None => _mm_prefetch::<_MM_HINT_T0>(b.add(at + AHEAD + line).cast()),
+                        None => _mm_prefetch::<_MM_HINT_T0>(b.add(ahead).cast()),
                     }
                 }
             }
         }
         // SAFETY: `step` bytes from `at` are within every span, and any bits are a `T`.
         unsafe {
-            let [a, b] = [a, b].map(|from| from.add(at).cast::<Lanes<T>>().read_unaligned());
+            let a = a.add(at).cast::<Lanes<T>>().read_unaligned();
+            let b = b.add(at).cast::<Lanes<T>>().read_unaligned();
             let result = combine(&a, &b);
             to.add(at).cast::<Lanes<T>>().write_unaligned(result);
             if let Some(echo) = echo {
@@ -136,7 +151,7 @@ mod tests {
     use super::*;
 
     fn add(a: &Lanes<u16>, b: &Lanes<u16>) -> Lanes<u16> {
-        std::array::from_fn(|lane| a[lane] + b[lane])
+        lanes(|lane| a[lane] + b[lane])
     }
 
     #[test]
