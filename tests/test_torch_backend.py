@@ -264,6 +264,18 @@ def test_what_the_backend_cannot_do_is_refused_and_harms_nothing(make_world):
     assert make_world(2)(check) == [[2] * 3] * 2
 
 
+def test_tensors_whose_bytes_are_not_their_values_are_read_rightly_or_refused():
+    freed, out = full(1), full(9)
+    freed.untyped_storage().resize_(4)
+    with tw.Group(0, 1, "localhost:1") as group:
+        for tensor in torch._neg_view(full(2)), torch._efficientzerotensor(3):
+            group.allgather(out, tensor)
+            assert out.tolist() == tensor.clone().tolist()
+        for tensor in freed, torch._neg_view(full(2)), full(1).to("meta"), full(1).to_sparse():
+            with pytest.raises(TypeError, match=r"freed|lazy|dense"):
+                group.allreduce(tensor)
+
+
 def test_a_killed_rank_is_named_by_calls_futures_and_ddp(make_world, spawn):
     def train(rank):
         groups = [dist.new_group() for _ in range(3)]
