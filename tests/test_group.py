@@ -62,6 +62,20 @@ def test_allreduce_sums_on_every_rank(ranks):
     ranks(check)
 
 
+def test_an_allreduce_into_other_memory_leaves_its_input_and_pairs_with_one_in_place(ranks):
+    def check(group):
+        for count, step in ((count, step) for count in COUNTS for step in (1, 2)):
+            mine, out = np.repeat(values(group.rank, count), step)[::step], np.ones(count, "f4")
+            if group.rank == step:
+                group.allreduce(out := mine.copy(), "avg")
+            else:
+                group._allreduce_into(out, mine, "avg", timeout=None)
+            assert np.array_equal(out, sum(everyones(group, count)) / np.float32(group.world_size))
+            assert np.array_equal(mine, values(group.rank, count))
+
+    ranks(check)
+
+
 def test_an_average_is_divided_once_by_every_algorithm(ranks):
     def check(group):
         for count in COUNTS:

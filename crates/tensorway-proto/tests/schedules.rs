@@ -66,7 +66,11 @@ impl Case {
             let only = |wanted: bool, len| if wanted { len } else { 0 };
             // The input's length, whether the output starts as the rank's own, and the result.
             let (shape, input, in_place, expected) = match self.kind {
-                0 => (Shape::AllReduce { len }, 0, true, total.clone()),
+                0 => {
+                    let in_place = mix(self.seed ^ me as u64).is_multiple_of(2);
+                    let input = only(!in_place, len);
+                    (Shape::AllReduce { len, in_place }, input, in_place, total.clone())
+                }
                 1 => {
                     let copy = cells(root, 0, only(!is_root, len));
                     (Shape::Broadcast { len, root: root_rank }, only(is_root, len), false, copy)

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
-use pyo3::types::{PyString, PyTuple, PyType};
+use pyo3::types::{PyFloat, PyString, PyTuple, PyType};
 use tensorway::{DType, Input, Operation, Output, ReduceOp, Region, Tensor, View};
 
 use crate::buffer::{Keeper, plain_array};
@@ -25,6 +25,11 @@ fn helper<'py>(py: Python<'py>, name: &str) -> PyResult<Any<'py>> {
 pub fn seconds(timeout: &Any<'_>) -> PyResult<Option<f64>> {
     if timeout.is_none() {
         return Ok(None);
+    }
+    if let Some(seconds) = timeout.cast::<PyFloat>().ok().map(|seconds| seconds.value())
+        && seconds >= 0.0
+    {
+        return Ok(Some(seconds));
     }
     helper(timeout.py(), "seconds")?.call1(("timeout", timeout))?.extract()
 }
@@ -113,9 +118,14 @@ impl Operands<'_> {
         let (me, all) = (group.rank(), Some(group.size()));
         let (op, root) = (|| reduce_op(op_or_tag), || rank("root", peer));
         Ok(match kind {
-            "allreduce" => {
+            "allreduce" if out.is_none() => {
                 Operation::AllReduce { output: self.outputs(tensor, "tensor", None)?, op: op()? }
             }
+            "allreduce" => Operation::AllReduceInto {
+                output: self.outputs(out, "out", None)?,
+                input: self.inputs(tensor, None)?,
+                op: op()?,
+            },
             "broadcast" => {
                 let (output, input) = self.either(tensor, me != root()?)?;
                 Operation::Broadcast { output, input, root: root()? }

@@ -77,6 +77,10 @@ class Group:
         work = self._call("allreduce", None, tensor, op, None, async_op, timeout)
         return Work(work, self) if async_op else None
 
+    def _allreduce_into(self, out: Any, tensor: Any, op: Any, *, timeout: Seconds | None) -> None:
+        """An allreduce that only reads ``tensor``. Other ranks may work in place."""
+        self._call("allreduce", out, tensor, op, None, False, timeout)
+
     def broadcast(
         self, tensor: Any, root: int = 0, *, async_op: bool = False, timeout: Seconds | None = None
     ) -> Work | None:

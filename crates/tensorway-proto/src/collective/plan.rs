@@ -12,9 +12,10 @@ use super::topology::{Topology, position};
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 #[allow(missing_docs)]
 pub enum Shape {
-    /// In the output.
+    /// Within the output, or else from the input into it. Ranks may differ in that.
     AllReduce {
         len: usize,
+        in_place: bool,
     },
     /// From the root's input to the others' outputs.
     Broadcast {
@@ -89,13 +90,24 @@ impl Planner<'_> {
         let is_small = |len: usize| len <= self.tuning.small;
         let others = (1..n).map(|distance| Rank(((me.index() + distance) % n) as u32));
         match *shape {
-            Shape::AllReduce { len } if is_small(len) => {
-                self.whole(true, |w| w.doubling_allreduce(order, Output.at(0), len))
+            Shape::AllReduce { len, in_place } => {
+                let load = |w: &mut Writer, len| {
+                    w.copy(Input.at(0), Output.at(0), if in_place { 0 } else { len });
+                };
+                if self.pipeline_pays(n, len) && !is_small(len) {
+                    return self.in_segments(len, n, |w, len| {
+                        load(w, len);
+                        self.by_host(w, len);
+                    });
+                }
+                self.whole(is_small(len), |w| {
+                    load(w, len);
+                    match is_small(len) {
+                        true => w.doubling_allreduce(order, Output.at(0), len),
+                        false => w.halving_allreduce(order, 0..len),
+                    }
+                })
             }
-            Shape::AllReduce { len } if !self.pipeline_pays(n, len) => {
-                self.whole(false, |w| w.halving_allreduce(order, 0..len))
-            }
-            Shape::AllReduce { len } => self.in_segments(len, n, |w, len| self.by_host(w, len)),
             Shape::Broadcast { len, root } => {
                 self.whole(false, |w| w.tree_broadcast(&self.branch(root, len), len))
             }

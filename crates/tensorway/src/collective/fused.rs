@@ -17,6 +17,7 @@ use super::moves::{Buffers, Mover};
 use super::operation::Section;
 use super::pipe::{Pipe, Trouble};
 use crate::Error;
+use crate::memory::stores_for;
 use crate::transport::Channel;
 
 /// The bytes of a slot, and how many are out at a time. They must all stay in the core's own
@@ -37,7 +38,7 @@ pub(super) struct Fused {
 impl Fused {
     pub fn suits(section: &Section, ranks: usize) -> bool {
         ranks == 2
-            && matches!(section.shape, Shape::AllReduce { len } if len > Tuning::DEFAULT.small)
+            && matches!(section.shape, Shape::AllReduce { len, .. } if len > Tuning::DEFAULT.small)
     }
 
     /// `None` unless both channels are rings, which both ranks know once they have agreed.
@@ -64,11 +65,18 @@ impl Fused {
         mover: &Mover,
         mesh: &mut Mesh,
     ) -> Result<bool, Trouble> {
-        let mut moved = 0;
+        let (mut moved, section) = (0, &buffers.section);
+        // In place, the lines that a sum lands on have just been read.
+        let (own, source, stores) = match section.shape {
+            Shape::AllReduce { in_place: true, .. } => {
+                (Buffer::Output, &buffers.written, Stores::Cached)
+            }
+            _ => (Buffer::Input, &section.input, stores_for(section.output.len())),
+        };
         if !self.theirs.is_empty() && self.lent.len() < DEPTH {
             let start = self.theirs.start;
             let piece = start..self.theirs.end.min(start + PIECE);
-            moved += mesh.outlet(Lane::Collectives, self.peer)?.send(&buffers.written, piece)?;
+            moved += mesh.outlet(Lane::Collectives, self.peer)?.send(source, piece)?;
             self.theirs.start += moved;
             self.lent.extend((moved > 0).then_some(start..start + moved));
         }
@@ -77,11 +85,16 @@ impl Fused {
         {
             moved += inlet.on_ring(|ring| {
                 let Some(slot) = ring.peek_mut() else { return Ok(0) };
-                let (len, at) = (slot.len(), Buffer::Output.at(self.ours.start));
-                if len == 0 || len > self.ours.len() || !len.is_multiple_of(buffers.section.item) {
+                let (len, at) = (slot.len(), self.ours.start);
+                if len == 0 || len > self.ours.len() || !len.is_multiple_of(section.item) {
                     return Err(Error::protocol("a slot of the wrong length"));
                 }
-                mover.combine(buffers, (*slot, Some(slot)), (at, at), true);
+                mover.combine(
+                    buffers,
+                    (*slot, Some(slot)),
+                    (own.at(at), Buffer::Output.at(at)),
+                    true,
+                );
                 ring.skip(len);
                 self.ours.start += len;
                 Ok(len)
@@ -90,11 +103,7 @@ impl Fused {
         if let Some(oldest) = self.lent.front().cloned() {
             moved += mesh.outlet(Lane::Collectives, self.peer)?.on_ring(|ring| {
                 let Some(slot) = ring.returned(self.lent.len()) else { return Ok(0) };
-                buffers.section.output.write(
-                    oldest.start,
-                    slot.slice(0, oldest.len()),
-                    Stores::Cached,
-                );
+                section.output.write(oldest.start, slot.slice(0, oldest.len()), stores);
                 self.lent.pop_front();
                 Ok(oldest.len())
             })?;

@@ -44,6 +44,8 @@ pub enum Operation {
     Barrier,
     /// Reduces `output` over all ranks, in place.
     AllReduce { output: Vec<Output>, op: ReduceOp },
+    /// Fills `output` with the reduction of every rank's `input`. Other ranks may work in place.
+    AllReduceInto { output: Vec<Output>, input: Vec<Input>, op: ReduceOp },
     /// Copies the root's `input` to the others' `output`. Each leaves its other list empty.
     Broadcast { output: Vec<Output>, input: Vec<Input>, root: usize },
     /// Reduces the others' `input` into the root's `output`, whose contents count too. Each
@@ -148,6 +150,12 @@ impl Seat {
         let (kind, output, input) = match operation {
             Operation::Barrier => return Ok(Task::Collective(Collective::bare(Kind::Barrier))),
             Operation::AllReduce { output, op } => (Kind::AllReduce(op), output, Vec::new()),
+            Operation::AllReduceInto { output, input, .. }
+                if input.is_empty() && !output.is_empty() =>
+            {
+                return Err(unfit("there is an output, but no input"));
+            }
+            Operation::AllReduceInto { output, input, op } => (Kind::AllReduce(op), output, input),
             Operation::Broadcast { output, input, root } => {
                 (Kind::Broadcast(root_of(root)?), output, input)
             }
@@ -180,7 +188,7 @@ impl Seat {
     }
 
     /// How many ranks' worth of bytes the output and the input hold, on this rank.
-    fn multiples(self, kind: Kind) -> (usize, usize) {
+    fn multiples(self, kind: Kind, has_input: bool) -> (usize, usize) {
         let at = |root: Rank, there, elsewhere| if root == self.me { there } else { elsewhere };
         match kind {
             Kind::Broadcast(root) => at(root, (0, 1), (1, 0)),
@@ -189,7 +197,7 @@ impl Seat {
             Kind::ReduceScatter(_) => (1, self.size),
             Kind::Gather(root) => at(root, (self.size, 1), (0, 1)),
             Kind::Scatter(root) => at(root, (1, self.size), (1, 0)),
-            _ => (1, 0),
+            _ => (1, usize::from(has_input)),
         }
     }
 
@@ -199,10 +207,11 @@ impl Seat {
         mut output: Vec<Output>,
         mut input: Vec<Input>,
     ) -> Result<Collective> {
-        let (outputs, inputs) = self.multiples(kind);
+        let (outputs, inputs) = self.multiples(kind, !input.is_empty());
         output.truncate(if outputs == 0 { 0 } else { usize::MAX });
         input.truncate(if inputs == 0 { 0 } else { usize::MAX });
-        if matches!(kind, Kind::AllReduce(_) | Kind::Broadcast(_) | Kind::Reduce(..)) {
+        let is_alone = outputs + inputs == 1;
+        if is_alone && matches!(kind, Kind::AllReduce(_) | Kind::Broadcast(_) | Kind::Reduce(..)) {
             overlap::drop_repeats(&mut output);
             overlap::drop_repeats(&mut input);
         }
@@ -261,7 +270,7 @@ impl Seat {
         input: Chain<Region>,
     ) -> Result<Section> {
         let (shape, op) = match kind {
-            Kind::AllReduce(op) => (Shape::AllReduce { len }, Some(op)),
+            Kind::AllReduce(op) => (Shape::AllReduce { len, in_place: input.len() == 0 }, Some(op)),
             Kind::Reduce(root, op) => (Shape::Reduce { len, root }, Some(op)),
             Kind::ReduceScatter(op) => (Shape::ReduceScatter { len }, Some(op)),
             Kind::Broadcast(root) => (Shape::Broadcast { len, root }, None),

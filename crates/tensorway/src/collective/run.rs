@@ -116,7 +116,7 @@ impl Runner {
         };
         match &active.way {
             Way::Scheduled(_) if self.cursor.is_finished() => fence(),
-            Way::Fused(fused) if fused.is_finished() => {}
+            Way::Fused(fused) if fused.is_finished() => fence(),
             _ => run.active = Some(active),
         }
         Ok(stepped? || moved)
