@@ -310,7 +310,7 @@ def test_values_that_do_not_fit_fail_every_rank_by_name(actors, kind, make, erro
 
 def die_in(name):
     """Makes this actor exit once it reaches a method of `Team`."""
-    from tensorway.ray.collective._team import Team
+    from tensorway.ray._steering.team import Team
 
     def die(*args):
         kept["leaving"].wait(TIMEOUT)

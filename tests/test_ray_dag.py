@@ -21,7 +21,8 @@ import tensorway as tw
 from tensorway.ray import dag
 
 
-@ray.remote(num_cpus=0)
+# On the driver's host: a teardown with values in flight between nodes can crash Ray's raylet.
+@ray.remote(num_cpus=0, resources={"host1": 0.001})
 class Plain:
     """It has no GPU and no option for tensors."""
 
@@ -145,11 +146,12 @@ def test_a_raising_task_fails_that_execution_on_all_ranks_and_no_other(workers):
                     get(ref)
         for inputs, error, words in [
             ((one, one, torch.ones(1, 1)), tw.MismatchError, r"rank 2, .*\[1, 1\]"),
+            ((one, one, torch.ones(100_000)), tw.MismatchError, r"rank 2, .*\[100000\]"),
             ((one, "text", one), TypeError, "holds no tensor"),
         ]:
             with pytest.raises(error, match=words):
                 get(graph.execute(*inputs))
-        get(graph.execute(one, one, one))
+        get(graph.execute(one, torch.ones(1, requires_grad=True), torch.ones(2)[::2]))
     for worker in workers:
         assert run(worker, lambda: kept.pop("seen")) == [[9], [18], [36], [9]]
 

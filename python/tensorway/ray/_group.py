@@ -3,7 +3,6 @@
 from typing import Any
 
 import ray
-from ray.experimental import internal_kv
 from ray.util.collective import register_collective_backend
 from ray.util.collective.collective_group.base_collective_group import BaseGroup
 from ray.util.collective.types import (
@@ -13,38 +12,9 @@ from ray.util.collective.types import (
     ReduceScatterOptions,
 )
 
-from tensorway._collective.group import Group
+from tensorway.ray import _meeting
 
 _NAME = "TENSORWAY"
-_KV_NAMESPACE = "tensorway"
-
-
-class _Meeting:
-    """Ray's key-value store as a rendezvous. Like actors' names, groups' are per Ray namespace."""
-
-    def __init__(self) -> None:
-        self._prefix = f"{ray.get_runtime_context().namespace}/"
-        self._seen: dict[str, bytes | None] = {}
-
-    def _read(self, key: str) -> bytes | None:
-        value: bytes | None = internal_kv._internal_kv_get(
-            self._prefix + key, namespace=_KV_NAMESPACE
-        )
-        return value
-
-    def set(self, key: str, value: bytes) -> None:
-        self._seen[key] = value
-        internal_kv._internal_kv_put(self._prefix + key, value, namespace=_KV_NAMESPACE)
-
-    def get(self, key: str) -> bytes | None:
-        self._seen[key] = self._read(key)
-        return self._seen[key]
-
-    def clear(self) -> None:
-        """Deletes what this rank has seen, unless a later group of the name has replaced it."""
-        for key, value in self._seen.items():
-            if value is not None and self._read(key) == value:
-                internal_kv._internal_kv_del(self._prefix + key, namespace=_KV_NAMESPACE)
 
 
 class RayGroup(BaseGroup):
@@ -52,15 +22,9 @@ class RayGroup(BaseGroup):
 
     def __init__(self, world_size: int, rank: int, group_name: str) -> None:
         super().__init__(world_size, rank, group_name)
-        meeting = _Meeting()
-        try:
-            self._group = Group(rank, world_size, meeting, name=group_name)
-        except BaseException:
-            # On every rank, since rank 0 may be the one that has died.
-            meeting.clear()
-            raise
-        if rank == 0:
-            meeting.clear()
+        # Like actors' names, groups' are per Ray namespace.
+        scope = ray.get_runtime_context().namespace
+        self._group = _meeting.join(rank, world_size, group_name, scope=scope)
 
     @classmethod
     def backend(cls) -> str:

@@ -23,8 +23,9 @@ import ray
 
 from tensorway._collective.operands import op_name
 from tensorway._errors import ConfigError
-from tensorway.ray.collective import _checks, _internals
-from tensorway.ray.collective._kinds import Call, Kind
+from tensorway.ray import _internals
+from tensorway.ray._steering import checks
+from tensorway.ray._steering.kinds import Call, Kind
 from tensorway.ray.collective._submit import submit
 
 __all__ = [
@@ -50,13 +51,13 @@ def broadcast(ref: Any, actors: Sequence[Any], *, root: Any = None) -> list[Any]
     one of ``actors``. Otherwise the first actor fetches the value and sends it. ``root`` chooses
     another to do so.
     """
-    members = _checks.distinct_actors("actors", actors)
+    members = checks.distinct_actors("actors", actors)
     if not isinstance(ref, ray.ObjectRef):
         raise TypeError(f"ref must be an ObjectRef, not {type(ref).__name__}")
     if root is None:
         holder = _internals.holder(ref)
         # The caller's own tasks could not start until it has returned.
-        if holder is not None and holder not in members and not _is_caller(holder):
+        if holder is not None and holder not in members and not _internals.is_caller(holder):
             refs = [None] * len(members) + [ref]
             return submit(Call("broadcast", len(members)), refs, members, holder)
         root = holder if holder in members else 0
@@ -96,7 +97,7 @@ def scatter(refs: Any, actors: Sequence[Any], *, root: Any = 0) -> list[Any]:
     ``refs`` is the root's ref alone, or a ref for each actor, of which the others' are ignored.
     """
     if isinstance(refs, ray.ObjectRef):
-        refs = [refs] * len(_checks.distinct_actors("actors", actors))
+        refs = [refs] * len(checks.distinct_actors("actors", actors))
     return _call("scatter", refs, actors, root=root)
 
 
@@ -106,17 +107,10 @@ def alltoall(refs: Sequence[Any], actors: Sequence[Any]) -> list[Any]:
 
 
 def _call(kind: Kind, refs: Any, actors: Any, **given: Any) -> list[Any]:
-    members = _checks.distinct_actors("actors", actors)
-    inputs = _checks.listed("refs", refs, ray.ObjectRef, "an ObjectRef")
+    members = checks.distinct_actors("actors", actors)
+    inputs = checks.listed("refs", refs, ray.ObjectRef, "an ObjectRef")
     if len(inputs) != len(members):
         raise ConfigError(f"refs has {len(inputs)} entries, but actors has {len(members)}")
-    root = _checks.root_rank(given["root"], "actors", members) if "root" in given else None
+    root = checks.root_rank(given["root"], "actors", members) if "root" in given else None
     call = Call(kind, root, given.get("op"))
     return submit(call, [ref if call.reads(i) else None for i, ref in enumerate(inputs)], members)
-
-
-def _is_caller(actor: Any) -> bool:
-    context = ray.get_runtime_context()
-    return context.worker.mode != ray.SCRIPT_MODE and (
-        context.get_actor_id() is not None and context.current_actor == actor
-    )

@@ -21,9 +21,9 @@ from tensorway._errors import DeadlineError, PeerLostError
 from tensorway._ref import Ref
 from tensorway._transfer import put
 from tensorway._values.dense import Spec
-from tensorway.ray.collective import _kinds
-from tensorway.ray.collective._parcel import Input, Parcel
-from tensorway.ray.collective._team import Team
+from tensorway.ray._steering import kinds
+from tensorway.ray._steering.parcel import Input, Parcel
+from tensorway.ray._steering.team import Team
 
 # Each holds rings and sockets, and another forms in milliseconds.
 _MOST_IDLE_TEAMS = 8
@@ -65,7 +65,7 @@ class _Job:
     """One rank's part in one call."""
 
     def __init__(
-        self, key: str, call: _kinds.Call, members: tuple[str, ...], rank: int, value: Any
+        self, key: str, call: kinds.Call, members: tuple[str, ...], rank: int, value: Any
     ) -> None:
         self._key, self._call, self._members, self._rank = key, call, members, rank
         self._given = Input(value, lend=True) if call.reads(rank) else None
@@ -93,7 +93,7 @@ class _Job:
                 self._team, self._has_formed, given = team, True, self._given
                 if self._is_dropped:
                     raise PeerLostError("the call has failed on another rank")
-            self._outcome = _kinds.run(team, self._call, given, keep)
+            self._outcome = kinds.run(team, self._call, given, keep)
             with self._lock:
                 self._team = None
                 if self._is_dropped:
@@ -176,7 +176,7 @@ _jobs: dict[str, _Job] = {}
 
 
 def stage(
-    actor: object, key: str, call: _kinds.Call, members: tuple[str, ...], rank: int, value: Any
+    actor: object, key: str, call: kinds.Call, members: tuple[str, ...], rank: int, value: Any
 ) -> Staged:
     job = _jobs[key] = _Job(key, call, members, rank, value)
     return job.staged

@@ -11,8 +11,8 @@ import ray
 from ray.exceptions import RayError
 
 from tensorway._errors import ConfigError
-from tensorway.ray.collective import _internals
-from tensorway.ray.collective._kinds import Call
+from tensorway.ray import _internals
+from tensorway.ray._steering.kinds import Call
 
 # An ordinary actor runs a caller's tasks in order, so two calls must not interleave theirs.
 _submitting = threading.Lock()

@@ -12,7 +12,7 @@ Each ``bind`` takes one node from each actor, and returns one for each, all of w
 must use. The collectives do what those of :mod:`tensorway.ray.collective` do.
 """
 
-from tensorway.ray.collective import _internals
+from tensorway.ray import _internals
 
 _internals.require("dag")
 

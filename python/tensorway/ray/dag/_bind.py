@@ -15,8 +15,9 @@ from ray.experimental.channel.common import ChannelInterface, ChannelOutputType
 
 from tensorway._collective.operands import op_name
 from tensorway._errors import ConfigError
-from tensorway.ray.collective import _checks, _internals, _kinds
-from tensorway.ray.collective._parcel import Input
+from tensorway.ray import _internals
+from tensorway.ray._steering import checks, kinds
+from tensorway.ray._steering.parcel import Input
 from tensorway.ray.dag import _members
 
 # For each graph, by its input node: collectives over the same actors share one group.
@@ -62,36 +63,38 @@ class _Shield(ChannelInterface, ChannelOutputType):
 
 
 class _Operation(_internals.operation_base()):  # type: ignore[misc]
-    def __init__(self, call: _kinds.Call, nodes: list[Any], members: _members.Members) -> None:
+    def __init__(self, call: kinds.Call, nodes: list[Any], members: _members.Members) -> None:
         super().__init__([nodes], call, members)
         self._call, self._key = call, members._key
 
     def execute(self, value: Any) -> Any:
         team = _members.team(self._key)
-        given: Input | Exception | None = None
-        if isinstance(value, _Failed):
-            given = value.error
-        elif self._call.reads(team.rank):
-            try:
-                given = Input(value, lend=False)
-            except Exception as error:
-                given = error
         try:
-            result = _kinds.run(team, self._call, given)
+            if (small := kinds.allreduce_small(team, self._call, value)) is not None:
+                return small
+            result = kinds.run(team, self._call, self._read(value, team.rank))
         except RayTaskError as error:
             # Returned, it reaches the driver as it would have without a collective in between.
             return error.with_traceback(None)
         return value if result is None else result.value()
 
+    def _read(self, value: Any, rank: int) -> Input | Exception | None:
+        if isinstance(value, _Failed):
+            return value.error
+        try:
+            return Input(value, lend=False) if self._call.reads(rank) else None
+        except Exception as error:
+            return error
 
-def _bind(kind: _kinds.Kind, nodes: Any, **given: Any) -> list[Any]:
-    inputs = _checks.listed("nodes", nodes, ClassMethodNode, "a bound method of an actor")
+
+def _bind(kind: kinds.Kind, nodes: Any, **given: Any) -> list[Any]:
+    inputs = checks.listed("nodes", nodes, ClassMethodNode, "a bound method of an actor")
     actors = [_internals.actor_of(node) for node in inputs]
     if None in actors:
         raise ConfigError(f"the actor of nodes[{actors.index(None)}] was not made with .remote()")
-    _checks.distinct_actors("the actor of nodes", actors)
-    root = _checks.root_rank(given["root"], "nodes", inputs) if "root" in given else None
-    call = _kinds.Call(kind, root, op_name(given["op"]) if "op" in given else None)
+    checks.distinct_actors("the actor of nodes", actors)
+    root = checks.root_rank(given["root"], "nodes", inputs) if "root" in given else None
+    call = kinds.Call(kind, root, op_name(given["op"]) if "op" in given else None)
 
     shared = _groups.setdefault(_internals.input_of(inputs[0]), {})
     members = shared.setdefault(tuple(actors), _members.Members(actors))

@@ -4,8 +4,8 @@ import weakref
 from typing import Any, final
 
 from tensorway._errors import PeerLostError
-from tensorway.ray.collective import _internals
-from tensorway.ray.collective._team import Team
+from tensorway.ray import _internals
+from tensorway.ray._steering.team import Team
 from tensorway.ray.dag import _members
 
 # The communicators that a graph is using in this actor, each with what will close it.
@@ -28,10 +28,7 @@ class Communicator(_members.Members):
     __module__ = "tensorway.ray.dag"
 
     def allreduce(self, send_buf: Any, recv_buf: Any, op: Any = "sum") -> None:
-        team, out = self._meet("allreduce", send_buf), recv_buf.detach()
-        if recv_buf is not send_buf:
-            out.copy_(send_buf.detach())
-        team.call("allreduce", out, op)
+        self._meet("allreduce", send_buf).call("_allreduce_into", recv_buf, send_buf, op)
 
     def allgather(self, send_buf: Any, recv_buf: Any) -> None:
         self._meet("allgather", send_buf).call("allgather", recv_buf, send_buf)

@@ -13,7 +13,7 @@ from ray.experimental.channel.shared_memory_channel import SharedMemoryType
 from tensorway._errors import DeadlineError, Error
 from tensorway._ref import Ref
 from tensorway._transfer import get, put
-from tensorway.ray.collective._team import as_task_error
+from tensorway.ray._steering.team import as_task_error
 
 _Node = TypeVar("_Node")
 

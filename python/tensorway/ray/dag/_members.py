@@ -8,8 +8,9 @@ from ray.exceptions import RayChannelError
 from ray.experimental.channel.cpu_communicator import CPUCommunicator
 
 from tensorway import _process
-from tensorway.ray.collective import _checks, _internals
-from tensorway.ray.collective._team import Team
+from tensorway.ray import _internals
+from tensorway.ray._steering import checks
+from tensorway.ray._steering.team import Team
 
 # Ray has just heard from every actor, so one that is this late has died.
 _FORMING_SECONDS = 30
@@ -38,7 +39,7 @@ class Members(CPUCommunicator):
     """
 
     def __init__(self, actors: Sequence[Any]) -> None:
-        handles = _checks.distinct_actors("actors", actors)
+        handles = checks.distinct_actors("actors", actors)
         super().__init__(len(handles), handles)
         self._key = uuid.uuid4().hex
 

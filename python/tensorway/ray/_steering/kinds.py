@@ -1,13 +1,15 @@
 """Each collective on whole values, out of place, as one rank runs it."""
 
+import functools
 import pickle
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
+from tensorway._collective.operands import plain_tensor
 from tensorway._errors import MismatchError
-from tensorway.ray.collective._parcel import Input, Parcel, Shape
-from tensorway.ray.collective._team import Team
+from tensorway.ray._steering.parcel import Input, Parcel, Shape
+from tensorway.ray._steering.team import Team
 
 Kind: TypeAlias = Literal[
     "broadcast",
@@ -19,6 +21,10 @@ Kind: TypeAlias = Literal[
     "reducescatter",
     "alltoall",
 ]
+
+_METHODS = {"allreduce": "_allreduce_into"}
+# Below this, memory from malloc is warm too.
+_SMALL = 64 << 10
 
 
 @dataclass(frozen=True)
@@ -50,8 +56,31 @@ def run(
         team.agree(error)
         raise
     team.agree(None, form)
-    team.call(call.kind, *arguments)
+    team.call(_METHODS.get(call.kind, call.kind), *arguments)
     return result
+
+
+def allreduce_small(team: Team, call: Call, value: Any) -> Any:
+    """What `run` would give for one small torch tensor, in a third of the time, or else None.
+
+    It makes the same calls of the group, so other ranks may be in `run`.
+    """
+    plain = call.kind == "allreduce" and plain_tensor(value)
+    if not plain or value.nbytes > _SMALL or value.requires_grad or value.__dict__:
+        return None
+    team.agree(None, _lone_form(plain[0][0][1], value.shape))
+    result = value.new_empty(value.shape)
+    team.call(_METHODS[call.kind], result, value, call.op)
+    return result
+
+
+@functools.lru_cache(maxsize=256)
+def _lone_form(dtype: str, shape: Shape) -> tuple[str, ...]:
+    return "allreduce", _entry("value", "torch", dtype, shape)
+
+
+def _entry(name: str, framework: str, dtype: object, shape: Shape) -> str:
+    return f"{name} as {framework} {dtype} {list(shape)}"
 
 
 def _prepare(team: Team, call: Call, given: Input) -> tuple[list[str], list[Any], Parcel | None]:
@@ -63,7 +92,7 @@ def _prepare(team: Team, call: Call, given: Input) -> tuple[list[str], list[Any]
         framework, dtype, shape, _ = given.specs[buffer]
         first = first_names.setdefault(buffer, name)
         tied = "" if first == name else f", tied to {first}"
-        form.append(f"{name} as {framework} {dtype} {list(shape)}{tied}")
+        form.append(_entry(name, framework, dtype, shape) + tied)
 
     def ordered(parcel: Parcel) -> list[Any]:
         tensors = parcel.tensors()
@@ -74,8 +103,9 @@ def _prepare(team: Team, call: Call, given: Input) -> tuple[list[str], list[Any]
 
     result = None
     if kind == "allreduce":
-        result = given.copy()
-        return form, [ordered(result), call.op], result
+        source = given.view()
+        result = Parcel.allocate(given.specs, given.skeleton) if given.can_view() else source
+        return form, [ordered(result), ordered(source), call.op], result
     if kind == "reduce":
         result = given.copy() if team.rank == call.root else None
         return form, [ordered(result or given.view()), call.root, call.op], result

@@ -1,4 +1,4 @@
-"""Every private name of Ray's that driver and graph collectives lean on.
+"""Every private name of Ray's that groups and collectives lean on.
 
 Each package checks its own share on import, so a Ray that has changed its compiled graphs leaves
 collectives on refs working, and the other way round.
@@ -76,23 +76,17 @@ def _find(need: str) -> Any:
     return found
 
 
-class ClusterStore:
-    """Ray's own key-value store, as a rendezvous."""
+def set_key(key: str, value: bytes) -> None:
+    _find(f"{_KV}:_internal_kv_put")(key, value, namespace=_NAMESPACE)
 
-    def __init__(self) -> None:
-        self._kv = importlib.import_module(_KV)
-        self._written: list[str] = []
 
-    def set(self, key: str, value: bytes) -> None:
-        self._written.append(key)
-        self._kv._internal_kv_put(key, value, namespace=_NAMESPACE)
+def get_key(key: str) -> bytes | None:
+    value: bytes | None = _find(f"{_KV}:_internal_kv_get")(key, namespace=_NAMESPACE)
+    return value
 
-    def get(self, key: str) -> Any:
-        return self._kv._internal_kv_get(key, namespace=_NAMESPACE)
 
-    def clear(self) -> None:
-        while self._written:
-            self._kv._internal_kv_del(self._written.pop(), namespace=_NAMESPACE)
+def delete_key(key: str) -> None:
+    _find(f"{_KV}:_internal_kv_del")(key, namespace=_NAMESPACE)
 
 
 def can_return_direct(actor: Any) -> bool:
@@ -104,6 +98,13 @@ def holder(ref: Any) -> Any:
     noted = ray._private.worker.global_worker.rdt_manager.get_rdt_metadata(ref.hex())
     source = noted and noted.src_actor
     return source if isinstance(source, ray.actor.ActorHandle) else None
+
+
+def is_caller(actor: Any) -> bool:
+    """Whether this process is that actor."""
+    context = ray.get_runtime_context()
+    is_actor = context.worker.mode != ray.SCRIPT_MODE and context.get_actor_id() is not None
+    return bool(is_actor and context.current_actor == actor)
 
 
 def actor_of(node: Any) -> Any:

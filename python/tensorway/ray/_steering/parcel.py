@@ -71,12 +71,16 @@ class Input:
             _process.collect_mail(node)
         return Parcel(self.specs, self.skeleton, blocks)
 
+    def can_view(self) -> bool:
+        """Whether `view` needs no copy."""
+        starts = [memory[0] for memory in self._memory if memory[1]]
+        # A group would take two shapes over the same bytes for one tensor.
+        return len(set(starts)) == len(starts) and all(len(memory) == 2 for memory in self._memory)
+
     def view(self) -> Parcel:
         """To be read while this object lives. It goes by address, since asking a lent torch
         tensor for its memory would make it copy itself."""
-        starts = [memory[0] for memory in self._memory if memory[1]]
-        # A group would take two shapes over the same bytes for one tensor.
-        if len(set(starts)) < len(starts) or any(len(memory) > 2 for memory in self._memory):
+        if not self.can_view():
             return self.copy()
         blocks = [
             (ctypes.c_char * memory[1]).from_address(memory[0]) if memory[1] else bytearray()

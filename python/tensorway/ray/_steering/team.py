@@ -4,6 +4,7 @@ A `Group` breaks for good on any failure. What can go wrong on one rank alone is
 the others first, so that all raise it and the group lives on.
 """
 
+import functools
 import hashlib
 import itertools
 import pickle
@@ -16,9 +17,8 @@ import numpy as np
 from ray.exceptions import RayError, RayTaskError
 
 from tensorway import _process
-from tensorway._collective.group import Group
 from tensorway._errors import Error, MismatchError
-from tensorway.ray.collective._internals import ClusterStore
+from tensorway.ray import _meeting
 
 
 def as_task_error(error: Exception) -> RayTaskError:
@@ -27,19 +27,21 @@ def as_task_error(error: Exception) -> RayTaskError:
     return RayTaskError("tensorway", "".join(traceback.format_exception(error)), error)
 
 
+@functools.lru_cache(maxsize=16)
+def _digest(form: tuple[str, ...]) -> int:
+    return int.from_bytes(hashlib.blake2b("\n".join(form).encode(), digest_size=7).digest())
+
+
 class Team:
     """This actor's rank among `members`, which are the names of the actors."""
 
     def __init__(self, key: str, members: Sequence[str], rank: int, forming: float) -> None:
         self.key, self.members, self.rank, self.size = key, tuple(members), rank, len(members)
-        self._table = np.empty((self.size, 2), np.int64)
-        store = ClusterStore()
+        self._row, self._table = np.empty(2, np.int64), np.empty((self.size, 2), np.int64)
         try:
-            self._group = Group(rank, self.size, store, name=f"ray-{key}", timeout=forming)
+            self._group = _meeting.join(rank, self.size, f"ray-{key}", scope="", timeout=forming)
         except Error as error:
             raise self._naming_actors(error) from None
-        finally:
-            store.clear()
 
     def call(self, collective: str, *args: Any) -> None:
         try:
@@ -49,8 +51,9 @@ class Team:
 
     def agree(self, failure: Exception | None, form: Sequence[str] = ()) -> None:
         """Raises on every rank if any has a `failure`, or if their forms differ."""
-        digest = hashlib.blake2b("\n".join(form).encode(), digest_size=7).digest()
-        rows = self.exchange(failure is not None, int.from_bytes(digest))
+        rows = self.exchange(failure is not None, _digest(tuple(form)))
+        if failure is None and rows.count(rows[0]) == self.size:
+            return
         for rank, row in enumerate(rows):
             if row[0]:
                 error: Any = None if failure is None else as_task_error(failure)
@@ -68,7 +71,8 @@ class Team:
 
     def exchange(self, first: int, second: int) -> list[list[int]]:
         """Every rank's two numbers."""
-        self.call("allgather", self._table, np.array((first, second), np.int64))
+        self._row[0], self._row[1] = first, second
+        self.call("allgather", self._table, self._row)
         rows: list[list[int]] = self._table.tolist()
         return rows
 
