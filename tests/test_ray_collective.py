@@ -12,6 +12,7 @@ import ray
 import torch
 from cluster import TIMEOUT, get, run, start_worker
 from processes import eventually, kept
+from ray.experimental import internal_kv
 from ray.experimental.util.types import ReduceOp
 
 import tensorway as tw
@@ -77,7 +78,8 @@ def assert_sums(actors):
 def held():
     from tensorway.ray.collective import _steps
 
-    return len(_steps._jobs), [ref.label for ref in tw.stats().refs if "rank" in ref.label]
+    threads = sum(thread.name == "tensorway-collective" for thread in threading.enumerate())
+    return len(_steps._jobs) + threads, [ref.label for ref in tw.stats().refs if "rank" in ref.label]
 
 
 def groups():
@@ -339,3 +341,4 @@ def test_a_dead_actor_is_named_and_a_restarted_one_joins_a_new_group(actors):
     with pytest.raises(ray.exceptions.RayError, match=name):
         get(collective.allreduce([ray.put(rows(0))] * 2, members)[0])
     eventually(lambda: run(actors[0], held) == (0, []))
+    assert internal_kv._internal_kv_list("", namespace="tensorway") == []

@@ -167,7 +167,14 @@ class Work:
 @final
 class Group:
     def __new__(
-        cls, node: Node, rank: int, size: int, rendezvous: object, name: str, timeout: float | None
+        cls,
+        node: Node,
+        rank: int,
+        size: int,
+        rendezvous: object,
+        name: str,
+        timeout: float | None,
+        cancel: Cancel | None,
     ) -> Group: ...
     def call(
         self,

@@ -58,12 +58,13 @@ impl Group {
         rendezvous: Bound<'_, PyAny>,
         name: String,
         timeout: Option<f64>,
+        cancel: Option<&Cancel>,
     ) -> PyResult<Self> {
         let (call, address) = (Call::default(), rendezvous.extract::<String>().ok());
         let store = Store { store: rendezvous.clone().unbind(), call: &call };
         let meeting = address.as_deref().map_or(Rendezvous::Store(&store), Rendezvous::Address);
         let mut options = GroupOptions::default();
-        (options.name, options.wait) = (name, call.wait(timeout, None));
+        (options.name, options.wait) = (name, call.wait(timeout, cancel));
         let form = || tensorway::Group::new(&node.node, rank, size, meeting, options);
         Ok(Self { group: call.run(rendezvous.py(), form)?, mailbox: node.mailbox.clone() })
     }

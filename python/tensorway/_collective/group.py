@@ -44,11 +44,22 @@ class Group:
         name: str = "default",
         timeout: Seconds | None = None,
     ) -> None:
+        self._form(rank, world_size, rendezvous, name, timeout, None)
+
+    def _form(
+        self,
+        rank: int,
+        world_size: int,
+        rendezvous: str | KeyValueStore,
+        name: str,
+        timeout: Seconds | None,
+        cancel: _native.Cancel | None,
+    ) -> None:
         self._rank, self._name = rank_number("rank", rank), name
         self._world_size = rank_number("world_size", world_size)
         place = rendezvous if isinstance(rendezvous, str) else Store(rendezvous)
         limit = seconds("timeout", timeout)
-        self._group = _native.Group(_process.node(), rank, world_size, place, name, limit)
+        self._group = _native.Group(_process.node(), rank, world_size, place, name, limit, cancel)
         self._call = self._group.call
 
     @property

@@ -1,14 +1,23 @@
 """Forms groups through Ray's key-value store, and leaves no key behind."""
 
 from tensorway._collective.group import Group
+from tensorway._native import Cancel
 from tensorway.ray import _internals
 
 
-def join(rank: int, size: int, name: str, *, scope: str, timeout: float | None = None) -> Group:
+def join(
+    rank: int,
+    size: int,
+    name: str,
+    *,
+    scope: str,
+    timeout: float | None = None,
+    cancel: Cancel | None = None,
+) -> Group:
     """Groups of one name meet only within one `scope`."""
-    store = _Store(scope)
+    store, group = _Store(scope), Group.__new__(Group)
     try:
-        group = Group(rank, size, store, name=name, timeout=timeout)
+        group._form(rank, size, store, name, timeout, cancel)
     except BaseException:
         # On every rank, since rank 0 may be the one that has died.
         store.clear()

@@ -18,6 +18,7 @@ from ray.exceptions import RayError, RayTaskError
 
 from tensorway import _process
 from tensorway._errors import Error, MismatchError
+from tensorway._native import Cancel
 from tensorway.ray import _meeting
 
 
@@ -35,11 +36,20 @@ def _digest(form: tuple[str, ...]) -> int:
 class Team:
     """This actor's rank among `members`, which are the names of the actors."""
 
-    def __init__(self, key: str, members: Sequence[str], rank: int, forming: float) -> None:
+    def __init__(
+        self,
+        key: str,
+        members: Sequence[str],
+        rank: int,
+        forming: float,
+        cancel: Cancel | None = None,
+    ) -> None:
         self.key, self.members, self.rank, self.size = key, tuple(members), rank, len(members)
         self._row, self._table = np.empty(2, np.int64), np.empty((self.size, 2), np.int64)
         try:
-            self._group = _meeting.join(rank, self.size, f"ray-{key}", scope="", timeout=forming)
+            self._group = _meeting.join(
+                rank, self.size, f"ray-{key}", scope="", timeout=forming, cancel=cancel
+            )
         except Error as error:
             raise self._naming_actors(error) from None
 

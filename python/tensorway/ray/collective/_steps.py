@@ -18,6 +18,7 @@ import torch
 
 from tensorway import _process
 from tensorway._errors import DeadlineError, PeerLostError
+from tensorway._native import Cancel
 from tensorway._ref import Ref
 from tensorway._transfer import put
 from tensorway._values.dense import Spec
@@ -73,6 +74,7 @@ class _Job:
         self._team = _idle.take(members)
         self.staged = Staged(self._team.key if self._team else None, self._pulse)
         self._lock, self._ended = threading.Lock(), threading.Event()
+        self._cancel = Cancel()
         self._everyone: tuple[Staged, ...] = ()
         self._has_formed = self._is_dropped = False
         self._outcome: Parcel | BaseException | None = None
@@ -88,7 +90,8 @@ class _Job:
     def _run(self, keep: bool) -> None:
         team = self._team
         try:
-            team = team or Team(self._key, self._members, self._rank, _process.node().timeout)
+            forming = _process.node().timeout
+            team = team or Team(self._key, self._members, self._rank, forming, self._cancel)
             with self._lock:
                 self._team, self._has_formed, given = team, True, self._given
                 if self._is_dropped:
@@ -140,6 +143,7 @@ class _Job:
                 )
 
     def drop(self) -> None:
+        self._cancel.set()
         with self._lock:
             self._is_dropped, self._given, team = True, None, self._team
             if team is not None and self._everyone:
