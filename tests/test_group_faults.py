@@ -1,5 +1,6 @@
 """A group that cannot go on says why on every rank, and its processes can form another."""
 
+import contextlib
 import os
 import signal
 import sys
@@ -10,7 +11,7 @@ from pathlib import Path
 import cloudpickle
 import numpy as np
 import pytest
-from processes import eventually, kept
+from processes import Process, eventually, kept
 from ranks import Ranks, free_address, outcome, values
 
 import tensorway as tw
@@ -18,9 +19,39 @@ import tensorway as tw
 cloudpickle.register_pickle_by_value(sys.modules[__name__])
 
 
+@pytest.fixture(scope="module")
+def pools():
+    """By transport, the processes that earlier tests have left alive."""
+    alive = {"shm": [], "tcp": []}
+    yield alive
+    for process in alive["shm"] + alive["tcp"]:
+        process.close()
+
+
+def borrow(request, pools, transports):
+    pool, failures = pools[transports], request.session.testsfailed
+    pool += [Process(transports=transports) for _ in range(4 - len(pool))]
+    yield list(pool)
+    for process in list(pool):
+        if process.popen.poll() is None and request.session.testsfailed == failures:
+            process.thaw()
+            with contextlib.suppress(EOFError, BrokenPipeError):
+                process(lambda: kept.clear())
+                continue
+        pool.remove(process)
+        with contextlib.suppress(BrokenPipeError):
+            process.close()
+
+
 @pytest.fixture(params=["shm", "tcp"])
-def processes(request, spawn):
-    return [spawn(transports=request.param) for _ in range(4)]
+def processes(request, pools):
+    yield from borrow(request, pools, request.param)
+
+
+@pytest.fixture
+def nearby(request, pools):
+    """For what does not depend on the path."""
+    yield from borrow(request, pools, "shm")
 
 
 def count_ranks(group):
@@ -99,16 +130,16 @@ WRONG_CALLS = [
 ]
 
 
-def test_wrong_arguments_on_every_rank_leave_the_group_usable(spawn):
-    ranks = Ranks([spawn(), spawn()])
+def test_wrong_arguments_on_every_rank_leave_the_group_usable(nearby):
+    ranks = Ranks(nearby[:2])
     for call, kind, words in WRONG_CALLS:
         errors = ranks.attempt(call)
         assert all_are(errors, kind, words) and all_are(errors, tw.Error)
         assert ranks(count_ranks) == [2, 2]
 
 
-def test_wrong_arguments_on_one_rank_fail_the_others_rather_than_pair_with_its_next_call(spawn):
-    ranks = Ranks([spawn() for _ in range(3)])
+def test_wrong_arguments_on_one_rank_fail_the_others_rather_than_pair_with_its_next_call(nearby):
+    ranks = Ranks(nearby[:3])
     own, *others = ranks.attempt(lambda g: g.gather(zeros(5), zeros(2)))
     assert all_are([own], tw.MismatchError, "output has 5")
     assert all_are(others, tw.MismatchError, "rank 0 called a collective with wrong arguments")
@@ -174,18 +205,18 @@ def test_a_deadline_names_a_stopped_rank_zero_even_on_first_use(processes):
     assert all_are(errors, tw.DeadlineError, "rank 0 (", "does not answer")
 
 
-def test_a_receive_that_times_out_names_the_sender(spawn):
-    ranks = Ranks([spawn(), spawn()])
+def test_a_receive_that_times_out_names_the_sender(nearby):
+    ranks = Ranks(nearby[:2])
     errors = ranks.attempt(lambda group: group.recv(zeros(1), 0, 7, timeout=0.1), ranks=[1])
     assert all_are(errors, tw.DeadlineError, "tag=7", "waiting for rank 0 (")
 
 
-def test_a_wait_that_times_out_leaves_its_call_running(spawn):
+def test_a_wait_that_times_out_leaves_its_call_running(nearby):
     def start(group):
         kept["work"] = group.allreduce(kept.setdefault("one", np.ones(1)), async_op=True)
         kept["work"].wait(0.05)
 
-    ranks = Ranks([spawn(), spawn()])
+    ranks = Ranks(nearby[:2])
     assert all_are(ranks.attempt(start, ranks=[0]), tw.DeadlineError, "wait for allreduce")
     assert ranks(count_ranks, ranks=[1]) == [2]
     assert ranks(lambda _: (kept["work"].wait(), kept["one"][0]), ranks=[0]) == [(None, 2)]
@@ -202,7 +233,7 @@ def test_an_abort_from_another_thread_ends_every_ranks_call(processes):
 
 
 @pytest.mark.parametrize("behind_another", [False, True])
-def test_ctrl_c_ends_a_collective_and_the_others_hear_of_it(spawn, behind_another):
+def test_ctrl_c_ends_a_collective_and_the_others_hear_of_it(nearby, behind_another):
     def wait(group):
         threading.Timer(0.2, os.kill, [os.getpid(), signal.SIGINT]).start()
         if behind_another:
@@ -210,7 +241,7 @@ def test_ctrl_c_ends_a_collective_and_the_others_hear_of_it(spawn, behind_anothe
             time.sleep(0.05)
         group.barrier()
 
-    ranks = Ranks([spawn() for _ in range(3)])
+    ranks = Ranks(nearby[:3])
     ranks.start(tw.Group.barrier, ranks=[0])
     assert all_are(ranks.attempt(wait, ranks=[1]), KeyboardInterrupt)
     assert all_are(ranks.outcomes([0]), tw.PeerLostError, "rank 1 was interrupted")
@@ -236,7 +267,7 @@ def test_a_message_outlives_a_sender_that_has_left(processes):
     assert all_are(errors, tw.PeerLostError, "has left the group")
 
 
-def test_a_forked_child_cannot_use_the_group_and_does_not_harm_it(spawn):
+def test_a_forked_child_cannot_use_the_group_and_does_not_harm_it(nearby):
     def fork(group):
         if (child := os.fork()) == 0:
             try:
@@ -247,7 +278,7 @@ def test_a_forked_child_cannot_use_the_group_and_does_not_harm_it(spawn):
             os._exit(1)
         return os.waitpid(child, 0)[1], count_ranks(group)
 
-    ranks = Ranks([spawn(), spawn()])
+    ranks = Ranks(nearby[:2])
     ranks(count_ranks)
     assert ranks(fork) == [(0, 2)] * 2
 
@@ -277,6 +308,7 @@ def test_memory_does_not_grow_with_the_message(processes):
             return int(status.partition("VmHWM:")[2].split()[0]) / 1024
 
         whole, part = np.ones(32 << 20, np.float32), np.ones(8 << 20, np.float32)
+        Path("/proc/self/clear_refs").write_text("5")  # Forgets earlier peaks.
         before = mebibytes()
         group.allreduce(whole)
         group.reduce(whole, 1)
@@ -313,9 +345,9 @@ def meet(processes, arguments, **options):
 
 @pytest.mark.parametrize("place", [Folder, lambda _: free_address()], ids=["store", "address"])
 def test_one_rendezvous_serves_group_after_group_whatever_became_of_the_last(
-    spawn, tmp_path, place
+    nearby, tmp_path, place
 ):
-    a, b, c, d = (spawn() for _ in range(4))
+    a, b, c, d = nearby
     both = [(0, 2, (rendezvous := place(tmp_path))), (1, 2, rendezvous)]
     assert meet([a, b], both) == meet([b, a], both) == [2, 2]
     b.kill()
@@ -325,8 +357,8 @@ def test_one_rendezvous_serves_group_after_group_whatever_became_of_the_last(
     assert [d(join, *both[0]), a.result()] == [2, 2]
 
 
-def test_forming_names_who_is_missing_or_at_odds(spawn):
-    processes = [spawn() for _ in range(3)]
+def test_forming_names_who_is_missing_or_at_odds(nearby):
+    processes = nearby[:3]
     for process in processes:
         process(tw.stats)
     at = free_address()

@@ -79,7 +79,9 @@ def held():
     from tensorway.ray.collective import _steps
 
     threads = sum(thread.name == "tensorway-collective" for thread in threading.enumerate())
-    return len(_steps._jobs) + threads, [ref.label for ref in tw.stats().refs if "rank" in ref.label]
+    return len(_steps._jobs) + threads, [
+        ref.label for ref in tw.stats().refs if "rank" in ref.label
+    ]
 
 
 def groups():
