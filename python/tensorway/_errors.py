@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+from tensorway._text import plain
+
 
 class Error(Exception):
     """Anything that Tensorway raises."""
@@ -76,7 +78,7 @@ def from_native(
     kind: str, message: str, touched: bool, keys: list[str], room: tuple[int, int, int] | None
 ) -> Error:
     """The exception for an error of the Rust core."""
-    error = (MissingKeyError if kind == "Missing" else _BY_KIND.get(kind, Error))(message)
+    error = (MissingKeyError if kind == "Missing" else _BY_KIND.get(kind, Error))(plain(message))
     error.out_touched = touched
     if keys:
         error.keys = keys

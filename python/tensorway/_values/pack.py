@@ -1,7 +1,7 @@
 """Turns a value into metadata and the memory of its tensors."""
 
 import functools
-import io
+import gc
 import pickle
 import sys
 from collections.abc import Callable, Hashable
@@ -12,9 +12,14 @@ import numpy as np
 from tensorway._errors import Error, UnsendableError
 from tensorway._values import arrays, shards
 from tensorway._values.dense import Memory, Spec, leaf
-from tensorway._values.places import Place, children, find_tensors, spell
+from tensorway._values.places import Place, children, find_tensors, spell, too_much
 
 _T = TypeVar("_T")
+
+_MAX_META = 1 << 30
+"""As in the wire format."""
+_MANY = 50_000
+"""With more tensors, the collector's passes over our growing tables take quadratic time."""
 
 
 class Buffers:
@@ -82,16 +87,28 @@ def _pickler_over(base: Any) -> Any:
     return Pickler
 
 
+class _Pickle(list[Any]):
+    """The pieces of a pickle. A large one is not copied until all are known to fit."""
+
+    nbytes = 0
+
+    def write(self, piece: Any) -> None:
+        self.nbytes += memoryview(piece).nbytes
+        if self.nbytes > _MAX_META:
+            raise too_much("1 GiB outside its tensors, and this has more")
+        self.append(piece)
+
+
 def _dump(value: object, buffers: Buffers) -> bytes:
     # Within Ray, its pickler also takes what only the driver's script defines.
     ray = sys.modules.get("ray")
     in_ray = ray is not None and hasattr(ray, "is_initialized") and ray.is_initialized()
     base = sys.modules["ray.cloudpickle"].CloudPickler if in_ray else pickle.Pickler
-    file = io.BytesIO()
+    file = _Pickle()
     pickler = _pickler_over(base)(file, protocol=5)
     pickler.buffers = buffers
     pickler.dump(value)
-    return file.getvalue()
+    return b"".join(file)
 
 
 def _add_list(items: Any, buffers: Buffers) -> list[int] | None:
@@ -112,6 +129,7 @@ def pack(value: object, lend: bool) -> tuple[bytes, list[Memory], object]:
     """The metadata, the memory of each buffer, and what keeps that memory in place."""
     buffers = Buffers(lend)
     kind: Any = type(value)
+    paused = False
     try:
         reduce = _reducer_for(kind)
         if reduce is not None and reduce(value, buffers) in ((leaf, (0,)), (leaf, (0, False))):
@@ -119,12 +137,17 @@ def pack(value: object, lend: bool) -> tuple[bytes, list[Memory], object]:
         buffers = Buffers(lend)
         if kind is list and (indices := _add_list(value, buffers)) is not None:
             return _meta(buffers, indices, None), buffers.memory, buffers.keep
-        skeleton, known = _dump(value, buffers), buffers.by_id
         found = find_tensors(value).items()
+        if paused := len(found) > _MANY and gc.isenabled():
+            gc.disable()
+        skeleton, known = _dump(value, buffers), buffers.by_id
         places = {place: known[id(tensor)][0] for place, tensor in found if id(tensor) in known}
         meta = _meta(buffers, skeleton, _dump(places, buffers))
     except (Error, MemoryError):
         raise
+    except RecursionError:
+        limit = f"the nesting that Python's recursion limit of {sys.getrecursionlimit()} allows"
+        raise UnsendableError(f"cannot send value: it has more than {limit}") from None
     except Exception as error:
         place, culprit, cause = _blame((), value, error, set())
         what = f"{spell('value', place)}, a {type(culprit).__name__},"
@@ -133,6 +156,9 @@ def pack(value: object, lend: bool) -> tuple[bytes, list[Memory], object]:
             f"cannot send {what} which {cause}" if ours else f"cannot send {what[:-1]}: {cause}"
         )
         raise UnsendableError(message) from cause
+    finally:
+        if paused:
+            gc.enable()
     return meta, buffers.memory, buffers.keep
 
 

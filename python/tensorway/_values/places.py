@@ -3,14 +3,20 @@
 import dataclasses
 from collections import UserDict
 from collections.abc import Hashable, Iterable
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
+from tensorway._errors import CapacityError
 from tensorway._values.shards import leaf_types
 
 Place: TypeAlias = tuple[Hashable, ...]
 """The keys, indices and field names that lead to something."""
 
 ATOMS = frozenset({int, float, bool, str, bytes, type(None)})
+
+MAX_TENSORS = 1 << 24
+"""As in the wire format. Here a tensor counts once for each place that it has."""
+MAX_DEPTH = 200
+"""Within Python's usual recursion limit, pickle manages little more."""
 
 
 def children(value: Any) -> Iterable[tuple[Hashable, Any]]:
@@ -30,25 +36,64 @@ def find_tensors(value: object) -> dict[Place, Any]:
     types = leaf_types()
     if isinstance(value, types):
         return {(): value}
-    found: dict[Place, Any] = {}
-    _search((), value, types, found, set())
-    return found
+    search = _Search(types)
+    search.enter((), value)
+    return search.places()
 
 
-def _search(
-    place: Place,
-    container: object,
-    types: tuple[type, ...],
-    found: dict[Place, Any],
-    above: set[int],
-) -> None:
-    above.add(id(container))
-    for key, child in children(container):
-        if isinstance(child, types):
-            found[(*place, key)] = child
-        elif type(child) not in ATOMS and id(child) not in above:
-            _search((*place, key), child, types, found, above)
-    above.remove(id(container))
+class _Again(NamedTuple):
+    """A container that was first met at this depth, where it had these of the value's tensors."""
+
+    depth: int
+    tensors: range
+    container: object
+
+
+class _Search:
+    """Looks into each container once, since a few shared ones can make countless places."""
+
+    def __init__(self, types: tuple[type, ...]) -> None:
+        self._types, self._count = types, 0
+        self._found: list[tuple[Place, Any]] = []
+        self._met: dict[int, _Again | None] = {}
+        """``None`` while the search is inside."""
+
+    def enter(self, place: Place, container: object) -> None:
+        first, types, met = self._count, self._types, self._met
+        met[id(container)] = None
+        for key, child in children(container):
+            if len(place) >= MAX_DEPTH:
+                where = spell("value", place[:3])
+                raise too_much(f"{MAX_DEPTH} levels of nesting, and this has more, in {where}")
+            if isinstance(child, types):
+                self._found.append(((*place, key), child))
+                self._count += 1
+            elif type(child) in ATOMS:
+                continue
+            elif id(child) not in met:
+                self.enter((*place, key), child)
+            elif (again := met[id(child)]) and again.tensors:
+                self._found.append(((*place, key), again))
+                self._count += len(again.tensors)
+            if self._count > MAX_TENSORS:
+                raise too_much(f"{MAX_TENSORS} tensors, and this has more")
+        met[id(container)] = _Again(len(place), range(first, self._count), container)
+
+    def places(self) -> dict[Place, Any]:
+        if len(self._met) == 1:
+            return dict(self._found)
+        listed: list[tuple[Place, Any]] = []
+        for place, found in self._found:
+            if type(found) is _Again:
+                before = listed[found.tensors.start : found.tensors.stop]
+                listed += [(place + at[found.depth :], tensor) for at, tensor in before]
+            else:
+                listed.append((place, found))
+        return dict(listed)
+
+
+def too_much(limit: str) -> CapacityError:
+    return CapacityError(f"a value may have at most {limit}")
 
 
 def spell(root: str, place: tuple[Any, ...]) -> str:
