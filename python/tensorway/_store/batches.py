@@ -117,10 +117,9 @@ def _nest(
 ) -> Any:
     import torch
 
-    return torch.nested.nested_tensor_from_jagged(
-        values,
-        torch.from_numpy(offsets).to(values.device),
-        jagged_dim=dim + 1,
-        min_seqlen=int(lengths.min()),
-        max_seqlen=int(lengths.max()),
-    )
+    # The public `nested_tensor_from_jagged` ends in this, after logging a warning about tracing.
+    from torch.nested._internal import nested_tensor
+
+    nest: Any = nested_tensor.nested_view_from_values_offsets
+    starts = torch.from_numpy(offsets).to(values.device)
+    return nest(values, starts, dim + 1, int(lengths.min()), int(lengths.max()))

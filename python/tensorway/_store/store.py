@@ -1,6 +1,7 @@
 """The handle on a store."""
 
 import functools
+import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, Self, TypeAlias, final, overload
@@ -250,7 +251,10 @@ def _listed(keys: Keys) -> list[str]:
         raise TypeError(f"a key must be a string, and this is {keys!r}")
     if isinstance(keys, Sequence | Mapping):
         _native.Store.check_batch(len(keys), 1)
-    listed = list(keys)
+    listed, rest = list[str](), iter(keys)
+    while more := list(itertools.islice(rest, 1 << 16)):  # An iterator may never end.
+        listed += more
+        _native.Store.check_batch(len(listed), 1)
     if not all(issubclass(kind, str) for kind in set(map(type, listed))):
         wrong = next(key for key in listed if not isinstance(key, str))
         raise TypeError(f"a key must be a string, and this is {wrong!r}")

@@ -28,6 +28,9 @@ except ModuleNotFoundError as _error:
 _versions.require("ray", _ray.__version__)
 
 from tensorway.ray._startup import enable, setup  # noqa: E402
+from tensorway.ray._store import offer_to_transfer_queue as _offer  # noqa: E402
 from tensorway.ray._store import start_store  # noqa: E402
+
+_offer()
 
 __all__ = ["enable", "setup", "start_store"]

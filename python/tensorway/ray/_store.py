@@ -1,5 +1,6 @@
 """A store whose units are Ray actors, one on each node."""
 
+import importlib
 import math
 from collections.abc import Iterable
 from typing import Any
@@ -9,6 +10,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from tensorway import _process
 from tensorway._errors import ConfigError, DeadlineError, Error, PeerLostError
+from tensorway._imports import when_imported
 from tensorway._ref import Ref
 from tensorway._settings import Seconds, seconds
 from tensorway._store.store import Store, of_units, units_of
@@ -73,6 +75,19 @@ def start_store(
     for actor in actors:
         actor.serve.remote()
     return of_units(units)
+
+
+def offer_to_transfer_queue() -> None:
+    """Gives a worker the backend once it imports TransferQueue, which looks for no plug-ins."""
+
+    def register() -> None:
+        try:
+            importlib.import_module("tensorway.transfer_queue")
+        except (ImportError, ConfigError) as error:
+            _process.logger.debug("TransferQueue does not get the backend: %s", error)
+
+    if ray.is_initialized():
+        when_imported("transfer_queue", register)
 
 
 def _choose(alive: list[dict[str, Any]], names: str | Iterable[str] | None) -> list[dict[str, Any]]:

@@ -1,0 +1,59 @@
+"""Tells the controller what a batch's fields are, as `extract_field_schema` would.
+
+The controller keeps the shape of every sample of a jagged field, and sends it with every lookup.
+Here those are found without unbinding the tensor, and arrive so that equal ones are one object,
+which is then pickled and copied once a lookup and not once a sample.
+"""
+
+import functools
+from typing import Any
+
+import numpy as np
+import torch
+from transfer_queue.metadata import extract_field_schema
+
+
+def describe(data: Any, indexes: list[int]) -> dict[str, dict[str, Any]]:
+    jagged = {name: _of_jagged(field, indexes) for name, field in data.items() if _is_jagged(field)}
+    schema = jagged | extract_field_schema(data.exclude(*jagged) if jagged else data)
+    return {name: schema[name] for name in data.keys()}  # noqa: SIM118 - iterating gives rows
+
+
+def _is_jagged(field: Any) -> bool:
+    return isinstance(field, torch.Tensor) and field.layout is torch.jagged
+
+
+def _of_jagged(field: Any, indexes: list[int]) -> dict[str, Any]:
+    lengths = field.offsets().diff() if field.lengths() is None else field.lengths()
+    lengths, dim = lengths.cpu().numpy(), field._ragged_idx
+    before, after = tuple(field.shape[1:dim]), tuple(field.shape[dim + 1 :])
+    return {
+        "dtype": field.dtype,
+        "shape": (*before, int(lengths[0]), *after),
+        "is_nested": True,
+        "is_non_tensor": False,
+        "per_sample_shapes": _Shapes(indexes, before, lengths, after),
+    }
+
+
+class _Shapes:
+    """Unpickles, in the controller, as a dict from each sample's index to its shape."""
+
+    def __init__(self, *parts: Any) -> None:
+        self._parts = parts
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _shapes, self._parts
+
+
+def _shapes(
+    indexes: list[int], before: tuple[int, ...], lengths: np.ndarray, after: tuple[int, ...]
+) -> dict[int, list[int]]:
+    shapes = [_shape(before, length, after) for length in lengths.tolist()]
+    return dict(zip(indexes, shapes, strict=True))
+
+
+@functools.lru_cache(maxsize=1 << 16)
+def _shape(before: tuple[int, ...], length: int, after: tuple[int, ...]) -> list[int]:
+    """A list, which is what the default backend's shapes have become by then."""
+    return [*before, length, *after]
