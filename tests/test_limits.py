@@ -5,6 +5,7 @@ import gc
 import os
 import resource
 import sys
+import threading
 from types import SimpleNamespace
 
 import numpy as np
@@ -119,7 +120,7 @@ def test_a_key_and_a_groups_name_are_plain_text_in_errors():
     text = "forged\nERROR \x1b[2J\u202e"
     calls = [
         lambda: store.get(text),
-        lambda: store.put({text: lambda: 0}),
+        lambda: store.put({text: threading.Lock()}),
         lambda: store.put({text * 100: 0}),
         lambda: store.get([text + "!"], batch="dense"),
         lambda: tw.get(ref[text + "?"]),
