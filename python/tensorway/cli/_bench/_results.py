@@ -8,7 +8,7 @@ from typing import Literal
 from tensorway.cli._bench._case import Case
 
 State = Literal["warm", "cold"]
-Unit = Literal["bytes", "count", "cores", "ratio"]
+Unit = Literal["bytes", "count", "cores", "ratio", "seconds"]
 
 
 @dataclass(frozen=True)

@@ -113,6 +113,8 @@ def _quantity(value: float, unit: Unit) -> str:
             return f"{value:.3%}"
         case "ratio":
             return f"{significant(value)}x"
+        case "seconds":
+            return format_seconds(value)
 
 
 def _in_words(verdict: Verdict) -> Text:

@@ -3,9 +3,16 @@
 `--help` imports them all, so each imports anything beyond numpy only once it runs.
 """
 
-from tensorway.cli._bench._suites import _collectives, _get, _memory, _ray, _steered
+from tensorway.cli._bench._suites import _collectives, _get, _memory, _ray, _steered, _sync
 
 SUITES = {
     suite.name: suite
-    for suite in (_get.SUITE, _ray.SUITE, _memory.SUITE, _collectives.SUITE, _steered.SUITE)
+    for suite in (
+        _get.SUITE,
+        _ray.SUITE,
+        _memory.SUITE,
+        _collectives.SUITE,
+        _steered.SUITE,
+        _sync.SUITE,
+    )
 }
