@@ -213,6 +213,25 @@ fn packed(runs: Runs, first: usize) -> Steps {
     Steps { first, step: runs.run as isize }
 }
 
+impl Target {
+    /// Copies `part` of `from` to `at`, if the two have runs that match. Says whether they do.
+    fn copy_runs(&self, at: usize, from: &Source, part: &Range<usize>, stores: Stores) -> bool {
+        let (run, mut done) = (self.layout.run(), 0);
+        if run != from.layout.run() || at % run != part.start % run {
+            return false;
+        }
+        while let Some(read) = from.layout.walk(part.start + done..part.end).next()
+            && let Some(written) = self.layout.walk(at + done..at + part.len()).next()
+        {
+            let count = read.count.min(written.count);
+            let to = (self.region.span_mut(), strided(written));
+            copy_runs(to, (from.region.span(), strided(read)), (read.run, count), stores);
+            done += read.run * count;
+        }
+        true
+    }
+}
+
 impl Chain<Region> {
     /// Fills `to` with the bytes from `offset`.
     pub fn read(&self, offset: usize, to: SpanMut<'_>, stores: Stores) {
@@ -286,14 +305,19 @@ impl Chain<RegionMut> {
     pub fn copy_from(&self, from: &Chain<Region>, range: Range<usize>, stores: Stores) {
         /// Small enough to stay in the cache between packing and unpacking.
         const BOUNCE: usize = 64 << 10;
-        for (view, part, at) in self.parts(range) {
-            if view.layout.is_contiguous() {
-                from.read(at, view.region.span_mut().slice(part.start, part.len()), stores);
+        for (to, into, start) in self.parts(range) {
+            if to.layout.is_contiguous() {
+                from.read(start, to.region.span_mut().slice(into.start, into.len()), stores);
                 continue;
             }
-            for (view, part, at) in from.parts(at..at + part.len()) {
+            for (view, part, at) in from.parts(start..start + into.len()) {
                 if view.layout.is_contiguous() {
                     self.write(at, view.region.span().slice(part.start, part.len()), stores);
+                    continue;
+                }
+                if view.derived.is_none()
+                    && to.copy_runs(into.start + at - start, view, &part, stores)
+                {
                     continue;
                 }
                 let end = at + part.len();
