@@ -3,7 +3,7 @@
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use tensorway_proto::layout::Layout;
-use tensorway_proto::shards::{Axis, Builder, Index, Read, Refusal, Shard, Window};
+use tensorway_proto::shards::{Axis, Builder, Index, Pick, Read, Refusal, Shard, Window};
 
 const ITEM: usize = 2;
 
@@ -113,14 +113,15 @@ proptest! {
             (0..ITEM).for_each(|byte| expected[dot(&at, &landed) + byte].push(element[byte]));
         }
         let mut written = vec![Vec::new(); expected.len()];
-        let carry_out = |Read { source, buffer, copy }| {
-            let bytes = bytes_of(&whole, &pieces[source]);
+        let (index, window) = (index(&whole, &pieces).unwrap(), Window { item: ITEM, axes, cast: None });
+        let carry_out = |pick: Pick| {
+            let Read { buffer, copy } = index.read(0, &window, pick).unwrap();
+            let bytes = bytes_of(&whole, &pieces[pick.source as usize]);
             let from = places(&copy.from.layout_within(bytes.len()).unwrap(), copy.from.first);
             let to = places(&copy.to, copy.at as usize);
             assert_eq!((buffer, from.len()), (7, to.len()));
             from.into_iter().zip(to).for_each(|(from, to)| written[to].push(bytes[from]));
         };
-        let (index, window) = (index(&whole, &pieces).unwrap(), Window { item: ITEM, axes, cast: None });
         index.plan(0, &window, |owners, _| owners[turn % owners.len()], carry_out).unwrap();
         prop_assert_eq!(written, expected);
     }

@@ -1,28 +1,32 @@
 """The elements of a tensor that slices and integers pick out."""
 
 import dataclasses
+import functools
 import operator
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any
 
 
 @dataclasses.dataclass(frozen=True)
 class Crop:
+    """A model has many tensors of few shapes, so the crops of those are made once."""
+
     axes: tuple[range, ...]
     """The indices along each of the tensor's dimensions."""
     kept: tuple[int, ...]
     """The dimensions that no integer has dropped."""
 
-    @classmethod
-    def whole(cls, shape: Sequence[int]) -> Self:
-        return cls(tuple(map(range, shape)), tuple(range(len(shape))))
+    @staticmethod
+    @functools.lru_cache(maxsize=1024)
+    def whole(shape: tuple[int, ...]) -> "Crop":
+        return Crop(tuple(map(range, shape)), tuple(range(len(shape))))
 
-    @property
+    @functools.cached_property
     def shape(self) -> tuple[int, ...]:
         return tuple(len(self.axes[dim]) for dim in self.kept)
 
     def box(self, offset: Sequence[int], shape: Sequence[int]) -> "Crop":
-        return self[tuple(slice(at, at + count) for at, count in zip(offset, shape, strict=True))]
+        return _box(self, tuple(offset), tuple(shape))
 
     def __getitem__(self, key: Any) -> "Crop":
         """Raises `LookupError` with the end of a sentence."""
@@ -51,3 +55,8 @@ class Crop:
                     "indexes a tensor, which takes only integers, ... and slices that go forwards"
                 ) from None
         return Crop(tuple(axes), tuple(kept))
+
+
+@functools.lru_cache(maxsize=1024)
+def _box(crop: Crop, offset: tuple[int, ...], shape: tuple[int, ...]) -> Crop:
+    return crop[tuple(slice(at, at + count) for at, count in zip(offset, shape, strict=True))]

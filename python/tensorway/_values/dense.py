@@ -91,7 +91,8 @@ def packed_strides(shape: Sequence[int], strides: Sequence[int], unit: int) -> t
     return tuple(packed)
 
 
-def row_major(shape: Sequence[int], unit: int) -> tuple[int, ...]:
+@functools.lru_cache(maxsize=1024)
+def row_major(shape: tuple[int, ...], unit: int) -> tuple[int, ...]:
     return packed_strides(shape, range(len(shape), 0, -1), unit)
 
 

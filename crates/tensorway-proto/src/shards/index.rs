@@ -42,17 +42,32 @@ pub struct Index {
     pub(super) sources: Vec<u32>,
 }
 
-/// One step of a plan.
+/// One step of a plan: a tile of a tensor, and the source to take it from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub struct Pick {
+    pub tile: u32,
+    pub source: u32,
+}
+
+/// The bytes that a [`Pick`] stands for.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[allow(missing_docs)]
 pub struct Read {
-    pub source: usize,
     pub buffer: usize,
     pub copy: Copy,
 }
 
+impl Tiling {
+    /// The offset and the shape of a box.
+    fn tile(&self, number: usize) -> Option<(&[usize], &[usize])> {
+        let both = self.boxes.get(2 * self.rank * number..2 * self.rank * (number + 1))?;
+        Some(both.split_at(self.rank))
+    }
+}
+
 impl Index {
-    /// Calls `read` so that each element of `window` on `tensor` is copied exactly once.
+    /// Calls `pick` so that each element of `window` on `tensor` is copied exactly once.
     ///
     /// Where several sources hold a tile, `choose` picks one of them for the bytes given. The
     /// result is `None` if the window is not one on that tensor.
@@ -61,16 +76,14 @@ impl Index {
         tensor: usize,
         window: &Window,
         mut choose: impl FnMut(&[u32], usize) -> u32,
-        mut read: impl FnMut(Read),
+        mut pick: impl FnMut(Pick),
     ) -> Option<()> {
-        let tiling = self.tilings.get(*self.tensors.get(tensor)? as usize)?;
-        let (rank, wanted) = (tiling.rank, window.layout()?.len());
-        (rank == window.axes.len()).then_some(())?;
-        let (mut boxes, mut start, mut planned) = (&tiling.boxes[..], 0, 0usize);
-        for &end in &tiling.ends {
-            let (offset, shape, rest) = (boxes.get(..rank)?, boxes.get(rank..2 * rank)?, 2 * rank);
-            let owners = tiling.owners.get(start..end as usize)?;
-            (boxes, start) = (&boxes[rest..], end as usize);
+        let (tiling, wanted) = (self.tiling(tensor)?, window.layout()?.len());
+        (tiling.rank == window.axes.len()).then_some(())?;
+        let (mut start, mut planned) = (0, 0usize);
+        for (tile, &end) in (0..).zip(&tiling.ends) {
+            let (offset, shape) = tiling.tile(tile as usize)?;
+            let owners = tiling.owners.get(std::mem::replace(&mut start, end as usize)..start)?;
             let mut bytes = window.landed_item();
             for (dim, axis) in window.axes.iter().enumerate() {
                 bytes = bytes.checked_mul(axis.within(offset[dim], shape[dim]).len())?;
@@ -80,14 +93,25 @@ impl Index {
                 [] => return None,
                 [only] => *only,
                 several => choose(several, bytes),
-            } as usize;
-            let held = self.held(source, tensor)?;
-            let strides = self.strides.get(held.strides as usize)?;
-            let copy = window.copy_from(Tile { offset, shape, strides })?;
+            };
             planned = planned.checked_add(bytes)?;
-            read(Read { source, buffer: held.buffer as usize, copy });
+            pick(Pick { tile, source });
         }
         (planned == wanted).then_some(())
+    }
+
+    /// What a step of the plan for `window` on `tensor` reads. A read is many times the size of
+    /// its pick, and a plan may have a million, so each is made only when it is needed.
+    pub fn read(&self, tensor: usize, window: &Window, pick: Pick) -> Option<Read> {
+        let (offset, shape) = self.tiling(tensor)?.tile(pick.tile as usize)?;
+        let held = self.held(pick.source as usize, tensor)?;
+        let strides = self.strides.get(held.strides as usize)?;
+        let copy = window.copy_from(Tile { offset, shape, strides })?;
+        Some(Read { buffer: held.buffer as usize, copy })
+    }
+
+    fn tiling(&self, tensor: usize) -> Option<&Tiling> {
+        self.tilings.get(*self.tensors.get(tensor)? as usize)
     }
 
     fn held(&self, source: usize, tensor: usize) -> Option<Held> {

@@ -3,7 +3,7 @@
 use std::collections::{HashMap, HashSet};
 
 use tensorway_proto::identity::ObjectId;
-use tensorway_proto::shards::{self, Copy, Index, Read, Tile, Window};
+use tensorway_proto::shards::{self, Copy, Index, Pick, Read, Tile, Window};
 
 use super::get::{Get, Order, Wanted};
 use super::open::Detail;
@@ -37,10 +37,10 @@ impl Merged {
 
     /// Makes the plan that a get of these windows on these tensors would, and counts its reads.
     pub fn count_reads(&self, windows: &[(usize, Window)]) -> Option<usize> {
-        let mut spread = Spread::default();
-        let planned = spread.of(self, false);
-        let plans = windows.iter().map(|(tensor, window)| planned.plan(*tensor, window));
-        Some(plans.collect::<Option<Vec<_>>>()?.iter().map(Vec::len).sum())
+        let mut plan = Plan::new(self, false);
+        windows.iter().try_for_each(|(tensor, window)| plan.add(*tensor, window.clone()))?;
+        let mut reads = (0..self.refs.len()).flat_map(|source| plan.reads(source));
+        reads.try_fold(0, |count, (_, read)| std::hint::black_box(read).map(|_| count + 1))
     }
 }
 
@@ -64,21 +64,55 @@ impl Chooser {
     }
 }
 
-/// The reads that wait for the sources of one merged value to be opened.
-struct Planned<'a> {
+/// Which source is to give which tile of some windows on one merged value.
+struct Plan<'a> {
     merged: &'a Merged,
     chooser: Chooser,
-    /// The memory of each window, how far into it the first element is, and its reads.
-    windows: Vec<(RegionMut, usize, Vec<Read>)>,
+    /// Each with its tensor.
+    windows: Vec<(usize, Window)>,
+    /// For each source, the windows that it has a part of, each with its tile.
+    tiles: Vec<Vec<(u32, u32)>>,
 }
 
-impl Planned<'_> {
-    fn plan(&mut self, tensor: usize, window: &Window) -> Option<Vec<Read>> {
-        let mut reads = Vec::new();
-        let choose = |owners: &[u32], bytes| self.chooser.choose(owners, bytes);
-        self.merged.index.plan(tensor, window, choose, |read| reads.push(read))?;
-        Some(reads)
+impl<'a> Plan<'a> {
+    fn new(merged: &'a Merged, relays: bool) -> Self {
+        // Readers that relay must all choose alike, to want the same sequence of bytes.
+        let (here, refs) = (host::id(), &merged.refs);
+        let chooser = Chooser {
+            near: refs.iter().map(|each| !relays && each.0.source.host == here).collect(),
+            load: vec![0; refs.len()],
+            turn: if relays { 0 } else { usize::from_ne_bytes(random::bytes()) },
+        };
+        Self { merged, chooser, windows: Vec::new(), tiles: vec![Vec::new(); refs.len()] }
     }
+
+    /// `None`, with nothing added, if the window is not one on that tensor.
+    fn add(&mut self, tensor: usize, window: Window) -> Option<()> {
+        let (number, mut picks) = (u32::try_from(self.windows.len()).ok()?, Vec::new());
+        let choose = |owners: &[u32], bytes| self.chooser.choose(owners, bytes);
+        self.merged.index.plan(tensor, &window, choose, |pick| picks.push(pick))?;
+        for Pick { tile, source } in picks {
+            self.tiles[source as usize].push((number, tile));
+        }
+        self.windows.push((tensor, window));
+        Some(())
+    }
+
+    /// What to read of one source, each with the number of its window.
+    fn reads(&self, source: usize) -> impl Iterator<Item = (usize, Option<Read>)> {
+        self.tiles[source].iter().map(move |&(number, tile)| {
+            let (tensor, window) = &self.windows[number as usize];
+            let pick = Pick { tile, source: source as u32 };
+            (number as usize, self.merged.index.read(*tensor, window, pick))
+        })
+    }
+}
+
+/// A plan that waits for its sources to be opened.
+struct Planned<'a> {
+    plan: Plan<'a>,
+    /// The memory of each window, and how far into it the first element is.
+    targets: Vec<(RegionMut, usize)>,
 }
 
 /// The merged values of one get.
@@ -87,16 +121,9 @@ pub(super) struct Spread<'a>(Vec<Planned<'a>>);
 
 impl<'a> Spread<'a> {
     fn of(&mut self, merged: &'a Merged, relays: bool) -> &mut Planned<'a> {
-        let known = self.0.iter().position(|planned| std::ptr::eq(planned.merged, merged));
+        let known = self.0.iter().position(|planned| std::ptr::eq(planned.plan.merged, merged));
         let place = known.unwrap_or_else(|| {
-            // Readers that relay must all choose alike, to want the same sequence of bytes.
-            let (here, refs) = (host::id(), &merged.refs);
-            let chooser = Chooser {
-                near: refs.iter().map(|each| !relays && each.0.source.host == here).collect(),
-                load: vec![0; refs.len()],
-                turn: if relays { 0 } else { usize::from_ne_bytes(random::bytes()) },
-            };
-            self.0.push(Planned { merged, chooser, windows: Vec::new() });
+            self.0.push(Planned { plan: Plan::new(merged, relays), targets: Vec::new() });
             self.0.len() - 1
         });
         &mut self.0[place]
@@ -108,7 +135,7 @@ impl<'a> Spread<'a> {
             return Vec::new();
         }
         let mut seen: HashSet<_> = wanted.iter().map(|wanted| wanted.reference).collect();
-        let all = self.0.iter().flat_map(|planned| &planned.merged.refs);
+        let all = self.0.iter().flat_map(|planned| &planned.plan.merged.refs);
         all.filter(|reference| seen.insert(reference)).collect()
     }
 }
@@ -167,10 +194,10 @@ impl<'a> Get<'a> {
     ) -> Result<()> {
         let memory = self.memory(window, &whole, &name)?;
         let planned = self.spread.of(merged, self.relays);
-        let Some(reads) = planned.plan(tensor, window) else {
+        if planned.plan.add(tensor, window.clone()).is_none() {
             return Err(self.unfit(&name, "is for elements that the tensor does not have"));
-        };
-        planned.windows.push((memory, whole.layout().origin(), reads));
+        }
+        planned.targets.push((memory, whole.layout().origin()));
         self.add_target(whole, name)
     }
 
@@ -183,20 +210,16 @@ impl<'a> Get<'a> {
 
     /// Opens the sources that planned reads need, all at once, and makes orders of those reads.
     pub(super) fn open_shards(&mut self) -> Result<()> {
-        if self.spread.0.iter().all(|planned| planned.windows.is_empty()) {
+        if self.spread.0.iter().all(|planned| planned.targets.is_empty()) {
             return Ok(());
         }
         let id = |reference: &Ref| reference.0.object;
         let mut values: HashMap<ObjectId, usize> =
             self.wanted.iter().enumerate().map(|(at, wanted)| (id(wanted.reference), at)).collect();
         let mut unopened = Vec::new();
-        for Planned { merged, windows, .. } in &self.spread.0 {
-            let mut needed = vec![false; merged.refs.len()];
-            windows
-                .iter()
-                .flat_map(|(.., reads)| reads)
-                .for_each(|read| needed[read.source] = true);
-            for (reference, _) in merged.refs.iter().zip(needed).filter(|&(_, needed)| needed) {
+        for Planned { plan, .. } in &self.spread.0 {
+            let needed = plan.merged.refs.iter().zip(&plan.tiles);
+            for (reference, _) in needed.filter(|(_, tiles)| !tiles.is_empty()) {
                 values.entry(id(reference)).or_insert_with(|| {
                     unopened.push(reference);
                     self.wanted.len() + unopened.len() - 1
@@ -205,19 +228,23 @@ impl<'a> Get<'a> {
         }
         self.wanted.extend(self.batch.open(unopened, Detail::Lens)?.into_iter().map(Wanted::new));
 
-        for Planned { merged, windows, .. } in &mut self.spread.0 {
-            let values: Vec<_> = merged.refs.iter().map(|each| values.get(&id(each))).collect();
-            for (memory, origin, reads) in windows.drain(..) {
-                for Read { source, buffer, copy } in reads {
-                    let order = values[source].and_then(|&value| {
-                        order((value, self.wanted[value].locate(buffer)?), copy, (&memory, origin))
+        for Planned { plan, targets } in &mut self.spread.0 {
+            self.orders.reserve(plan.tiles.iter().map(Vec::len).sum());
+            for (source, reference) in plan.merged.refs.iter().enumerate() {
+                let Some(&value) = values.get(&id(reference)) else { continue };
+                for (window, read) in plan.reads(source) {
+                    let (memory, origin) = &targets[window];
+                    let order = read.and_then(|Read { buffer, copy }| {
+                        order((value, self.wanted[value].locate(buffer)?), copy, (memory, *origin))
                     });
                     self.orders.push(order.ok_or_else(|| {
-                        Error::protocol("other shards than were merged")
-                            .during(&merged.refs[source])
+                        Error::protocol("other shards than were merged").during(reference)
                     })?);
                 }
             }
+            plan.tiles.iter_mut().for_each(Vec::clear);
+            plan.windows.clear();
+            targets.clear();
         }
         Ok(())
     }
