@@ -125,6 +125,8 @@ pub enum Reply {
     Follow(Option<Ticket>),
     /// This many of the first bytes can be read, and those that have been read are right.
     Ready(u64),
+    /// Like `Ready`, from a reader that has no more because it waits for yet another reader.
+    Behind(u64),
 }
 
 /// How the bytes of a read travel.

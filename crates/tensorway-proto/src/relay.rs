@@ -22,6 +22,12 @@ impl Digest {
         }
         Self(blake3::hash(&bytes).into())
     }
+
+    /// A number below `count`, on which all who have this digest agree. Panics if that is zero.
+    pub fn choose(self, count: usize) -> usize {
+        let [a, b, c, d, ..] = self.0;
+        u32::from_le_bytes([a, b, c, d]) as usize % count
+    }
 }
 
 /// What a reader tells the source that keeps the roster.

@@ -11,7 +11,7 @@ use super::open::Share;
 use crate::deadline::Deadline;
 use crate::memory::Chain;
 use crate::node::Parts;
-use crate::{Error, Region, RegionMut, Result, Target};
+use crate::{Error, Region, RegionMut, Result, Target, random};
 
 /// What one cut of one value gives to the sequence.
 pub(super) struct Leg<'a> {
@@ -65,7 +65,18 @@ pub(super) struct Carrier<'a> {
     pub touched: &'a AtomicBool,
 }
 
-impl Carrier<'_> {
+impl<'a> Carrier<'a> {
+    /// The same bytes, starting at leg `first` and going round.
+    pub fn rotated(&self, first: usize) -> Course<'a> {
+        let mut course = Course::default();
+        for leg in self.legs[first..].iter().chain(&self.legs[..first]) {
+            let start = course.into.len();
+            course.into.push_range(self.into, leg.place.clone());
+            course.legs.push(Leg { cut: leg.cut.clone(), place: start..course.into.len(), ..*leg });
+        }
+        course
+    }
+
     /// Adds `range` to what the statistics say of each share.
     pub fn count(&self, range: Range<usize>) {
         for (leg, place) in self.legs_in(range) {
@@ -112,6 +123,11 @@ impl Carrier<'_> {
                 .flatten()
                 .flat_map(|fetch| (0..fetch.lanes(threads)).map(move |rank| (rank, Some(fetch))))
                 .collect();
+            if lanes.len() > parts.workers.streams() {
+                // Or all readers would start on the same few sources.
+                let turn = usize::from_ne_bytes(random::bytes()) % lanes.len();
+                lanes.rotate_left(turn);
+            }
             lanes.extend(copying.then_some((0, None)));
             lanes.sort_by_key(|&(rank, _)| rank);
             parts.workers.each_on(parts.workers.streams(), lanes.len(), deadline, |index| {

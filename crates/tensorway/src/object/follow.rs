@@ -13,7 +13,7 @@ use tensorway_proto::message::{Reply, Request};
 use tensorway_proto::relay::{Digest, Entry};
 use tensorway_proto::ticket::Ticket;
 
-use super::course::{Carrier, Leg};
+use super::course::{Carrier, Course, Leg};
 use super::offer::Offer;
 use super::open::Share;
 use super::table::Object;
@@ -23,11 +23,13 @@ use crate::{Error, ErrorKind, Ref, Result, host, random};
 /// Each reader in a chain is one window behind the one before, and each window costs two round trips.
 const WINDOWS: usize = 256;
 const MIN_WINDOW: usize = 1 << 20;
-/// How long another reader may be silent. One that answers but gets no further has thrice as long,
-/// in which to route round its own trouble.
+/// How long another reader may be silent. One that reads from the sources, and answers but gets no
+/// further, has thrice as long. One that follows yet another is left to route round that by itself.
 const PATIENCE: Duration = Duration::from_secs(2);
 /// A reader waits for its followers for half the time that it took itself, or at least this.
 const MIN_LINGER: Duration = Duration::from_millis(100);
+/// Even a slow link moves this much in a millisecond.
+const SLOW_LINK: usize = 32 << 10;
 const NAP: Duration = Duration::from_micros(500);
 
 /// Whether there is enough to pass on, and any of it is on another host.
@@ -37,14 +39,23 @@ pub(super) fn pays(carrier: &Carrier) -> bool {
     carrier.into.len() >= MIN_WINDOW && carrier.legs.iter().any(is_far)
 }
 
+fn digest(legs: &[Leg]) -> Digest {
+    Digest::of(legs.iter().map(|leg| (leg.object, &leg.cut)))
+}
+
 pub(super) fn relay(carrier: &Carrier, deadline: &Deadline) -> Result<()> {
+    // A chain reads one source after another. Those of other bytes are to start on other sources.
+    let Course { legs, into } = &carrier.rotated(digest(carrier.legs).choose(carrier.legs.len()));
+    relay_in_order(&Carrier { legs, into, ..*carrier }, deadline)
+}
+
+fn relay_in_order(carrier: &Carrier, deadline: &Deadline) -> Result<()> {
     let Carrier { parts, shares, legs, into, .. } = *carrier;
     let (id, offer, started) = (ObjectId(random::bytes()), Offer::default(), Instant::now());
     let label = Some(format!("relay of {}", shares[legs[0].share].refs[0]));
     let (source, nbytes) = (parts.contact()?.clone(), into.len() as u64);
     let member = Ticket { source, object: id, nbytes, label: label.clone() };
-    let digest = Digest::of(legs.iter().map(|leg| (leg.object, &leg.cut)));
-    let entry = Entry { object: legs[0].object, digest, member, gone: None };
+    let entry = Entry { object: legs[0].object, digest: digest(legs), member, gone: None };
     parts.objects.insert(id, Object::offered(into.read_only(), offer.clone()), label, None);
 
     let mut relay = Relay { carrier, deadline, entry, offer, has: 0 };
@@ -53,7 +64,9 @@ pub(super) fn relay(carrier: &Carrier, deadline: &Deadline) -> Result<()> {
         let _ = relay.enter(Some(id), &relay.briefly(PATIENCE));
         let until =
             Instant::now() + (started.elapsed() / 2).max(MIN_LINGER).min(deadline.left() / 2);
-        while relay.offer.is_needed() && Instant::now() < until && deadline.check().is_ok() {
+        let patience = relay.patience();
+        while relay.offer.is_needed(patience) && Instant::now() < until && deadline.check().is_ok()
+        {
             std::thread::sleep(NAP);
         }
     }
@@ -81,6 +94,7 @@ impl Relay<'_> {
         while self.has < len
             && let Some(other) = self.enter(gone, self.deadline)?
         {
+            self.offer.set_second_hand(true);
             let share = Share::new(self.carrier.parts, &other)?;
             let (started, result) = (self.deadline.elapsed(), self.follow(&share));
             let times = (self.deadline.elapsed() - started, Duration::ZERO);
@@ -93,6 +107,7 @@ impl Relay<'_> {
             }
             gone = Some(other.0.object);
         }
+        self.offer.set_second_hand(false);
         while self.has < len {
             let window = self.window(len);
             self.carrier.count(window.clone());
@@ -124,20 +139,21 @@ impl Relay<'_> {
         let carrier = Carrier { parts, shares: std::slice::from_ref(share), legs, into, touched };
         let (mut landed, mut slowest, mut moved) = (self.has, Duration::ZERO, Instant::now());
         loop {
-            let patience = PATIENCE.max(4 * slowest);
-            let ready = self.ask(share, landed).map_err(|error| share.blame("get", error))?;
+            let patience = self.patience().max(4 * slowest);
+            let (ready, behind) =
+                self.ask(share, landed).map_err(|error| share.blame("get", error))?;
             self.advance(landed);
             if landed == len {
                 return Ok(());
             }
             if ready > landed {
                 let (window, started) = (self.window(ready.min(len)), Instant::now());
-                // Even a slow link moves this much in the time.
-                let patience = patience.max(Duration::from_millis((window.len() >> 15) as u64));
                 carrier.carry(window.clone(), &self.briefly(patience))?;
                 carrier.count(window.clone());
                 (landed, slowest, moved) =
                     (window.end, slowest.max(started.elapsed()), Instant::now());
+            } else if behind {
+                moved = Instant::now();
             } else if moved.elapsed() > 3 * patience {
                 let stalled = Error::new(ErrorKind::Deadline, "that reader gets no further");
                 return Err(share.blame("get", stalled));
@@ -145,8 +161,9 @@ impl Relay<'_> {
         }
     }
 
-    /// How much the other reader has. Its answer also vouches for what has been read from it.
-    fn ask(&self, share: &Share, has: usize) -> Result<usize> {
+    /// How much the other reader has, and whether it is waiting for yet another. Its answer also
+    /// vouches for what has been read from it.
+    fn ask(&self, share: &Share, has: usize) -> Result<(usize, bool)> {
         let remote =
             share.remote.as_ref().ok_or_else(|| Error::protocol("this reader to follow"))?;
         let (object, follower) = (share.refs[0].0.object, self.entry.member.object);
@@ -155,14 +172,23 @@ impl Relay<'_> {
         let deadline = self.briefly(PATIENCE);
         deadline.check()?;
         match share.ask(remote, &request, self.carrier.parts, &deadline)? {
-            Reply::Ready(ready) => Ok(ready as usize),
+            Reply::Ready(ready) => Ok((ready as usize, false)),
+            Reply::Behind(ready) => Ok((ready as usize, true)),
             reply => Err(share.denied(reply)),
         }
     }
 
+    fn window_size(&self) -> usize {
+        (self.carrier.into.len() / WINDOWS).max(MIN_WINDOW)
+    }
+
     fn window(&self, ready: usize) -> Range<usize> {
-        let size = (self.carrier.into.len() / WINDOWS).max(MIN_WINDOW);
-        self.has..ready.min(self.has + size)
+        self.has..ready.min(self.has + self.window_size())
+    }
+
+    /// How long a window may take.
+    fn patience(&self) -> Duration {
+        PATIENCE.max(Duration::from_millis((self.window_size() / SLOW_LINK) as u64))
     }
 
     fn advance(&mut self, has: usize) {

@@ -303,7 +303,10 @@ impl Get<'_> {
 
     fn confirm(&mut self, done: bool) -> Result<()> {
         let mut unconfirmed = vec![false; self.batch.shares.len()];
-        self.wanted.iter().for_each(|wanted| unconfirmed[wanted.share] |= !wanted.opened.confirmed);
+        for Wanted { share, opened, .. } in &self.wanted {
+            // Relayed bytes were read by another reader, perhaps after they were vouched for here.
+            unconfirmed[*share] |= self.relays || !opened.confirmed;
+        }
         let Batch { parts, deadline, .. } = &self.batch;
         if unconfirmed.contains(&true) {
             self.batch.for_each_source("get", |index, share| {

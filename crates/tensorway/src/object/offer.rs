@@ -2,8 +2,10 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use tensorway_proto::identity::ObjectId;
+use tensorway_proto::message::Reply;
 use tensorway_sys::sync::Mutex;
 
 use crate::reactor::Waker;
@@ -12,8 +14,10 @@ use crate::reactor::Waker;
 struct State {
     ready: u64,
     closed: bool,
-    /// How many bytes each follower has.
-    followers: HashMap<ObjectId, u64>,
+    /// Whether the bytes come from yet another reader.
+    second_hand: bool,
+    /// How many bytes each follower has, and when it said so.
+    followers: HashMap<ObjectId, (u64, Instant)>,
     /// The connections that wait for more.
     sleepers: Vec<Waker>,
 }
@@ -35,17 +39,27 @@ impl Offer {
         Arc::strong_count(&self.0) > 1
     }
 
-    /// Whether any follower still lacks some of the ready bytes.
-    pub fn is_needed(&self) -> bool {
+    /// Whether any follower still lacks some of the ready bytes, and has been heard within `time`.
+    pub fn is_needed(&self, time: Duration) -> bool {
         let state = self.0.lock();
-        state.followers.values().any(|&has| has < state.ready)
+        state.followers.values().any(|&(has, heard)| has < state.ready && heard.elapsed() < time)
+    }
+
+    /// What to tell a follower that has waited for more bytes than it `has`.
+    pub fn answer(&self, has: u64) -> Reply {
+        let State { ready, second_hand, .. } = *self.0.lock();
+        if second_hand && ready <= has { Reply::Behind(ready) } else { Reply::Ready(ready) }
+    }
+
+    pub fn set_second_hand(&self, second_hand: bool) {
+        self.0.lock().second_hand = second_hand;
     }
 
     /// Notes what a follower has, and says how much is ready. If that is no more, `waker` is woken
     /// at the next change.
     pub fn follow(&self, follower: ObjectId, has: u64, waker: Option<&Waker>) -> u64 {
         let mut state = self.0.lock();
-        state.followers.insert(follower, has);
+        state.followers.insert(follower, (has, Instant::now()));
         if state.ready <= has {
             state.sleepers.extend(waker.cloned());
         }

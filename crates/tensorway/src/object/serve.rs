@@ -110,7 +110,8 @@ impl Service {
                 return Ok(Next::Sleep(Some(self.last_progress + STALL_CHECK)));
             }
             self.awaiting = None;
-            self.link.queue(&ready.map_or_else(Reply::Released, Reply::Ready));
+            let reply = self.offer(id).map_or_else(Reply::Released, |offer| offer.answer(has));
+            self.link.queue(&reply);
         }
         if !self.link.try_flush()? {
             waker.wake_on(self.link.socket(), EventFlags::OUT)?;
