@@ -88,6 +88,22 @@ def test_a_late_replica_fetches_from_one_that_has_republished(spawn):
     assert version == 9 and (value["b"] == 9).all()
 
 
+def test_a_trainer_can_wait_for_its_replicas_and_withdraw_what_it_has_lent(spawn):
+    replica, value = spawn(), weights(0)
+    with tw.Versions() as versions:
+        ref = tw.put(value, copy=False, readers=1)
+        versions.publish(ref)
+        assert replica(versions.get, done=True)[0] == 0
+        ref.wait(0)
+        value["a"][:] = 1
+        with pytest.raises(tw.DeadlineError, match="a version after 0"):
+            replica(versions.get, timeout=0.2)
+        replica.start(versions.get)
+        versions.publish(value, copy=False)
+        version, landed = replica.result()
+        assert version == 1 and (landed["a"] == 1).all()
+
+
 def test_a_shard_that_serves_two_versions_outlives_the_first():
     frozen = tw.put({"frozen": np.ones(3)})
     with tw.Versions() as versions:
@@ -133,6 +149,37 @@ def test_a_stream_holds_two_buckets_and_lets_its_iterator_reuse_memory(spawn, pe
         stream.send([])
     with pytest.raises(tw.ReleasedError, match="has moved on"):
         next(stream.items())
+
+
+def send_in_a_thread(tensors, **options):
+    stream = tw.Stream(**options)
+    threading.Thread(target=stream.send, args=[tensors], kwargs={"timeout": 30}).start()
+    return stream
+
+
+@pytest.mark.parametrize("bucket", [1, "1MiB"])
+@pytest.mark.parametrize("names", ["named_parameters", "state_dict"])
+def test_a_stream_lands_in_a_model_with_tied_weights(names, bucket):
+    def model():
+        layers = torch.nn.Sequential(torch.nn.Embedding(9, 4), torch.nn.Linear(4, 9))
+        layers[1].weight = layers[0].weight
+        return layers
+
+    trainer, replica = model(), model()
+    send_in_a_thread(getattr(trainer, names)(), bucket=bucket).receive(replica.state_dict())
+    torch.testing.assert_close(replica.state_dict(), trainer.state_dict(), rtol=0, atol=0)
+
+
+def test_a_bucket_counts_the_tensors_within_a_value():
+    def layers():
+        for number in range(8):
+            yield number, weights(number, MIB // 12)
+            held.append(sum(ref.nbytes for ref in tw.stats().refs if "mine" in (ref.label or "")))
+
+    held = []
+    stream = send_in_a_thread(layers(), bucket="1MiB", label="mine")
+    assert [layer["c"][-1] for _, layer in stream.items()] == list(range(8))
+    assert max(held) <= 2 * MIB
 
 
 def test_a_stream_says_what_went_wrong_and_whether_out_was_touched(spawn):

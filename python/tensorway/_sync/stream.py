@@ -1,10 +1,13 @@
 """Named tensors that cross a few at a time."""
 
+import contextlib
 import dataclasses
 import itertools
 import operator
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 from typing import Any, final
+
+import numpy as np
 
 from tensorway import _native, _process
 from tensorway._errors import ConfigError, Error, MismatchError, ReleasedError
@@ -15,6 +18,7 @@ from tensorway._sync import board
 from tensorway._sync.board import Board, Limit
 from tensorway._transfer import fetch, put
 from tensorway._values import shards
+from tensorway._values.places import find_tensors
 
 # So that a stream of tiny tensors holds few refs too.
 _MAX_IN_BUCKET = 1024
@@ -87,7 +91,7 @@ class Stream:
 
         try:
             for name, tensor in tensors.items() if isinstance(tensors, Mapping) else tensors:
-                nbytes = getattr(shards.split(tensor)[0], "nbytes", 0)
+                nbytes = sum(local.nbytes for local in _dense(tensor))
                 full = live[-1].nbytes + nbytes > self._size or len(live[-1].refs) == _MAX_IN_BUCKET
                 if full and live[-1].refs:
                     post(keep=1)
@@ -103,6 +107,7 @@ class Stream:
         finally:
             notice.close()
             node.release([t for bucket in live for ref in bucket.refs for t in ref._tickets], None)
+            _process.collect_mail(node)
 
     def items(self, *, timeout: Seconds | None = None, **options: Any) -> Iterator[tuple[Any, Any]]:
         """Gives each name and tensor in turn. The tensors are the caller's own.
@@ -119,6 +124,8 @@ class Stream:
     ) -> None:
         """Lands each tensor in the entry of `out` that has its name. Otherwise like :meth:`items`.
 
+        Entries of `out` that are tied need only one of their names. If both come, the later stays.
+
         Raises:
             MismatchError: A name is not in `out`, or a key of `out` never came.
             Error: Its ``out_touched`` says whether `out` may have been written.
@@ -129,10 +136,9 @@ class Stream:
                 touched = touched or bool(names)
                 for name in names:
                     missing.pop(name, None)
-            if missing:
-                raise MismatchError(
-                    listed([f"out[{key!r}] was not in the stream" for key in missing])
-                )
+            landed = {_view(key, out[key]) for key in out if key not in missing}
+            if left := [key for key in missing if _view(key, out[key]) not in landed]:
+                raise MismatchError(listed([f"out[{key!r}] was not in the stream" for key in left]))
         except Error as error:
             if touched and not error.out_touched:
                 error.out_touched = True
@@ -147,11 +153,14 @@ class Stream:
             limit = Limit(seconds("timeout", timeout))
             bucket = self._await(number, limit)
             names, extra = bucket.names, len(bucket.refs) - len(bucket.names)
-            outs = None
+            outs: list[object] | None = None
             if out is not None:
                 if unknown := [f"out[{name!r}] is missing" for name in names if name not in out]:
                     raise MismatchError(f"{listed(unknown)}; the output is untouched")
-                outs = [out[name] for name in names] + [None] * extra
+                last = {_view(name, out[name]): at for at, name in enumerate(names)}
+                outs = [None] * len(bucket.refs)
+                for at in last.values():
+                    outs[at] = out[names[at]]
             called = [f"out[{name!r}]" for name in names] + ["out"] * extra
             yield (
                 names,
@@ -179,3 +188,22 @@ class Stream:
 
     def __repr__(self) -> str:
         return f"<tensorway.Stream {self._ref._source}>"
+
+
+def _dense(value: object) -> Iterator[Any]:
+    """The local tensors in a value that have a size. `put` or `get` will report a wrong one."""
+    for tensor in find_tensors(value).values():
+        with contextlib.suppress(ValueError, RuntimeError):
+            if (local := shards.split(tensor)[0]).nbytes:
+                yield local
+
+
+def _view(name: Hashable, entry: object) -> Hashable:
+    """Equal for entries of ``out`` that are the same memory."""
+    views = tuple(
+        (local.ctypes.data, local.strides, local.shape, local.dtype)
+        if isinstance(local, np.ndarray)
+        else (local.untyped_storage()._cdata, local.storage_offset(), local.stride(), local.shape)
+        for local in _dense(entry)
+    )
+    return views or (None, name)

@@ -46,7 +46,7 @@ class Versions:
         Args:
             value: What :func:`put` takes, or a `Ref`, such as a merged one.
             version: Its number, which must be higher than the last. By default the next, from 0.
-            copy: As for :func:`put`.
+            copy: As for :func:`put`. Release a lent version before you write its tensors.
 
         Returns:
             Its number.
@@ -94,8 +94,8 @@ class Versions:
     ) -> tuple[int, Any]:
         """The number of the :meth:`latest` version and its value, all of that one version.
 
-        If the version is released in mid-read, this starts again on the newer one. `out`, `dtype`,
-        `device` and `relay` are as for :func:`tensorway.get`.
+        If the version is released in mid-read, this starts again on the newer one. `out`, `done`,
+        `dtype`, `device` and `relay` are as for :func:`tensorway.get`.
 
         Raises:
             Error: If its ``out_touched`` is true, `out` may hold a mix of versions.
@@ -119,12 +119,12 @@ class Versions:
     def _get(
         self, out: object, after: int | None, limit: Limit, options: dict[str, Any]
     ) -> tuple[int, Any]:
-        touched, missed = False, 0
+        touched, missed, done = False, 0, options.pop("done", False)
         try:
             while True:
                 number, ref = self._latest(after, limit)
                 try:
-                    return number, fetch(ref, out, limit.left, False, limit.cancel, **options)
+                    return number, fetch(ref, out, limit.left, done, limit.cancel, **options)
                 except ReleasedError as error:
                     after, touched, missed = number, touched or error.out_touched, missed + 1
         except Error as error:
