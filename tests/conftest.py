@@ -4,6 +4,8 @@ import socket
 import pytest
 from processes import Process
 
+pytest_plugins = ["devices"]
+
 os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
 # Ray lowers its workers' priority, and on a busy machine they would hardly run.
 os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112
@@ -72,6 +74,14 @@ def far_actor(cluster, hosts):
 
     with node(cluster, host=2):
         yield start_worker(host=2)
+
+
+def pytest_ignore_collect(collection_path, config):
+    """`pytest -m gpu` needs only torch and numpy, which is too little to import the other tests."""
+    name = collection_path.name
+    if config.option.markexpr == "gpu" and name.startswith("test_"):
+        return not name.startswith("test_devices") or None
+    return None
 
 
 @pytest.hookimpl(wrapper=True)

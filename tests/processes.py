@@ -8,7 +8,10 @@ import sys
 import time
 from pathlib import Path
 
-import cloudpickle
+try:
+    import cloudpickle
+except ImportError:  # The GPU tests do without, by sending only what a module defines.
+    cloudpickle = pickle
 
 
 class _Kept(dict):

@@ -2,7 +2,11 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Protocol, TypeAlias, final
 
 # (address, nbytes), or (address, itemsize, [(count, stride in bytes), ...]) outermost first.
-_Memory: TypeAlias = tuple[int, int] | tuple[int, int, list[tuple[int, int]]]
+_Memory: TypeAlias = tuple[int | Resident, int] | tuple[int | Resident, int, list[tuple[int, int]]]
+# The holder if it is on the device, the first address, and the step from run to run.
+_Side: TypeAlias = tuple[Any, int, int]
+# To, from, and the length and the count of the runs.
+_Move: TypeAlias = tuple[_Side, _Side, tuple[int, int]]
 # The distinct forms, each value's index among them as uint32s, and each one's size as int64s.
 _Column: TypeAlias = tuple[list[bytes], bytes, bytes]
 _Usages: TypeAlias = list[tuple[str, int, int, int]]
@@ -13,7 +17,7 @@ _Whole: TypeAlias = tuple[int, int, _Memory, str]
 _Window: TypeAlias = tuple[
     tuple[int, int, Sequence[int], Sequence[int]] | tuple[int, int],
     list[tuple[int, int]],
-    tuple[int, int, list[tuple[int, int]]],
+    tuple[int | Resident, int, list[tuple[int, int]]],
     str | None,
     str,
 ]
@@ -47,6 +51,29 @@ class Block:
 @final
 class Cancel:
     def set(self) -> None: ...
+
+@final
+class Device:
+    STAGING: int
+    def __new__(
+        cls, node: Node, name: str, ordinal: int | None, staging: tuple[int, int], keep: object
+    ) -> Device: ...
+    @property
+    def is_driven(self) -> bool: ...
+    def fileno(self) -> int: ...
+    def take_jobs(self) -> list[Job]: ...
+    def settle(
+        self, address: int, len: int, event: int | None, witness: int | None, holder: object
+    ) -> Resident: ...
+
+@final
+class Resident:
+    def __add__(self, nbytes: int) -> Resident: ...
+
+@final
+class Job:
+    def awaited(self) -> list[Any] | None: ...
+    def run(self, copy: Callable[[list[_Move]], None]) -> None: ...
 
 @final
 class Ticket:

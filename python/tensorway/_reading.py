@@ -1,4 +1,4 @@
-"""A get that needs a plan: one of parts or shards, into ``out``, with a cast, or relayed."""
+"""A get that needs a plan: one of parts or shards, into ``out``, cast, relayed or on a device."""
 
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -110,13 +110,12 @@ class Reading:
             landing = Landing(part, self._cast, merged, problems)
             if out is not None:
                 landing.match(name, out)
-            landing.add_rest(name, pooled=not (merged or path or self.relay))
+            pooled = not (merged or path or self.relay) and outline.stays_on_host()
+            landing.add_rest(name, pooled)
             self._landings.append(landing)
         if problems:
             raise MismatchError(f"{listed(problems)}; the output is untouched")
-        self._allocate(
-            [want for each in self._landings for want in each.wants if want.into is None]
-        )
+        allocate([want for each in self._landings for want in each.wants if want.into is None])
 
         wholes: list[_Whole] = []
         windows: list[_Window] = []
@@ -131,13 +130,6 @@ class Reading:
                     windows.append(_window(value, single, want))
         return [(wholes, windows, self._landings, False)]
 
-    @staticmethod
-    def _allocate(wants: list[Want]) -> None:
-        if wants:
-            blocks = _process.node().allocate([want.nbytes for want in wants])
-            for want, block in zip(wants, blocks, strict=True):
-                want.aim(framework(want.spec[0]).build(want.spec, block))
-
     def finish(self, received: list[tuple[bytes, list[_native.Block]]]) -> list[Any]:
         entries = zip(self._refs, self._values, self._landings, strict=True)
         return [
@@ -146,6 +138,17 @@ class Reading:
             )
             for (source, path), value, landing in entries
         ]
+
+
+def allocate(wants: list[Want]) -> None:
+    """Aims each at a new tensor."""
+    for want in wants:
+        if (tensor := framework(want.spec[0]).on_device(want.spec)) is not None:
+            want.aim(tensor)
+    if wants := [want for want in wants if want.into is None]:
+        blocks = _process.node().allocate([want.nbytes for want in wants])
+        for want, block in zip(wants, blocks, strict=True):
+            want.aim(framework(want.spec[0]).build(want.spec, block))
 
 
 def _window(value: int, single: Single | None, want: Want) -> "_Window":

@@ -17,6 +17,7 @@ def configure(
     interfaces: str | Iterable[str] | None = None,
     ports: int | str | Iterable[int | str] | None = None,
     rdma_devices: str | Iterable[str] | None = None,
+    cuda: str | None = None,
     timeout: Seconds | str | None = None,
     pool_limit: int | str | None = None,
     threads: int | None = None,
@@ -36,6 +37,8 @@ def configure(
         ports: The TCP ports to listen on, as in ``"7000-7099"``.
         rdma_devices: The RDMA devices or ports to use, written like ``interfaces``, as in
             ``"mlx5_*,^mlx5_2:1"``.
+        cuda: ``direct`` for IPC and GPUDirect, ``staged`` for neither, or ``torch`` to leave even
+            the copies to torch.
         timeout: How long a call may take unless it is given a time of its own.
         pool_limit: The most memory for copied values and results together.
         threads: The most threads that work on one copy.
@@ -49,6 +52,7 @@ def configure(
         "interfaces": interfaces,
         "ports": ports,
         "rdma_devices": rdma_devices,
+        "cuda": cuda,
         "timeout": timeout,
         "pool_limit": pool_limit,
         "threads": threads,

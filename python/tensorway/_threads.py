@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 from tensorway import _native
+from tensorway._devices import placement
 from tensorway._errors import DeadlineError
 
 _T = TypeVar("_T")
@@ -31,7 +32,8 @@ os.register_at_fork(after_in_child=_new_executor)
 async def run(call: Callable[[float, _native.Cancel], _T], timeout: float) -> _T:
     """Runs ``call(time left, cancel)`` on a thread. However this ends, the call has ended."""
     cancel, ends = _native.Cancel(), time.monotonic() + timeout
-    running = _executor.submit(lambda: call(max(0, ends - time.monotonic()), cancel))
+    context = placement.context()
+    running = _executor.submit(lambda: context.run(call, max(0, ends - time.monotonic()), cancel))
     waiter = asyncio.wrap_future(running)
     try:
         await asyncio.wait([waiter], timeout=min(timeout, 1e9))

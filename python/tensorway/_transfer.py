@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any, TypedDict, Unpack, overload
 
 from tensorway import _native, _process, _threads
+from tensorway._devices import placement
 from tensorway._errors import ConfigError, MismatchError
 from tensorway._reading import Reading, cast_of
 from tensorway._ref import Ref, as_refs
@@ -18,6 +19,7 @@ class Options(TypedDict, total=False):
 
     timeout: Seconds | None
     done: bool
+    device: object
     dtype: object
     relay: bool
 
@@ -37,18 +39,19 @@ def put(
     Args:
         value: A tensor, an array, or any picklable value that holds them.
         copy: If false, the tensors are lent: do not write or resize them until the release.
+            Otherwise those on a device are copied there, on the current stream.
         readers: Releases the value once this many readers are done.
         ttl: Releases the value after this many seconds.
         label: A name for errors and :func:`stats`.
 
     Raises:
         TypeError: Part of the value cannot be sent. The message names its place.
-        CapacityError: The pool has no room for the copy.
+        CapacityError: The pool or a device has no room for the copy.
     """
     if readers is not None and operator.index(readers) < 1:
         raise ConfigError(f"readers is {readers}, but must be at least 1")
     node, ttl = _process.node(), seconds("ttl", ttl)
-    ticket = node.put(*pack(value, lend=not copy), not copy, readers, ttl, label)
+    ticket = node.put(*pack(value, lend=not copy, snapshot=copy), not copy, readers, ttl, label)
     _process.collect_mail(node)
     return Ref(ticket)
 
@@ -65,6 +68,7 @@ def get(
     out: object = None,
     timeout: Seconds | None = None,
     done: bool = False,
+    device: object = None,
     dtype: object = None,
     relay: bool = False,
 ) -> Any:
@@ -80,6 +84,8 @@ def get(
             checked before the first write.
         timeout: The seconds that the whole get may take. By default, the setting of that name.
         done: Counts this reader as finished if the get succeeds, like :meth:`Ref.done`.
+        device: Where the torch tensors are to land that ``out`` has no place for, as in ``"cpu"``
+            or ``"cuda:1"``. By default, on the current device of the type that each was on.
         dtype: ``bfloat16`` or ``float16``, by name or as torch's or numpy's. The value's
             ``float32`` tensors are rounded to it on their way, unless their ``out`` is ``float32``.
         relay: Takes the bytes from other readers that want the same ones just now, and passes them
@@ -91,7 +97,9 @@ def get(
     Raises:
         Error: Its ``out_touched`` says whether ``out`` may have been written.
     """
-    return fetch(refs, out, seconds("timeout", timeout), done, None, dtype=dtype, relay=relay)
+    return fetch(
+        refs, out, seconds("timeout", timeout), done, None, device=device, dtype=dtype, relay=relay
+    )
 
 
 @overload
@@ -106,6 +114,7 @@ async def get_async(
     out: object = None,
     timeout: Seconds | None = None,
     done: bool = False,
+    device: object = None,
     dtype: object = None,
     relay: bool = False,
 ) -> Any:
@@ -115,7 +124,9 @@ async def get_async(
     """
     limit = seconds("timeout", timeout)
     return await _threads.run(
-        lambda left, cancel: fetch(refs, out, left, done, cancel, dtype=dtype, relay=relay),
+        lambda left, cancel: fetch(
+            refs, out, left, done, cancel, device=device, dtype=dtype, relay=relay
+        ),
         _process.node().timeout if limit is None else limit,
     )
 
@@ -129,6 +140,7 @@ def fetch(
     names: Sequence[str] = (),
     /,
     *,
+    device: object = None,
     dtype: object = None,
     relay: bool = False,
 ) -> Any:
@@ -136,14 +148,20 @@ def fetch(
     node, single = _process.node(), isinstance(refs, Ref)
     listed = [refs] if isinstance(refs, Ref) else as_refs(refs, "get takes a Ref or a list of them")
     tickets = [ref._whole for ref in listed if ref._whole is not None]
-    if out is None and dtype is None and not relay and len(tickets) == len(listed):
-        values = [unpack(*value) for value in node.get(tickets, None, timeout, done, cancel)]
+    plain = out is None and device is None and dtype is None and not relay
+    if (
+        plain
+        and len(tickets) == len(listed)
+        and (got := node.get(tickets, None, timeout, done, cancel))
+    ):
+        values = [unpack(*value) for value in got]
     else:
         names = names or (["out"] if single else [f"out[{at}]" for at in range(len(listed))])
         outs = [out] if single else _one_each(out, len(listed))
         sources = [(ref._source, ref._path) for ref in listed]
         reading = Reading(sources, list(zip(names, outs, strict=True)), cast_of(dtype), relay)
-        values = reading.finish(node.get(reading.tickets, reading, timeout, done, cancel))
+        with placement.placing(device):
+            values = reading.finish(node.get(reading.tickets, reading, timeout, done, cancel))
     _process.collect_mail(node)
     return values[0] if single else values
 

@@ -8,6 +8,7 @@ pub mod collective;
 pub mod cut;
 pub mod handshake;
 pub mod identity;
+pub mod ipc;
 pub mod layout;
 pub mod message;
 pub mod rdma;

@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 use crate::DecodeError;
 use crate::cut::Cut;
 use crate::identity::{CallId, GroupId, Name, ObjectId};
+use crate::ipc::Exported;
 use crate::rdma::{Answer, Ask};
 use crate::relay::Entry;
 use crate::ticket::Ticket;
@@ -95,6 +96,9 @@ pub enum Request {
         /// Whether to hold the reply, for a moment, while there are no more than that.
         wait: bool,
     },
+    /// Asks to read values where they lie on GPUs: [`Reply::Exported`], and [`Reply::Released`] once
+    /// one of them is. The reader then closes what it has opened, and after that the connection.
+    Export(Vec<ObjectId>),
 }
 
 /// From a source.
@@ -127,6 +131,8 @@ pub enum Reply {
     Ready(u64),
     /// Like `Ready`, from a reader that has no more because it waits for yet another reader.
     Behind(u64),
+    /// The work that was queued before the puts has ended, and here are the buffers.
+    Exported(Box<Exported>),
 }
 
 /// How the bytes of a read travel.
@@ -169,6 +175,8 @@ pub enum Place {
     },
     /// In the owner's own memory.
     Lent,
+    /// Likewise, and some of it on a device.
+    Device,
 }
 
 /// Appends `message` to `frames` as one frame.

@@ -7,9 +7,10 @@ use pyo3::exceptions::PyValueError;
 use pyo3::ffi;
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
-use tensorway::{DType, Layout, Region, RegionMut, Source, Target, View};
+use tensorway::{DType, Layout, RegionMut, Source, Target, View};
 
 use crate::call::raise;
+use crate::device::Resident;
 use crate::mailbox::Mailbox;
 
 /// A Python object that keeps some memory alive, and that any thread may let go of.
@@ -30,18 +31,47 @@ impl Keeper {
         }
     }
 
+    pub fn object(&self, py: Python<'_>) -> Option<Py<PyAny>> {
+        self.object.as_ref().map(|object| object.clone_ref(py))
+    }
+
     pub fn source(self: &Arc<Self>, memory: &Bound<'_, PyTuple>) -> PyResult<Source> {
-        let (start, layout) = locate(memory)?;
-        // SAFETY: the Python package describes only memory that the kept object holds in place.
-        let region = unsafe { Region::from_raw(start, layout.extent(), self.clone()) };
-        View::new(region, layout).map_err(raise)
+        let (region, layout) = self.locate(memory)?;
+        View::new(region.into(), layout).map_err(raise)
     }
 
     pub fn target(self: &Arc<Self>, memory: &Bound<'_, PyTuple>) -> PyResult<Target> {
-        let (start, layout) = locate(memory)?;
-        // SAFETY: as for a source, and the package has checked that the memory is writable.
-        let region = unsafe { RegionMut::from_raw(start, layout.extent(), self.clone()) };
+        let (region, layout) = self.locate(memory)?;
         View::new(region, layout).map_err(raise)
+    }
+
+    pub fn region(self: &Arc<Self>, memory: &Bound<'_, PyTuple>) -> PyResult<RegionMut> {
+        Ok(self.locate(memory)?.0)
+    }
+
+    /// Reads `(address, nbytes)` or `(address, itemsize, [(count, stride), ...])`.
+    fn locate(self: &Arc<Self>, memory: &Bound<'_, PyTuple>) -> PyResult<(RegionMut, Layout)> {
+        let (first, size) = (memory.get_borrowed_item(0)?, memory.get_borrowed_item(1)?.extract()?);
+        let layout = match memory.len() {
+            2 => Some(Layout::contiguous(size)),
+            _ => Layout::strided(size, &memory.get_borrowed_item(2)?.extract::<Vec<_>>()?),
+        };
+        let unsound =
+            || PyValueError::new_err("a tensor has no memory, or more than can be addressed");
+        let layout = layout.ok_or_else(unsound)?;
+        if let Ok(resident) = first.cast_exact::<Resident>() {
+            return Ok((resident.get().0.clone(), layout));
+        }
+        let start = match first.extract::<usize>()? {
+            _ if layout.len() == 0 => std::ptr::dangling_mut(),
+            first if first > layout.origin() => {
+                std::ptr::with_exposed_provenance_mut(first - layout.origin())
+            }
+            _ => return Err(unsound()),
+        };
+        // SAFETY: the Python package describes only memory that the kept object holds in place. It
+        // has checked that a target is writable, and a source is made read-only at once.
+        Ok((unsafe { RegionMut::from_raw(start, layout.extent(), self.clone()) }, layout))
     }
 }
 
@@ -77,23 +107,6 @@ impl Drop for Keeper {
         if let Some(object) = self.object.take() {
             self.mailbox.discard(object);
         }
-    }
-}
-
-/// Reads `(address, nbytes)` or `(address, itemsize, [(count, stride), ...])`.
-fn locate(memory: &Bound<'_, PyTuple>) -> PyResult<(*mut u8, Layout)> {
-    let (first, size): (usize, usize) =
-        (memory.get_borrowed_item(0)?.extract()?, memory.get_borrowed_item(1)?.extract()?);
-    let layout = match memory.len() {
-        2 => Some(Layout::contiguous(size)),
-        _ => Layout::strided(size, &memory.get_borrowed_item(2)?.extract::<Vec<_>>()?),
-    };
-    match layout {
-        Some(layout) if layout.len() == 0 => Ok((std::ptr::dangling_mut(), layout)),
-        Some(layout) if first > layout.origin() => {
-            Ok((std::ptr::with_exposed_provenance_mut(first - layout.origin()), layout))
-        }
-        _ => Err(PyValueError::new_err("a tensor has no memory, or more than can be addressed")),
     }
 }
 

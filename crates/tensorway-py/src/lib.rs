@@ -4,6 +4,7 @@
 
 mod buffer;
 mod call;
+mod device;
 mod group;
 mod mailbox;
 mod merged;
@@ -31,6 +32,8 @@ mod _native {
     use crate::buffer::Block;
     #[pymodule_export]
     use crate::call::Cancel;
+    #[pymodule_export]
+    use crate::device::{Device, Job, Resident};
     #[pymodule_export]
     use crate::diagnose;
     #[pymodule_export]

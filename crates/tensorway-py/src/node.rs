@@ -93,6 +93,7 @@ impl Node {
         self.node.amend(&ticket.0, meta).map_err(raise)
     }
 
+    /// Without a plan it gives nothing if a value is on a device, as that needs one.
     fn get<'py>(
         &self,
         py: Python<'py>,
@@ -105,7 +106,10 @@ impl Node {
         let call = Call::default();
         let (refs, wait) = (refs(&tickets), call.wait(timeout, cancel));
         let values = match plan {
-            None => call.run(py, || self.node.open(refs, wait)?.finish(done))?,
+            None => call.run(py, || {
+                let get = self.node.open(refs, wait)?;
+                if get.is_on_device() { Ok(Vec::new()) } else { get.finish(done) }
+            })?,
             Some(plan) => plan::get(self, &call, (refs, wait), &plan, done)?,
         };
         let received = |value: Value| {

@@ -21,7 +21,7 @@ pub type Windowed<'py> =
 type Round<'py> = (Vec<Whole<'py>>, Vec<Windowed<'py>>, Py<PyAny>, bool);
 
 pub fn window((_, steps, memory, cast, _): &Windowed<'_>) -> PyResult<Window> {
-    let (_, landed, dims): (usize, usize, Vec<(usize, isize)>) = memory.extract()?;
+    let (_, landed, dims): (Bound<PyAny>, usize, Vec<(usize, isize)>) = memory.extract()?;
     let cast = match cast.as_deref() {
         None => None,
         Some("bfloat16") => Some(Cast::BF16),

@@ -9,6 +9,8 @@ compile_error!("Tensorway runs on Linux only");
 pub mod arena;
 pub mod copy;
 pub mod crew;
+pub mod cuda;
+pub mod device;
 pub mod fork;
 pub mod mapping;
 pub mod narrow;

@@ -16,6 +16,11 @@ pub const HUGE_PAGE: usize = 2 << 20;
 /// Linux 6.1. The `libc` crate names it for glibc alone.
 const MADV_COLLAPSE: libc::c_int = 25;
 
+pub(crate) fn page_size() -> usize {
+    // SAFETY: it only asks. Rustix's own call panics once a process has changed user.
+    unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
+}
+
 struct Mapping {
     start: usize,
     len: usize,

@@ -108,6 +108,14 @@ impl<'a> From<&'a mut [u8]> for SpanMut<'a> {
 pub struct Region {
     span: Span<'static>,
     owner: Owner,
+    /// If set, the span is never lent out.
+    on_device: bool,
+}
+
+/// The owner of a region that has been [tagged](Region::tagged).
+struct Tagged {
+    _owner: Owner,
+    tag: Owner,
 }
 
 impl Region {
@@ -116,12 +124,37 @@ impl Region {
     /// # Safety
     /// The `len` bytes at `start` must stay readable for as long as `owner` lives.
     pub unsafe fn from_raw(start: *const u8, len: usize, owner: Owner) -> Self {
-        Self { span: Span { start, len, memory: PhantomData }, owner }
+        Self { span: Span { start, len, memory: PhantomData }, owner, on_device: false }
     }
 
-    /// Borrows the bytes.
+    /// Borrows the bytes. Panics if they are on a device.
+    #[inline]
     pub fn span(&self) -> Span<'_> {
+        assert!(!self.on_device, "only a device can copy its own memory");
         self.span
+    }
+
+    /// The address of the first byte.
+    pub fn address(&self) -> usize {
+        self.span.start.addr()
+    }
+
+    /// Whether the bytes are in the memory of a GPU or another accelerator.
+    #[doc(hidden)]
+    pub fn is_on_device(&self) -> bool {
+        self.on_device
+    }
+
+    /// The same bytes, which also keep `tag` alive, and let go of it after their owner.
+    #[doc(hidden)]
+    pub fn tagged(self, tag: Owner) -> Self {
+        Self { owner: Arc::new(Tagged { _owner: self.owner, tag }), ..self }
+    }
+
+    /// The latest tag, if it is a `T`.
+    #[doc(hidden)]
+    pub fn tag<T: Any>(&self) -> Option<&T> {
+        self.owner.downcast_ref::<Tagged>()?.tag.downcast_ref()
     }
 
     /// The number of bytes.
@@ -136,12 +169,12 @@ impl Region {
 
     /// `len` bytes from `offset`. Panics if they are out of bounds.
     pub fn slice(&self, offset: usize, len: usize) -> Self {
-        Self { span: self.span.slice(offset, len), owner: self.owner.clone() }
+        Self { span: self.span.slice(offset, len), owner: self.owner.clone(), ..*self }
     }
 
     /// Copies the bytes out.
     pub fn to_vec(&self) -> Vec<u8> {
-        self.span.to_vec()
+        self.span().to_vec()
     }
 }
 
@@ -185,9 +218,26 @@ impl RegionMut {
         Self(unsafe { Region::from_raw(start, len, owner) })
     }
 
-    /// Borrows the bytes for writing.
+    /// Wraps the memory of a device, which cannot be borrowed.
+    ///
+    /// # Safety
+    /// The device must be free to copy to and from these bytes for as long as `owner` lives.
+    #[doc(hidden)]
+    pub unsafe fn from_device(address: usize, len: usize, owner: Owner) -> Self {
+        let span = Span { start: std::ptr::without_provenance(address), len, memory: PhantomData };
+        Self(Region { span, owner, on_device: true })
+    }
+
+    /// Borrows the bytes for writing. Panics if they are on a device.
+    #[inline]
     pub fn span_mut(&self) -> SpanMut<'_> {
-        SpanMut(self.0.span)
+        SpanMut(self.0.span())
+    }
+
+    /// Like [`Region::tagged`].
+    #[doc(hidden)]
+    pub fn tagged(self, tag: Owner) -> Self {
+        Self(self.0.tagged(tag))
     }
 
     /// `len` bytes from `offset`. Panics if they are out of bounds.

@@ -37,6 +37,18 @@ pub struct Config {
     pub(crate) interfaces: Selector,
     pub(crate) ports: Ports,
     pub(crate) rdma_devices: Selector,
+    pub(crate) cuda: CudaPaths,
+}
+
+/// What is used of the CUDA driver.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum CudaPaths {
+    /// IPC and GPUDirect, where they work.
+    Direct,
+    /// Its copies to and from the host.
+    Staged,
+    /// Nothing.
+    Torch,
 }
 
 impl Default for Config {
@@ -51,6 +63,7 @@ impl Default for Config {
             interfaces: Selector::default(),
             ports: Ports::default(),
             rdma_devices: Selector::default(),
+            cuda: CudaPaths::Direct,
         }
     }
 }
@@ -62,6 +75,7 @@ impl Config {
         "interfaces",
         "ports",
         "rdma_devices",
+        "cuda",
         "timeout",
         "pool_limit",
         "threads",
@@ -110,6 +124,14 @@ impl Config {
             "interfaces" => self.interfaces = text.parse().map_err(unreadable)?,
             "ports" => self.ports = text.parse().map_err(unreadable)?,
             "rdma_devices" => self.rdma_devices = text.parse().map_err(unreadable)?,
+            "cuda" => {
+                self.cuda = match text.to_ascii_lowercase().as_str() {
+                    "direct" => CudaPaths::Direct,
+                    "staged" => CudaPaths::Staged,
+                    "torch" => CudaPaths::Torch,
+                    _ => return Err(wrong("direct, staged or torch")),
+                };
+            }
             "timeout" => {
                 let timeout = parse_duration(text).filter(|timeout| !timeout.is_zero());
                 self.timeout =

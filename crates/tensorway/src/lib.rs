@@ -48,6 +48,8 @@ pub use deadline::Wait;
 #[doc(hidden)]
 pub use doctor::diagnose;
 pub use error::{Error, ErrorKind, Result, Room};
+#[doc(hidden)]
+pub use memory::{Device, Job, Resident};
 pub use memory::{Source, Target, View};
 pub use node::Node;
 #[doc(hidden)]

@@ -8,7 +8,7 @@ use tensorway_sys::sync::RwLock;
 use crate::collective::Groups;
 use crate::deadline::Deadline;
 use crate::memory::{Pool, Workers};
-use crate::object::Objects;
+use crate::object::{Imports, Objects};
 use crate::peer::Network;
 use crate::stats::{Journal, Stats};
 use crate::store::Stores;
@@ -24,6 +24,7 @@ pub(crate) struct Parts {
     // First, so that the threads end before what they use.
     pub network: Network,
     pub objects: Arc<Objects>,
+    pub imports: Imports,
     pub groups: Arc<Groups>,
     pub stores: Arc<Stores>,
     pub pool: Pool,
@@ -44,6 +45,7 @@ impl Node {
         Self(Local::new(Parts {
             network: Network::new(&config),
             objects: Arc::new(Objects::new(&config)),
+            imports: Imports::default(),
             groups: Arc::default(),
             stores: Arc::default(),
             pool: Pool::new(config.pool_limit),

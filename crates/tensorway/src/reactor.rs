@@ -230,6 +230,12 @@ impl Waker {
         self.shared.upgrade().inspect(|shared| shared.wake(self.token));
     }
 
+    /// A function that calls [`Self::wake`].
+    pub fn alarm(&self) -> impl Fn() + Clone + Send + Sync + use<> {
+        let waker = self.clone();
+        move || waker.wake()
+    }
+
     /// Has the task polled once, when `fd` shows one of `events` or hangs up.
     pub fn wake_on(&self, fd: impl AsFd, events: EventFlags) -> Result<()> {
         let Some(shared) = self.shared.upgrade() else { return Ok(()) };

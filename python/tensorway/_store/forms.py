@@ -20,6 +20,8 @@ class Dense(NamedTuple):
     """Its shape. With `has_rows`, all of it but the first dimension."""
     has_rows: bool
     requires_grad: bool = False
+    device: str = ""
+    """The type of the one that it was on, unless that was the CPU."""
 
     @property
     def row_size(self) -> int:
@@ -66,11 +68,16 @@ def decode(encoded: bytes) -> Form:
 
 @functools.lru_cache(maxsize=4096)
 def of_dense(
-    framework: str, dtype: Any, itemsize: int, shape: tuple[int, ...], requires_grad: bool
+    framework: str,
+    dtype: Any,
+    itemsize: int,
+    device: str,
+    shape: tuple[int, ...],
+    requires_grad: bool,
 ) -> bytes:
     has_rows = len(shape) > 0 and itemsize > 0 and 0 not in shape[1:]
     dims = tuple(shape[1:] if has_rows else shape)
-    return encode(Dense(framework, dtype, itemsize, dims, has_rows, requires_grad))
+    return encode(Dense(framework, dtype, itemsize, dims, has_rows, requires_grad, device))
 
 
 PICKLE = encode(Pickled(is_meta=False))

@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tensorway import _native, _process
+from tensorway._devices import placement
 from tensorway._errors import MismatchError
 from tensorway._store.forms import Dense
-from tensorway._values.dense import Memory, Spec, framework, packed_strides
+from tensorway._values.dense import Memory, Spec, framework, row_major
 
 
 class Source(NamedTuple):
@@ -20,6 +21,7 @@ class Source(NamedTuple):
     framework: str
     dtype: Any
     itemsize: int
+    device: str
     memory: Memory
     """In row-major order."""
     keep: object
@@ -34,10 +36,15 @@ def source(value: Any) -> Source | None:
     else:
         return None
     try:
+        if name == "torch" and not value.is_cpu:
+            from tensorway._values import tensors
+
+            memory, dtype = tensors.device_operand(value)
+            return Source(name, dtype, value.itemsize, value.device.type, memory, None)
         memory, dtype_name, keep = framework(name).operand(value, False)
     except ValueError:
         return None
-    return Source(name, dtype_name if dtype is None else dtype, value.itemsize, memory, keep)
+    return Source(name, dtype_name if dtype is None else dtype, value.itemsize, "", memory, keep)
 
 
 def of_bytes(data: bytes) -> int:
@@ -56,7 +63,15 @@ def allocate(lens: Sequence[int]) -> list[_native.Block]:
 @functools.lru_cache(maxsize=4096)
 def _spec(form: Dense, shape: tuple[int, ...]) -> Spec:
     unit = form.itemsize if form.framework == "numpy" else 1
-    return form.framework, form.dtype, shape, packed_strides(shape, range(len(shape), 0, -1), unit)
+    return _framework(form), form.dtype, shape, row_major(shape, unit)
+
+
+def _framework(form: Dense) -> str:
+    return f"{form.framework}:{form.device}" if form.device else form.framework
+
+
+def stays_on_host(form: Dense) -> bool:
+    return placement.stays_on_host(_framework(form))
 
 
 def build(form: Dense, shape: tuple[int, ...], block: _native.Block) -> Any:
@@ -66,6 +81,8 @@ def build(form: Dense, shape: tuple[int, ...], block: _native.Block) -> Any:
 
 def result(form: Dense, shape: tuple[int, ...]) -> tuple[Any, Memory]:
     """A new tensor to land in, and its memory."""
+    if (tensor := framework(form.framework).on_device(_spec(form, shape))) is not None:
+        return tensor, target(form, shape, tensor, "the result")
     (block,) = allocate([form.itemsize * math.prod(shape)])
     return build(form, shape, block), block.memory
 

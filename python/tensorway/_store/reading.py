@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tensorway._errors import MismatchError
-from tensorway._reading import listed
+from tensorway._reading import allocate, listed
 from tensorway._store import forms, memory
 from tensorway._store.forms import Dense, Form, Packed, Pickled
 from tensorway._values.dense import Memory
@@ -57,7 +57,7 @@ def separately(found: Found, outs: Sequence[Any] | None = None, name: str = "out
     lens = found.lens.tolist()
     if outs is None and all(isinstance(form, Pickled) for form in found.forms):
         return _pickles(found.each_form(), lens)
-    if outs is None and all(isinstance(form, Dense) for form in found.forms):
+    if outs is None and all(isinstance(f, Dense) and memory.stays_on_host(f) for f in found.forms):
         blocks = memory.allocate(lens)
         values = list(map(_tensor, found.each_form(), lens, blocks))
         return Plan([block.memory for block in blocks], lambda: (blocks, values)[1])
@@ -90,10 +90,11 @@ def _pickles(each: list[Form], lens: list[int]) -> Plan:
 def _one(form: Form, nbytes: int, out: Any, name: str) -> Plan:
     if isinstance(form, Packed):
         return _packed(form, out, name)
+    if out is None and isinstance(form, Dense):
+        tensor, place = memory.result(form, form.shape(nbytes))
+        return Plan([place], lambda: tensor.requires_grad_() if form.requires_grad else tensor)
     if out is None:
         (block,) = memory.allocate([nbytes])
-        if isinstance(form, Dense):
-            return Plan([block.memory], lambda: _tensor(form, nbytes, block))
         return Plan([block.memory], lambda: _unpickle(form, memoryview(block)))
     if isinstance(form, Pickled):
         raise MismatchError(f"{name} is given, but the value has no tensor")
@@ -101,15 +102,18 @@ def _one(form: Form, nbytes: int, out: Any, name: str) -> Plan:
 
 
 def _packed(form: Packed, out: Any, name: str) -> Plan:
-    if out is None:
+    outline, problems = Single(form.meta), list[str]()
+    if (on_host := outline.stays_on_host()) and out is None:
         blocks = memory.allocate(form.lens)
         return Plan([block.memory for block in blocks], lambda: unpack(form.meta, blocks))
-    problems: list[str] = []
-    landing = Landing(Part(Single(form.meta), (), name), None, False, problems)
-    landing.match(name, out)
+    landing = Landing(Part(outline, (), name), None, False, problems)
+    if out is not None:
+        landing.match(name, out)
+    landing.add_rest(name, pooled=on_host)
     problems += [f"{want.name} is a shard" for want in landing.wants if want.crop is not None]
     if problems:
         raise MismatchError(f"{listed(problems)}; the output is untouched")
+    allocate([want for want in landing.wants if want.into is None])
     given = {want.tensor: want.memory for want in landing.wants}
     blocks = memory.allocate([0 if at in given else n for at, n in enumerate(form.lens)])
     parts = [given.get(at) or block.memory for at, block in enumerate(blocks)]

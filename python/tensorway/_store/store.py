@@ -109,6 +109,7 @@ class Store:
         *,
         batch: Batch | None = None,
         out: Any = None,
+        device: object = None,
         timeout: Seconds | None = None,
     ) -> Any:
         """Gets a key's value, or those of many keys at once.
@@ -123,6 +124,7 @@ class Store:
             out: Where to land. For a key, tensors in the structure of its value. For a list, a list
                 of those or of ``None``, or one tensor for the batch. All is checked before the
                 first write.
+            device: Where torch tensors are to land, as for :func:`tensorway.get`.
             timeout: The seconds that the call may take. By default, the setting of that name.
 
         Returns:
@@ -133,7 +135,7 @@ class Store:
             PeerLostError: They have been lost with a unit.
             MismatchError: The values do not make such a batch, or do not fit ``out``.
         """
-        return self._get(keys, batch, out)(seconds("timeout", timeout), None)
+        return self._get(keys, batch, out, device)(seconds("timeout", timeout), None)
 
     async def get_async(
         self,
@@ -141,15 +143,18 @@ class Store:
         *,
         batch: Batch | None = None,
         out: Any = None,
+        device: object = None,
         timeout: Seconds | None = None,
     ) -> Any:
         """Like :meth:`get`, without blocking the event loop.
 
         If it is cancelled, nothing writes ``out`` once the ``CancelledError`` has come out of it.
         """
-        return await table.in_background(self._get(keys, batch, out), seconds("timeout", timeout))
+        return await table.in_background(
+            self._get(keys, batch, out, device), seconds("timeout", timeout)
+        )
 
-    def _get(self, keys: Keys, batch: Batch | None, out: Any) -> table.Call[Any]:
+    def _get(self, keys: Keys, batch: Batch | None, out: Any, device: object) -> table.Call[Any]:
         listed, single = _listed(keys), isinstance(keys, str)
         plan = _planner(single, len(listed), batch, out)
 
@@ -162,7 +167,9 @@ class Store:
                 return plan(found)
 
             try:
-                (result,) = table.get(self._native, listed, [_FIELD], counted, timeout, cancel)
+                (result,) = table.get(
+                    self._native, listed, [_FIELD], counted, timeout, cancel, device
+                )
             except Error as error:
                 raise _about_out(error, out, error.out_touched or attempts > 1) from None
             return result[0] if single and batch is None else result

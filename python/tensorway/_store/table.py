@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from tensorway import _native, _process, _threads
+from tensorway._devices import placement
 from tensorway._store import writing
 from tensorway._store.reading import Found, Plan
 from tensorway._values.dense import Memory
@@ -41,6 +42,7 @@ def get(
     plan: Callable[[Found], Plan],
     timeout: float | None,
     cancel: _native.Cancel | None,
+    device: object = "cpu",
 ) -> list[Any]:
     """The result of `plan` for each field."""
     store.check_batch(len(keys), len(fields))
@@ -53,8 +55,9 @@ def get(
         return [each.memory for each in plans], plans.copy()
 
     try:
-        store.get(node, keys, list(fields), land, timeout, cancel)
-        return [each.finish() for each in plans]
+        with placement.placing(device):
+            store.get(node, keys, list(fields), land, timeout, cancel)
+            return [each.finish() for each in plans]
     finally:
         plans.clear()  # Or an error's traceback would hold the memory.
         _process.collect_mail(node)

@@ -42,7 +42,7 @@ def column(keys: Sequence[str], values: Any) -> Column:
 def _of_dense(batch: Any) -> Column | None:
     if (source := memory.source(batch)) is None:
         return None
-    form = forms.of_dense(*source[:3], tuple(batch.shape[1:]), False)
+    form = forms.of_dense(*source[:4], tuple(batch.shape[1:]), False)
     lens = np.full(len(batch), memory.size(source.memory) // max(len(batch), 1), np.int64)
     return Column(([form], b"", lens.tobytes()), [source.memory], source.keep)
 
@@ -56,7 +56,7 @@ def _of_jagged(batch: Any) -> Column | None:
     rows = batch._values[int(offsets[0]) : int(offsets[-1])]
     if 0 in rows.shape[1:] or (source := memory.source(rows)) is None:
         return None
-    form = forms.of_dense(*source[:3], (0, *rows.shape[1:]), False)
+    form = forms.of_dense(*source[:4], (0, *rows.shape[1:]), False)
     lens = np.diff(offsets) * (source.itemsize * rows.shape[1:].numel())
     return Column(([form], b"", lens.tobytes()), [source.memory], source.keep)
 
@@ -74,7 +74,7 @@ def _of_values(keys: Sequence[str], values: Iterable[Any]) -> Column:
             parts.append(data)
         elif source := memory.source(value):
             requires_grad = getattr(value, "requires_grad", False)
-            form = forms.of_dense(*source[:3], value.shape, requires_grad)
+            form = forms.of_dense(*source[:4], value.shape, requires_grad)
             nbytes = value.nbytes
             parts.append(source.memory)
             keep.append(source.keep)

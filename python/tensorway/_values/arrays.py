@@ -68,6 +68,10 @@ def build(spec: Spec, block: "Block") -> Array:
     return np.ndarray(spec[2], spec[1], block, 0, spec[3])  # type: ignore[arg-type]
 
 
+def on_device(spec: Spec) -> None:
+    return None
+
+
 def alias(tensor: Array) -> Array:
     return tensor.view()
 

@@ -8,21 +8,28 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 import numpy as np
 
 if TYPE_CHECKING:
-    from tensorway._native import Block
+    from tensorway._native import Block, Resident
 
-Strided: TypeAlias = tuple[int, int, list[tuple[int, int]]]
-Memory: TypeAlias = tuple[int, int] | Strided
+Address: TypeAlias = "int | Resident"
+Strided: TypeAlias = tuple[Address, int, list[tuple[int, int]]]
+Memory: TypeAlias = tuple[Address, int] | Strided
 """Where bytes lie: (address, nbytes) or (address, itemsize, [(count, stride in bytes), ...])."""
 
 Spec: TypeAlias = tuple[str, Any, tuple[int, ...], tuple[int, ...]]
-"""What a buffer holds: framework, dtype, shape, and its packed strides in the framework's unit."""
+"""What a buffer holds: framework, dtype, shape, and its packed strides in the framework's unit.
+
+The framework is ``numpy``, ``torch``, or ``torch:`` and the type of a device.
+"""
 
 
 class Framework(Protocol):
     """What `arrays` and `tensors` each provide."""
 
     def build(self, spec: Spec, block: "Block") -> Any:
-        """The tensor that lies in `block`."""
+        """The tensor that lies in `block`, or a copy of it on the device where it is to land."""
+
+    def on_device(self, spec: Spec) -> Any:
+        """A new tensor to land in, if that is to be on a device. Otherwise ``None``."""
 
     def alias(self, tensor: Any) -> Any:
         """Another object for the same memory."""
@@ -55,7 +62,7 @@ class Framework(Protocol):
 @functools.cache
 def framework(name: str) -> Framework:
     """Imports torch only once a tensor has been met."""
-    if name == "torch":
+    if name != "numpy":
         from tensorway._values import tensors
 
         return tensors
@@ -75,7 +82,7 @@ def leaf(buffer: int, requires_grad: bool = False) -> Any:
 
 
 def in_order(
-    address: int, itemsize: int, shape: Sequence[int], strides: Sequence[int], by: Sequence[int]
+    address: Address, itemsize: int, shape: Sequence[int], strides: Sequence[int], by: Sequence[int]
 ) -> Strided:
     """Memory with `strides` in bytes, walked with the dimensions sorted by the strides `by`."""
     return address, itemsize, [(shape[dim], strides[dim]) for dim in _outermost_first(by)]

@@ -28,13 +28,17 @@ def reduce(value: Any, buffers: "Buffers") -> Any:
             plain = value.detach().rename(None) if any(names) else value.detach()  # type: ignore[attr-defined,unused-ignore]
         stand_in = buffers.stand_in(value, plain, tensors.add)
         return _dress, (stand_in, kind, value.requires_grad, names), _state(value), None, None, _set
-    if not (value.is_cpu or value.is_meta):
-        raise TypeError(f"is on {value.device}, and only tensors on the CPU can be sent")
     if kind is torch.Tensor and value.layout not in (torch.strided, torch.jagged):
         return _join, (value.layout, value.shape, value.requires_grad, *_split(value.detach()))
     # torch's own reducers come down to dense tensors and storages. Calling them here gets past
     # the serializer that Ray registers for tensors.
-    return value.__reduce_ex__(5)  # type: ignore[no-untyped-call]
+    reduced: Any = value.__reduce_ex__(5)  # type: ignore[no-untyped-call]
+    return (_nest, reduced[1]) if reduced[0] is torch._utils._rebuild_nested_tensor else reduced
+
+
+def _nest(buffer: torch.Tensor, *shapes: torch.Tensor) -> Any:
+    """Its sizes, strides and offsets belong on the host, whatever the ``device=`` of the get."""
+    return torch._utils._rebuild_nested_tensor(buffer, *(each.cpu() for each in shapes))  # type: ignore[no-untyped-call]
 
 
 def _state(tensor: torch.Tensor) -> Any:

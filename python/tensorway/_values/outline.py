@@ -7,6 +7,7 @@ from collections import UserDict
 from collections.abc import Sequence
 from typing import Any
 
+from tensorway._devices import placement
 from tensorway._errors import MismatchError
 from tensorway._values.dense import Spec, framework
 from tensorway._values.places import Place, spell
@@ -23,6 +24,9 @@ class Outline:
     @property
     def places(self) -> dict[Place, int]:
         raise NotImplementedError
+
+    def stays_on_host(self) -> bool:
+        return all(map(placement.stays_on_host, {spec[0] for spec in self.specs}))
 
     def assemble(self, make: Make) -> Any:
         raise NotImplementedError

@@ -25,8 +25,8 @@ _MANY = 50_000
 class Buffers:
     """The distinct dense tensors of one value."""
 
-    def __init__(self, lend: bool) -> None:
-        self.lend = lend
+    def __init__(self, lend: bool, snapshot: bool = False) -> None:
+        self.lend, self.snapshot = lend, snapshot
         self.specs: list[Spec] = []
         self.memory: list[Memory] = []
         self.keep: list[object] = []
@@ -125,16 +125,19 @@ def _meta(buffers: Buffers, skeleton: bytes | list[int] | None, places: bytes | 
     return pickle.dumps((*fields, buffers.shards) if buffers.shards else fields, 5)
 
 
-def pack(value: object, lend: bool) -> tuple[bytes, list[Memory], object]:
-    """The metadata, the memory of each buffer, and what keeps that memory in place."""
-    buffers = Buffers(lend)
+def pack(value: object, lend: bool, snapshot: bool = False) -> tuple[bytes, list[Memory], object]:
+    """The metadata, the memory of each buffer, and what keeps that memory in place.
+
+    With `snapshot`, the memory of a tensor on a device is that of a copy there.
+    """
+    buffers = Buffers(lend, snapshot)
     kind: Any = type(value)
     paused = False
     try:
         reduce = _reducer_for(kind)
         if reduce is not None and reduce(value, buffers) in ((leaf, (0,)), (leaf, (0, False))):
             return _meta(buffers, None, None), buffers.memory, buffers.keep
-        buffers = Buffers(lend)
+        buffers = Buffers(lend, snapshot)
         if kind is list and (indices := _add_list(value, buffers)) is not None:
             return _meta(buffers, indices, None), buffers.memory, buffers.keep
         found = find_tensors(value).items()

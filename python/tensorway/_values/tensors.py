@@ -1,4 +1,4 @@
-"""Dense torch tensors on the CPU."""
+"""Dense torch tensors."""
 
 import functools
 from collections.abc import Sequence
@@ -7,8 +7,11 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from tensorway import _versions
+from tensorway._devices import memory as devices
+from tensorway._devices import placement
 from tensorway._values import lending
 from tensorway._values.dense import (
+    Address,
     Memory,
     Spec,
     Strided,
@@ -56,9 +59,9 @@ def _is_contiguous(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
 
 
 def is_dense(tensor: torch.Tensor) -> bool:
-    """Whether the tensor's own storage holds its elements, in this process's memory."""
+    """Whether the tensor's own storage holds its elements."""
     return (
-        tensor.is_cpu
+        not tensor.is_meta
         and tensor.layout is torch.strided
         and not (tensor.is_quantized or tensor.is_nested)
         and type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
@@ -81,6 +84,8 @@ def add(tensor: torch.Tensor, buffers: "Buffers") -> int:
         held = torch.empty_like(tensor, requires_grad=False).copy_(tensor.detach())
     storage, form = held.untyped_storage(), _form(held.dtype, held.shape, held.stride())
     _check_storage(held, storage, form)
+    if not held.is_cpu:
+        return _add_on_device(tensor, held, form, buffers)
     address = lending.address(held)
     view = (address, form.spec, held.stride() if form.dims else None)
     index = buffers.find(tensor, view)
@@ -95,6 +100,28 @@ def add(tensor: torch.Tensor, buffers: "Buffers") -> int:
     return buffers.add(tensor, view, form.spec, memory, keep)
 
 
+def _add_on_device(
+    tensor: torch.Tensor, held: torch.Tensor, form: _Form, buffers: "Buffers"
+) -> int:
+    """The core takes a device's bytes only in a row, so a tensor with gaps is packed there."""
+    spec: Spec = (f"torch:{held.device.type}", *form.spec[1:])
+    view = (held.device, held.data_ptr(), spec, held.stride())
+    index = buffers.find(tensor, view)
+    if index is not None:
+        return index
+    original, steps = held, zip(held.shape, held.stride(), spec[3], strict=True)
+    if (
+        (buffers.snapshot and held is tensor)
+        or any(count > 1 and step != packed for count, step, packed in steps)
+        or not devices.has_plain_format(held)
+        or (buffers.lend and devices.witness(held.untyped_storage()) is None)
+    ):
+        held = devices.copy(devices.allocate(held.device, held.dtype, *spec[2:]), held.detach())
+    memory = devices.resident(held, held.nbytes), held.nbytes
+    # A temporary must keep its address, by which later tensors are compared with it.
+    return buffers.add(tensor, view, spec, memory, None if original is tensor else original)
+
+
 def add_all(items: list[Any], buffers: "Buffers") -> list[int] | None:
     """The buffer of each item, if all are distinct tensors that a spec describes in full."""
     if len(set(map(id, items))) == len(items) and all(map(_is_plain, items)):
@@ -105,7 +132,7 @@ def add_all(items: list[Any], buffers: "Buffers") -> list[int] | None:
 def _is_plain(value: Any) -> bool:
     return (
         type(value) is torch.Tensor
-        and value.is_cpu
+        and not value.is_meta
         and value.layout is torch.strided
         and not (value.is_quantized or value.is_nested or value.requires_grad or value.__dict__)
         and not (_HAS_NAMES and any(value.names))  # type: ignore[attr-defined,unused-ignore]
@@ -113,28 +140,44 @@ def _is_plain(value: Any) -> bool:
 
 
 def build(spec: Spec, block: "Block") -> torch.Tensor:
-    _, name, shape, strides = spec
+    kind, name, shape, strides = spec
     if 0 in shape:
-        return torch.empty_strided(shape, strides, dtype=getattr(torch, name), device="cpu")
-    flat = torch.frombuffer(block, dtype=getattr(torch, name))
-    return flat if strides == (1,) else flat.as_strided_(shape, strides)
+        tensor = torch.empty_strided(shape, strides, dtype=getattr(torch, name), device="cpu")
+    else:
+        flat = torch.frombuffer(block, dtype=getattr(torch, name))
+        tensor = flat if strides == (1,) else flat.as_strided_(shape, strides)
+    if placement.stays_on_host(kind) or (moved := on_device(spec)) is None:
+        return tensor
+    return devices.copy(moved, tensor)
+
+
+def on_device(spec: Spec) -> torch.Tensor | None:
+    if placement.stays_on_host(spec[0]):
+        return None
+    device = devices.destination(spec[0])
+    return None if device.type == "cpu" else devices.allocate(device, dtype(spec), *spec[2:])
 
 
 def alias(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.detach()
 
 
-def _writable_address(out: Any, spec: Spec) -> int:
+def _writable_address(out: Any, spec: Spec) -> Address:
     if not isinstance(out, torch.Tensor):
         raise ValueError("is a numpy array, but the value has a torch tensor")
-    if not is_dense(out) or _has_lazy_values(out):
-        raise ValueError("is not a plain dense tensor on the CPU")
+    if (
+        not is_dense(out)
+        or _has_lazy_values(out)
+        or not (out.is_cpu or devices.has_plain_format(out))
+    ):
+        raise ValueError("is not a plain dense tensor")
     check_fit(tuple(out.shape), out.dtype, spec, dtype(spec))
-    _check_storage(out, out.untyped_storage(), _form(out.dtype, out.shape, out.stride()))
+    form = _form(out.dtype, out.shape, out.stride())
+    _check_storage(out, out.untyped_storage(), form)
     # Autograd must notice if this overwrites something that it saved.
     torch.autograd.graph.increment_version(out)
     # Asking for the writable address also ends any sharing with a lent value.
-    return out.data_ptr()
+    return out.data_ptr() if out.is_cpu else devices.resident(out, form.reach)
 
 
 def target(out: Any, spec: Spec) -> Memory:
@@ -166,11 +209,11 @@ def blank(spec: Spec) -> torch.Tensor:
 
 
 def respec(spec: Spec, shape: tuple[int, ...], cast: str | None) -> Spec:
-    return "torch", cast or spec[1], shape, row_major(shape, 1)
+    return spec[0], cast or spec[1], shape, row_major(shape, 1)
 
 
 def operand(tensor: torch.Tensor, writable: bool) -> tuple[Memory, str, torch.UntypedStorage]:
-    if not is_dense(tensor):
+    if not (tensor.is_cpu and is_dense(tensor)):
         raise ValueError("is not a plain dense tensor on the CPU")
     if _has_lazy_values(tensor):
         if writable:
@@ -185,6 +228,23 @@ def operand(tensor: torch.Tensor, writable: bool) -> tuple[Memory, str, torch.Un
     return (tensor.data_ptr(), form.itemsize, dims), form.spec[1], storage
 
 
+def device_operand(tensor: torch.Tensor) -> tuple[Memory, str]:
+    """Like `operand`, for reading a tensor on a device. The memory keeps itself alive."""
+    if not is_dense(tensor):
+        raise ValueError("is not a plain dense tensor")
+    _check_storage(
+        tensor, tensor.untyped_storage(), _form(tensor.dtype, tensor.shape, tensor.stride())
+    )
+    if _has_lazy_values(tensor) or not (
+        tensor.is_contiguous() and devices.has_plain_format(tensor)
+    ):
+        rows = devices.allocate(
+            tensor.device, tensor.dtype, tensor.shape, row_major(tensor.shape, 1)
+        )
+        tensor = devices.copy(rows, tensor.detach())
+    memory = devices.resident(tensor, tensor.nbytes), tensor.nbytes
+    return memory, str(tensor.dtype).removeprefix("torch.")
+
+
 def copy(to: torch.Tensor, source: torch.Tensor) -> None:
-    with torch.inference_mode():
-        lending.as_bits(to).copy_(lending.as_bits(source))
+    devices.copy(to, source)

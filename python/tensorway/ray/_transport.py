@@ -22,6 +22,9 @@ from tensorway._transfer import fetch, put
 
 _versions.require("torch", torch.__version__)
 
+# What `set_target_device_for_ref` may name. The last is the device of a plug-in, if it has one.
+_DEVICES = ["cpu", "cuda", "hpu", "mtia", "npu", "xpu", torch._C._get_privateuse1_backend_name()]
+
 
 @dataclass
 class _Metadata(TensorTransportMetadata):
@@ -112,6 +115,7 @@ class Lending(TensorTransportManager):
             except BaseException:
                 _make_ray_forget(obj_id)
                 raise
+        # Ray only checks this against `_DEVICES`. The value itself says where each tensor was.
         return _Metadata(_describe(rdt_object), "cpu", ref=self._held[obj_id])
 
     def garbage_collect(self, obj_id: str, tensor_transport_meta: Any, tensors: list[Any]) -> None:
@@ -176,4 +180,4 @@ class Copying(Lending):
 for _transport in (Lending, Copying):
     # Ray raises if it has passed the registration on from another process already.
     with contextlib.suppress(ValueError):
-        register_tensor_transport(_transport.name, ["cpu"], _transport, torch.Tensor)
+        register_tensor_transport(_transport.name, _DEVICES, _transport, torch.Tensor)

@@ -11,11 +11,15 @@ use crate::fork::{self, Fd};
 
 const NAME: &str = "libibverbs.so.1";
 
+type RegisterDmabuf = unsafe extern "C" fn(*mut Pd, u64, usize, u64, c_int, c_int) -> *mut Mr;
+
 macro_rules! functions {
     ($($name:ident($($argument:ty),*) $(-> $result:ty)?;)*) => {
         pub(super) struct Verbs {
             $(pub $name: unsafe extern "C" fn($($argument),*) $(-> $result)?,)*
             pub copies_on_fork: bool,
+            /// From rdma-core 34.
+            pub ibv_reg_dmabuf_mr: Option<RegisterDmabuf>,
             _library: libloading::Library,
         }
 
@@ -27,6 +31,8 @@ macro_rules! functions {
                     $($name: *unsafe { library.get(stringify!($name)) }
                         .map_err(|_| too_old(stringify!($name)))?,)*
                     copies_on_fork: copies_on_fork(&library),
+                    // SAFETY: as above.
+                    ibv_reg_dmabuf_mr: unsafe { library.get("ibv_reg_dmabuf_mr") }.ok().map(|f| *f),
                     _library: library,
                 })
             }

@@ -3,6 +3,7 @@
 
 use std::ffi::c_void;
 use std::io;
+use std::os::fd::AsRawFd;
 use std::sync::Arc;
 
 use rustix::mm::{self, Advice};
@@ -10,6 +11,7 @@ use rustix::mm::{self, Advice};
 use super::device::Device;
 use super::ffi;
 use super::library::Handle;
+use crate::cuda::Gpu;
 use crate::fork;
 use crate::region::{Region, RegionMut, Span};
 
@@ -73,6 +75,45 @@ impl Device {
         self.register(memory.into(), ffi::ACCESS_LOCAL_WRITE, inherited)
     }
 
+    /// Like [`Self::expose`], for the memory of a GPU.
+    pub fn expose_gpu(self: &Arc<Self>, gpu: &Gpu, memory: Region) -> io::Result<Registered> {
+        self.register_gpu(gpu, memory, ffi::ACCESS_REMOTE_READ)
+    }
+
+    /// Like [`Self::pin`], for the memory of a GPU.
+    pub fn pin_gpu(self: &Arc<Self>, gpu: &Gpu, memory: RegionMut) -> io::Result<Registered> {
+        self.register_gpu(gpu, memory.into(), ffi::ACCESS_LOCAL_WRITE)
+    }
+
+    /// Through a dmabuf, or else by its address, which takes the kernel's peer memory module.
+    fn register_gpu(
+        self: &Arc<Self>,
+        gpu: &Gpu,
+        memory: Region,
+        access: u32,
+    ) -> io::Result<Registered> {
+        let by_dmabuf = || {
+            let register = self.verbs.ibv_reg_dmabuf_mr.ok_or(io::ErrorKind::Unsupported)?;
+            let ((fd, offset), domain) = (gpu.dmabuf(&memory)?, self.domain()?);
+            let (flags, at) = ((access | ffi::ACCESS_RELAXED_ORDERING) as _, memory.address());
+            // SAFETY: the registration will own the bytes, and only `pin_gpu` lets them be written.
+            // It holds the dmabuf by itself, so the descriptor may be closed.
+            fork::postponed(|| unsafe {
+                let len = memory.len();
+                Handle::new(register(domain, offset as _, len, at as _, fd.as_raw_fd(), flags))
+            })
+        };
+        match by_dmabuf() {
+            Ok(handle) => Ok(self.adopt(handle, memory, access)),
+            Err(first) => self.register(memory, access, false).map_err(|error| {
+                io::Error::new(
+                    error.kind(),
+                    format!("as a dmabuf, {first}; as peer memory, {error}"),
+                )
+            }),
+        }
+    }
+
     fn register(
         self: &Arc<Self>,
         memory: Region,
@@ -84,7 +125,7 @@ impl Device {
             return Err(io::Error::new(io::ErrorKind::Unsupported, why));
         }
         let (domain, len) = (self.domain()?, memory.len());
-        let start = memory.span().as_ptr().cast_mut().cast::<c_void>();
+        let start = std::ptr::without_provenance_mut::<c_void>(memory.address());
         let handle = fork::postponed(|| {
             // We learn of arrivals from completions alone, so PCIe may reorder the writes. The
             // library drops that flag where the kernel does not know it.
@@ -96,8 +137,7 @@ impl Device {
             if inherited {
                 // Once anyone has called `ibv_fork_init`, as NCCL does, the library may hide the
                 // pages from children even on a kernel that has no need of it.
-                // SAFETY: it only asks. Rustix's own call panics once a process has changed user.
-                let skew = start.addr() % unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as usize;
+                let skew = start.addr() % crate::mapping::page_size();
                 // SAFETY: this advice changes no byte and no mapping of this process.
                 let _ = unsafe {
                     mm::madvise(start.wrapping_byte_sub(skew), len + skew, Advice::LinuxDoFork)
@@ -105,23 +145,34 @@ impl Device {
             }
             io::Result::Ok(handle)
         })?;
+        Ok(self.adopt(handle, memory, access))
+    }
+
+    fn adopt(self: &Arc<Self>, handle: Handle<ffi::Mr>, memory: Region, access: u32) -> Registered {
+        let len = memory.len();
         // SAFETY: the library has just made it.
         let (local_key, remote_key) = unsafe { ((*handle.get()).lkey, (*handle.get()).rkey) };
         let (device, writable) = (self.clone(), access & ffi::ACCESS_LOCAL_WRITE != 0);
         let whole = Registration { device, handle, local_key, remote_key, writable, memory };
-        Ok(Registered { whole: Arc::new(whole), offset: 0, len })
+        Registered { whole: Arc::new(whole), offset: 0, len }
     }
 }
 
+#[allow(clippy::len_without_is_empty)]
 impl Registered {
-    /// The bytes.
+    /// The number of bytes.
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// The bytes. Panics if they are on a GPU.
     pub fn span(&self) -> Span<'_> {
         self.whole.memory.span().slice(self.offset, self.len)
     }
 
     /// `len` bytes from `offset`. Panics if they are out of bounds.
     pub fn slice(&self, offset: usize, len: usize) -> Self {
-        let len = self.span().slice(offset, len).len();
+        assert!(offset <= self.len && len <= self.len - offset, "slice out of bounds");
         Self { whole: self.whole.clone(), offset: self.offset + offset, len }
     }
 
@@ -133,7 +184,10 @@ impl Registered {
 
     /// What a peer needs to read the range, if it was [`Device::expose`]d.
     pub fn remote(&self) -> Remote {
-        Remote { address: self.span().as_ptr().addr() as u64, key: self.whole.remote_key }
+        Remote {
+            address: (self.whole.memory.address() + self.offset) as u64,
+            key: self.whole.remote_key,
+        }
     }
 
     /// Describes the range for work on `device`, which will write it if `written`.

@@ -279,7 +279,7 @@ impl QueuePair {
         let completion = match ended.wr_id {
             OUTGOING => self.outgoing.pop_front().map(|_| Completion::Done),
             _ => self.incoming.pop_front().map(|memory| Completion::Received {
-                len: memory.span().len().min(ended.byte_len as usize),
+                len: memory.len().min(ended.byte_len as usize),
                 word: u32::from_be(ended.imm_data),
             }),
         };

@@ -55,6 +55,15 @@ impl<R: Borrow<Region>> View<R> {
     pub(crate) fn region(&self) -> &R {
         &self.region
     }
+
+    pub(super) fn derivation(&self) -> Option<&Derived> {
+        self.derived.as_deref()
+    }
+
+    /// Whether any of its bytes come from a device, or go to one.
+    pub(crate) fn is_on_device(&self) -> bool {
+        self.region.borrow().is_on_device() || self.derivation().is_some_and(Derived::is_on_device)
+    }
 }
 
 impl<R: Borrow<Region>> From<R> for View<R> {
@@ -82,7 +91,7 @@ pub(crate) fn find_overlap<'a>(
     targets: impl Iterator<Item = &'a Target>,
 ) -> Option<(usize, usize)> {
     let solid = |(index, Target { region, layout, .. }): (usize, &Target)| {
-        let start = region.span().as_ptr().addr();
+        let start = region.address();
         (
             start,
             start + if layout.len() == layout.extent() { layout.len() } else { layout.run() },
@@ -106,11 +115,14 @@ struct Link<R> {
 /// Views end to end. Whatever moves bytes works on a range of a chain, so that its cost follows
 /// the bytes and not the count of tensors.
 #[derive(Clone)]
-pub(crate) struct Chain<R>(Vec<Link<R>>);
+pub(crate) struct Chain<R> {
+    links: Vec<Link<R>>,
+    on_device: bool,
+}
 
 impl<R> Default for Chain<R> {
     fn default() -> Self {
-        Self(Vec::new())
+        Self { links: Vec::new(), on_device: false }
     }
 }
 
@@ -122,7 +134,12 @@ impl<R: Borrow<Region> + Clone> Chain<R> {
     }
 
     pub fn len(&self) -> usize {
-        self.0.last().map_or(0, |link| link.place.end)
+        self.links.last().map_or(0, |link| link.place.end)
+    }
+
+    /// If so, its bytes can be reached only through a `Feed` or an `Intake`.
+    pub fn is_on_device(&self) -> bool {
+        self.on_device
     }
 
     pub fn push(&mut self, view: View<R>) {
@@ -133,9 +150,10 @@ impl<R: Borrow<Region> + Clone> Chain<R> {
         other.parts(range).for_each(|(view, part, _)| self.push_part(part, view.clone()));
     }
 
-    fn push_part(&mut self, part: Range<usize>, view: View<R>) {
+    pub fn push_part(&mut self, part: Range<usize>, view: View<R>) {
         if !part.is_empty() {
-            self.0.push(Link {
+            self.on_device |= view.is_on_device();
+            self.links.push(Link {
                 view,
                 skip: part.start,
                 place: self.len()..self.len() + part.len(),
@@ -148,8 +166,8 @@ impl<R: Borrow<Region> + Clone> Chain<R> {
         &self,
         range: Range<usize>,
     ) -> impl Iterator<Item = (&View<R>, Range<usize>, usize)> {
-        let first = self.0.partition_point(|link| link.place.end <= range.start);
-        self.0[first..].iter().map_while(move |Link { view, skip, place }| {
+        let first = self.links.partition_point(|link| link.place.end <= range.start);
+        self.links[first..].iter().map_while(move |Link { view, skip, place }| {
             let (start, end) = (range.start.max(place.start), range.end.min(place.end));
             (start < end)
                 .then(|| (view, skip + start - place.start..skip + end - place.start, start))
@@ -290,7 +308,10 @@ impl Chain<RegionMut> {
             skip,
             place,
         };
-        Chain(self.0.iter().cloned().map(read_only).collect())
+        Chain {
+            links: self.links.iter().cloned().map(read_only).collect(),
+            on_device: self.on_device,
+        }
     }
 
     pub fn spans(&self, range: Range<usize>) -> Vec<SpanMut<'_>> {

@@ -28,6 +28,7 @@ impl Chain<Region> {
                 Some((region, run)) if run.len() == layout.extent() => {
                     View::new(region.slice(run.start, run.len()), layout).ok()?
                 }
+                _ if bytes.is_on_device() => return None,
                 _ => Source::derived(layout.len(), Derived::Cut { of: bytes, layout }),
             }]);
         }
@@ -41,6 +42,11 @@ impl Chain<Region> {
 }
 
 impl Derived {
+    pub fn is_on_device(&self) -> bool {
+        let (Self::Cut { of, .. } | Self::Cast { of, .. }) = self;
+        of.is_on_device()
+    }
+
     /// Fills `to` with the bytes from `offset`.
     pub fn read(&self, offset: usize, to: SpanMut<'_>, stores: Stores) {
         match self {

@@ -2,6 +2,7 @@
 
 mod chain;
 mod derived;
+mod device;
 pub(crate) mod limits;
 mod pins;
 mod pool;
@@ -10,6 +11,8 @@ mod workers;
 
 pub(crate) use chain::{Chain, find_overlap};
 pub use chain::{Source, Target, View};
+pub(crate) use device::{Cuda, Feed, Intake, Settling};
+pub use device::{Device, Job, Resident};
 pub(crate) use pins::{Backing, Pins};
 pub(crate) use pool::Pool;
 pub(crate) use segment::{Segment, files_dropped, new_file_id, note_file_dropped};

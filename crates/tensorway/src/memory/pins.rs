@@ -13,7 +13,7 @@ use tensorway_sys::fork::{self, Era};
 use tensorway_sys::region::Span;
 use tensorway_sys::verbs::{Device, Registered};
 
-use crate::RegionMut;
+use crate::{Region, RegionMut};
 
 /// Memory is registered in windows of this size, as each is first needed. That bounds the time
 /// that one registration takes, and lets reads start while later windows are being pinned.
@@ -68,13 +68,13 @@ impl Pins {
     pub fn get(
         self: &Arc<Self>,
         device: &Arc<Device>,
-        memory: Span<'_>,
+        memory: &Region,
         range: Range<usize>,
         register: impl FnOnce(usize, usize) -> io::Result<Registered>,
     ) -> Result<Registered, (io::Error, usize)> {
         let start = range.start / WINDOW * WINDOW;
         let len = WINDOW.min(memory.len() - start);
-        let key = (Arc::as_ptr(device).addr(), memory.as_ptr().addr() + start, len);
+        let key = (Arc::as_ptr(device).addr(), memory.address() + start, len);
         let mut windows = self.windows.lock().unwrap_or_else(PoisonError::into_inner);
         let window = match windows.get(&key) {
             Some(window) => window,

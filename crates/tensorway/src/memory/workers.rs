@@ -7,7 +7,7 @@ use tensorway_sys::copy::{Stores, fence};
 use tensorway_sys::crew::Crew;
 use tensorway_sys::sync::Mutex;
 
-use super::Chain;
+use super::{Chain, Feed};
 use crate::deadline::{Deadline, TICK};
 use crate::{Error, ErrorKind, Region, RegionMut, Result};
 
@@ -87,13 +87,16 @@ impl Workers {
         failure.into_inner().map_or(Ok(()), Err)
     }
 
-    /// Copies one chain to another of the same length.
+    /// Copies one chain to another of the same length, which is on the host.
     pub fn copy(
         &self,
         to: &Chain<RegionMut>,
         from: &Chain<Region>,
         deadline: &Deadline,
     ) -> Result<()> {
+        if from.is_on_device() {
+            return self.copy_from_device(to, from, deadline);
+        }
         let (len, stores) = (to.len(), stores_for(to.len()));
         let share = (len / (2 * self.threads())).clamp(MIN_SHARE, MAX_SHARE);
         self.each(len.div_ceil(share), deadline, |index| {
@@ -104,5 +107,25 @@ impl Workers {
             fence();
             Ok(())
         })
+    }
+
+    fn copy_from_device(
+        &self,
+        to: &Chain<RegionMut>,
+        from: &Chain<Region>,
+        deadline: &Deadline,
+    ) -> Result<()> {
+        let (mut feed, mut left) = (Feed::default(), 0..to.len());
+        while !left.is_empty() {
+            deadline.check()?;
+            feed.wait(from, left.clone(), deadline)?;
+            let (window, range) = feed.ready(left.clone());
+            let (mut part, mut host) = (Chain::default(), Chain::default());
+            part.push_range(to, left.start..left.start + range.len());
+            host.push_range(window, range);
+            self.copy(&part, &host, deadline)?;
+            left.start += part.len();
+        }
+        Ok(())
     }
 }

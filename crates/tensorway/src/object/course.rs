@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use tensorway_proto::cut::Cut;
 use tensorway_proto::identity::ObjectId;
 
+use super::arrival;
 use super::fetch::Fetch;
 use super::open::Share;
 use crate::deadline::Deadline;
@@ -21,6 +22,13 @@ pub(super) struct Leg<'a> {
     pub bytes: Option<&'a Chain<Region>>,
     pub cut: Cut,
     pub place: Range<usize>,
+}
+
+impl Leg<'_> {
+    /// What it gives of `bytes`, which are its value's.
+    pub fn cut_of(&self, bytes: &Chain<Region>) -> Result<Chain<Region>> {
+        bytes.cut(&self.cut).ok_or_else(|| Error::protocol("too short a value"))
+    }
 }
 
 #[derive(Default)]
@@ -84,7 +92,10 @@ impl<'a> Carrier<'a> {
         }
     }
 
-    fn legs_in(&self, range: Range<usize>) -> impl Iterator<Item = (&Leg<'_>, Range<usize>)> {
+    pub fn legs_in(
+        &self,
+        range: Range<usize>,
+    ) -> impl Iterator<Item = (&'a Leg<'a>, Range<usize>)> {
         let first = self.legs.partition_point(|leg| leg.place.end <= range.start);
         let legs = self.legs[first..].iter().take_while(move |leg| leg.place.start < range.end);
         legs.map(move |leg| (leg, leg.place.start.max(range.start)..leg.place.end.min(range.end)))
@@ -92,22 +103,34 @@ impl<'a> Carrier<'a> {
 
     /// Nothing is written once this has returned.
     pub fn carry(&self, range: Range<usize>, deadline: &Deadline) -> Result<()> {
+        if self.into.is_on_device() {
+            return arrival::carry(self, range, deadline);
+        }
+        self.carry_to(std::slice::from_ref(&range), (self.into, range.start), deadline)
+    }
+
+    /// Has `ranges` land end to end in host memory, from `at` on.
+    pub fn carry_to(
+        &self,
+        ranges: &[Range<usize>],
+        (into, mut at): (&Chain<RegionMut>, usize),
+        deadline: &Deadline,
+    ) -> Result<()> {
         let Self { parts, shares, touched, .. } = *self;
         let (mut from, mut to) = (Chain::default(), Chain::default());
         let mut fetches: Vec<Option<Fetch>> = shares.iter().map(|_| None).collect();
-        for (leg, place) in self.legs_in(range) {
+        for (leg, place) in ranges.iter().flat_map(|range| self.legs_in(range.clone())) {
             let part = place.start - leg.place.start..place.end - leg.place.start;
-            let share = &shares[leg.share];
+            let (share, place) = (&shares[leg.share], at..at + part.len());
+            at = place.end;
             if let Some(bytes) = leg.bytes {
-                let cut =
-                    bytes.cut(&leg.cut).ok_or_else(|| Error::protocol("too short a value"))?;
-                from.push_range(&cut, part);
-                to.push_range(self.into, place);
+                from.push_range(&leg.cut_of(bytes)?, part);
+                to.push_range(into, place);
             } else if let Some(remote) = &share.remote {
                 let rdma = &parts.network.running()?.rdma;
                 let fetch =
                     fetches[leg.share].get_or_insert_with(|| Fetch::new(share, remote, rdma));
-                fetch.add((leg.object, &leg.cut, part.start), self.into, place);
+                fetch.add((leg.object, &leg.cut, part.start), into, place);
             }
         }
 

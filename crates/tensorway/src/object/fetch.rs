@@ -10,7 +10,6 @@ use std::sync::Arc;
 use tensorway_proto::cut::Cut;
 use tensorway_proto::identity::ObjectId;
 use tensorway_proto::message::{Piece, Reply, Request, Route};
-use tensorway_proto::store::Extent;
 use tensorway_proto::units::Size;
 use tensorway_sys::mapping;
 use tensorway_sys::ring::End;
@@ -55,8 +54,7 @@ pub(super) struct Fetch<'a> {
 
 impl<'a> Fetch<'a> {
     pub fn new(share: &'a Share<'a>, remote: &'a Arc<Remote>, rdma: &Rdma) -> Self {
-        let pulling = remote.path().0 != Some(Transport::Shm)
-            && rdma.need(&share.refs[0].0.source) != Need::Unwanted;
+        let pulling = Self::pulls(share, remote, rdma);
         Self {
             share,
             remote,
@@ -66,21 +64,21 @@ impl<'a> Fetch<'a> {
         }
     }
 
+    /// Whether RDMA is to be tried first.
+    pub fn pulls(share: &Share, remote: &Remote, rdma: &Rdma) -> bool {
+        remote.path().0 != Some(Transport::Shm)
+            && rdma.need(&share.refs[0].0.source) != Need::Unwanted
+    }
+
     pub fn add(&mut self, origin: Origin<'a>, into: &Chain<RegionMut>, range: Range<usize>) {
         let start = self.into.len();
         self.into.push_range(into, range);
         self.values.push((origin, start..self.into.len()));
     }
 
-    /// Has ranges of a value land end to end in `into`.
-    pub fn add_ranges(&mut self, id: ObjectId, ranges: &[Extent], into: &Chain<RegionMut>) {
-        static WHOLE: Cut = Cut::range(0, usize::MAX);
-        let mut end = self.into.len();
-        self.into.push_range(into, 0..into.len());
-        for &Extent { start, len } in ranges {
-            self.values.push(((id, &WHOLE, start as usize), end..end + len as usize));
-            end += len as usize;
-        }
+    /// After [`Self::pull`], how many of the first bytes are in place.
+    pub fn landed(&self) -> usize {
+        self.progress.lock().landed
     }
 
     pub fn has_written(&self) -> bool {
@@ -130,7 +128,7 @@ impl<'a> Fetch<'a> {
     /// Works as the `rank`th lane until no stripe is left.
     pub fn run_lane(&self, rank: usize, parts: &Parts, deadline: &Deadline) -> Result<()> {
         if self.progress.lock().pulling {
-            return self.pull(parts, deadline).map_err(|error| self.share.blame("get", error));
+            return self.pull(false, parts, deadline);
         }
         let lanes = self.width(parts.workers.threads());
         let mut stripe = self.claim(lanes);
@@ -171,13 +169,14 @@ impl<'a> Fetch<'a> {
             .map_err(|error| self.share.blame("get", error))
     }
 
-    fn pull(&self, parts: &Parts, deadline: &Deadline) -> Result<()> {
+    /// Reads what RDMA can. With `to_gpu`, every target is contiguous memory of one.
+    pub fn pull(&self, to_gpu: bool, parts: &Parts, deadline: &Deadline) -> Result<()> {
         let (share, remote, into) = (self.share, self.remote, &self.into);
         let mut pull = Pull::new(share, into, |range| self.pieces(range));
-        let result = pull.run(remote, parts, deadline);
+        let result = pull.run((remote, to_gpu), parts, deadline);
         let (landed, touched) = pull.progress();
         *self.progress.lock() = Progress { claimed: landed, landed, pulling: false, touched };
-        result
+        result.map_err(|error| share.blame("get", error))
     }
 
     fn follow<'c>(

@@ -143,6 +143,12 @@ impl Get<'_> {
         &self.wanted[value].opened.lens
     }
 
+    /// Whether a source has any of the bytes on a device.
+    #[doc(hidden)]
+    pub fn is_on_device(&self) -> bool {
+        self.wanted.iter().any(|wanted| wanted.opened.on_device)
+    }
+
     /// Has one buffer land in `target` instead of the pool. Errors call the target `name`.
     pub fn land_in(
         &mut self,
@@ -287,10 +293,17 @@ impl Get<'_> {
             return Err(Error::new(ErrorKind::Capacity, message));
         }
         orders.sort_by_key(|order| (order.value, order.cut.first));
+        let imports = self.import(&orders)?;
         let (Batch { parts, deadline, shares, .. }, mut course) = (&self.batch, Course::default());
         for Order { value, cut, target } in orders {
             let Wanted { share, reference, opened, .. } = &self.wanted[value];
-            course.push((*share, reference.0.object, opened.bytes.as_ref()), cut, target);
+            let (object, import) = (reference.0.object, imports.get(share));
+            let imported = import.filter(|_| target.is_on_device()).and_then(|import| {
+                let bytes = import.bytes(object, &cut)?;
+                shares[*share].taken.lock().ipc = true;
+                Some(bytes)
+            });
+            course.push((*share, object, opened.bytes.as_ref().or(imported)), cut, target);
         }
         let Course { legs, into } = &course;
         let carrier = Carrier { parts, shares, legs, into, touched: &self.touched };

@@ -4,11 +4,14 @@
 //! Instead a reader copies first and then confirms that the value is still live. Ids are never
 //! reused and memory is freed only after release, so a confirmed read is a right one.
 
+mod arrival;
 mod batch;
 mod course;
+mod export;
 mod fetch;
 mod follow;
 mod get;
+mod import;
 mod lifetime;
 mod offer;
 mod open;
@@ -21,6 +24,7 @@ mod table;
 mod windows;
 
 pub use get::{Get, Value};
+pub(crate) use import::Imports;
 pub use lifetime::Watch;
 pub use put::PutOptions;
 pub(crate) use ranges::{Ranges, read_ranges};

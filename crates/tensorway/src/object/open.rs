@@ -35,6 +35,8 @@ pub(super) struct Opened {
     pub bytes: Option<Chain<Region>>,
     /// Whether the source has vouched for those bytes already.
     pub confirmed: bool,
+    /// Whether any are on a device of the source.
+    pub on_device: bool,
 }
 
 /// The values of a batch that one source holds.
@@ -53,6 +55,10 @@ pub(super) struct Taken {
     /// This host's interfaces and RDMA ports that carried some.
     pub nics: BTreeSet<String>,
     pub fallback: Option<String>,
+    /// Whether CUDA IPC carried some.
+    pub ipc: bool,
+    /// Why bytes for a GPU went through the host, where they might not have.
+    pub staging: Option<String>,
     /// How many bytes it has set out to move.
     pub nbytes: u64,
 }
@@ -73,11 +79,21 @@ impl<'a> Share<'a> {
     pub fn path(&self) -> (Option<&'static str>, Option<String>) {
         let Some(remote) = &self.remote else { return (Some("local"), None) };
         let ((transport, detour), taken) = (remote.path(), self.taken.lock());
-        if taken.rdma {
-            return (Some(Transport::Rdma.name()), taken.fallback.clone());
-        }
-        let reasons: Vec<_> = taken.fallback.clone().into_iter().chain(detour).collect();
-        (transport.map(Transport::name), (!reasons.is_empty()).then(|| reasons.join("; ")))
+        let name = match transport {
+            _ if taken.ipc => Some("ipc"),
+            _ if taken.rdma => Some(Transport::Rdma.name()),
+            transport => transport.map(Transport::name),
+        };
+        let staging =
+            taken.staging.as_ref().map(|why| format!("staged through the host, as {why}"));
+        let reasons = [taken.fallback.clone(), detour.filter(|_| !taken.rdma), staging];
+        let reasons: Vec<_> = reasons.into_iter().flatten().collect();
+        (name, (!reasons.is_empty()).then(|| reasons.join("; ")))
+    }
+
+    pub fn note_staging(&self, why: Option<String>) {
+        let staging = &mut self.taken.lock().staging;
+        *staging = staging.take().or(why);
     }
 
     /// Adds this share to the statistics, with the time that it took and its open took.
@@ -124,7 +140,9 @@ impl<'a> Share<'a> {
         };
         Error::new(
             ErrorKind::Released,
-            format!("{which} has been released, by a call, its last reader or its ttl"),
+            format!(
+                "{which} has been released, by a call, its last reader or its ttl, or its memory on a device has been freed"
+            ),
         )
     }
 
@@ -179,6 +197,7 @@ impl<'a> Share<'a> {
                 lens: object.lens.iter().map(|&len| len as usize).collect(),
                 bytes: Some(object.bytes.clone()),
                 confirmed: false,
+                on_device: object.bytes.is_on_device(),
             });
             return Ok(opened.collect());
         };
@@ -226,13 +245,13 @@ impl<'a> Share<'a> {
         let total = total
             .ok_or_else(|| Error::protocol("a value of another size than its ref says"))?
             as usize;
-        let confirmed = matches!(place, Place::Inline(_));
+        let (confirmed, on_device) = (matches!(place, Place::Inline(_)), place == Place::Device);
         let (region, offset) = match place {
             Place::Inline(bytes) => (Some(Region::from(bytes)), 0),
             Place::Pooled { file, offset } if connection.link.transport() == Transport::Shm => {
                 (self.segment(file, reference, remote, connection, deadline)?, offset as usize)
             }
-            Place::Pooled { .. } | Place::Lent => (None, 0),
+            Place::Pooled { .. } | Place::Lent | Place::Device => (None, 0),
         };
         if region
             .as_ref()
@@ -246,6 +265,7 @@ impl<'a> Share<'a> {
             lens: lens.into_iter().map(|len| len as usize).collect(),
             bytes,
             confirmed,
+            on_device,
         })
     }
 

@@ -35,7 +35,13 @@ impl<'a, P: Fn(&Range<usize>) -> Vec<Piece>> Pull<'a, P> {
     }
 
     /// If this succeeds with bytes still missing, they are to come over TCP.
-    pub fn run(&mut self, remote: &Arc<Remote>, parts: &Parts, deadline: &Deadline) -> Result<()> {
+    /// With `to_gpu`, they are to come through host memory, by whatever way.
+    pub fn run(
+        &mut self,
+        (remote, to_gpu): (&Arc<Remote>, bool),
+        parts: &Parts,
+        deadline: &Deadline,
+    ) -> Result<()> {
         let (rdma, source) = (&parts.network.running()?.rdma, &self.share.refs[0].0.source);
         let read = Read {
             into: self.into,
@@ -48,9 +54,12 @@ impl<'a, P: Fn(&Range<usize>) -> Vec<Piece>> Pull<'a, P> {
             remote.call(&parts.network, deadline, |connection| self.over(connection, rdma, &read));
         let mut taken = self.share.taken.lock();
         taken.nics.extend(self.outcome.ports.drain(..));
-        (taken.rdma, taken.fallback) = (true, self.outcome.fallback.take());
-        if let Some(why) = unusable? {
-            (taken.rdma, taken.fallback) = (false, Some(rdma.fall_back(source, why)?));
+        (taken.rdma, taken.fallback) =
+            (true, self.outcome.fallback.take().or(taken.fallback.take()));
+        match unusable? {
+            Some(why) if to_gpu => taken.staging = Some(why.to_string()),
+            Some(why) => (taken.rdma, taken.fallback) = (false, Some(rdma.fall_back(source, why)?)),
+            None => {}
         }
         Ok(())
     }

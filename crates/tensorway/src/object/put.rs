@@ -104,12 +104,32 @@ fn check(meta: &[u8], buffers: &[Source], options: &PutOptions) -> Result<u64> {
 
 fn copy_to_pool(parts: &Parts, object: &mut Object, wait: Wait) -> Result<()> {
     let deadline = parts.deadline(wait);
-    let (block, segment) = parts.pool.shared(object.bytes.len(), &parts.workers, &deadline)?;
+    let (whole, mut host) = (std::mem::take(&mut object.bytes), Chain::default());
+    let views = || whole.parts(0..whole.len());
+    if whole.is_on_device() {
+        views()
+            .filter(|(view, ..)| !view.is_on_device())
+            .for_each(|(view, ..)| host.push(view.clone()));
+    }
+    let from = if whole.is_on_device() { &host } else { &whole };
+    let (block, segment) = parts.pool.shared(from.len(), &parts.workers, &deadline)?;
     let offset = block.as_ptr().addr() - segment.file.bytes().span().as_ptr().addr();
     let copy = RegionMut::from(block);
-    parts.workers.copy(&Chain::of([copy.clone().into()]), &object.bytes, &deadline)?;
-    object.bytes = Chain::of([Region::from(copy).into()]);
-    object.pooled = Some((segment, offset));
+    parts.workers.copy(&Chain::of([copy.clone().into()]), from, &deadline)?;
+    if !whole.is_on_device() {
+        object.bytes = Chain::of([Region::from(copy).into()]);
+        object.pooled = Some((segment, offset));
+        return Ok(());
+    }
+    // What is on a device is the caller's own copy already.
+    let mut end = 0;
+    object.bytes = Chain::of(views().map(|(view, ..)| match view.is_on_device() {
+        true => view.clone(),
+        false => {
+            end += view.len();
+            Region::from(copy.slice(end - view.len(), view.len())).into()
+        }
+    }));
     Ok(())
 }
 

@@ -1,8 +1,11 @@
 //! Reads ranges of values whose contents the caller knows already, and will confirm by itself.
 
+use std::sync::atomic::AtomicBool;
+
+use tensorway_proto::cut::Cut;
 use tensorway_proto::store::Extent;
 
-use super::fetch::Fetch;
+use super::course::{Carrier, Leg};
 use super::open::Share;
 use crate::deadline::Deadline;
 use crate::memory::Chain;
@@ -54,42 +57,27 @@ fn move_bytes(
     shares: &[Share],
     deadline: &Deadline,
 ) -> Result<()> {
-    let (mut from, mut to, mut fetches) = (Chain::default(), Chain::default(), Vec::new());
-    for (source, share) in sources.iter().zip(shares) {
-        match (&source.at_hand, &share.remote) {
-            (Some((bytes, _)), _) => {
-                for extent in &source.from {
-                    if extent.end() > bytes.len() as u64 {
-                        return Err(Error::protocol("a range outside its memory"));
-                    }
-                    from.push(bytes.slice(extent.start as usize, extent.len as usize).into());
-                }
-                to.push_range(&source.into, 0..source.into.len());
-            }
-            (None, Some(remote)) => {
-                // The choice of path starts from the transport of a connection.
-                if remote.path().0.is_none() {
-                    share.confirm(parts, deadline).map_err(|error| share.blame("get", error))?;
-                }
-                let mut fetch = Fetch::new(share, remote, &parts.network.running()?.rdma);
-                fetch.add_ranges(source.reference.0.object, &source.from, &source.into);
-                fetches.push(fetch);
-            }
+    let whole = |source: &Ranges| Some(Chain::of([source.at_hand.as_ref()?.0.clone().into()]));
+    let at_hand: Vec<_> = sources.iter().map(whole).collect();
+    let (mut legs, mut into) = (Vec::new(), Chain::default());
+    for (index, (source, share)) in sources.iter().zip(shares).enumerate() {
+        let (object, bytes) = (source.reference.0.object, at_hand[index].as_ref());
+        match (bytes, &share.remote) {
             (None, None) => return Err(Error::protocol("a value of this very process")),
-        }
-    }
-    let round = |copying: bool| {
-        let threads = parts.workers.threads();
-        let lanes = |fetch| (0..Fetch::lanes(fetch, threads)).map(move |rank| (rank, Some(fetch)));
-        let mut lanes: Vec<_> = fetches.iter().flat_map(lanes).collect();
-        lanes.extend(copying.then_some((0, None)));
-        lanes.sort_by_key(|&(rank, _)| rank);
-        parts.workers.each_on(parts.workers.streams(), lanes.len(), deadline, |index| {
-            match lanes[index] {
-                (rank, Some(fetch)) => fetch.run_lane(rank, parts, deadline),
-                (_, None) => parts.workers.copy(&to, &from, deadline),
+            // The choice of path starts from the transport of a connection.
+            (None, Some(remote)) if remote.path().0.is_none() => {
+                share.confirm(parts, deadline).map_err(|error| share.blame("get", error))?;
             }
-        })
-    };
-    round(to.len() > 0).and_then(|()| round(false))
+            _ => {}
+        }
+        let mut end = into.len();
+        for &Extent { start, len } in &source.from {
+            let (cut, place) = (Cut::range(start as usize, len as usize), end..end + len as usize);
+            end = place.end;
+            legs.push(Leg { share: index, object, bytes, cut, place });
+        }
+        into.push_range(&source.into, 0..source.into.len());
+    }
+    let (legs, touched) = (&legs, &AtomicBool::new(false));
+    Carrier { parts, shares, legs, into: &into, touched }.carry(0..into.len(), deadline)
 }

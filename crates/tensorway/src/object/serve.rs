@@ -7,13 +7,15 @@ use std::time::{Duration, Instant};
 use rustix::event::epoll::EventFlags;
 use tensorway_proto::identity::{Name, ObjectId};
 use tensorway_proto::message::{MAX_COUNT, Manifest, Piece, Place, Reply, Request, Route};
+use tensorway_proto::rdma::{Answer, Ask};
 use tensorway_sys::fork::Fd;
 use tensorway_sys::ring::End;
 
+use super::export::Loan;
 use super::offer::Offer;
 use super::table::{Object, Objects, OnRelease};
-use crate::deadline::Spin;
-use crate::memory::{Chain, Pins, files_dropped};
+use crate::deadline::{FOR_EVER, Spin};
+use crate::memory::{Chain, Feed, Pins, files_dropped};
 use crate::peer::Link;
 use crate::reactor::{Next, Task, Waker};
 use crate::transport::rdma::{Grant, Grantor, Keeper, Rdma};
@@ -35,7 +37,27 @@ const STALL_CHECK: Duration = Duration::from_millis(250);
 struct Sending {
     objects: Vec<ObjectId>,
     bytes: Chain<Region>,
+    feed: Feed,
     sent: usize,
+}
+
+impl Sending {
+    /// The next bytes to send, as a range of a chain. `None` while a device has yet to give them.
+    fn next(&mut self, waker: &Waker) -> Result<Option<(&Chain<Region>, Range<usize>)>> {
+        let left = self.sent..self.bytes.len();
+        if !self.bytes.is_on_device() {
+            return Ok(Some((&self.bytes, left)));
+        }
+        let ready = self.feed.poll(&self.bytes, left.clone(), waker.alarm())?;
+        Ok(ready.then(|| self.feed.ready(left)))
+    }
+}
+
+/// A request whose reply waits for a device, so that it can tell of a failure.
+enum Pending {
+    Read(Sending),
+    Rdma(Ask),
+    Export(Loan),
 }
 
 pub(crate) struct Service {
@@ -45,6 +67,9 @@ pub(crate) struct Service {
     /// What carries reads, from a connection's first until the reader has finished.
     channel: Option<(Box<dyn Channel>, Option<RingLease>)>,
     sending: Option<Sending>,
+    pending: Option<Pending>,
+    /// Values that the reader has open on a GPU.
+    loan: Option<Loan>,
     grantor: Grantor,
     /// The values that the reader is reading by itself, or why it may not.
     granted: Option<Result<Vec<ObjectId>, Denial>>,
@@ -75,6 +100,8 @@ impl Service {
             reader,
             channel: None,
             sending: None,
+            pending: None,
+            loan: None,
             watching: None,
             awaiting: None,
             offers: Vec::new(),
@@ -88,12 +115,16 @@ impl Service {
             && let Some(request) = self.link.try_receive()?
         {
             self.last_progress = Instant::now();
-            match self.answer(request, waker) {
-                Ok(None) => {}
-                Ok(Some(reply)) => self.link.queue(&reply),
-                Err(Denial::Released(id)) => self.link.queue(&Reply::Released(id)),
-                Err(Denial::Failed(error)) => self.link.queue(&Reply::Refused(error.to_string())),
-            }
+            self.pending = None;
+            let reply = self.answer(request, waker);
+            self.reply(reply);
+        }
+        if let Some(pending) = self.pending.take() {
+            let reply = self.resume(pending, waker);
+            self.reply(reply);
+        }
+        if let Some(id) = self.loan.as_mut().and_then(|loan| loan.recall(&self.objects)) {
+            self.link.queue(&Reply::Released(id));
         }
         if let Some((id, _)) =
             self.watching.take_if(|(id, _)| self.objects.confirm(&[*id]).is_err())
@@ -122,10 +153,53 @@ impl Service {
         }
         waker.wake_on(self.link.socket(), EventFlags::IN)?;
         if self.channel.is_some() || self.granted.is_some() {
-            self.stalled()
-        } else {
-            Ok(Next::Sleep(None))
+            return self.stalled();
         }
+        let recalled = self.loan.as_ref().and_then(|loan| loan.recalled);
+        match recalled.map(|at| at + self.objects.stall_limit().min(FOR_EVER)) {
+            Some(due) if due <= Instant::now() => {
+                Err(Error::new(ErrorKind::Deadline, "the reader keeps a GPU's memory open"))
+            }
+            due => Ok(Next::Sleep(due)),
+        }
+    }
+
+    fn reply(&mut self, reply: Result<Option<Reply>, Denial>) {
+        match reply {
+            Ok(None) => {}
+            Ok(Some(reply)) => self.link.queue(&reply),
+            Err(Denial::Released(id)) => self.link.queue(&Reply::Released(id)),
+            Err(Denial::Failed(error)) => self.link.queue(&Reply::Refused(error.to_string())),
+        }
+    }
+
+    fn resume(&mut self, mut pending: Pending, waker: &Waker) -> Result<Option<Reply>, Denial> {
+        let (ids, reply) = match &mut pending {
+            Pending::Read(sending) => {
+                let ready = sending.next(waker).map(|next| next.is_some());
+                let reply = ready.map(|ready| ready.then(|| self.route(&sending.bytes)));
+                (Some(&sending.objects), reply.map(|route| route.map(Reply::Reading)))
+            }
+            Pending::Rdma(ask) => {
+                let answer = self.grantor.answer(ask.clone(), waker);
+                (self.granted.iter().flatten().next(), answer.map(|it| it.map(Reply::Rdma)))
+            }
+            Pending::Export(loan) => {
+                let exported = loan.describe(waker);
+                (Some(&loan.ids), exported.map(|it| it.map(|it| Reply::Exported(it.into()))))
+            }
+        };
+        if !matches!(reply, Ok(Some(Reply::Reading(_) | Reply::Rdma(Answer::Leased { .. })))) {
+            ids.map_or(Ok(()), |ids| self.objects.confirm(ids))?;
+        }
+        let reply = reply?;
+        match pending {
+            _ if reply.is_none() => self.pending = Some(pending),
+            Pending::Read(sending) => self.sending = Some(sending),
+            Pending::Export(loan) => self.loan = Some(loan),
+            Pending::Rdma(_) => {}
+        }
+        Ok(reply)
     }
 
     /// Sends one turn of the read that is under way. `None` once there is none.
@@ -138,7 +212,10 @@ impl Service {
             if sending.sent >= turn_end {
                 return Ok(Some(Next::Again));
             }
-            let sent = channel.send(&sending.bytes, sending.sent..sending.bytes.len())?;
+            let Some((bytes, range)) = sending.next(waker)? else {
+                return self.stalled().map(Some);
+            };
+            let sent = channel.send(bytes, range)?;
             sending.sent += sent;
             if sent > 0 {
                 self.last_progress = Instant::now();
@@ -184,13 +261,21 @@ impl Service {
                 return self.open(&objects, inline, meta).map(Some);
             }
             Request::Map(id) => return self.map(id).map(Some),
-            Request::Read(pieces) => return self.read(&pieces).map(Some),
+            Request::Read(pieces) => self.pending = Some(Pending::Read(self.read(&pieces)?)),
+            Request::Export(_)
+                if self.link.transport() != Transport::Shm || self.loan.is_some() =>
+            {
+                return Err(Error::protocol("a request for handles that it cannot have").into());
+            }
+            Request::Export(ids) => {
+                self.pending = Some(Pending::Export(Loan::new(ids, &self.objects, waker)?));
+            }
             Request::Grant(pieces) => self.granted = Some(self.grant(&pieces)),
             Request::Rdma(ask) => {
                 if let Some(Err(denial)) = self.granted.take_if(|granted| granted.is_err()) {
                     return Err(denial);
                 }
-                return Ok(Some(Reply::Rdma(self.grantor.answer(ask)?)));
+                self.pending = Some(Pending::Rdma(ask));
             }
             Request::Finish => {
                 self.granted = None;
@@ -212,8 +297,7 @@ impl Service {
                 return Ok(Some(Reply::Ok));
             }
             Request::Watch(id) => {
-                let waker = waker.clone();
-                let (_, watcher) = self.watching.insert((id, Arc::new(move || waker.wake())));
+                let (_, watcher) = self.watching.insert((id, Arc::new(waker.alarm())));
                 self.objects.watch(id, watcher);
             }
             Request::Progress(id) => {
@@ -240,6 +324,7 @@ impl Service {
         let objects = self.objects.find(ids.iter().copied())?;
         let inline = inline
             && self.may_send
+            && objects.iter().all(|object| !object.bytes.is_on_device())
             && objects
                 .iter()
                 .try_fold(INLINE_BUDGET, |left, object| left.checked_sub(object.bytes.len()))
@@ -256,6 +341,7 @@ impl Service {
                 Some((segment, offset)) => {
                     Place::Pooled { file: segment.id, offset: *offset as u64 }
                 }
+                None if object.bytes.is_on_device() => Place::Device,
                 None => Place::Lent,
             };
             manifests.push(Manifest { meta: meta.to_vec(), lens: object.lens.clone(), place });
@@ -321,18 +407,24 @@ impl Service {
         Ok(ids)
     }
 
-    fn read(&mut self, pieces: &[Piece]) -> Result<Reply, Denial> {
+    fn read(&mut self, pieces: &[Piece]) -> Result<Sending, Denial> {
         if !self.may_send {
             return Err(Error::protocol("a request for bytes over TCP, which is ruled out").into());
         }
         let mut bytes = Chain::default();
         let ids = self.resolve(pieces, |_, of, range| bytes.push_range(of, range))?;
-        self.sending = Some(Sending { objects: ids, bytes, sent: 0 });
-        Ok(Reply::Reading(if self.channel.is_some() {
-            Route::Unchanged
-        } else {
-            self.choose_channel()
-        }))
+        Ok(Sending { objects: ids, bytes, feed: Feed::default(), sent: 0 })
+    }
+
+    fn route(&mut self, bytes: &Chain<Region>) -> Route {
+        let route = if self.channel.is_some() { Route::Unchanged } else { self.choose_channel() };
+        // A device's bytes pass through buffers that are used again before the peer has them.
+        if let Some((channel, None)) = &mut self.channel
+            && bytes.is_on_device()
+        {
+            *channel = Box::new(Stream::new(self.link.socket().clone()));
+        }
+        route
     }
 
     fn choose_channel(&mut self) -> Route {

@@ -11,7 +11,7 @@ use tensorway_proto::units::Size;
 use tensorway_sys::sync::Mutex;
 
 use super::offer::Offer;
-use crate::memory::{Chain, Pins, Segment};
+use crate::memory::{Chain, Pins, Resident, Segment};
 use crate::transport::shm::Rings;
 use crate::{Config, LiveRef, Region, Source};
 
@@ -48,6 +48,13 @@ impl Object {
             pins: OnceLock::new(),
             offer: None,
         }
+    }
+
+    /// False once the owner has freed memory of a device, which nothing can keep in place.
+    fn is_intact(&self) -> bool {
+        let views =
+            self.bytes.parts(0..if self.bytes.is_on_device() { self.bytes.len() } else { 0 });
+        views.filter_map(|(view, ..)| Resident::of(view.region())).all(Resident::is_intact)
     }
 
     pub fn offered(bytes: Chain<Region>, offer: Offer) -> Self {
@@ -142,7 +149,12 @@ impl Objects {
     /// Fails with the first value that has been released.
     pub fn confirm(&self, ids: &[ObjectId]) -> Result<(), ObjectId> {
         let state = self.state.lock();
-        ids.iter().find(|id| !state.entries.contains_key(id)).map_or(Ok(()), |&id| Err(id))
+        let is_whole = |id| state.entries.get(id).is_some_and(|entry| entry.object.is_intact());
+        let Some(&gone) = ids.iter().find(|id| !is_whole(*id)) else { return Ok(()) };
+        drop(state);
+        // Or it would pass for whole again once the owner had new memory at the same address.
+        self.release(gone);
+        Err(gone)
     }
 
     /// Counts one reader of each value that is still live as finished, once for each call.

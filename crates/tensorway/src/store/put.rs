@@ -118,19 +118,19 @@ impl Call<'_> {
         let known = lines.absence(true).map(Err).or_else(|| lines.idle().map(Ok));
         let mut line = known.unwrap_or_else(|| lines.dial(parts, deadline))?;
         let (mut memory, mut _loan) = (None, None);
-        let delivery =
-            if bytes.len() <= INLINE_BUDGET && (bytes.len() == 0 || line.may_carry(parts)?) {
-                Delivery::Inline(bytes.to_vec(0..bytes.len()))
-            } else if let Some(writable) = line.writable(parts, deadline)? {
-                memory = Some(writable);
-                Delivery::Written
-            } else {
-                let label = Some("a put to a store".to_owned());
-                let options = PutOptions { lend: true, label, ..PutOptions::default() };
-                let loan = Loan(self, put.node.put(Vec::new(), put.sources.clone(), options)?);
-                let millis = deadline.left().as_millis() as u64 + 1000;
-                Delivery::Lent { ticket: _loan.insert(loan).1.to_bytes(), millis }
-            };
+        let is_small = bytes.len() <= INLINE_BUDGET && !bytes.is_on_device();
+        let delivery = if is_small && (bytes.len() == 0 || line.may_carry(parts)?) {
+            Delivery::Inline(bytes.to_vec(0..bytes.len()))
+        } else if let Some(writable) = line.writable(parts, deadline)? {
+            memory = Some(writable);
+            Delivery::Written
+        } else {
+            let label = Some("a put to a store".to_owned());
+            let options = PutOptions { lend: true, label, ..PutOptions::default() };
+            let loan = Loan(self, put.node.put(Vec::new(), put.sources.clone(), options)?);
+            let millis = deadline.left().as_millis() as u64 + 1000;
+            Delivery::Lent { ticket: _loan.insert(loan).1.to_bytes(), millis }
+        };
         let mut answer =
             line.ask(&Ask::Put { batch: put.batch.clone(), after, delivery }, deadline)?;
         if let Answer::Reserved(extents) = &answer {

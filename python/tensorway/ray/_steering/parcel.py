@@ -6,7 +6,7 @@ import pickle
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import numpy as np
 
@@ -75,7 +75,12 @@ class Input:
         """Whether `view` needs no copy."""
         starts = [memory[0] for memory in self._memory if memory[1]]
         # A group would take two shapes over the same bytes for one tensor.
-        return len(set(starts)) == len(starts) and all(len(memory) == 2 for memory in self._memory)
+        on_host = all(isinstance(start, int) for start in starts)
+        return (
+            on_host
+            and len(set(starts)) == len(starts)
+            and all(len(memory) == 2 for memory in self._memory)
+        )
 
     def view(self) -> Parcel:
         """To be read while this object lives. It goes by address, since asking a lent torch
@@ -83,7 +88,9 @@ class Input:
         if not self.can_view():
             return self.copy()
         blocks = [
-            (ctypes.c_char * memory[1]).from_address(memory[0]) if memory[1] else bytearray()
+            (ctypes.c_char * memory[1]).from_address(cast(int, memory[0]))
+            if memory[1]
+            else bytearray()
             for memory in self._memory
         ]
         return Parcel(self.specs, self.skeleton, blocks)

@@ -14,6 +14,7 @@ use tensorway_sys::sync::Mutex;
 use tensorway_sys::verbs::{self, Depths, Device, LinkLayer, Port, QueuePair, Registered};
 
 use super::devices::{Devices, chosen_gids, refusal, with_room};
+use super::direct::Trials;
 use super::pairing::Pair;
 use super::stage::Stages;
 use super::unavailable;
@@ -53,6 +54,7 @@ pub(crate) struct Fabric {
     cards: Vec<Card>,
     selector: Selector,
     pub(super) stages: Stages,
+    pub(super) trials: Trials,
     troubles: Mutex<HashMap<Pair, Trouble>>,
     /// Kept, so that a fallback has one wording and is warned of once.
     first_refusal: OnceLock<String>,
@@ -86,6 +88,7 @@ impl Fabric {
             cards: cards.collect(),
             selector: selector.clone(),
             stages: Stages::default(),
+            trials: Trials::default(),
             troubles: Mutex::default(),
             first_refusal: OnceLock::new(),
             _seat: taken,
@@ -138,6 +141,19 @@ impl Fabric {
         };
         let pair = with_room(device, 0, || QueuePair::new(device, &port, gid, depths))?;
         Ok(End { pair, device: device.clone(), probe_source, probe_target })
+    }
+
+    /// Two queue pairs on one port of `device`.
+    pub(super) fn two_ends(&self, device: &Arc<Device>, depths: Depths) -> Result<[End; 2]> {
+        let is_its = |offer: &Offer| {
+            self.cards
+                .iter()
+                .any(|card| card.name == offer.name && Arc::ptr_eq(&card.device, device))
+        };
+        let offer = self.offers()?.into_iter().find(is_its);
+        let Offer { name, gids, .. } = offer.ok_or_else(|| unavailable("its ports are down"))?;
+        let port = (name, gids[0]);
+        Ok([self.end(&port, depths)?, self.end(&port, depths)?])
     }
 
     /// The reason to give when a large buffer is copied because it could not be registered.

@@ -14,7 +14,8 @@ use tensorway_sys::verbs::{Depths, Device, Registered, Remote};
 use super::fabric::{End, Fabric};
 use super::stage::{STAGE, Stage};
 use super::{Rdma, wiring};
-use crate::memory::{Backing, Chain, Pins};
+use crate::memory::{Backing, Chain, Feed, Pins, Settling};
+use crate::reactor::Waker;
 use crate::{Error, Region, Result, Source};
 
 /// A shorter buffer is packed with its neighbours, as one read costs about as much as copying this.
@@ -24,6 +25,8 @@ const MIN_LENT: usize = 256 << 10;
 /// These bound the work of one answer, which holds a serving thread.
 const MAX_LEASED: usize = 256 << 20;
 const MAX_EXTENTS: usize = 1024;
+/// How far a device may copy ahead of the packing.
+const READ_AHEAD: usize = 8 * STAGE;
 
 /// Who keeps the registrations of a value's bytes.
 #[derive(Clone)]
@@ -56,14 +59,17 @@ impl Grant {
             Keeper::Arena(_) => MIN_POOLED,
             Keeper::Value(_) => MIN_LENT,
         };
-        (view.layout().is_contiguous() && view.len() >= least).then_some(keeper)
+        let reachable = view.device().is_none_or(|device| device.direct().is_some());
+        (reachable && view.layout().is_contiguous() && view.len() >= least).then_some(keeper)
     }
 }
 
 /// One get's state.
-#[derive(Default)]
 struct Serving {
     grant: Grant,
+    /// For the bytes on devices that a NIC reads, and for those that are packed.
+    settling: Settling,
+    feed: Feed,
     /// How much of the grant has been leased.
     leased: usize,
     /// The registrations behind the latest two leases.
@@ -88,13 +94,22 @@ impl Grantor {
 
     /// Starts on a get, or with `None` ends every lease and lets go of the bytes.
     pub fn serve(&mut self, grant: Option<Grant>) {
-        self.serving = grant.map(|grant| Serving { grant, ..Serving::default() });
+        self.serving = grant.map(|grant| Serving {
+            settling: Settling::new(Some(&grant.bytes).filter(|bytes| bytes.is_on_device())),
+            grant,
+            feed: Feed::default(),
+            leased: 0,
+            leases: VecDeque::new(),
+            stages: None,
+            fallback: None,
+        });
     }
 
-    pub fn answer(&mut self, ask: Ask) -> Result<Answer> {
+    /// `None` while a device has yet to give the bytes. Ask again when woken.
+    pub fn answer(&mut self, ask: Ask, waker: &Waker) -> Result<Option<Answer>> {
         let fabric = match self.rdma.fabric() {
             Ok(fabric) => fabric,
-            Err(why) => return Ok(Answer::Refused(why.to_string())),
+            Err(why) => return Ok(Some(Answer::Refused(why.to_string()))),
         };
         let answer = match ask {
             Ask::Ports => fabric.offers().map(Answer::Ports),
@@ -123,13 +138,15 @@ impl Grantor {
                     Some(serving)
                         if !devices.is_empty() && serving.leased < serving.grant.bytes.len() =>
                     {
-                        serving.lease(&fabric, &devices)
+                        let lease = serving.lease(&fabric, &devices, waker).transpose();
+                        let Some(lease) = lease else { return Ok(None) };
+                        lease
                     }
                     _ => return Err(Error::protocol("a request for a lease on nothing")),
                 }
             }
         };
-        Ok(answer.unwrap_or_else(|error| Answer::Refused(error.to_string())))
+        Ok(Some(answer.unwrap_or_else(|error| Answer::Refused(error.to_string()))))
     }
 }
 
@@ -138,13 +155,21 @@ fn extent(lanes: &[(usize, &Arc<Device>)], registered: &[Registered]) -> Extent 
     let mut extent = Extent { address: 0, len: 0, keys: [0; MAX_LANES] };
     for (&(lane, _), bytes) in lanes.iter().zip(registered) {
         let Remote { address, key } = bytes.remote();
-        (extent.address, extent.len, extent.keys[lane]) = (address, bytes.span().len() as u64, key);
+        (extent.address, extent.len, extent.keys[lane]) = (address, bytes.len() as u64, key);
     }
     extent
 }
 
 impl Serving {
-    fn lease(&mut self, fabric: &Fabric, lanes: &[(usize, &Arc<Device>)]) -> Result<Answer> {
+    fn lease(
+        &mut self,
+        fabric: &Fabric,
+        lanes: &[(usize, &Arc<Device>)],
+        waker: &Waker,
+    ) -> Result<Option<Answer>> {
+        if !self.settling.poll(waker.alarm())? {
+            return Ok(None);
+        }
         if self.leases.len() == 2 {
             self.leases.pop_front();
         }
@@ -154,22 +179,29 @@ impl Serving {
             let registered = match self.in_place(fabric, lanes, end) {
                 Some(registered) => registered,
                 None => {
-                    let Some(registered) = self.pack(fabric, lanes, end, &mut packed)? else {
+                    let stop = self.next_in_place(end.min(self.leased + STAGE - packed));
+                    let Some(stop) = self.on_host(stop, waker)? else {
+                        if extents.is_empty() {
+                            return Ok(None);
+                        }
+                        break;
+                    };
+                    let Some(registered) = self.pack(fabric, lanes, stop, &mut packed)? else {
                         break;
                     };
                     registered
                 }
             };
             extents.push(extent(lanes, &registered));
-            self.leased += registered.first().map_or(0, |bytes| bytes.span().len());
+            self.leased += registered.first().map_or(0, Registered::len);
             held.extend(registered);
         }
         if extents.is_empty() {
-            return Ok(Answer::Busy);
+            return Ok(Some(Answer::Busy));
         }
         self.leases.push_back(held);
         self.stages.iter_mut().for_each(|stages| stages.reverse());
-        Ok(Answer::Leased { extents, fallback: self.fallback.clone() })
+        Ok(Some(Answer::Leased { extents, fallback: self.fallback.clone() }))
     }
 
     /// Registers the next bytes where they lie, if that pays and works.
@@ -181,7 +213,15 @@ impl Serving {
     ) -> Option<Vec<Registered>> {
         let (view, part, at) =
             self.grant.bytes.parts(self.leased..end).next().filter(|_| self.fallback.is_none())?;
-        let (memory, pins, range): (&Region, _, _) = match self.grant.keeper(view, at)? {
+        let keeper = self.grant.keeper(view, at)?;
+        if let Some(gpu) = view.device() {
+            let expose = |&(_, nic): &(usize, &Arc<Device>)| {
+                let registered = fabric.expose_gpu(nic, (gpu, view.region()), part.clone());
+                registered.map_err(|why| self.fallback = Some(why)).ok()
+            };
+            return lanes.iter().map(expose).collect();
+        }
+        let (memory, pins, range): (&Region, _, _) = match keeper {
             Keeper::Arena(arena) => (
                 &arena.memory,
                 &arena.pins,
@@ -191,7 +231,7 @@ impl Serving {
         };
         let register = |&(_, device): &(usize, &Arc<Device>)| {
             let expose = |start, len| device.expose(memory.slice(start, len), pins.is_inherited());
-            let registered = pins.get(device, memory.span(), range.clone(), expose);
+            let registered = pins.get(device, memory, range.clone(), expose);
             registered
                 .map_err(|(error, len)| {
                     self.fallback = Some(fabric.copied_because(device, &error, len))
@@ -201,29 +241,43 @@ impl Serving {
         lanes.iter().map(register).collect()
     }
 
-    /// Packs the next bytes, up to the next that can be read in place. `None` if there is no buffer.
+    /// Where the next bytes after the first buffer start that can be read in place, or else `end`.
+    fn next_in_place(&self, end: usize) -> usize {
+        let mut later = self.grant.bytes.parts(self.leased..end).skip(1);
+        let stop = later.find(|(view, _, at)| {
+            self.fallback.is_none() && self.grant.keeper(view, *at).is_some()
+        });
+        stop.map_or(end, |(.., at)| at)
+    }
+
+    /// How far towards `stop` the next bytes are on the host. `None` if none is yet.
+    fn on_host(&mut self, stop: usize, waker: &Waker) -> Result<Option<usize>> {
+        if !self.grant.bytes.is_on_device() {
+            return Ok(Some(stop));
+        }
+        let ahead = self.next_in_place(self.grant.bytes.len().min(stop + READ_AHEAD));
+        let ready = self.feed.poll(&self.grant.bytes, self.leased..ahead, waker.alarm())?;
+        Ok(ready.then(|| self.leased + self.feed.ready(self.leased..stop).1.len()))
+    }
+
+    /// Packs the next bytes, up to `stop`. `None` if there is no buffer.
     fn pack(
         &mut self,
         fabric: &Fabric,
         lanes: &[(usize, &Arc<Device>)],
-        end: usize,
+        stop: usize,
         packed: &mut usize,
     ) -> Result<Option<Vec<Registered>>> {
         if self.stages.is_none() {
             self.stages = fabric.stages.packing()?;
         }
         let Some([stage, _]) = &self.stages else { return Ok(None) };
-        let end = end.min(self.leased + STAGE - *packed);
-        let mut later = self.grant.bytes.parts(self.leased..end).skip(1);
-        let stop = later.find(|(view, _, at)| {
-            self.fallback.is_none() && self.grant.keeper(view, *at).is_some()
-        });
-        let (start, len) = (*packed, stop.map_or(end, |(.., at)| at) - self.leased);
-        self.grant.bytes.read(
-            self.leased,
-            stage.memory().span_mut().slice(start, len),
-            Stores::Cached,
-        );
+        let (from, range) = match self.grant.bytes.is_on_device() {
+            true => self.feed.ready(self.leased..stop),
+            false => (&self.grant.bytes, self.leased..stop),
+        };
+        let (start, len) = (*packed, range.len());
+        from.read(range.start, stage.memory().span_mut().slice(start, len), Stores::Cached);
         *packed += len;
         lanes
             .iter()

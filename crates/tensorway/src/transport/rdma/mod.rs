@@ -9,6 +9,7 @@
 //! | `devices` | opens the host's devices, and applies the settings to them |
 //! | `fabric` | this process's ports, and which of their links have failed |
 //! | `stage` | registered buffers for the bytes that cannot be read in place |
+//! | `direct` | registers a GPU's memory, after a trial |
 //! | `pairing` | which of our ports talks to which of a peer's |
 //! | `wiring` | joins two queue pairs |
 //! | `lanes` | a reader's queue pairs to one source: made, proved, lost and made again |
@@ -18,6 +19,7 @@
 
 mod channel;
 mod devices;
+mod direct;
 mod fabric;
 mod grant;
 mod lanes;

@@ -14,6 +14,7 @@ use super::fabric::Fabric;
 use super::unavailable;
 use crate::host::selector::Selector;
 use crate::host::topology;
+use crate::memory::Device;
 use crate::{Config, Error, ErrorKind, Result, Transport};
 
 /// How long it stands that the devices could not be opened.
@@ -105,6 +106,11 @@ impl Rdma {
         opened.take_if(|(fabric, at)| fabric.is_err() && at.elapsed() > RETRY_OPEN);
         let open = || (Fabric::open(&self.selector).map(Arc::new), Instant::now());
         opened.get_or_insert_with(open).0.clone()
+    }
+
+    /// Why GPUDirect has been found not to work for a GPU, if it has.
+    pub fn gpu_failure(&self, device: &Device) -> Option<String> {
+        self.fabric().ok()?.trials.failure(device)
     }
 
     /// The names of the chosen ports, best first.

@@ -25,6 +25,8 @@ use crate::{Error, RegionMut, Result};
 const CHUNK: Range<usize> = 64 << 10..1 << 20;
 /// The bytes in one read into the caller's memory, which is registered for that read alone.
 const FOREIGN_CHUNK: Range<usize> = 1 << 20..8 << 20;
+/// And into a GPU's, where a registration costs more.
+const GPU_CHUNK: Range<usize> = 4 << 20..64 << 20;
 /// Shorter buffers in the pool are read together into a stage, and copied from there.
 const MIN_POOLED: usize = 16 << 10;
 const STAGE_SLOTS: usize = 8;
@@ -264,18 +266,24 @@ impl Attempt<'_> {
         let ready =
             self.lanes.slots[slot].as_ref().filter(|lane| lane.proved && lane.end.pair.has_room());
         let (Some(lane), Some(&next)) = (ready, self.waiting.front()) else { return Ok(false) };
-        if self.flights[slot].bytes >= MAX_IN_FLIGHT {
+        let Flight { bytes, jobs, .. } = &self.flights[slot];
+        if *bytes >= MAX_IN_FLIGHT && jobs.len() > 1 {
             return Ok(false);
         }
         let (device, most) = (lane.end.device.clone(), next.len.min(lane.end.pair.max_message()));
-        let (target, staged) = match self.in_place(&device, next.at..next.at + most) {
+        let range = next.at..next.at + most;
+        let in_place = match self.on_gpu(&device, range.clone()) {
+            Some(registered) => Some(registered.map_err(Halt::unusable)?),
+            None => self.in_place(&device, range),
+        };
+        let (target, staged) = match in_place {
             Some(target) => (target, None),
             None => match self.stage(slot, &device, most).map_err(Halt::Unusable)? {
                 Some(target) => (target.clone(), Some(target)),
                 None => return Ok(false),
             },
         };
-        let len = target.span().len();
+        let len = target.len();
         self.waiting.pop_front();
         if len < next.len {
             self.waiting.push_front(Job {
@@ -297,6 +305,14 @@ impl Attempt<'_> {
         Ok(true)
     }
 
+    /// Like [`Self::in_place`] if `range` starts on a GPU, which no stage could be copied to.
+    fn on_gpu(&self, nic: &Arc<Device>, range: Range<usize>) -> Option<Result<Registered, String>> {
+        let (view, part, _) = self.read.into.parts(range).next()?;
+        let len = part.len().min(self.share.clamp(GPU_CHUNK.start, GPU_CHUNK.end));
+        let memory = (&**view.device()?, view.region().slice(part.start, len));
+        Some(self.lanes.fabric.pin_gpu(nic, memory))
+    }
+
     /// The start of `range` of the destination, registered where it lies, if that pays and works.
     fn in_place(&mut self, device: &Arc<Device>, range: Range<usize>) -> Option<Registered> {
         let (view, part, _) = self.read.into.parts(range.clone()).next()?;
@@ -315,7 +331,7 @@ impl Attempt<'_> {
                     return None;
                 }
                 let pin = |start, len| device.pin(arena.memory.slice(start, len), true);
-                arena.pins.get(device, arena.memory.span(), run, pin)
+                arena.pins.get(device, &arena.memory, run, pin)
             }
             None if part.len() < FOREIGN_CHUNK.start => return None,
             None => {

@@ -85,7 +85,7 @@ impl Stage {
             false => device.pin(memory.clone(), false),
         };
         with_room(device, STAGE, || {
-            pins.get(device, memory.span(), 0..STAGE, register).map_err(|(error, _)| error)
+            pins.get(device, memory, 0..STAGE, register).map_err(|(error, _)| error)
         })
     }
 }

@@ -1,0 +1,152 @@
+//! One GPU: its primary context, which torch uses too, and a stream of our own.
+
+use std::ffi::c_int;
+use std::io;
+use std::ptr::null_mut;
+use std::sync::Arc;
+
+use super::driver::{self, Address, Driver, Handle, Memcpy2D, Side, call};
+use crate::device::Move;
+use crate::fork::Era;
+use crate::region::{Owner, Region, RegionMut};
+
+/// A GPU. Its context, its stream and what it allocates last as long as the process.
+pub struct Gpu {
+    pub(super) driver: &'static Driver,
+    pub(super) device: c_int,
+    context: Handle,
+    stream: Handle,
+    uuid: [u8; 16],
+    era: Era,
+}
+
+// SAFETY: every function of the driver that is used here may be called from any thread.
+unsafe impl Send for Gpu {}
+// SAFETY: as above.
+unsafe impl Sync for Gpu {}
+
+/// A `CUevent` that somebody else has recorded.
+pub struct Event {
+    handle: usize,
+    _owner: Owner,
+}
+
+impl Event {
+    /// # Safety
+    /// `handle` must be a `CUevent` for as long as `owner` lives.
+    pub unsafe fn from_raw(handle: usize, owner: Owner) -> Self {
+        Self { handle, _owner: owner }
+    }
+}
+
+pub(super) fn identify(driver: &Driver, ordinal: c_int) -> io::Result<(c_int, [u8; 16])> {
+    let (mut device, mut uuid) = (0, [0; 16]);
+    // SAFETY: each writes one value of the type that it is given.
+    unsafe {
+        call!(driver, cuDeviceGet(&mut device, ordinal))?;
+        call!(driver, cuDeviceGetUuid_v2(&mut uuid, device))?;
+    }
+    Ok((device, uuid))
+}
+
+impl Gpu {
+    /// The GPU that this process knows by `ordinal`. Fails with `NotFound` if the driver is not
+    /// loaded, and otherwise if it is not initialised: this does neither.
+    pub fn open(ordinal: c_int) -> io::Result<Arc<Self>> {
+        let driver = Driver::loaded()?;
+        let ((device, uuid), mut context) = (identify(driver, ordinal)?, null_mut());
+        // SAFETY: it writes one handle.
+        unsafe { call!(driver, cuDevicePrimaryCtxRetain(&mut context, device)) }?;
+        let mut gpu = Self { driver, device, context, stream: null_mut(), uuid, era: Era::now() };
+        let mut stream = null_mut();
+        // SAFETY: it writes one handle. With this flag, the default stream and ours do not wait
+        // for each other.
+        gpu.enter(|| unsafe {
+            call!(driver, cuStreamCreate(&mut stream, driver::STREAM_NON_BLOCKING))
+        })?;
+        gpu.stream = stream;
+        Ok(Arc::new(gpu))
+    }
+
+    /// What names this GPU in every process, whichever others that can see.
+    pub fn uuid(&self) -> [u8; 16] {
+        self.uuid
+    }
+
+    /// Runs `work` in the context, and leaves the thread as it found it.
+    pub(super) fn enter<R>(&self, work: impl FnOnce() -> io::Result<R>) -> io::Result<R> {
+        if !self.era.is_current() {
+            return Err(io::Error::other("CUDA cannot be used across a fork"));
+        }
+        // In any other mode, our calls would spoil a graph that another thread is capturing.
+        let (driver, mut mode) = (self.driver, driver::STREAM_CAPTURE_MODE_RELAXED);
+        // SAFETY: the context is retained for good, and the mode is read and written.
+        unsafe {
+            call!(driver, cuCtxPushCurrent_v2(self.context))?;
+            (driver.cuThreadExchangeStreamCaptureMode)(&mut mode);
+        }
+        let result = work();
+        // SAFETY: as above, and the second writes one handle.
+        unsafe {
+            (driver.cuThreadExchangeStreamCaptureMode)(&mut mode);
+            (driver.cuCtxPopCurrent_v2)(&mut null_mut());
+        }
+        result
+    }
+
+    /// Whether the work before `event` has finished.
+    pub fn has_passed(&self, event: &Event) -> io::Result<bool> {
+        // SAFETY: the event's owner keeps it.
+        self.enter(|| match unsafe { (self.driver.cuEventQuery)(event.handle as Handle) } {
+            driver::ERROR_NOT_READY => Ok(false),
+            code => self.driver.check("cuEventQuery", code).map(|()| true),
+        })
+    }
+
+    /// Memory on the GPU, which is never freed.
+    pub fn allocate(&self, len: usize) -> io::Result<RegionMut> {
+        let mut address = 0;
+        // SAFETY: it writes one address.
+        self.enter(|| unsafe { call!(self.driver, cuMemAlloc_v2(&mut address, len)) })?;
+        // SAFETY: the driver has just allocated it, and nothing frees it.
+        Ok(unsafe { RegionMut::from_device(address as usize, len, Arc::new(())) })
+    }
+
+    /// Makes the copies on our stream. However this ends, none of them is still going on.
+    pub fn copy<'a>(&self, moves: impl IntoIterator<Item = &'a Move>) -> io::Result<()> {
+        self.enter(|| {
+            let started = moves.into_iter().try_for_each(|each| self.start(each));
+            // SAFETY: the stream is ours.
+            started.and(unsafe { call!(self.driver, cuStreamSynchronize(self.stream)) })
+        })
+    }
+
+    fn start(&self, copy: &Move) -> io::Result<()> {
+        let (driver, (width, height), (to_step, from_step)) =
+            (self.driver, copy.size(), copy.steps());
+        if height > 1 {
+            let (from, to) = (side(copy.from(), from_step), side(copy.to(), to_step));
+            let rows = Memcpy2D { from, to, width, height };
+            // SAFETY: a move lies within its regions, which are borrowed until the stream is idle.
+            match unsafe { (driver.cuMemcpy2DAsync_v2)(&rows, self.stream) } {
+                // It may refuse a pitch that it did not choose itself.
+                driver::ERROR_INVALID_VALUE => {}
+                code => return driver.check("cuMemcpy2DAsync_v2", code),
+            }
+        }
+        (0..height).try_for_each(|row| {
+            let to = (copy.to().address() + row * to_step) as Address;
+            let from = (copy.from().address() + row * from_step) as Address;
+            // SAFETY: as above.
+            unsafe { call!(driver, cuMemcpyAsync(to, from, width, self.stream)) }
+        })
+    }
+}
+
+fn side(region: &Region, pitch: usize) -> Side {
+    let (memory_type, host, device) = match region.is_on_device() {
+        true => (driver::MEMORYTYPE_DEVICE, 0, region.address() as Address),
+        false => (driver::MEMORYTYPE_HOST, region.address(), 0),
+    };
+    Side { x: 0, y: 0, memory_type, host, device, array: 0, pitch }
+}

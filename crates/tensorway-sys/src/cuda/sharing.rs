@@ -1,0 +1,104 @@
+//! A GPU's memory in the hands of another process, or of a NIC.
+
+use std::ffi::c_int;
+use std::io;
+use std::os::fd::{FromRawFd, OwnedFd};
+use std::sync::Arc;
+
+use super::driver::{self, Address, IpcMemHandle, call};
+use super::gpu::{Gpu, identify};
+use crate::fork::Fd;
+use crate::region::{Owner, Region, RegionMut};
+
+/// One of the driver's allocations, which may hold many tensors.
+pub struct Export {
+    /// What another process opens it by.
+    pub handle: [u8; 64],
+    /// Where it starts in this process.
+    pub address: usize,
+    /// Its size.
+    pub len: usize,
+}
+
+struct Import {
+    gpu: Arc<Gpu>,
+    address: Address,
+    /// Let go of only after the handle has been closed.
+    _lease: Owner,
+}
+
+impl Drop for Import {
+    fn drop(&mut self) {
+        let driver = self.gpu.driver;
+        // SAFETY: it was opened once for this owner, and a copy would hold a region of it.
+        let _ = self.gpu.enter(|| unsafe { call!(driver, cuIpcCloseMemHandle(self.address)) });
+    }
+}
+
+impl Gpu {
+    /// The allocation that `memory` lies in.
+    pub fn export(&self, memory: &Region) -> io::Result<Export> {
+        let (driver, at) = (self.driver, memory.address() as Address);
+        let (mut capable, mut base, mut len, mut handle) = (0u64, 0, 0, IpcMemHandle([0; 64]));
+        // SAFETY: each writes values no larger than those that it is given.
+        self.enter(|| unsafe {
+            let attribute = driver::POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE;
+            call!(driver, cuPointerGetAttribute((&raw mut capable).cast(), attribute, at))?;
+            if capable == 0 {
+                return Err(io::ErrorKind::Unsupported.into());
+            }
+            call!(driver, cuMemGetAddressRange_v2(&mut base, &mut len, at))?;
+            call!(driver, cuIpcGetMemHandle(&mut handle, base))
+        })?;
+        Ok(Export { handle: handle.0, address: base as usize, len })
+    }
+
+    /// Opens another process's allocation. That must not free it while `lease` lives.
+    pub fn import(
+        self: &Arc<Self>,
+        (handle, len): ([u8; 64], usize),
+        lease: Owner,
+    ) -> io::Result<Region> {
+        let (mut address, flags) = (0, driver::IPC_MEM_LAZY_ENABLE_PEER_ACCESS);
+        // SAFETY: it writes one address.
+        self.enter(|| unsafe {
+            call!(self.driver, cuIpcOpenMemHandle_v2(&mut address, IpcMemHandle(handle), flags))
+        })?;
+        let owner = Arc::new(Import { gpu: self.clone(), address, _lease: lease });
+        // SAFETY: the owner keeps it open, and the driver refuses a copy that leaves it.
+        Ok(unsafe { RegionMut::from_device(address as usize, len, owner) }.into())
+    }
+
+    /// Whether this GPU can read the memory of that one. `None` if this process cannot see it.
+    pub fn can_reach(&self, uuid: [u8; 16]) -> io::Result<Option<bool>> {
+        let (driver, mut count, mut can) = (self.driver, 0, 0);
+        if uuid == self.uuid() {
+            return Ok(Some(true));
+        }
+        // SAFETY: it writes one number.
+        unsafe { call!(driver, cuDeviceGetCount(&mut count)) }?;
+        for ordinal in 0..count {
+            let (peer, its_uuid) = identify(driver, ordinal)?;
+            if its_uuid == uuid {
+                // SAFETY: it writes one number.
+                unsafe { call!(driver, cuDeviceCanAccessPeer(&mut can, self.device, peer)) }?;
+                return Ok(Some(can != 0));
+            }
+        }
+        Ok(None)
+    }
+
+    /// A dmabuf of the pages that `memory` lies in, and how far into it `memory` starts.
+    pub(crate) fn dmabuf(&self, memory: &Region) -> io::Result<(Fd, usize)> {
+        let (page, mut fd): (_, c_int) = (crate::mapping::page_size(), -1);
+        let skew = memory.address() % page;
+        let (start, len) = (memory.address() - skew, (skew + memory.len()).next_multiple_of(page));
+        let (result, kind) = ((&raw mut fd).cast(), driver::MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD);
+        // SAFETY: for this kind of handle it writes one descriptor.
+        self.enter(|| unsafe {
+            call!(self.driver, cuMemGetHandleForAddressRange(result, start as _, len, kind, 0))
+        })?;
+        // SAFETY: the descriptor is the caller's to close.
+        Ok((Fd::open(|| io::Result::Ok(unsafe { OwnedFd::from_raw_fd(fd) }))?, skew))
+    }
+}

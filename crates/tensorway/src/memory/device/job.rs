@@ -1,0 +1,172 @@
+//! A list of copies on one device, from its queue to its end.
+//!
+//! A job starts only once the events of its memory have passed. Until then it holds up no other,
+//! and can be called off. Once started it depends on nothing but the device.
+
+use std::io;
+use std::sync::Arc;
+
+use tensorway_sys::device::Move;
+use tensorway_sys::sync::Mutex;
+
+use super::{Device, Resident};
+use crate::deadline::{Deadline, TICK};
+use crate::memory::Chain;
+use crate::{Error, ErrorKind, Region, Result, reactor};
+
+enum Stage {
+    /// With the memory on the device, each piece once.
+    Queued(Vec<Move>, Vec<Region>),
+    Running,
+    Ended(Result<()>),
+}
+
+/// What a device's worker is given.
+pub struct Job {
+    stage: Mutex<Stage>,
+    wake: Mutex<Option<Box<dyn FnOnce() + Send>>>,
+}
+
+impl Job {
+    /// The memory whose events must pass first. `None` if the job has been called off.
+    pub fn awaited(&self) -> Option<Vec<Region>> {
+        match &*self.stage.lock() {
+            Stage::Queued(_, awaited) => Some(awaited.clone()),
+            _ => None,
+        }
+    }
+
+    /// The copies to make before calling [`Self::end`]. `None` if the job is over already.
+    pub fn start(&self) -> Option<Vec<Move>> {
+        let mut stage = self.stage.lock();
+        let Stage::Queued(moves, awaited) = &mut *stage else { return None };
+        let intact = awaited.iter().filter_map(Resident::of).all(Resident::is_intact);
+        let moves = std::mem::take(moves);
+        *stage = Stage::Running;
+        drop(stage);
+        if !intact {
+            self.conclude(Err(Error::new(ErrorKind::Released, "a tensor's storage was freed")));
+        }
+        intact.then_some(moves)
+    }
+
+    /// Says how it went. No copy of it may still be going on.
+    pub fn end(&self, result: io::Result<()>) {
+        self.conclude(result.map_err(Error::from));
+    }
+
+    fn conclude(&self, result: Result<()>) {
+        *self.stage.lock() = Stage::Ended(result);
+        let wake = self.wake.lock().take();
+        wake.into_iter().for_each(|wake| wake());
+    }
+}
+
+/// A job, for the one who waits for it. Dropping this calls it off, unless it has started.
+pub(crate) struct Copying(Arc<Device>, Arc<Job>);
+
+impl Device {
+    pub(super) fn submit(self: &Arc<Self>, moves: Vec<Move>) -> Copying {
+        let sides = moves.iter().flat_map(|each| [each.to(), each.from()]);
+        let awaited = distinct(sides.filter(|side| side.is_on_device()));
+        self.queue(Stage::Queued(moves, awaited))
+    }
+
+    fn queue(self: &Arc<Self>, stage: Stage) -> Copying {
+        let job = Arc::new(Job { stage: Mutex::new(stage), wake: Mutex::default() });
+        self.queue.lock().push(job.clone());
+        reactor::ring(&self.bell);
+        Copying(self.clone(), job)
+    }
+}
+
+/// Leaves out most of the regions that are of the same tensor as an earlier one.
+fn distinct<'a>(regions: impl Iterator<Item = &'a Region>) -> Vec<Region> {
+    let (mut kept, mut latest) = (Vec::new(), [std::ptr::null(); 2]);
+    for region in regions {
+        let resident = Resident::of(region).map_or(std::ptr::null(), std::ptr::from_ref);
+        if !latest.contains(&resident) {
+            latest = [latest[1], resident];
+            kept.push(region.clone());
+        }
+    }
+    kept
+}
+
+impl Copying {
+    /// Whether it has succeeded. If it is not over yet, `wake` is called when it is.
+    pub fn poll(&self, wake: impl FnOnce() + Send + 'static) -> Result<bool> {
+        match &*self.1.stage.lock() {
+            Stage::Ended(Ok(())) => Ok(true),
+            Stage::Ended(Err(error)) => {
+                Err(error.clone().during(format_args!("a copy on {} failed", self.0.name)))
+            }
+            _ => {
+                *self.1.wake.lock() = Some(Box::new(wake));
+                Ok(false)
+            }
+        }
+    }
+
+    pub fn wait(&self, deadline: &Deadline) -> Result<()> {
+        let unpark = |thread: std::thread::Thread| move || thread.unpark();
+        while !self.poll(unpark(std::thread::current()))? {
+            std::thread::park_timeout(TICK.min(deadline.left()));
+            deadline.check().map_err(|error| {
+                error.noting(format_args!(", waiting for earlier work on {}", self.0.name))
+            })?;
+        }
+        Ok(())
+    }
+
+    /// Says whether it has started and is not over, in which case that was too late.
+    pub fn call_off(&self) -> bool {
+        let mut stage = self.1.stage.lock();
+        if matches!(*stage, Stage::Queued(..)) {
+            *stage = Stage::Ended(Err(Error::new(ErrorKind::Interrupted, "called off")));
+        }
+        matches!(*stage, Stage::Running)
+    }
+}
+
+impl Drop for Copying {
+    fn drop(&mut self) {
+        self.call_off();
+    }
+}
+
+/// Waits for the events of memory that a NIC or another process is to use. It copies nothing.
+pub(crate) struct Settling(Vec<Copying>);
+
+impl Settling {
+    pub fn new<'a>(chains: impl IntoIterator<Item = &'a Chain<Region>>) -> Self {
+        let mut devices: Vec<(&Arc<Device>, Vec<Region>)> = Vec::new();
+        for (view, ..) in chains.into_iter().flat_map(|chain| chain.parts(0..chain.len())) {
+            let Some(device) = view.device().filter(|device| device.direct().is_some()) else {
+                continue;
+            };
+            match devices.iter_mut().find(|(known, _)| Arc::ptr_eq(known, device)) {
+                Some((_, regions)) => regions.push(view.region().clone()),
+                None => devices.push((device, vec![view.region().clone()])),
+            }
+        }
+        let queue =
+            |(device, regions): (&Arc<Device>, _)| device.queue(Stage::Queued(Vec::new(), regions));
+        Self(devices.into_iter().map(queue).collect())
+    }
+
+    /// Like [`Copying::poll`].
+    pub fn poll(&mut self, wake: impl FnOnce() + Clone + Send + 'static) -> Result<bool> {
+        while let Some(last) = self.0.last() {
+            if !last.poll(wake.clone())? {
+                return Ok(false);
+            }
+            self.0.pop();
+        }
+        Ok(true)
+    }
+
+    pub fn wait(&self, deadline: &Deadline) -> Result<()> {
+        self.0.iter().try_for_each(|copying| copying.wait(deadline))
+    }
+}

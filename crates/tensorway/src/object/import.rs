@@ -1,0 +1,217 @@
+//! The reader's side of CUDA IPC: it opens a source's GPU memory, and keeps it open for later gets
+//! until one of the values is released or the source exits.
+//!
+//! The source must not free what is open here. It keeps the memory until the connection on which
+//! it described it closes, and that connection is dropped after the last handle.
+
+use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};
+use std::io;
+use std::sync::{Arc, Weak};
+
+use rustix::event::{PollFd, PollFlags};
+use tensorway_proto::cut::Cut;
+use tensorway_proto::identity::ObjectId;
+use tensorway_proto::ipc::{Allocation, Buffer, Exported, Gpu};
+use tensorway_proto::message::{Reply, Request};
+use tensorway_sys::fork::Fd;
+use tensorway_sys::region::Owner;
+use tensorway_sys::sync::Mutex;
+
+use super::batch::Batch;
+use super::get::{Get, Order, Wanted};
+use super::open::Share;
+use crate::deadline::Deadline;
+use crate::memory::{Chain, Cuda, Device, Resident};
+use crate::node::Parts;
+use crate::{Error, Layout, Region, Result, Transport, View, reactor};
+
+/// Each has a thread, as closing a handle may wait for the GPU.
+const MAX_KEPT: usize = 16;
+/// Staging less takes no longer than opening a handle.
+const MIN_IMPORT: usize = 1 << 20;
+
+/// Values of one source, as one of our GPUs sees them.
+pub(super) struct Import {
+    device: Arc<Device>,
+    /// All the bytes of each, but only those on the device are real.
+    values: HashMap<ObjectId, Chain<Region>>,
+    /// Why some that are on a GPU are missing.
+    fallback: Option<String>,
+}
+
+impl Import {
+    /// A value's bytes, if those of `cut` are real.
+    pub fn bytes(&self, object: ObjectId, cut: &Cut) -> Option<&Chain<Region>> {
+        let bytes = self.values.get(&object)?;
+        let reach = cut.first..cut.first + cut.layout_within(bytes.len())?.extent();
+        bytes.parts(reach).all(|(view, ..)| view.is_on_device()).then_some(bytes)
+    }
+}
+
+impl Get<'_> {
+    /// For each share on this host from whose devices `orders` take much to a GPU, what that sees.
+    pub(super) fn import(&self, orders: &[Order]) -> Result<HashMap<usize, Arc<Import>>> {
+        let Batch { parts, deadline, shares, .. } = &self.batch;
+        let (mut wanted, mut imports) = (BTreeMap::new(), HashMap::new());
+        for Order { value, target, .. } in orders {
+            let Wanted { share, reference, opened, .. } = &self.wanted[*value];
+            if let Some(device) = target.device().filter(|_| opened.on_device) {
+                let (_, values, len) = wanted.entry(*share).or_insert((device, Vec::new(), 0));
+                values.push((reference.0.object, reference.nbytes() as usize));
+                *len += target.len();
+            }
+        }
+        for (index, (device, mut values, len)) in wanted {
+            let share = &shares[index];
+            let path = share.remote.as_ref().and_then(|remote| remote.path().0);
+            if len >= MIN_IMPORT && path == Some(Transport::Shm) {
+                values.dedup();
+                let import = parts.imports.open((share, &values), device, parts, deadline);
+                let import = import.map_err(|error| share.blame("get", error))?;
+                let why = import.as_ref().map_or(device.fallback(), |it| it.fallback.as_deref());
+                share.note_staging(why.map(str::to_owned));
+                imports.extend(import.map(|import| (index, import)));
+            }
+        }
+        Ok(imports)
+    }
+}
+
+/// Ends its thread when dropped, which then lets go of the import.
+struct Kept(Weak<Import>, Arc<Fd>);
+
+impl Drop for Kept {
+    fn drop(&mut self) {
+        reactor::ring(&self.1);
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct Imports {
+    /// Oldest first.
+    kept: Mutex<VecDeque<Kept>>,
+    /// Our GPU and theirs, where a trial has worked.
+    proved: Mutex<HashSet<([u8; 16], [u8; 16])>>,
+}
+
+impl Imports {
+    /// Opens values of `share`, given with their sizes, on `device`.
+    fn open(
+        &self,
+        (share, values): (&Share, &[(ObjectId, usize)]),
+        device: &Arc<Device>,
+        parts: &Parts,
+        deadline: &Deadline,
+    ) -> Result<Option<Arc<Import>>> {
+        let (Some(remote), Some(cuda)) = (&share.remote, device.direct()) else { return Ok(None) };
+        let has_all = |import: &Arc<Import>| {
+            Arc::ptr_eq(&import.device, device)
+                && values.iter().all(|(id, _)| import.values.contains_key(id))
+        };
+        let kept: Vec<_> = self.kept.lock().iter().filter_map(|kept| kept.0.upgrade()).collect();
+        if let Some(import) = kept.into_iter().find(has_all) {
+            return Ok(Some(import));
+        }
+        let mut connection = remote.connect(&parts.network, deadline)?;
+        let request = Request::Export(values.iter().map(|&(id, _)| id).collect());
+        let Exported { gpus, mut fallback } = match connection.ask(&request, deadline)? {
+            Reply::Exported(exported) => *exported,
+            reply => return Err(share.denied(reply)),
+        };
+        // The recall may have come with the reply.
+        let recalled = connection.link.try_receive::<Reply>()?.is_some();
+        let socket = connection.link.socket().clone();
+        let (lease, mut buffers) = (Arc::new(Mutex::new(connection)) as Owner, Vec::new());
+        for gpu in gpus {
+            match self.map(&gpu, (device, cuda), &lease) {
+                Ok(regions) => {
+                    for buffer in gpu.buffers {
+                        buffers.push((buffer.value, buffer.start, locate(&buffer, &regions)?));
+                    }
+                }
+                Err(error) => {
+                    fallback =
+                        Some(format!("CUDA IPC does not work on {}: {error}", device.name()));
+                }
+            }
+        }
+        let values = assemble(values, buffers)?;
+        let import = Arc::new(Import { device: device.clone(), values, fallback });
+        if !recalled && import.values.values().any(Chain::is_on_device) {
+            self.keep(import.clone(), socket)?;
+        }
+        Ok(Some(import))
+    }
+
+    fn map(
+        &self,
+        theirs: &Gpu,
+        (device, cuda): (&Arc<Device>, &Cuda),
+        lease: &Owner,
+    ) -> io::Result<Vec<Region>> {
+        let open = |allocation: &Allocation| {
+            let region =
+                cuda.gpu.import((allocation.handle, allocation.len as _), lease.clone())?;
+            io::Result::Ok(region.tagged(Arc::new(Resident::on(device))))
+        };
+        let both = (cuda.gpu.uuid(), theirs.uuid);
+        if !self.proved.lock().contains(&both) {
+            if cuda.gpu.can_reach(theirs.uuid)? == Some(false) {
+                return Err(io::Error::other("it has no peer access to the source's GPU"));
+            }
+            cuda.check_copy(&open(&theirs.probe)?, &theirs.sample)?;
+            self.proved.lock().insert(both);
+        }
+        theirs.allocations.iter().map(open).collect()
+    }
+
+    fn keep(&self, import: Arc<Import>, socket: Arc<Fd>) -> Result<()> {
+        let (bell, mut kept) = (Arc::new(reactor::new_bell()?), self.kept.lock());
+        kept.retain(|kept| kept.0.strong_count() > 0);
+        if kept.len() == MAX_KEPT {
+            kept.pop_front();
+        }
+        kept.push_back(Kept(Arc::downgrade(&import), bell.clone()));
+        // Without a thread, the import just ends with its get.
+        let _ = tensorway_sys::thread::spawn("tensorway-ipc", move || {
+            let fds = &mut [PollFd::new(&socket, PollFlags::IN), PollFd::new(&bell, PollFlags::IN)];
+            while rustix::event::poll(fds, None) == Err(rustix::io::Errno::INTR) {}
+            drop(import);
+        });
+        Ok(())
+    }
+}
+
+fn locate(buffer: &Buffer, allocations: &[Region]) -> Result<Region> {
+    let end = buffer.offset.saturating_add(buffer.len);
+    let allocation = allocations.get(buffer.allocation as usize).filter(|a| end <= a.len() as u64);
+    let allocation =
+        allocation.ok_or_else(|| Error::protocol("a buffer outside its allocation"))?;
+    Ok(allocation.slice(buffer.offset as usize, buffer.len as usize))
+}
+
+/// Lays each value's buffers out, with stand-ins for the bytes between them.
+fn assemble(
+    values: &[(ObjectId, usize)],
+    mut buffers: Vec<(u32, u64, Region)>,
+) -> Result<HashMap<ObjectId, Chain<Region>>> {
+    let outside = || Error::protocol("a buffer outside its value");
+    let fill_to = |chain: &mut Chain<Region>, end: usize| {
+        let gap = end.checked_sub(chain.len()).and_then(|len| Layout::strided(1, &[(len, 0)]));
+        chain.push(View::new(vec![0].into(), gap.ok_or_else(outside)?)?);
+        Ok::<_, Error>(())
+    };
+    let mut chains = vec![Chain::default(); values.len()];
+    buffers.sort_by_key(|&(value, start, _)| (value, start));
+    for (value, start, region) in buffers {
+        let (chain, (_, len)) =
+            chains.get_mut(value as usize).zip(values.get(value as usize)).ok_or_else(outside)?;
+        if start.saturating_add(region.len() as u64) > *len as u64 {
+            return Err(outside());
+        }
+        fill_to(chain, start as usize)?;
+        chain.push(region.into());
+    }
+    let whole = |(&(id, len), mut chain)| fill_to(&mut chain, len).map(|()| (id, chain));
+    values.iter().zip(chains).map(whole).collect()
+}

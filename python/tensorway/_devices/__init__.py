@@ -1,0 +1,1 @@
+"""Torch tensors on GPUs and other accelerators. Only `placement` can be imported without torch."""

@@ -1,0 +1,1 @@
+"""Stand-ins for hardware that the tests may not have."""

@@ -1,0 +1,331 @@
+/* A stand-in for the CUDA driver, with two GPUs.
+ *
+ * It is compiled against NVIDIA's header, so its names, types and constants are the real ones. It
+ * holds its callers to the documented contracts. Device memory faults if it is touched, and a
+ * stream does its work late, on a thread of its own.
+ */
+#define _GNU_SOURCE
+#include <cuda.h>
+#include <fcntl.h>
+#include <pthread.h>
+#include <stdatomic.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+enum { GPUS = 2, PAGE = 4096, LATENESS_US = 1500, MAX_BLOCKS = 1 << 16 };
+
+/* For tests to set. */
+long expandable;    /* New memory cannot be exported. */
+long no_peers;      /* One GPU cannot read the other. */
+long garbled_ipc;   /* What is opened is other memory. */
+long fussy_pitch;   /* Every strided copy within a device is refused. */
+long peer_memory;   /* New memory can be registered with a NIC, and so can be touched. */
+long capturing;     /* A graph is being captured. */
+long broken;        /* Every copy fails. */
+long first_gpu;     /* The GPU that has ordinal 0, as CUDA_VISIBLE_DEVICES would choose. */
+/* For tests to read. */
+atomic_long to_host, to_device, within, opened, open_now, breaches;
+
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static pthread_cond_t changed = PTHREAD_COND_INITIALIZER;
+static __thread CUcontext contexts[8];
+static __thread int depth;
+static __thread CUstreamCaptureMode capture_mode;
+static char primaries[GPUS];
+
+static CUresult breach(const char *what, CUresult code) {
+    fprintf(stderr, "libcuda stand-in: %s\n", what);
+    breaches++;
+    return code;
+}
+
+#define IN_CONTEXT() \
+    if (!depth) return breach(__func__, CUDA_ERROR_INVALID_CONTEXT)
+#define NOT_WHILE_CAPTURING() \
+    if (capturing && capture_mode != CU_STREAM_CAPTURE_MODE_RELAXED) \
+    return breach(__func__, CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED)
+
+CUresult cuGetErrorName(CUresult code, const char **name) {
+    *name = code == CUDA_ERROR_INVALID_VALUE ? "CUDA_ERROR_INVALID_VALUE"
+        : code == CUDA_ERROR_ILLEGAL_ADDRESS ? "CUDA_ERROR_ILLEGAL_ADDRESS" : NULL;
+    return *name ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
+}
+
+/* Devices and contexts */
+
+CUresult cuDeviceGetCount(int *count) { return *count = GPUS, CUDA_SUCCESS; }
+
+CUresult cuDeviceGet(CUdevice *device, int ordinal) {
+    *device = (ordinal + first_gpu) % GPUS;
+    return ordinal >= 0 && ordinal < GPUS ? CUDA_SUCCESS : CUDA_ERROR_INVALID_DEVICE;
+}
+
+CUresult cuDeviceGetUuid_v2(CUuuid *uuid, CUdevice device) {
+    return memset(uuid, 'a' + device, sizeof *uuid), CUDA_SUCCESS;
+}
+
+CUresult cuDeviceCanAccessPeer(int *can, CUdevice device, CUdevice peer) {
+    return *can = device != peer && !no_peers, CUDA_SUCCESS;
+}
+
+CUresult cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice device) {
+    return *context = (CUcontext)&primaries[device], CUDA_SUCCESS;
+}
+
+CUresult cuCtxPushCurrent(CUcontext context) {
+    if (depth == 8) return breach("contexts are pushed and not popped", CUDA_ERROR_INVALID_VALUE);
+    return contexts[depth++] = context, CUDA_SUCCESS;
+}
+
+CUresult cuCtxPopCurrent(CUcontext *context) {
+    IN_CONTEXT();
+    return *context = contexts[--depth], CUDA_SUCCESS;
+}
+
+CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode *mode) {
+    CUstreamCaptureMode before = capture_mode;
+    return capture_mode = *mode, *mode = before, CUDA_SUCCESS;
+}
+
+/* Memory: a file whose first page counts those who have it open. */
+
+typedef struct { int pid, fd, gpu; size_t len; } Name;
+typedef struct { char *address, *real; Name name; int imports, exportable; } Block;
+static Block blocks[MAX_BLOCKS];
+static int block_count;
+
+static atomic_int *readers(Block *block) { return (atomic_int *)(block->real - PAGE); }
+
+static Block *find(CUdeviceptr at) {
+    for (Block *block = blocks; block < blocks + block_count; block++)
+        if (block->address && at - (CUdeviceptr)block->address < block->name.len) return block;
+    return NULL;
+}
+
+static Block *add(int fd, Name name) {
+    char *real = mmap(0, PAGE + name.len, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0) + PAGE;
+    char *address = peer_memory ? real : mmap(0, name.len, PROT_NONE, MAP_PRIVATE | MAP_ANON, -1, 0);
+    Block *block = blocks;
+    while (block < blocks + block_count && block->address) block++;
+    block_count += block == blocks + block_count;
+    return *block = (Block){address, real, name, 0, !expandable}, block;
+}
+
+static void drop(Block *block) {
+    munmap(block->address, block->name.len);
+    munmap(block->real - PAGE, PAGE + block->name.len);
+    block->address = NULL;
+}
+
+/* Where the bytes really are. NULL if they leave their allocation. */
+char *real(CUdeviceptr at, size_t len) {
+    pthread_mutex_lock(&lock);
+    Block *block = find(at);
+    size_t offset = block ? at - (CUdeviceptr)block->address : 0;
+    char *found = !block ? (char *)at : offset + len <= block->name.len ? block->real + offset : 0;
+    pthread_mutex_unlock(&lock);
+    return found;
+}
+
+static int is_device(CUdeviceptr at) {
+    pthread_mutex_lock(&lock);
+    int found = find(at) != NULL;
+    return pthread_mutex_unlock(&lock), found;
+}
+
+CUresult cuMemAlloc(CUdeviceptr *address, size_t len) {
+    IN_CONTEXT();
+    NOT_WHILE_CAPTURING();
+    Name name = {getpid(), memfd_create("gpu", MFD_CLOEXEC), (char *)contexts[depth - 1] - primaries, len};
+    if (name.fd < 0 || ftruncate(name.fd, PAGE + len)) return CUDA_ERROR_OUT_OF_MEMORY;
+    pthread_mutex_lock(&lock);
+    *address = (CUdeviceptr)add(name.fd, name)->address;
+    return pthread_mutex_unlock(&lock), CUDA_SUCCESS;
+}
+
+CUresult cuMemFree(CUdeviceptr address) {
+    pthread_mutex_lock(&lock);
+    Block *block = find(address);
+    if (*readers(block)) breach("memory is freed that another process has open", 0);
+    close(block->name.fd);
+    drop(block);
+    return pthread_mutex_unlock(&lock), CUDA_SUCCESS;
+}
+
+CUresult cuPointerGetAttribute(void *value, CUpointer_attribute attribute, CUdeviceptr at) {
+    pthread_mutex_lock(&lock);
+    Block *block = attribute == CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE ? find(at) : NULL;
+    if (block) *(int *)value = block->exportable;
+    return pthread_mutex_unlock(&lock), block ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
+}
+
+CUresult cuMemGetAddressRange(CUdeviceptr *base, size_t *len, CUdeviceptr at) {
+    IN_CONTEXT();
+    pthread_mutex_lock(&lock);
+    Block *block = find(at);
+    if (block) *base = (CUdeviceptr)block->address, *len = block->name.len;
+    return pthread_mutex_unlock(&lock), block ? CUDA_SUCCESS : CUDA_ERROR_NOT_FOUND;
+}
+
+CUresult cuIpcGetMemHandle(CUipcMemHandle *handle, CUdeviceptr base) {
+    IN_CONTEXT();
+    pthread_mutex_lock(&lock);
+    Block *block = find(base);
+    int sound = block && (CUdeviceptr)block->address == base && block->exportable;
+    if (sound) memcpy(memset(handle, 0, sizeof *handle), &block->name, sizeof block->name);
+    pthread_mutex_unlock(&lock);
+    return sound ? CUDA_SUCCESS : breach("not the base of an allocation", CUDA_ERROR_INVALID_VALUE);
+}
+
+CUresult cuIpcOpenMemHandle(CUdeviceptr *address, CUipcMemHandle handle, unsigned flags) {
+    IN_CONTEXT();
+    NOT_WHILE_CAPTURING();
+    Name name;
+    memcpy(&name, &handle, sizeof name);
+    if (flags != CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS || name.pid == getpid())
+        return breach("wrong flags, or a handle of this process", CUDA_ERROR_INVALID_VALUE);
+    if (no_peers && name.gpu != (char *)contexts[depth - 1] - primaries)
+        return CUDA_ERROR_PEER_ACCESS_UNSUPPORTED;
+    char path[64];
+    sprintf(path, "/proc/%d/fd/%d", name.pid, name.fd);
+    int fd = garbled_ipc ? memfd_create("other", MFD_CLOEXEC) : open(path, O_RDWR | O_CLOEXEC);
+    if (fd < 0 || (garbled_ipc && ftruncate(fd, PAGE + name.len))) return CUDA_ERROR_INVALID_HANDLE;
+    pthread_mutex_lock(&lock);
+    Block *block = add(fd, name);
+    block->imports = 1, ++*readers(block), opened++, open_now++;
+    *address = (CUdeviceptr)block->address;
+    return pthread_mutex_unlock(&lock), close(fd), CUDA_SUCCESS;
+}
+
+CUresult cuIpcCloseMemHandle(CUdeviceptr address) {
+    IN_CONTEXT();
+    pthread_mutex_lock(&lock);
+    Block *block = find(address);
+    int sound = block && block->imports && (CUdeviceptr)block->address == address;
+    if (sound) --*readers(block), open_now--, drop(block);
+    pthread_mutex_unlock(&lock);
+    return sound ? CUDA_SUCCESS : breach("not an open handle", CUDA_ERROR_INVALID_VALUE);
+}
+
+CUresult cuMemGetHandleForAddressRange(
+    void *fd, CUdeviceptr at, size_t len, CUmemRangeHandleType type, unsigned long long flags
+) {
+    IN_CONTEXT();
+    if (at % PAGE || len % PAGE || type != CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD || flags)
+        return breach("a dmabuf must be of whole pages", CUDA_ERROR_INVALID_VALUE);
+    /* No NIC takes this for a dmabuf. */
+    return *(int *)fd = memfd_create("dmabuf", MFD_CLOEXEC), CUDA_SUCCESS;
+}
+
+/* Streams and events */
+
+typedef struct Work {
+    struct Work *next;
+    CUhostFn call;
+    void *argument;
+    char *to, *from;
+    size_t to_pitch, from_pitch, width, height;
+} Work;
+
+struct CUstream_st { Work *first, *last; long queued, done; };
+struct CUevent_st { CUstream stream; long after; };
+
+static void *run(void *argument) {
+    CUstream stream = argument;
+    pthread_mutex_lock(&lock);
+    for (;;) {
+        while (!stream->first) pthread_cond_wait(&changed, &lock);
+        Work *work = stream->first;
+        stream->first = NULL;
+        pthread_mutex_unlock(&lock);
+        usleep(LATENESS_US);
+        for (Work *next; work; work = next) {
+            if (work->call) work->call(work->argument);
+            for (size_t row = 0; row < work->height; row++)
+                memcpy(work->to + row * work->to_pitch, work->from + row * work->from_pitch, work->width);
+            next = work->next, free(work);
+            pthread_mutex_lock(&lock);
+            stream->done++, pthread_cond_broadcast(&changed), pthread_mutex_unlock(&lock);
+        }
+        pthread_mutex_lock(&lock);
+    }
+}
+
+static CUresult queue(CUstream stream, Work given) {
+    Work *work = memcpy(malloc(sizeof given), &given, sizeof given);
+    pthread_mutex_lock(&lock);
+    *(stream->first ? &stream->last->next : &stream->first) = work;
+    stream->last = work, stream->queued++;
+    return pthread_cond_broadcast(&changed), pthread_mutex_unlock(&lock), CUDA_SUCCESS;
+}
+
+CUresult cuStreamCreate(CUstream *stream, unsigned flags) {
+    IN_CONTEXT();
+    if (flags != CU_STREAM_NON_BLOCKING) breach("a stream that waits for the default one", 0);
+    pthread_t thread;
+    *stream = calloc(1, sizeof **stream);
+    return pthread_create(&thread, NULL, run, *stream) ? CUDA_ERROR_OUT_OF_MEMORY : CUDA_SUCCESS;
+}
+
+CUresult cuLaunchHostFunc(CUstream stream, CUhostFn call, void *argument) {
+    return queue(stream, (Work){.call = call, .argument = argument});
+}
+
+CUresult cuStreamSynchronize(CUstream stream) {
+    NOT_WHILE_CAPTURING();
+    pthread_mutex_lock(&lock);
+    for (long all = stream->queued; stream->done < all;) pthread_cond_wait(&changed, &lock);
+    return pthread_mutex_unlock(&lock), CUDA_SUCCESS;
+}
+
+CUresult cuEventCreate(CUevent *event, unsigned flags) {
+    return *event = calloc(1, sizeof **event), CUDA_SUCCESS;
+}
+
+CUresult cuEventDestroy(CUevent event) { return event->after = -1, CUDA_SUCCESS; }
+
+CUresult cuEventRecord(CUevent event, CUstream stream) {
+    pthread_mutex_lock(&lock);
+    *event = (struct CUevent_st){stream, stream->queued};
+    return pthread_mutex_unlock(&lock), CUDA_SUCCESS;
+}
+
+CUresult cuEventQuery(CUevent event) {
+    NOT_WHILE_CAPTURING();
+    if (event->after < 0) return breach("an event that has gone", CUDA_ERROR_INVALID_HANDLE);
+    pthread_mutex_lock(&lock);
+    int passed = !event->stream || event->stream->done >= event->after;
+    return pthread_mutex_unlock(&lock), passed ? CUDA_SUCCESS : CUDA_ERROR_NOT_READY;
+}
+
+/* Copies */
+
+static CUresult copy(CUdeviceptr to, CUdeviceptr from, Work work, CUstream stream) {
+    IN_CONTEXT();
+    if (broken) return CUDA_ERROR_ILLEGAL_ADDRESS;
+    work.to = real(to, work.to_pitch * (work.height - 1) + work.width);
+    work.from = real(from, work.from_pitch * (work.height - 1) + work.width);
+    if (!work.to || !work.from) return breach("a copy leaves its allocation", CUDA_ERROR_INVALID_VALUE);
+    *(!is_device(to) ? &to_host : is_device(from) ? &within : &to_device) += work.width * work.height;
+    return queue(stream, work);
+}
+
+CUresult cuMemcpyAsync(CUdeviceptr to, CUdeviceptr from, size_t len, CUstream stream) {
+    return copy(to, from, (Work){.width = len, .height = 1}, stream);
+}
+
+CUresult cuMemcpy2DAsync(const CUDA_MEMCPY2D *c, CUstream stream) {
+    int to_gpu = c->dstMemoryType == CU_MEMORYTYPE_DEVICE;
+    int from_gpu = c->srcMemoryType == CU_MEMORYTYPE_DEVICE;
+    CUdeviceptr to = to_gpu ? c->dstDevice : (CUdeviceptr)c->dstHost;
+    CUdeviceptr from = from_gpu ? c->srcDevice : (CUdeviceptr)c->srcHost;
+    if (to_gpu != is_device(to) || from_gpu != is_device(from) || c->srcPitch < c->WidthInBytes
+        || c->dstPitch < c->WidthInBytes || c->srcXInBytes || c->srcY || c->dstXInBytes || c->dstY)
+        return breach("a strided copy is described wrongly", CUDA_ERROR_INVALID_VALUE);
+    if (fussy_pitch && to_gpu && from_gpu) return CUDA_ERROR_INVALID_VALUE;
+    Work work = {.to_pitch = c->dstPitch, .from_pitch = c->srcPitch, .width = c->WidthInBytes, .height = c->Height};
+    return copy(to, from, work, stream);
+}

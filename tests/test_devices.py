@@ -1,0 +1,346 @@
+"""Tensors on a device: on each double, and with `-m gpu` on a real GPU that two processes share.
+
+What a process is to run is defined at the top level, so that plain pickle can send it.
+"""
+
+import asyncio
+import gc
+
+import gear
+import numpy as np
+import pytest
+import torch
+from gear import same, sample, up
+from processes import eventually, kept
+
+import tensorway as tw
+
+# More than two of a reader's windows, and a whole number of nothing.
+LARGE = 17 * 2**20 + 3
+MEDIUM = 2**19 + 1
+
+
+def assorted(place=torch.Tensor.cpu):
+    grid = place(sample(600 * 500).reshape(600, 500))
+    return {
+        "grid": grid,
+        "tied": grid,
+        "transposed": grid.t(),
+        "gaps": grid[5::3, 7:400],
+        "expanded": grid[0].expand(3, 500),
+        "empty": grid[:0],
+        "scalar": grid[3, 4],
+        "parameter": torch.nn.Parameter(place(sample(9, 1))),
+        "bfloat16": place(sample(MEDIUM, 2).bfloat16()),
+        "bool": place(sample(7, 3) > 0),
+        "small": [place(sample(1 + n, n)) for n in range(40)],
+        "host": sample(MEDIUM, 4),
+        "array": np.arange(5),
+        "text": "step 7",
+    }
+
+
+def put_assorted(copy):
+    return tw.put(assorted(up), copy=copy)
+
+
+def check_assorted(ref, device=None, host="cpu"):
+    value, expected = tw.get(ref, device=device), assorted()
+    assert value.keys() == expected.keys()
+    assert (value.pop("text"), value.pop("array").tolist()) == ("step 7", [0, 1, 2, 3, 4])
+    assert value["tied"] is value["grid"] and value["transposed"].stride() == (1, 500)
+    assert type(value["parameter"]) is torch.nn.Parameter
+    pairs = [*zip(value.pop("small"), expected["small"], strict=True)]
+    for got, wanted in pairs + [(value[key], expected[key]) for key in value]:
+        same(got, wanted.detach())
+        assert got.device.type == (host if got is value["host"] else device or gear.DEVICE)
+
+
+@pytest.mark.parametrize("copy", [True, False])
+def test_a_value_that_mixes_devices_arrives_as_it_was(source, reader, copy):
+    ref = source(put_assorted, copy)
+    for process in (reader, source):
+        process(check_assorted, ref)
+        process(check_assorted, ref, "cpu")
+    check_assorted(ref, "cpu")
+    ref.release()
+
+
+def check_all_on_device(ref):
+    check_assorted(ref, gear.DEVICE, gear.DEVICE)
+
+
+def test_device_moves_tensors_that_were_on_the_host(reader):
+    with tw.put(assorted()) as ref:
+        reader(check_all_on_device, ref)
+
+
+def test_a_large_tensor_crosses_in_windows(source, reader, kind):
+    ref = source(gear.put, LARGE)
+    assert reader(gear.check, ref, LARGE) == ("shm" if kind == "any device" else "ipc", None)
+    assert gear.check(ref, LARGE, device="cpu") == ("shm", None)
+    ref.release()
+    with tw.put(sample(LARGE)) as ref:
+        reader(land_in_one, ref, LARGE)
+
+
+def land_in_one(ref, count):
+    out = up(torch.zeros(count))
+    assert tw.get(ref, out=out) is out
+    same(out, sample(count))
+
+
+@pytest.mark.parametrize("kind", ["any device", "cuda double"])
+def test_values_cross_between_hosts(source, fitted, kind):
+    far, refs = fitted(kind, "far", 2), [source(put_assorted, False), source(gear.put, LARGE)]
+    far(check_assorted, refs[0])
+    far(check_parts, refs[0])
+    assert far(gear.check, refs[1], LARGE) == ("tcp", None)
+    for ref in refs:
+        ref.release()
+
+
+def check_parts(ref):
+    grid = assorted()["grid"]
+    same(tw.get(ref["grid"][3:, 9:490]), grid[3:, 9:490])
+    same(tw.get(ref["grid"][::2, ::3]), grid[::2, ::3])
+    same(tw.get(ref["transposed"][1:9]), grid.t()[1:9])
+    same(tw.get(ref["grid"][:, 1:], dtype="bfloat16"), grid[:, 1:].bfloat16())
+    fused = up(torch.zeros(600, 1001))
+    tw.get([ref["grid"], ref["tied"]], out=[fused[:, :500], fused[:, 501:]])
+    same(fused, torch.cat([grid, torch.zeros(600, 1), grid], 1))
+    turned, host = up(torch.zeros(500, 600)).t(), torch.zeros(600, 500)
+    tw.get([ref["grid"], ref["grid"]], out=[turned, host])
+    same(turned, grid)
+    same(host, grid)
+
+
+def test_parts_casts_and_strided_targets(source, reader):
+    ref = source(put_assorted, False)
+    reader(check_parts, ref)
+    source(check_parts, ref)
+    ref.release()
+
+
+def put_rows(first, last):
+    rows = up(sample(1000 * 600).reshape(1000, 600)[first:last])
+    return tw.put({"w": tw.Shard(rows, (first, 0), (1000, 600))})
+
+
+def check_columns(merged):
+    out = up(torch.zeros(1000, 550))
+    tw.get(merged, out={"w": tw.Shard(out, (0, 50), (1000, 600))})
+    same(out, sample(1000 * 600).reshape(1000, 600)[:, 50:])
+    assert tw.get(merged)["w"].device.type == gear.DEVICE
+
+
+def test_shards_on_devices_are_merged(source, reader):
+    merged = tw.merge([source(put_rows, 0, 700), reader(put_rows, 700, 1000)])
+    reader(check_columns, merged)
+    merged.release()
+
+
+def put_before_it_is_computed(count, copy):
+    tensor, result = up(torch.zeros(count)), up(sample(count))
+    gear.module().current_stream().synchronize()
+    with gear.side_stream():
+        gear.delay()
+        tensor.copy_(result)
+        ref = tw.put(tensor, copy=copy)
+        if copy:
+            tensor.fill_(1)
+    kept["tensors"] = tensor, result
+    return ref
+
+
+@pytest.mark.parametrize("copy", [True, False])
+@pytest.mark.parametrize("count", [5, MEDIUM])
+def test_readers_wait_for_the_work_queued_before_the_put(source, reader, count, copy):
+    ref = source(put_before_it_is_computed, count, copy)
+    reader(gear.check, ref, count)
+    ref.release()
+
+
+def land_after_earlier_writes(ref, count, in_a_coroutine):
+    out = up(torch.zeros(count))
+    with gear.side_stream() as stream:
+        gear.delay()
+        out.fill_(1)
+        asyncio.run(tw.get_async(ref, out=out)) if in_a_coroutine else tw.get(ref, out=out)
+        stream.synchronize()
+    same(out, sample(count))
+
+
+@pytest.mark.parametrize("in_a_coroutine", [False, True])
+@pytest.mark.parametrize("count", [5, MEDIUM])
+def test_a_get_writes_after_the_work_queued_before_it(source, reader, count, in_a_coroutine):
+    ref = source(gear.put, count)
+    reader(land_after_earlier_writes, ref, count, in_a_coroutine)
+    ref.release()
+
+
+def give_up_on_a_busy_stream(ref):
+    out = up(torch.zeros(MEDIUM))
+    with gear.side_stream() as stream:
+        gear.delay(1)
+        with pytest.raises(tw.DeadlineError, match=f"earlier work on {gear.DEVICE}:0"):
+            tw.get(ref, out=out, timeout=0.2)
+    stream.synchronize()
+    # A later job shows that the worker has come past the one that was called off.
+    gear.check(ref, MEDIUM)
+    same(out, torch.zeros(MEDIUM))
+
+
+def test_nothing_writes_out_after_a_timeout(source, reader):
+    ref = source(gear.put, MEDIUM)
+    reader(give_up_on_a_busy_stream, ref)
+    ref.release()
+
+
+def put_beside_a_stopped_stream():
+    ready, early = gear.put(MEDIUM), up(sample(MEDIUM, 1))
+    with gear.side_stream():
+        kept["gate"] = gear.block()
+        return ready, tw.put(early, copy=False)
+
+
+def go_on():
+    kept.pop("gate").set()
+
+
+@pytest.mark.parametrize("kind", ["any device", "cuda double"])
+def test_a_stopped_stream_holds_up_only_what_was_put_on_it(source, reader):
+    ready, late = source(put_beside_a_stopped_stream)
+    try:
+        with pytest.raises(tw.DeadlineError):
+            tw.get(late, device="cpu", timeout=0.1)
+        reader.start(gear.check, late, MEDIUM, 1)
+        gear.check(ready, MEDIUM, device="cpu")
+    finally:
+        source(go_on)
+    reader.result()
+    ready.release()
+    late.release()
+
+
+def test_memory_goes_back_to_torch_after_the_release_and_not_before(source, reader):
+    for process in (source, reader):
+        process(forget)
+        eventually(lambda process=process: process(gear.used) == 0)
+    ref = source(gear.put, MEDIUM, copy=False)
+    reader(gear.check, ref, MEDIUM)
+    assert source(gear.used) >= 4 * MEDIUM
+    ref.release()
+    eventually(lambda: source(gear.used) == reader(gear.used) == 0)
+
+
+def forget():
+    kept.clear()
+    gc.collect()
+
+
+def lend_and_free(count):
+    tensor = up(sample(count))
+    ref = tw.put(tensor, copy=False)
+    gear.free(tensor)
+    kept["tensors"] = up(torch.ones(count))
+    return ref
+
+
+@pytest.mark.parametrize("count", [5, MEDIUM])
+def test_a_lent_storage_that_is_freed_gives_an_error(source, reader, count):
+    for process in (reader, source):
+        with pytest.raises(tw.ReleasedError, match="freed"):
+            process(gear.check, source(lend_and_free, count), count)
+
+
+def run_out_of_memory(ref):
+    tensor = up(sample(LARGE))
+    with gear.room_for(LARGE):
+        for call in (lambda: tw.get(ref), lambda: tw.put(tensor)):
+            with pytest.raises(tw.CapacityError, match=f"{gear.DEVICE}:0 is out of memory"):
+                call()
+    gear.check(ref, LARGE)
+
+
+def test_a_full_device_is_a_clear_error_that_harms_nobody(source, reader):
+    ref = source(gear.put, LARGE)
+    reader(run_out_of_memory, ref)
+    ref.release()
+
+
+def fill_store(store):
+    store.put(up(sample(4 * MEDIUM).reshape(MEDIUM, 4)).t(), keys=list("abcd"))
+    store.put({f"row {n}": up(sample(3 * n, n).reshape(3, n)) for n in (1, 2)})
+    store.put({"assorted": assorted(up)})
+
+
+def check_store(store):
+    rows = sample(4 * MEDIUM).reshape(MEDIUM, 4).t()
+    results = [store.get(list("db"), batch="dense"), store.get("a"), store.get("assorted")["gaps"]]
+    assert {result.device.type for result in results} == {gear.DEVICE}
+    for got, expected in zip(results, [rows[[3, 1]], rows[0], assorted()["gaps"]], strict=True):
+        same(got, expected)
+    same(store.get(list("abcd"), out=up(torch.zeros(MEDIUM, 4)).t()), rows)
+    assert [row.is_cpu for row in store.get(["a", "row 2"], device="cpu")] == [True, True]
+
+
+def test_the_store_takes_and_gives_tensors_on_devices(source, reader):
+    with tw.Store(capacity="64MiB") as store:
+        source(fill_store, store)
+        reader(check_store, store)
+        jagged = store.get(["row 2", "row 1"], batch="jagged", device="cpu")
+        same(jagged.values(), torch.cat([sample(3 * n, n).reshape(3, n) for n in (2, 1)], 1))
+
+
+@pytest.mark.parametrize("kind", ["any device"])
+def test_a_process_without_the_device_is_told_to_ask_for_the_cpu(source):
+    ref = source(gear.put, 5)
+    with pytest.raises(tw.ConfigError, match=r'on toy, .* no such device; pass device="cpu"'):
+        tw.get(ref)
+    with pytest.raises(tw.ConfigError, match="device is 'abacus'"):
+        tw.get(ref, device="abacus")
+    with pytest.raises(tw.ConfigError, match="sees only 2"):
+        source(gear.check, ref, 5, device="toy:2")
+    ref.release()
+
+
+def check_placement(ref):
+    torch.toy.set_device(1)
+    try:
+        values = [tw.get(ref), asyncio.run(tw.get_async(ref)), tw.get(ref, device="toy:0")]
+        with tw.put([values[0], values[2]]) as both:
+            values += tw.get(both, out=[torch.empty_like(values[0]) for _ in range(2)])
+    finally:
+        torch.toy.set_device(0)
+    assert [value.device.index for value in values] == [1, 1, 0, 1, 1]
+    for value in values:
+        same(value, sample(MEDIUM))
+
+
+@pytest.mark.parametrize("kind", ["any device", "cuda double"])
+def test_a_tensor_lands_on_the_current_device(source, reader):
+    ref = source(gear.put, MEDIUM)
+    reader(check_placement, ref)
+    ref.release()
+
+
+@pytest.mark.parametrize("kind", ["any device"])
+def test_small_tensors_cross_to_the_host_and_back_in_one_copy(source, reader):
+    ref = source(lambda: tw.put([up(sample(100, seed)) for seed in range(200)]))
+    before = [process(lambda: torch.toy.copies) for process in (source, reader)]
+    reader(lambda: kept.update(got=tw.get(ref)))
+    assert [p(lambda: torch.toy.copies) - 1 for p in (source, reader)] == before
+    reader(lambda: same(torch.cat(kept["got"]), torch.cat([sample(100, n) for n in range(200)])))
+    ref.release()
+
+
+@pytest.mark.parametrize("kind", ["cuda double"])
+def test_more_readers_than_buffers_are_all_served(source):
+    async def crowd():
+        return await asyncio.gather(*(tw.get_async(ref, device="cpu") for _ in range(24)))
+
+    ref, expected = source(gear.put, 3 * 2**20), sample(3 * 2**20)
+    for value in asyncio.run(crowd()):
+        same(value, expected)
+    ref.release()
