@@ -2,6 +2,7 @@
 //!
 //! It asks the same code that transfers use, so it sees what they would.
 
+mod gpu;
 mod network;
 mod rdma;
 mod system;
@@ -49,6 +50,7 @@ impl Problems {
 struct Report {
     interfaces: Vec<network::Entry>,
     rdma: Vec<rdma::Entry>,
+    gpus: Vec<gpu::Entry>,
     limits: system::Limits,
     huge_pages: system::HugePages,
     problems: Vec<Problem>,
@@ -70,8 +72,15 @@ pub fn diagnose() -> impl Serialize + Send {
     }
     let interfaces = network::examine(&config, &mut problems);
     let rdma = rdma::examine(&config, &mut problems);
+    let nics = match rdma::in_use(&rdma) {
+        places if places.is_empty() => {
+            gpu::Nics { places: network::in_use(&interfaces), are_rdma: false }
+        }
+        places => gpu::Nics { places, are_rdma: true },
+    };
+    let gpus = gpu::examine(&config, &nics, &mut problems);
     let limits = system::limits(&config, &mut problems);
     let huge_pages = system::huge_pages(&mut problems);
     problems.0.sort_by_key(|problem| problem.severity);
-    Report { interfaces, rdma, limits, huge_pages, problems: problems.0 }
+    Report { interfaces, rdma, gpus, limits, huge_pages, problems: problems.0 }
 }

@@ -1,10 +1,13 @@
 //! The doctor's look at the network interfaces and the ports.
 
+use std::path::Path;
+
 use serde::Serialize;
 
 use super::{Problems, Severity};
 use crate::host::interface::{self, Interface, Kind};
 use crate::host::selector::Subnet;
+use crate::host::topology::Place;
 use crate::{Config, Transport, peer};
 
 #[derive(Serialize)]
@@ -16,6 +19,13 @@ pub(super) struct Entry {
     mtu: Option<u32>,
     addresses: Vec<String>,
     rank: Option<usize>,
+}
+
+pub(super) fn in_use(entries: &[Entry]) -> Vec<(String, Place)> {
+    let sys = Path::new("/sys");
+    let place = |name| Place::of(sys, &sys.join("class/net").join(name).join("device"));
+    let used = entries.iter().filter(|one| one.up && one.rank.is_some() && one.kind < Kind::Bridge);
+    used.map(|one| (one.name.clone(), place(&one.name))).collect()
 }
 
 pub(super) fn examine(config: &Config, problems: &mut Problems) -> Vec<Entry> {

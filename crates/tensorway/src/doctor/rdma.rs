@@ -8,7 +8,7 @@ use tensorway_proto::units::Size;
 use tensorway_sys::verbs::{self, Device, LinkLayer, Port};
 
 use super::{Problems, Severity};
-use crate::host::topology::{self, Nic};
+use crate::host::topology::{self, Nic, Place};
 use crate::host::{interface, limits, read};
 use crate::transport::rdma::{Devices, Rdma, port_name};
 use crate::{Config, Transport};
@@ -25,6 +25,13 @@ pub(super) struct Entry {
     numa_node: Option<u32>,
     addresses: Vec<String>,
     rank: Option<usize>,
+    #[serde(skip)]
+    place: Place,
+}
+
+pub(super) fn in_use(entries: &[Entry]) -> Vec<(String, Place)> {
+    let used = entries.iter().filter(|one| one.up && one.rank.is_some());
+    used.map(|one| (one.name.clone(), one.place.clone())).collect()
 }
 
 pub(super) fn examine(config: &Config, problems: &mut Problems) -> Vec<Entry> {
@@ -45,6 +52,7 @@ pub(super) fn examine(config: &Config, problems: &mut Problems) -> Vec<Entry> {
             mtu: port.mtu,
             numa_node: nic.place.numa,
             addresses: gids.map(|gid| gid.to_canonical().to_string()).collect(),
+            place: nic.place,
         }
     };
     devices.ports.iter().map(entry).collect()

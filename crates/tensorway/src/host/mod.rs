@@ -1,5 +1,6 @@
 //! What this host has to move data with, and which of it the settings choose.
 
+pub(crate) mod accelerator;
 pub(crate) mod interface;
 pub(crate) mod limits;
 pub(crate) mod ports;
@@ -52,7 +53,7 @@ pub(crate) fn items(text: &str) -> impl Iterator<Item = &str> {
 
 /// Made-up trees of files.
 #[cfg(test)]
-mod tree {
+pub(crate) mod tree {
     use std::path::PathBuf;
 
     pub struct Tree(pub PathBuf);

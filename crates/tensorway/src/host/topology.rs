@@ -3,11 +3,10 @@
 use std::cmp::Reverse;
 use std::path::{Path, PathBuf};
 
+use super::accelerator::{self, Accelerator};
 use super::{list, read};
 
-const NVIDIA: &str = "0x10de";
 const INFINIBAND_CLASS: &str = "0x0207";
-const DISPLAY_CLASS: &str = "0x03";
 /// How many processes of a host are spread over each NIC before the rest just take the nearest.
 const SEATS: u32 = 256;
 
@@ -20,7 +19,7 @@ pub(crate) struct Place {
 }
 
 impl Place {
-    fn of(sys: &Path, device: &Path) -> Self {
+    pub fn of(sys: &Path, device: &Path) -> Self {
         let inside = |path: PathBuf| {
             Some(path.strip_prefix(sys.join("devices").canonicalize().ok()?).ok()?.to_owned())
         };
@@ -35,7 +34,7 @@ impl Place {
     }
 
     /// Smaller is nearer.
-    fn distance(&self, other: &Self) -> (bool, Reverse<usize>) {
+    pub fn distance(&self, other: &Self) -> (bool, Reverse<usize>) {
         let shared = self.pci.iter().zip(&other.pci).take_while(|(a, b)| a == b).count();
         (self.is_across(other.numa), Reverse(shared))
     }
@@ -109,15 +108,9 @@ impl Site {
             name.strip_prefix("node")?.parse::<u32>().ok().filter(|_| overlap)
         });
         let numa = <[u32; 1]>::try_from(used.collect::<Vec<_>>()).ok().map(|[node]| node);
-        // CUDA numbers like GPUs in the order of their PCI addresses.
         let gpu = visible_gpus.trim().parse().ok().and_then(|index| {
-            let bus = sys.join("bus/pci/devices");
-            let mut gpus = list(&bus).into_iter().map(|name| bus.join(name)).filter(|device| {
-                read(device.join("vendor")).is_some_and(|vendor| vendor == NVIDIA)
-                    && read(device.join("class"))
-                        .is_some_and(|class| class.starts_with(DISPLAY_CLASS))
-            });
-            Some(Place::of(sys, &gpus.nth(index)?))
+            let mut gpus = accelerator::survey(sys).into_iter().filter(Accelerator::is_nvidia);
+            Some(gpus.nth(index)?.place)
         });
         Self { numa, gpu: gpu.unwrap_or_default() }
     }
@@ -161,6 +154,8 @@ mod tests {
 
     use super::*;
     use crate::host::tree::Tree;
+
+    const NVIDIA: &str = "0x10de";
 
     /// Two sockets of 32 cores, each with two PCIe roots. Under each root are two switches, each
     /// with one GPU and one NIC. The NICs' names run against the GPUs' order. `mlx5_8` is a slow

@@ -9,7 +9,7 @@ from tensorway.cli._doctor._findings import Cluster, Host, examine
 from tensorway.cli._errors import CommandError, require
 from tensorway.cli._units import MIB, exact_bytes, parse_bytes
 
-SUMMARY = "check the network, RDMA and limits, and say how to mend what is wrong"
+SUMMARY = "check the network, RDMA, GPUs and limits, and say how to mend what is wrong"
 
 _SIZE = 64 * MIB
 _PAIRS = 64
@@ -22,9 +22,9 @@ examples:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.description = (
-        "Lists the interfaces, RDMA devices, limits and versions that Tensorway finds under the\n"
-        "TENSORWAY_* variables, and each problem with its remedy. It exits with 1 if a problem\n"
-        "would make transfers fail, and with 0 if it would only slow them."
+        "Lists the interfaces, RDMA devices, GPUs, limits and versions that Tensorway finds\n"
+        "under the TENSORWAY_* variables, and each problem with its remedy. It exits with 1 if a\n"
+        "problem would make transfers fail, and with 0 if it would only slow them."
     )
     parser.epilog = _EXAMPLES
     add = parser.add_argument

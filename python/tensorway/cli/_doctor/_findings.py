@@ -45,6 +45,19 @@ class RdmaPort:
 
 
 @dataclass(frozen=True)
+class Gpu:
+    """A path is what the first transfer will try: ``ipc``, ``gpudirect`` or ``staged``."""
+
+    address: str
+    name: str
+    uuid: str | None
+    numa_node: int | None
+    nearest_nics: list[str]
+    path_on_host: str
+    path_between_hosts: str
+
+
+@dataclass(frozen=True)
 class Limits:
     """None stands for no limit."""
 
@@ -62,6 +75,7 @@ class Host:
     settings: dict[str, str]
     interfaces: list[Interface]
     rdma: list[RdmaPort]
+    gpus: list[Gpu]
     limits: Limits
     huge_pages: dict[str, str | None]
     problems: list[Problem]
@@ -117,6 +131,7 @@ def examine() -> Host:
         settings=settings(),
         interfaces=[Interface(**interface) for interface in found["interfaces"]],
         rdma=[RdmaPort(**port) for port in found["rdma"]],
+        gpus=[Gpu(**gpu) for gpu in found["gpus"]],
         limits=Limits(**found["limits"]),
         huge_pages=found["huge_pages"],
         problems=problems,

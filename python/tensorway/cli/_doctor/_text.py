@@ -1,9 +1,10 @@
 """The findings as plain text, which needs no optional package and can be pasted into a ticket."""
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from tensorway._text import plain
-from tensorway.cli._doctor._findings import Cluster, Host, Interface, Problem, RdmaPort
+from tensorway.cli._doctor._findings import Cluster, Gpu, Host, Interface, Problem, RdmaPort
 from tensorway.cli._units import exact_bytes, format_bytes, significant
 
 _PLACES_SHOWN = 6
@@ -32,6 +33,11 @@ def _link(link: Interface | RdmaPort) -> list[object]:
     return [link.name, link.rank, link.kind, "up" if link.up else "down", speed, link.mtu]
 
 
+def _gpu(gpu: Gpu) -> list[object]:
+    paths = gpu.path_on_host, gpu.path_between_hosts
+    return [gpu.address, gpu.name, gpu.numa_node, ",".join(gpu.nearest_nics), *paths]
+
+
 def _limit(nbytes: int | None) -> str:
     return "unlimited" if nbytes is None else format_bytes(nbytes)
 
@@ -49,6 +55,9 @@ def _host(host: Host) -> dict[str, list[str]]:
         "RDMA ports": _table(
             f"{columns},numa,addresses",
             ([*_link(port), port.numa_node, " ".join(port.addresses)] for port in host.rdma),
+        ),
+        "GPUs": _table(
+            "address,name,numa,nearest nics,on host,between hosts", map(_gpu, host.gpus)
         ),
         "Limits": _table(
             "",
@@ -71,17 +80,19 @@ def _chosen(links: Iterable[Interface | RdmaPort]) -> str:
 
 def _node(name: str, host: Host | None) -> list[object]:
     if host is None:
-        return [name, *[None] * 5]
+        return [name, *[None] * 6]
     locked = _limit(host.limits.locked_memory)
     chosen = _chosen(host.interfaces), _chosen(host.rdma)
-    return [name, host.name, host.versions["tensorway"], *chosen, locked]
+    paths = Counter(f"{gpu.path_on_host}/{gpu.path_between_hosts}" for gpu in host.gpus)
+    gpus = ", ".join(f"{count} {path}" for path, count in paths.items())
+    return [name, host.name, host.versions["tensorway"], *chosen, gpus, locked]
 
 
 def _cluster(cluster: Cluster) -> dict[str, list[str]]:
     count = f"{len(cluster.pairs)} of {cluster.possible_pairs}"
     return {
         "Nodes": _table(
-            "node,host,tensorway,interfaces,rdma,locked memory",
+            "node,host,tensorway,interfaces,rdma,gpus,locked memory",
             (_node(name, host) for name, host in cluster.nodes.items()),
         ),
         f"Pairs ({count}, getting {exact_bytes(cluster.nbytes)})": _table(
