@@ -15,7 +15,7 @@ LIBRARIES = {"any device": "libother.so", "cuda double": "libcuda.so.1", "gpu": 
 
 
 @functools.cache
-def _has_gpu():
+def has_gpu():
     """Asked of another process, so that this one never starts CUDA."""
     ask = [sys.executable, "-c", "import torch; exit(not torch.cuda.is_available())"]
     return bool(shutil.which("nvidia-smi")) and subprocess.run(ask).returncode == 0
@@ -36,7 +36,7 @@ def fitted(request):
 
         @functools.cache
         def fitted(kind, name, host=None):
-            if kind == "gpu" and not _has_gpu():
+            if kind == "gpu" and not has_gpu():
                 pytest.skip("needs a CUDA GPU")
             if host:
                 request.getfixturevalue("hosts")

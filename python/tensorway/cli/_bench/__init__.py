@@ -26,6 +26,7 @@ examples:
   tensorway bench ray --sizes 2048x32KiB --peers tensorway,gloo
   tensorway bench --remote 'ssh node2' --address 10.0.0.1
   tensorway bench collectives --operations allreduce --ranks 2,8
+  tensorway bench --device cuda
 """
 
 T = TypeVar("T")
@@ -91,6 +92,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="LIST",
         help=f"which collectives to run (default: {','.join(OPERATIONS)})",
     )
+    add(
+        "--device",
+        metavar="DEVICE",
+        help="the torch device of the device suite, which is then the default suite "
+        "(default: cuda, where there is one)",
+    )
     add("--json", type=Path, metavar="FILE", help="write the results, with every sample")
     add("--plot", type=Path, metavar="FILE", help="draw the timings: .png, .svg or .pdf")
 
@@ -106,9 +113,12 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _choose_suites(arguments: argparse.Namespace) -> list[Suite]:
-    for suite in arguments.suites:
+    named: list[Suite] = arguments.suites or ([SUITES["device"]] if arguments.device else [])
+    if arguments.device and SUITES["device"] not in named:
+        raise CommandError("--device goes with the device suite")
+    for suite in named:
         require("bench", *suite.needs)
-    suites: list[Suite] = list(dict.fromkeys(arguments.suites or SUITES.values()))
+    suites = list(dict.fromkeys(named or SUITES.values()))
     if arguments.peers is None:
         return suites
     known = dict.fromkeys(peer for suite in suites for peer in suite.peers)
@@ -146,6 +156,7 @@ def _options(arguments: argparse.Namespace) -> Options:
         ),
         ranks=arguments.ranks,
         operations=arguments.operations,
+        device=arguments.device,
     )
 
 

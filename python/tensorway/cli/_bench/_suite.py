@@ -21,6 +21,7 @@ class Options:
     links: tuple[Link, ...]
     ranks: tuple[int, ...] | None
     operations: tuple[str, ...] | None
+    device: str | None
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,7 @@ class Plan:
     """To each other host."""
     ranks: tuple[int, ...] | None
     operations: tuple[str, ...] | None
+    device: str | None
     say: Callable[[str], None]
 
     @property
@@ -74,6 +76,7 @@ class Suite:
             links=options.links,
             ranks=options.ranks,
             operations=options.operations,
+            device=options.device,
             say=lambda text: say(f"{self.name}: {text}"),
         )
 
