@@ -122,6 +122,18 @@ def test_parts_casts_and_strided_targets(source, reader):
     ref.release()
 
 
+def relay(ref):
+    return gear.check(ref, LARGE, relay=True)
+
+
+def test_readers_that_relay_land_on_their_devices(source, reader):
+    ref = source(gear.put, LARGE)
+    reader.start(relay, ref)
+    gear.check(ref, LARGE, relay=True, device="cpu")
+    reader.result()
+    ref.release()
+
+
 def put_rows(first, last):
     rows = up(sample(1000 * 600).reshape(1000, 600)[first:last])
     return tw.put({"w": tw.Shard(rows, (first, 0), (1000, 600))})
