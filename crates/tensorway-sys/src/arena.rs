@@ -155,7 +155,8 @@ impl Deref for Block {
     type Target = [u8];
 
     fn deref(&self) -> &[u8] {
-        // SAFETY: mapped memory is initialised, and no other block covers these bytes.
+        // SAFETY: mapped memory is initialised, and no other block covers these bytes. Whoever has
+        // the arena's whole memory writes only blocks that have become regions, as this has not.
         unsafe { std::slice::from_raw_parts(self.as_raw(), self.len) }
     }
 }

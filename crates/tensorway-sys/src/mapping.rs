@@ -6,7 +6,7 @@ use std::os::fd::{AsFd, AsRawFd};
 use std::sync::Arc;
 
 use rustix::fs::{self, FallocateFlags, MemfdFlags, Mode, OFlags, SealFlags};
-use rustix::mm::{self, Advice, MapFlags, ProtFlags};
+use rustix::mm::{self, Advice, MapFlags, MprotectFlags, ProtFlags};
 
 use crate::fork::{self, Era, Fd};
 use crate::region::{Region, RegionMut};
@@ -36,12 +36,11 @@ impl Mapping {
         // SAFETY: a new mapping at an address of the kernel's choice, of which we give back the
         // two ends and keep the aligned middle.
         unsafe {
-            let flags = MapFlags::PRIVATE | MapFlags::NORESERVE;
             let base = mm::mmap_anonymous(
                 std::ptr::null_mut(),
                 len + HUGE_PAGE,
                 ProtFlags::empty(),
-                flags,
+                MapFlags::PRIVATE,
             )?;
             let head = base.addr().wrapping_neg() % HUGE_PAGE;
             if head > 0 {
@@ -58,13 +57,17 @@ impl Mapping {
         // SAFETY: replaces only addresses that `mapping` owns and nobody has seen yet.
         fork::postponed(|| unsafe {
             let flags = MapFlags::SHARED | MapFlags::FIXED;
-            mm::mmap(mapping.as_ptr(), len, protection, flags, file, 0)?;
+            if let Err(error) = mm::mmap(mapping.as_ptr(), len, protection, flags, file, 0) {
+                // Before Linux 6.12 this may leave a hole, which another thread may have filled.
+                std::mem::forget(mapping);
+                return Err(error.into());
+            }
             // Only a hint: kernels without huge pages refuse it.
             let _ = mm::madvise(mapping.as_ptr(), len, Advice::LinuxHugepage);
-            mm::madvise(mapping.as_ptr(), len, Advice::LinuxDontFork)
-        })?;
-        mapping.only_in = Some(Era::now());
-        Ok(mapping)
+            mm::madvise(mapping.as_ptr(), len, Advice::LinuxDontFork)?;
+            mapping.only_in = Some(Era::now());
+            Ok(mapping)
+        })
     }
 
     fn as_ptr(&self) -> *mut c_void {
@@ -100,15 +103,10 @@ pub(crate) fn private_to_this_process(len: usize) -> io::Result<RegionMut> {
 
 fn anonymous(len: usize, inherited: bool) -> io::Result<RegionMut> {
     let mut mapping = Mapping::reserve(len)?;
-    // SAFETY: replaces only addresses that `mapping` owns, with readable and writable ones.
+    // Not a second `mmap`, which could leave a hole if memory is short.
+    // SAFETY: makes only addresses that `mapping` owns readable and writable.
     unsafe {
-        let flags = MapFlags::PRIVATE | MapFlags::FIXED;
-        mm::mmap_anonymous(
-            mapping.as_ptr(),
-            mapping.len,
-            ProtFlags::READ | ProtFlags::WRITE,
-            flags,
-        )?;
+        mm::mprotect(mapping.as_ptr(), mapping.len, MprotectFlags::READ | MprotectFlags::WRITE)?;
         // A process may have a small buffer for each of a thousand peers.
         let is_small = !inherited && len < HUGE_PAGE;
         let pages = if is_small { Advice::LinuxNoHugepage } else { Advice::LinuxHugepage };

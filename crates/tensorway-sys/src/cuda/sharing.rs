@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use super::driver::{self, Address, IpcMemHandle, call};
 use super::gpu::{Gpu, identify};
-use crate::fork::Fd;
+use crate::fork::{self, Fd};
 use crate::region::{Owner, Region, RegionMut};
 
 /// One of the driver's allocations, which may hold many tensors.
@@ -65,7 +65,16 @@ impl Gpu {
             call!(self.driver, cuIpcOpenMemHandle_v2(&mut address, IpcMemHandle(handle), flags))
         })?;
         let owner = Arc::new(Import { gpu: self.clone(), address, _lease: lease });
-        // SAFETY: the owner keeps it open, and the driver refuses a copy that leaves it.
+        // The driver takes an address outside every allocation for one of the host's.
+        let (mut base, mut size) = (0, 0);
+        // SAFETY: it writes one address and one size.
+        self.enter(|| unsafe {
+            call!(self.driver, cuMemGetAddressRange_v2(&mut base, &mut size, address))
+        })?;
+        if len as u64 > (base + size as u64).saturating_sub(address) {
+            return Err(io::Error::other("an allocation is shorter than its source says"));
+        }
+        // SAFETY: the owner keeps it open, and it is that long.
         Ok(unsafe { RegionMut::from_device(address as usize, len, owner) }.into())
     }
 
@@ -93,12 +102,16 @@ impl Gpu {
         let (page, mut fd): (_, c_int) = (crate::mapping::page_size(), -1);
         let skew = memory.address() % page;
         let (start, len) = (memory.address() - skew, (skew + memory.len()).next_multiple_of(page));
-        let (result, kind) = ((&raw mut fd).cast(), driver::MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD);
-        // SAFETY: for this kind of handle it writes one descriptor.
-        self.enter(|| unsafe {
-            call!(self.driver, cuMemGetHandleForAddressRange(result, start as _, len, kind, 0))
-        })?;
-        // SAFETY: the descriptor is the caller's to close.
-        Ok((Fd::open(|| io::Result::Ok(unsafe { OwnedFd::from_raw_fd(fd) }))?, skew))
+        let kind = driver::MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD;
+        // A child forked between the two calls would hold the GPU's memory for all its life.
+        fork::postponed(|| {
+            let result = (&raw mut fd).cast();
+            // SAFETY: for this kind of handle it writes one descriptor.
+            self.enter(|| unsafe {
+                call!(self.driver, cuMemGetHandleForAddressRange(result, start as _, len, kind, 0))
+            })?;
+            // SAFETY: the descriptor is the caller's to close.
+            Ok((Fd::open(|| io::Result::Ok(unsafe { OwnedFd::from_raw_fd(fd) }))?, skew))
+        })
     }
 }
