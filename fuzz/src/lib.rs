@@ -3,6 +3,8 @@
 //! `tools/fuzz` runs these checks under libFuzzer, and `cargo test` on seeded noise.
 
 mod memory;
+mod parts;
+mod store;
 mod text;
 mod wire;
 
@@ -14,11 +16,17 @@ pub const DECODERS: &[(&str, Check)] = &[
     ("handshake", wire::handshake),
     ("messages", wire::messages),
     ("rdma", wire::rdma),
+    ("ipc", wire::ipc),
     ("collectives", wire::collectives),
     ("tokens", text::tokens),
     ("settings", text::settings),
     ("layouts", memory::layouts),
     ("ring", memory::ring),
+    ("cuts", parts::cuts),
+    ("merged", parts::merged),
+    ("shards", parts::shards),
+    ("relay", parts::relay),
+    ("store", store::store),
 ];
 
 /// A check may hold this much for each byte of its input. The emptiest message takes 24 times its

@@ -8,7 +8,7 @@ use tensorway_proto::collective::call::{self, Call, Envelope, NOTE_LEN};
 use tensorway_proto::collective::notice::{self, Notice, Purpose};
 use tensorway_proto::identity::Secret;
 use tensorway_proto::message::{self, HEADER_LEN, MAX_FRAME, Reply, Request};
-use tensorway_proto::{handshake, rdma};
+use tensorway_proto::{handshake, ipc, rdma};
 
 /// `good` with the bits of `damage` flipped, and whether that has left it as it was.
 fn damaged<const N: usize>(mut good: [u8; N], damage: &[u8]) -> ([u8; N], bool) {
@@ -61,6 +61,10 @@ pub fn messages(bytes: &[u8]) -> bool {
 
 pub fn rdma(bytes: &[u8]) -> bool {
     framed::<rdma::Ask>(bytes) | framed::<rdma::Answer>(bytes)
+}
+
+pub fn ipc(bytes: &[u8]) -> bool {
+    framed::<ipc::Exported>(bytes)
 }
 
 fn noted<D: Serialize + DeserializeOwned + PartialEq + Debug>(bytes: &[u8]) -> Option<D> {
