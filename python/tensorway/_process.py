@@ -3,6 +3,7 @@
 import logging
 import os
 import threading
+from collections.abc import Callable
 
 from tensorway import _native
 from tensorway._text import plain
@@ -14,12 +15,22 @@ settings: dict[str, str] = {}
 
 _node: _native.Node | None = None
 _lock = threading.RLock()
+_on_start: list[Callable[[], None]] = []
 
 _LEVELS = {"OFF": 60, "ERROR": 40, "WARN": 30, "INFO": 20, "DEBUG": 10, "TRACE": 10}
 
 
 def node() -> _native.Node:
     return _node or change({})
+
+
+def when_started(then: Callable[[], None]) -> None:
+    """Calls `then` once this process has a node, and never in a forked child."""
+    with _lock:
+        if _node is None:
+            _on_start.append(then)
+        else:
+            then()
 
 
 def change(new: dict[str, str]) -> _native.Node:
@@ -36,6 +47,8 @@ def change(new: dict[str, str]) -> _native.Node:
         settings.update(new)
         _set_up_logging(_node)
         collect_mail(_node)
+        while _on_start:
+            _on_start.pop()()
         return _node
 
 
@@ -65,6 +78,7 @@ def _read_mail(node: _native.Node) -> None:
 def _forget() -> None:
     global _node, _lock
     _node, _lock = None, threading.RLock()
+    _on_start.clear()
 
 
 os.register_at_fork(after_in_child=_forget)

@@ -48,6 +48,18 @@ class Transfer:
 
 
 @dataclass(frozen=True)
+class Counters:
+    """The sums of all transfers over one path. They only grow."""
+
+    transfers: int
+    nbytes: int
+    """Of those that succeeded."""
+    seconds: float
+    errors: int
+    fallbacks: int
+
+
+@dataclass(frozen=True)
 class Stats:
     """A snapshot from :func:`stats`."""
 
@@ -58,6 +70,8 @@ class Stats:
     """The latest gets, oldest first."""
     threads: int
     """The most threads that work on one copy."""
+    paths: dict[str, Counters]
+    """For each path that has been used."""
 
 
 def stats() -> Stats:
@@ -72,7 +86,12 @@ def stats() -> Stats:
         pool=Pool(*fields["pool"]),
         transfers=[Transfer(*transfer) for transfer in fields["transfers"]],
         threads=fields["threads"],
+        paths=counters(),
     )
+
+
+def counters() -> dict[str, Counters]:
+    return {path: Counters(*sums) for path, sums in _process.node().counters().items()}
 
 
 def trim() -> int:

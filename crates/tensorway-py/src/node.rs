@@ -7,7 +7,7 @@ use std::sync::Arc;
 use log::LevelFilter;
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyDict, PyTuple};
-use tensorway::{Config, PutOptions, Value};
+use tensorway::{Config, Counters, PutOptions, Value};
 
 use crate::buffer::{Block, Keeper};
 use crate::call::{Call, Cancel, duration, raise};
@@ -16,6 +16,7 @@ use crate::plan;
 use crate::ticket::{Ticket, refs};
 
 type Tickets<'py> = Vec<Bound<'py, Ticket>>;
+type Counted = (u64, u64, f64, u64, u64);
 type Received<'py> = Vec<(Bound<'py, PyBytes>, Vec<Block>)>;
 
 #[pyclass(frozen, module = "tensorway._native")]
@@ -164,6 +165,13 @@ impl Node {
 
     fn trim(&self, py: Python<'_>) -> PyResult<usize> {
         Call::default().run(py, || self.node.trim())
+    }
+
+    fn counters(&self) -> PyResult<BTreeMap<&'static str, Counted>> {
+        let counters = self.node.counters().map_err(raise)?.into_iter();
+        let counted =
+            |c: Counters| (c.transfers, c.nbytes, c.time.as_secs_f64(), c.errors, c.fallbacks);
+        Ok(counters.map(|(path, counters)| (path, counted(counters))).collect())
     }
 
     /// The fields of `tensorway.stats()`, with each record as a tuple in its class's order.

@@ -55,7 +55,7 @@ pub use node::Node;
 #[doc(hidden)]
 pub use object::Merged;
 pub use object::{Get, PutOptions, Ref, Value, Watch};
-pub use stats::{LiveRef, PoolStats, Stats, Transfer};
+pub use stats::{Counters, LiveRef, PoolStats, Stats, Transfer};
 pub use store::{Store, UnitUsage};
 pub use tensorway_proto::collective::call::{DType, ReduceOp};
 pub use tensorway_proto::identity::Transport;

@@ -14,6 +14,7 @@ import ray
 
 from tensorway import _process
 from tensorway._imports import when_imported
+from tensorway.ray import _metrics
 
 _ENV_HOOK = "RAY_RUNTIME_ENV_HOOK"
 _OUR_ENV_HOOK = f"{__name__}.add_to_runtime_env"
@@ -113,3 +114,4 @@ def _before(theirs: Callable[[], object]) -> Callable[[], None]:
 when_imported("torch", _register)
 # Ray's groups have a registry of their own, in a package that imports torch.
 when_imported("ray.util.collective", _register_groups)
+_process.when_started(_metrics.start)
