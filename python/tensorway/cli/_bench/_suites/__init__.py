@@ -3,7 +3,16 @@
 `--help` imports them all, so each imports anything beyond numpy only once it runs.
 """
 
-from tensorway.cli._bench._suites import _collectives, _device, _get, _memory, _ray, _steered, _sync
+from tensorway.cli._bench._suites import (
+    _collectives,
+    _device,
+    _get,
+    _memory,
+    _ray,
+    _steered,
+    _store,
+    _sync,
+)
 
 SUITES = {
     suite.name: suite
@@ -14,6 +23,7 @@ SUITES = {
         _collectives.SUITE,
         _steered.SUITE,
         _sync.SUITE,
+        _store.SUITE,
         _device.SUITE,
     )
 }
