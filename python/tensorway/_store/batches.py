@@ -117,9 +117,15 @@ def _nest(
 ) -> Any:
     import torch
 
-    # The public `nested_tensor_from_jagged` ends in this, after logging a warning about tracing.
+    # The public `nested_tensor_from_jagged` takes four times as long, and logs a warning about
+    # tracing. This is how torch's own operators make their results.
     from torch.nested._internal import nested_tensor
 
-    nest: Any = nested_tensor.nested_view_from_values_offsets
-    starts = torch.from_numpy(offsets).to(values.device)
-    return nest(values, starts, dim + 1, int(lengths.min()), int(lengths.max()))
+    internals: Any = nested_tensor
+    bounds = {"min_seqlen": int(lengths.min()), "max_seqlen": int(lengths.max())}
+    return internals.NestedTensor(
+        values,
+        torch.from_numpy(offsets).to(values.device),
+        _ragged_idx=dim + 1,
+        _metadata_cache={name: internals._store_val_in_tensor(n) for name, n in bounds.items()},
+    )

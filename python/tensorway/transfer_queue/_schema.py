@@ -6,14 +6,15 @@ which is then pickled and copied once a lookup and not once a sample.
 """
 
 import functools
-from typing import Any
+from collections import UserDict
+from typing import Any, Self
 
 import numpy as np
 import torch
 from transfer_queue.metadata import extract_field_schema
 
 
-def describe(data: Any, indexes: list[int]) -> dict[str, dict[str, Any]]:
+def describe(data: Any, indexes: list[int]) -> dict[str, Any]:
     jagged = {name: _of_jagged(field, indexes) for name, field in data.items() if _is_jagged(field)}
     schema = jagged | extract_field_schema(data.exclude(*jagged) if jagged else data)
     return {name: schema[name] for name in data.keys()}  # noqa: SIM118 - iterating gives rows
@@ -23,34 +24,45 @@ def _is_jagged(field: Any) -> bool:
     return isinstance(field, torch.Tensor) and field.layout is torch.jagged
 
 
-def _of_jagged(field: Any, indexes: list[int]) -> dict[str, Any]:
+def _of_jagged(field: Any, indexes: list[int]) -> "_Jagged":
     lengths = field.offsets().diff() if field.lengths() is None else field.lengths()
-    lengths, dim = lengths.cpu().numpy(), field._ragged_idx
-    before, after = tuple(field.shape[1:dim]), tuple(field.shape[dim + 1 :])
-    return {
-        "dtype": field.dtype,
-        "shape": (*before, int(lengths[0]), *after),
-        "is_nested": True,
-        "is_non_tensor": False,
-        "per_sample_shapes": _Shapes(indexes, before, lengths, after),
-    }
+    dim, shape = field._ragged_idx, field.shape
+    sizes = tuple(shape[1:dim]), lengths.cpu().numpy(), tuple(shape[dim + 1 :])
+    return _Jagged(field.dtype, indexes, *sizes)
 
 
-class _Shapes:
-    """Unpickles, in the controller, as a dict from each sample's index to its shape."""
+class _Jagged(UserDict[str, Any]):
+    """A jagged field's entry, which is filled in as the controller unpickles it.
+
+    It is no `dict`, because TransferQueue's decoder would make a copy of each list within one.
+    """
 
     def __init__(self, *parts: Any) -> None:
+        super().__init__()
         self._parts = parts
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _shapes, self._parts
+        return _entry, self._parts
+
+    def copy(self) -> Self:
+        return self
 
 
-def _shapes(
-    indexes: list[int], before: tuple[int, ...], lengths: np.ndarray, after: tuple[int, ...]
-) -> dict[int, list[int]]:
+def _entry(
+    dtype: torch.dtype,
+    indexes: list[int],
+    before: tuple[int, ...],
+    lengths: np.ndarray,
+    after: tuple[int, ...],
+) -> UserDict[str, Any]:
     shapes = [_shape(before, length, after) for length in lengths.tolist()]
-    return dict(zip(indexes, shapes, strict=True))
+    return UserDict(
+        dtype=dtype,
+        shape=shapes[0],
+        is_nested=True,
+        is_non_tensor=False,
+        per_sample_shapes=dict(zip(indexes, shapes, strict=True)),
+    )
 
 
 @functools.lru_cache(maxsize=1 << 16)

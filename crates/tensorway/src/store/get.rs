@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use tensorway_proto::store::{Answer, Ask, Column, Found, Names, Want};
 
-use super::choice::Choice;
+use super::choice::{Choice, Moves};
 use super::lines::Line;
 use super::round::{Call, RETRIES, Round, is_absence, wrong_answer};
 use crate::memory::{Chain, find_overlap};
@@ -69,11 +69,11 @@ impl Call<'_> {
             if !missing.is_empty() {
                 return Err(round.not_found(names, &missing));
             }
-            let columns = choice.columns(&answers(&round))?;
+            let (columns, moves) = choice.plan(&answers(&round))?;
             let targets =
                 land(&columns).ok_or_else(|| Error::new(ErrorKind::Interrupted, "interrupted"))?;
             let into = chain_of(&columns, targets)?;
-            let sources = self.sources(&mut round, &choice, &columns, &into)?;
+            let sources = self.sources(&mut round, moves, &into);
             *touched = true;
             let read = read_ranges(self.parts, sources, &self.deadline);
             match read.and_then(|()| self.confirm(round)) {
@@ -95,11 +95,10 @@ impl Call<'_> {
     fn sources(
         &self,
         round: &mut Round<Found>,
-        choice: &Choice,
-        columns: &[Column],
+        moves: Vec<Moves>,
         into: &Chain<RegionMut>,
-    ) -> Result<Vec<Ranges<'_>>> {
-        let mut moves = choice.moves(&answers(round), columns)?.into_iter();
+    ) -> Vec<Ranges<'_>> {
+        let mut moves = moves.into_iter();
         let mut sources = Vec::new();
         round.answers.retain_mut(|(unit, line, found)| {
             let Some(moves) = moves.next().filter(|moves| !moves.to.is_empty()) else {
@@ -117,7 +116,7 @@ impl Call<'_> {
             sources.push(Ranges { reference, values, at_hand, from: moves.from, into: part });
             line.is_holding()
         });
-        Ok(sources)
+        sources
     }
 
     /// Whether every lease has held.

@@ -166,17 +166,19 @@ impl Table {
 
     /// Without `describe` it gives only the runs.
     pub fn find(&self, names: &Names, describe: bool) -> Found {
+        // Row by row is the order in memory, so each field collects its own part of the answer.
+        let part = |name| (self.fields.get(name).copied(), 0, None, Found::default());
+        let mut parts: Vec<_> = names.fields.iter().map(part).collect();
         let rows: Vec<_> = names.keys.iter().map(|key| self.rows.get(key)).collect();
-        let (mut found, mut known) = (Found::default(), HashMap::new());
-        for field in &names.fields {
-            let (field, mut hint, mut previous) = (self.fields.get(field), 0, None);
-            for row in &rows {
-                let cell = row.zip(field).and_then(|(row, &field)| {
-                    position(row, field, &mut hint).ok().map(|at| &row[at])
-                });
-                let origin = cell.map(|cell| Arc::as_ptr(&cell.origin));
+        let (mut whole, mut known) = (Found::default(), HashMap::new());
+        for row in rows {
+            for (field, hint, previous, found) in &mut parts {
+                let cell = row
+                    .zip(*field)
+                    .and_then(|(row, field)| position(row, field, hint).ok().map(|at| &row[at]));
+                let origin = Some(cell.map(|cell| Arc::as_ptr(&cell.origin)));
                 match found.runs.last_mut() {
-                    Some((_, count)) if previous == Some(origin) => *count += 1,
+                    Some((_, count)) if *previous == origin => *count += 1,
                     _ => {
                         let held = match cell.map(|cell| &*cell.origin) {
                             None => Held::Nothing,
@@ -184,8 +186,8 @@ impl Table {
                             Some(Origin { version, .. }) if !describe => Held::Value(*version, 0),
                             Some(Origin { version, form: Some(form) }) => {
                                 let index = known.entry(&form.0).or_insert_with(|| {
-                                    found.forms.push(form.clone());
-                                    found.forms.len() as u32 - 1
+                                    whole.forms.push(form.clone());
+                                    whole.forms.len() as u32 - 1
                                 });
                                 Held::Value(*version, *index)
                             }
@@ -193,17 +195,24 @@ impl Table {
                         found.runs.push((held, 1));
                     }
                 }
-                previous = Some(origin);
+                *previous = origin;
                 if let Some(cell) = cell.filter(|cell| describe && cell.is_value()) {
                     cell.extents().iter().for_each(|extent| extent.append_to(&mut found.extents));
+                    let size = cell.len();
                     match found.lens.last_mut() {
-                        Some((len, count)) if *len == cell.len() => *count += 1,
-                        _ => found.lens.push((cell.len(), 1)),
+                        Some((len, count)) if *len == size => *count += 1,
+                        _ => found.lens.push((size, 1)),
                     }
                 }
             }
         }
-        found
+        whole.lens.reserve(parts.iter().map(|(.., found)| found.lens.len()).sum());
+        for (.., found) in parts {
+            whole.runs.extend(found.runs);
+            whole.lens.extend(found.lens);
+            found.extents.into_iter().for_each(|extent| extent.append_to(&mut whole.extents));
+        }
+        whole
     }
 
     pub fn list(&self) -> Vec<Listing> {
