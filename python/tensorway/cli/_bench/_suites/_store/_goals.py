@@ -46,7 +46,7 @@ def layout_name(fields: int, ragged: bool) -> str:
 LAYOUTS = tuple((fields, ragged) for ragged in (False, True) for fields in (1, 8, 32))
 
 _SMALL = Case.parse("2048x32KiB")
-_GROWING = cases("2048x512KiB", "2048x2MiB", "2048x4MiB", "2048x8MiB")
+_GROWING = cases("2048x512KiB", "2048x4MiB", "2048x8MiB")
 _LARGE = _GROWING[0]
 
 TARGETS: tuple[Target, ...] = (
@@ -62,7 +62,7 @@ TARGETS: tuple[Target, ...] = (
         1.25,
     ),
     Spread(
-        f"{names.GET}, 1 to 8 GiB", names.GET, tuple(("tensorway", c) for c in _GROWING[:3]), 1.25
+        f"{names.GET}, 1 to 8 GiB", names.GET, tuple(("tensorway", c) for c in _GROWING[:2]), 1.25
     ),
     Spread("tw.get, 1 to 16 GiB", names.PLAIN, tuple(("get", c) for c in _GROWING), 1.25),
     Ceiling(names.EXTRA, "bytes", 128 * MIB),

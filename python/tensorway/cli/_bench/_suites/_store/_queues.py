@@ -100,14 +100,10 @@ def _ours_alone(plan: Plan, ends: tuple[Call, Call]) -> Iterator[Result]:
         case = Case(field.size, field.count * _CLIENTS)
         yield Reading(1, case, "crowd", names.FAULTS, "count", *faults)
     large = [case for case in plan.cases if case.nbytes > names.LARGEST_COMPARED]
+    # A unit keeps the pages that it has used, and the largest result needs them most.
+    large.sort(key=lambda case: -case.nbytes)
     for case in large if "tensorway" in plan.peers else ():
         plan.say(f"1 host, tensorway, {case}")
-        for end in ends:
-            # A unit keeps the pages that it has used, and the next case needs them for its result.
-            end("stop")
-        with _backends.config("tensorway", 1, 0) as backend:
-            for end in ends:
-                end("start", backend)
         field = Field(case.size, distinct_rows(case, lent=False), next(_seeds))
         if field.count == 0:
             yield Skipped("tensorway", f"{case} does not fit in this host's free memory")
@@ -116,3 +112,4 @@ def _ours_alone(plan: Plan, ends: tuple[Call, Call]) -> Iterator[Result]:
             writer("put_in_pieces", field)
             like = labels(1, case, "tensorway", names.GET)
             yield from series(like, field, ends, "get_rows", plan.repeats, names.EXTRA)
+            writer("clear", field.count)
