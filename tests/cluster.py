@@ -64,7 +64,7 @@ def head(has_hosts):
     tensorway.ray.enable()
     context = ray.init(
         address="local",
-        num_cpus=1,
+        num_cpus=2,  # TransferQueue's controller takes one.
         resources={"host1": 1},
         object_store_memory=256 << 20,
         include_dashboard=False,
