@@ -1,9 +1,12 @@
 """The files in which the backend of TransferQueue saves its store."""
 
+import hashlib
 import importlib
 import json
 import random
 import shutil
+import sys
+import types
 from pathlib import Path
 
 import pytest
@@ -180,3 +183,47 @@ def test_a_damaged_checkpoint_is_refused_by_name_and_changes_nothing(load, store
             store.delete(KEYS)
             put(store, ["5"], {"x": ["mine"]})
         file.write_bytes(sound)
+
+
+def test_nonsense_under_true_checksums_is_refused_or_loads_whole(backend, load, store, tmp_path):
+    """As a faulty converter would write it, so that the noise gets past the checksums."""
+    folder, noise, outcomes = tmp_path / "tensorway", random.Random(6), set()
+    shutil.copytree(RECORDED / "tensorway", folder)
+    entries = manifest_of(tmp_path)["parts"]
+    for _ in range(600):
+        entry = dict(noise.choice(entries))
+        if noise.random() < 0.25:
+            nonsense = noise.choice([None, -1, 0.5, True, [], {}, "", "../manifest", "\0" * 64])
+            entry = noise.choice([entry | {noise.choice(list(entry)): nonsense}] * 3 + [nonsense])
+        else:
+            data = (folder / f"{entry['sha256'][:32]}.safetensors").read_bytes()
+            header = 8 + int.from_bytes(data[:8], "little")  # What a pickle does is its own affair.
+            data = (damage(data[:header], noise) or b"") + data[header:]
+            entry["sha256"] = hashlib.sha256(data).hexdigest()
+            (folder / f"{entry['sha256'][:32]}.safetensors").write_bytes(data)
+        manifest = {"format": 1, "parts": [entry], "sha256": backend._checkpoint._seal([entry])}
+        (folder / "manifest.json").write_text(json.dumps(manifest))
+        put(store, ["5"], {"x": ["mine"]})
+        before = contents(store)
+        try:
+            load(store, tmp_path)
+        except tw.MismatchError as error:
+            assert str(folder) in str(error) and contents(store) == before
+            outcomes.add("refused")
+        else:
+            assert {field: len(keys) for field, (keys, _) in contents(store).items()} == {
+                entry["field"]: 3
+            }
+            outcomes.add("loaded")
+    assert outcomes == {"refused", "loaded"}
+
+
+def test_a_value_whose_class_has_gone_is_named(save, load, store, tmp_path, monkeypatch):
+    module = types.ModuleType("rewards")
+    module.Score = type("Score", (), {"__module__": "rewards"})
+    monkeypatch.setitem(sys.modules, "rewards", module)
+    put(store, ["1"], {"score": [module.Score()]})
+    save(store, tmp_path)
+    del module.Score
+    with pytest.raises(tw.MismatchError, match=r"field 'score' from .*: AttributeError.*Score"):
+        load(store, tmp_path)

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
@@ -167,7 +168,19 @@ def _read_manifest(folder: Path) -> list[dict[str, Any]]:
     parts = manifest.get("parts")
     if not isinstance(parts, list) or manifest.get("sha256") != _seal(parts):
         raise _damaged(path, "does not match its checksum")
+    if not all(map(_is_entry, parts)):
+        raise _damaged(path, "has an entry without a field, a size and a checksum")
     return parts
+
+
+def _is_entry(part: Any) -> bool:
+    kinds = {"field": str, "bytes": int, "sha256": str}
+    return (
+        isinstance(part, dict)
+        and all(type(part.get(name)) is kind for name, kind in kinds.items())
+        and part["bytes"] >= 0
+        and re.fullmatch("[0-9a-f]{64}", part["sha256"]) is not None
+    )
 
 
 def _read_part(folder: Path, part: dict[str, Any]) -> dict[str, Any]:
@@ -178,4 +191,10 @@ def _read_part(folder: Path, part: dict[str, Any]) -> dict[str, Any]:
         raise _damaged(path, "is missing") from None
     if _digest(data) != part["sha256"]:
         raise _damaged(path, "does not match its checksum")
-    return _parts.loads(data)
+    try:
+        return _parts.loads(data)
+    except MemoryError:
+        raise
+    except Exception as error:  # Unpickling may raise anything, as when a class has been renamed.
+        why = f"{type(error).__name__}: {error}"
+        raise MismatchError(f"cannot load field {part['field']!r} from {path}: {why}") from error

@@ -75,9 +75,16 @@ def dumps(values: dict[str, Any]) -> bytes:
 
 def loads(data: bytes) -> dict[str, Any]:
     tensors = safetensors.torch.load(data)
-    values: dict[str, Any] = {name: tensors[name] for name in tensors if name.isdecimal()}
+    values: dict[str, Any] = {
+        name: tensor
+        for name, tensor in tensors.items()
+        if name != _PICKLE and not name.startswith(_INNER)
+    }
     if _PICKLE in tensors:
         unpickler = _Unpickler(io.BytesIO(tensors[_PICKLE].numpy().tobytes()))
         unpickler.tensors = tensors
         values |= unpickler.load()
+    for key in values:
+        if not (key.isascii() and key.isdecimal()):
+            raise ValueError(f"{key!r} is not the index of a sample")
     return {key: values[key] for key in sorted(values, key=int)}
