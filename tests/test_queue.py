@@ -1,6 +1,7 @@
 """The backend of TransferQueue, and stores whose units are Ray actors."""
 
 import asyncio
+import importlib
 import os
 import signal
 import threading
@@ -10,6 +11,7 @@ import ray
 import torch
 import transfer_queue as tq
 from cluster import run
+from omegaconf import OmegaConf
 from processes import eventually
 from queues import every_kind, in_full, jagged, running, store_of
 from samples import MIB
@@ -32,19 +34,23 @@ def has_ended(pid):
     return not os.path.exists(f"/proc/{pid}")
 
 
-@pytest.mark.parametrize(
-    ("options", "message"),
-    [
-        ({"size": 1}, "no option 'size'; its options are capacity, nodes"),
-        ({"wait": "yes"}, "wait is 'yes'"),
-        ({"nodes": ["nowhere"]}, "no live node has 'nowhere'"),
-    ],
-)
-def test_a_wrong_config_is_named_and_leaves_no_controller(cluster, options, message):
-    with pytest.raises(tw.ConfigError, match=message):
-        running(**options).__enter__()
+def test_a_wrong_config_is_named_and_leaves_no_controller(cluster):
+    backend = importlib.import_module("tensorway.transfer_queue")
+    config = {"backend": {"storage_backend": "Tensorway", "Tensorway": {"nodes": ["nowhere"]}}}
+    with pytest.raises(tw.ConfigError, match="no live node has 'nowhere'"):
+        tq.init(OmegaConf.create(config))
     with pytest.raises(ValueError, match="Failed to look up"):
         ray.get_actor("TransferQueueController", namespace="transfer_queue")
+    # A controller takes seconds to start, so these do without one.
+    for options, message in [
+        ({"size": 1}, "no option 'size'; its options are capacity, nodes"),
+        ({"wait": "yes"}, "wait is 'yes'"),
+        ({"timeout": "soon"}, "timeout"),
+        ({"nodes": 2}, "nodes is 2"),
+        ("64GiB", "must be a mapping"),
+    ]:
+        with pytest.raises(tw.ConfigError, match=message):
+            backend._startup._start(OmegaConf.create({"backend": {"Tensorway": options}}))
 
 
 def test_units_run_on_the_nodes_named_and_end_with_their_store(far_actor):
@@ -62,7 +68,8 @@ class TestARunningQueue:
     """They share one controller and two units, which the last tests end."""
 
     @pytest.fixture(scope="class")
-    def config(self, far_actor):
+    @classmethod
+    def config(cls, far_actor):
         sampler = tq.GRPOGroupNSampler(n_samples_per_prompt=2)
         with running(sampler, capacity="8MiB", nodes=["host1", "host2"]) as config:
             yield config

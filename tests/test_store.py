@@ -185,6 +185,13 @@ def test_every_missing_key_is_named(store):
     assert isinstance(error, tw.Error) and error.keys == absent
 
 
+def test_a_tensordict_is_a_mapping_like_any_other(store):
+    from tensordict import TensorDict
+
+    store.put(TensorDict({"x": torch.ones(2, 3), "y": torch.zeros(2)}, batch_size=2))
+    assert store.keys() == ["x", "y"] and store.get("x").shape == (2, 3)
+
+
 def test_bad_input_is_refused_by_name_and_stores_nothing(store):
     with pytest.raises(TypeError, match=r"'bad'.*value\['f'\]"):
         store.put({"good": torch.ones(1), "bad": {"f": (n for n in ())}})
@@ -192,6 +199,9 @@ def test_bad_input_is_refused_by_name_and_stores_nothing(store):
         store.put({7: 1})
     with pytest.raises(TypeError, match="mapping"):
         store.put(torch.ones(2))
+    for values, keys in ({1, 2}, ["a", "b"]), ([1, 2], {"a", "b"}), (iter([1]), ["a"]), (1, ["a"]):
+        with pytest.raises(TypeError, match="a list of keys and a list or tensor of values"):
+            store.put(values, keys=keys)
     with pytest.raises(tw.MismatchError, match="2 keys, but 3 values"):
         store.put(torch.ones(3), keys=["a", "b"])
     with pytest.raises(tw.CapacityError, match="at most 1024 bytes"):

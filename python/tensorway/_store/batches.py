@@ -47,7 +47,9 @@ def jagged(found: Found, out: Any = None) -> Plan:
     """`out` is a jagged tensor with these very lengths, or a dense one with at least these rows."""
     form, alike = _common_form("jagged", found)
     if form.framework != "torch":
-        raise _refuse("jagged", found, 0)
+        raise MismatchError(
+            f"a jagged batch takes torch tensors, and {found.keys[0]!r} is an array"
+        )
     if alike and form.has_rows:
         dim, lengths, shape = 0, found.lens // form.row_size, [0, *form.dims]
     else:

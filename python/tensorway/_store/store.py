@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
 from dataclasses import dataclass
 from typing import Any, Literal, Self, TypeAlias, final, overload
 
@@ -96,9 +96,10 @@ class Store:
         if isinstance(values, Mapping) == (keys is not None):
             raise TypeError("put takes a mapping from keys to values, or values and keys=")
         if keys is None:
-            listed, values = _listed(values), list(values.values())
-        elif isinstance(keys, str) or isinstance(values, str | bytes):
-            raise TypeError("with keys=, put takes a list of keys and a value for each")
+            # Not `values` itself: iterating over a TensorDict gives its rows.
+            listed, values = _listed(values.keys()), list(values.values())
+        elif isinstance(keys, str | set | frozenset) or not _is_in_order(values):
+            raise TypeError("with keys=, put takes a list of keys and a list or tensor of values")
         else:
             listed = _listed(keys)
         return functools.partial(table.put, self._native, listed, {_FIELD: values}, wait)
@@ -251,12 +252,17 @@ def of_units(units: list[bytes]) -> Store:
     return store
 
 
+def _is_in_order(values: object) -> bool:
+    has_rows = isinstance(values, Sized) and not isinstance(values, set | frozenset)
+    return has_rows and not isinstance(values, str | bytes | bytearray)
+
+
 def _listed(keys: Keys) -> list[str]:
     if isinstance(keys, str):
         return [keys]
     if not isinstance(keys, Iterable) or isinstance(keys, bytes):
         raise TypeError(f"a key must be a string, and this is {keys!r}")
-    if isinstance(keys, Sequence | Mapping):
+    if isinstance(keys, Sized):
         _native.Store.check_batch(len(keys), 1)
     listed, rest = list[str](), iter(keys)
     while more := list(itertools.islice(rest, 1 << 16)):  # An iterator may never end.

@@ -93,6 +93,8 @@ def offer_to_transfer_queue() -> None:
 def _choose(alive: list[dict[str, Any]], names: str | Iterable[str] | None) -> list[dict[str, Any]]:
     if names is None:
         return alive
+    if not isinstance(names, Iterable):
+        raise ConfigError(f"nodes is {names!r}, but must be a node's name or a list of them")
     chosen: dict[str, dict[str, Any]] = {}
     for name in [names] if isinstance(names, str) else names:
         fitting = {node["NodeID"]: node for node in alive if _is_called(node, name)}
