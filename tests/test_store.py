@@ -3,6 +3,8 @@
 import asyncio
 import os
 import pickle
+import re
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -26,6 +28,12 @@ def jagged(rows):
 
 def assert_rows(batch, rows):
     torch.testing.assert_close(list(batch.unbind()), list(rows), rtol=0, atol=0)
+
+
+def test_the_manuals_example_runs(capsys):
+    manual = (Path(__file__).parents[1] / "docs" / "store.md").read_text()
+    exec(re.search("```python\n(.*?)```", manual, re.DOTALL)[1], {})
+    assert capsys.readouterr().out == "[False, True]\n"
 
 
 def test_any_value_comes_back_as_it_was_put(store):

@@ -46,6 +46,12 @@ class Client(End):
             field.check(data[f"f{n}"], rows)
         return seconds
 
+    def look_up(self, count: int) -> float:
+        wanted, client = keys(range(count)), tq.get_client()
+        start = time.perf_counter()
+        client.kv_retrieve_meta(wanted, _PARTITION)
+        return time.perf_counter() - start
+
     def put_in_pieces(self, field: Field) -> None:
         for rows, batch in self.pieces(field):
             tq.kv_batch_put(keys(rows), _PARTITION, TensorDict({"f0": batch}, len(rows)))

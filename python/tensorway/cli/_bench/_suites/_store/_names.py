@@ -14,6 +14,8 @@ PEERS = (*BACKENDS, "fields", "crowd", *TRANSPORTS, *DIRECT)
 
 GET, PUT = "kv_batch_get", "kv_batch_put"
 FIELDS_GET, FIELDS_PUT = f"{GET} by fields", f"{PUT} by fields"
+FIELDS_LOOKUP = "kv_retrieve_meta by fields"
+"""TransferQueue's own share of a get, which ends before it calls any backend."""
 REFS, ONE_REF = "ray.get of a ref a key", "ray.get of one ref"
 PLAIN, CAPPED = "without Ray", "without Ray, capped at 1.5 results"
 

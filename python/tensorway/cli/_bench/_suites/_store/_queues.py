@@ -69,7 +69,7 @@ def _exchange(
 ) -> Iterator[Timing]:
     """Each layout in turn puts new contents, gets them and clears them. Its first turn is cold."""
     (writer, reader), shuffler = ends, random.Random(0)
-    runs: dict[str, list[tuple[float, float]]] = {name: [] for name in layouts}
+    runs: dict[str, list[list[float]]] = {name: [] for name in layouts}
     for _ in range(1 + plan.repeats):
         for name in shuffler.sample(list(layouts), len(layouts)):
             count, ragged = layouts[name]
@@ -77,10 +77,12 @@ def _exchange(
                 Field(case.size // count, case.count, next(_seeds), ragged) for _ in range(count)
             ]
             with blame(name, case):
-                runs[name].append((writer("put", fields), reader("get", fields)))
+                runs[name].append([writer("put", fields), reader("get", fields)])
+                if names.FIELDS_LOOKUP in works:
+                    runs[name][-1].append(reader("look_up", case.count))
                 writer("clear", case.count)
-    for name, pairs in runs.items():
-        for work, seconds in zip(works, zip(*pairs, strict=True), strict=True):
+    for name, turns in runs.items():
+        for work, seconds in zip(works, zip(*turns, strict=True), strict=True):
             if len(layouts) == 1:
                 yield Timing(hosts, case, name, "cold", seconds[:1], work=work)
             yield Timing(hosts, case, name, "warm", seconds[1:], work=work)
@@ -92,7 +94,8 @@ def _ours_alone(plan: Plan, ends: tuple[Call, Call]) -> Iterator[Result]:
         plan.say("1 host, fields")
         case = Case(32 * KIB, 64) if plan.quick else names.FIELDS_CASE
         layouts = {layout_name(*layout): layout for layout in LAYOUTS}
-        yield from _exchange(plan, 1, case, layouts, ends, names.FIELDS_PUT, names.FIELDS_GET)
+        works = names.FIELDS_PUT, names.FIELDS_GET, names.FIELDS_LOOKUP
+        yield from _exchange(plan, 1, case, layouts, ends, *works)
     if "crowd" in plan.peers:
         plan.say(f"1 host, {_CLIENTS} clients")
         field = Field(KIB if plan.quick else 128 * KIB, 32, seed=0)

@@ -16,7 +16,7 @@ from tensorway.cli._bench._suites._store import _names as names
 # TransferQueue's controller reserves a CPU, and so does each unit of its default backend.
 _LEAST_CPUS = 4
 _WORKS = (
-    *(names.GET, names.PUT, names.FIELDS_GET, names.FIELDS_PUT),
+    *(names.GET, names.PUT, names.FIELDS_GET, names.FIELDS_LOOKUP, names.FIELDS_PUT),
     *(names.REFS, names.ONE_REF, names.PLAIN, names.CAPPED),
 )
 
