@@ -6,7 +6,7 @@ use tensorway_proto::FORMAT_VERSION;
 use tensorway_proto::cut::{Cast, Cut};
 use tensorway_proto::identity::{Contact, HostId, Name, ObjectId, PeerId, Secret};
 use tensorway_proto::relay::{Digest, Entry, Roster};
-use tensorway_proto::shards::{Axis, Builder, Index, Merged, Shard, Window};
+use tensorway_proto::shards::{Axis, Builder, Index, Memo, Merged, Shard, Window};
 use tensorway_proto::ticket::Ticket;
 
 use crate::wire::framed;
@@ -59,10 +59,11 @@ pub fn merged(bytes: &[u8]) -> bool {
     let window = Window { item: 4, axes: (0..u32::from(rank % 6)).map(axis).collect(), cast: None };
     let room = window.layout().unwrap().len();
     let choose = |owners: &[u32], _| owners[owners.len() - 1];
+    let mut memo = Memo::default();
     for tensor in 0..3 {
         merged.index.plan(tensor, &window, choose, |pick| {
             assert!((pick.source as usize) < tickets.len());
-            let Some(read) = merged.index.read(tensor, &window, pick) else { return };
+            let Some(read) = merged.index.read(tensor, (&window, &mut memo), pick) else { return };
             assert!(read.copy.at >= 0 && read.copy.at as usize + read.copy.to.extent() <= room);
         });
     }
@@ -134,15 +135,16 @@ fn read(
         let at = |n| layout.walk(n * item..layout.len()).next().unwrap().first;
         (0..layout.len() / item).map(|n| (first + at(n)) / item).collect::<Vec<_>>()
     };
+    let mut memo = Memo::default();
     let planned = index.plan(
         0,
         &window,
         |owners, _| owners[0],
         |pick| {
-            let read = index.read(0, &window, pick).unwrap();
-            let (cut, cells) = (read.copy.from, &held[pick.source as usize]);
+            let read = index.read(0, (&window, &mut memo), pick).unwrap();
+            let (cut, cells) = (&read.copy.from, &held[pick.source as usize]);
             let from = elements(cut.layout_within(4 * cells.len()).unwrap(), cut.first, 4);
-            let to = elements(read.copy.to, read.copy.at as usize, item);
+            let to = elements(read.copy.to.clone(), read.copy.at as usize, item);
             landed.extend(to.into_iter().zip(from.iter().map(|at| cells[at])));
         },
     );

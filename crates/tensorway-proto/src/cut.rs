@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use crate::layout::{Dim, Layout};
 
 /// What `f32` elements are rounded to.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[allow(missing_docs)]
 pub enum Cast {
     BF16,

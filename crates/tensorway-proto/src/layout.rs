@@ -35,6 +35,7 @@ impl Layout {
 
     /// Elements of `item` bytes in `dims`, outermost first. Dimensions that continue each other
     /// are merged. `None` if the size overflows.
+    #[inline]
     pub fn strided(item: usize, dims: &[Dim]) -> Option<Self> {
         if item == 0 || dims.iter().any(|&(count, _)| count == 0) {
             return Some(Self::contiguous(0));
@@ -79,6 +80,7 @@ impl Layout {
     }
 
     /// The length of a run, and the dimensions outermost first, as [`Self::strided`] takes them.
+    #[inline]
     pub fn into_runs(mut self) -> (usize, Vec<Dim>) {
         self.dims.reverse();
         (self.run, self.dims)
@@ -91,6 +93,9 @@ impl Layout {
 
     /// False only if no two elements share a byte. Slices and transposes are always told right.
     pub fn may_overlap_itself(&self) -> bool {
+        if let [(_, step)] = self.dims[..] {
+            return step.unsigned_abs() < self.run;
+        }
         let mut dims: Vec<_> =
             self.dims.iter().map(|&(count, step)| (step.unsigned_abs(), count)).collect();
         dims.sort_unstable();

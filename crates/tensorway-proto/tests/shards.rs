@@ -3,7 +3,7 @@
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use tensorway_proto::layout::Layout;
-use tensorway_proto::shards::{Axis, Builder, Index, Pick, Read, Refusal, Shard, Window};
+use tensorway_proto::shards::{Axis, Builder, Index, Memo, Pick, Read, Refusal, Shard, Window};
 
 const ITEM: usize = 2;
 
@@ -92,7 +92,7 @@ proptest! {
     #[test]
     fn a_plan_writes_each_wanted_byte_once_and_no_other(
         whole in shapes(), moves in moves(), crop in any::<[(u8, u8, u8); 5]>(),
-        (transposed, turn) in any::<(bool, usize)>(),
+        (transposed, turn) in any::<(bool, usize)>(), slabs in 1..5usize,
     ) {
         let pieces = tile(&whole, &moves);
         let axis = |(&len, (start, count, step)): (&usize, (u8, u8, u8))| {
@@ -114,15 +114,18 @@ proptest! {
         }
         let mut written = vec![Vec::new(); expected.len()];
         let (index, window) = (index(&whole, &pieces).unwrap(), Window { item: ITEM, axes, cast: None });
-        let carry_out = |pick: Pick| {
-            let Read { buffer, copy } = index.read(0, &window, pick).unwrap();
-            let bytes = bytes_of(&whole, &pieces[pick.source as usize]);
-            let from = places(&copy.from.layout_within(bytes.len()).unwrap(), copy.from.first);
-            let to = places(&copy.to, copy.at as usize);
-            assert_eq!((buffer, from.len()), (7, to.len()));
-            from.into_iter().zip(to).for_each(|(from, to)| written[to].push(bytes[from]));
-        };
-        index.plan(0, &window, |owners, _| owners[turn % owners.len()], carry_out).unwrap();
+        for (origin, slab) in window.slabs(slabs).unwrap() {
+            let mut memo = Memo::default();
+            let carry_out = |pick: Pick| {
+                let Read { buffer, copy } = index.read(0, (&slab, &mut memo), pick).unwrap();
+                let bytes = bytes_of(&whole, &pieces[pick.source as usize]);
+                let from = places(&copy.from.layout_within(bytes.len()).unwrap(), copy.from.first);
+                let to = places(&copy.to, (origin + copy.at) as usize);
+                assert_eq!((buffer, from.len()), (7, to.len()));
+                from.into_iter().zip(to).for_each(|(from, to)| written[to].push(bytes[from]));
+            };
+            index.plan(0, &slab, |owners, _| owners[turn % owners.len()], carry_out).unwrap();
+        }
         prop_assert_eq!(written, expected);
     }
 

@@ -111,7 +111,9 @@ pub fn copy_runs(
             let runs_ahead = FETCH_AHEAD.div_ceil(run.max(1));
             for i in 0..count {
                 let more = run >= LINE && i + runs_ahead < count;
-                let ahead = if more { from_steps.step * runs_ahead as isize } else { 0 };
+                // Where the source has no gaps, our fetching only gets in the way of the CPU's.
+                let fetches = more && from_steps.step != run as isize;
+                let ahead = if fetches { from_steps.step * runs_ahead as isize } else { 0 };
                 if more {
                     // A line that a run only partly fills has to be read before it is written.
                     let next = to.as_ptr().wrapping_add(to_steps.at(i + runs_ahead));

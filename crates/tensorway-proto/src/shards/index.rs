@@ -53,13 +53,19 @@ pub struct Pick {
 /// The bytes that a [`Pick`] stands for.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[allow(missing_docs)]
-pub struct Read {
+pub struct Read<'a> {
     pub buffer: usize,
-    pub copy: Copy,
+    pub copy: &'a Copy,
 }
+
+/// The latest copy that was worked out for one window, with the tiling, the tile and the strides
+/// that it was for. A model has many tensors of few shapes, so the next is mostly the same.
+#[derive(Clone, Default)]
+pub struct Memo(Option<([u32; 3], Copy)>);
 
 impl Tiling {
     /// The offset and the shape of a box.
+    #[inline]
     fn tile(&self, number: usize) -> Option<(&[usize], &[usize])> {
         let both = self.boxes.get(2 * self.rank * number..2 * self.rank * (number + 1))?;
         Some(both.split_at(self.rank))
@@ -101,19 +107,36 @@ impl Index {
     }
 
     /// What a step of the plan for `window` on `tensor` reads. A read is many times the size of
-    /// its pick, and a plan may have a million, so each is made only when it is needed.
-    pub fn read(&self, tensor: usize, window: &Window, pick: Pick) -> Option<Read> {
-        let (offset, shape) = self.tiling(tensor)?.tile(pick.tile as usize)?;
+    /// its pick, and a plan may have a million, so each is made only when it is needed. `memo` must
+    /// have been used with no other window.
+    #[inline]
+    pub fn read<'a>(
+        &self,
+        tensor: usize,
+        (window, memo): (&Window, &'a mut Memo),
+        pick: Pick,
+    ) -> Option<Read<'a>> {
         let held = self.held(pick.source as usize, tensor)?;
-        let strides = self.strides.get(held.strides as usize)?;
-        let copy = window.copy_from(Tile { offset, shape, strides })?;
-        Some(Read { buffer: held.buffer as usize, copy })
+        let key = [*self.tensors.get(tensor)?, pick.tile, held.strides];
+        if memo.0.as_ref().is_none_or(|(known, _)| *known != key) {
+            let (offset, shape) = self.tiling(tensor)?.tile(pick.tile as usize)?;
+            let strides = self.strides.get(held.strides as usize)?;
+            memo.0 = Some((key, window.copy_from(Tile { offset, shape, strides })?));
+        }
+        Some(Read { buffer: held.buffer as usize, copy: &memo.0.as_ref()?.1 })
+    }
+
+    /// How many shards of `tensor` the sources hold, if any of those are replicas.
+    pub fn replicated(&self, tensor: usize) -> Option<usize> {
+        let Tiling { owners, ends, .. } = self.tiling(tensor)?;
+        (owners.len() > ends.len()).then_some(owners.len())
     }
 
     fn tiling(&self, tensor: usize) -> Option<&Tiling> {
         self.tilings.get(*self.tensors.get(tensor)? as usize)
     }
 
+    #[inline]
     fn held(&self, source: usize, tensor: usize) -> Option<Held> {
         let holding = self.holdings.get(*self.sources.get(source)? as usize)?;
         let place = match holding.get(tensor) {

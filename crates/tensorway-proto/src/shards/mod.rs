@@ -6,5 +6,5 @@ mod index;
 mod window;
 
 pub use build::{Builder, Refusal, Shard};
-pub use index::{Index, Merged, Pick, Read};
+pub use index::{Index, Memo, Merged, Pick, Read};
 pub use window::{Axis, Copy, Tile, Window};

@@ -4,7 +4,7 @@ use crate::cut::{Cast, Cut};
 use crate::layout::{Dim, Layout};
 
 /// The indices that a window has along one dimension, and where they land.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Axis {
     /// The first index.
     pub start: usize,
@@ -17,7 +17,7 @@ pub struct Axis {
 }
 
 /// The elements of a tensor that a reader wants.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Window {
     /// The bytes of an element at the source.
     pub item: usize,
@@ -52,6 +52,7 @@ pub(super) const MAX_DIMS: usize = 64;
 
 impl Axis {
     /// Which of its indices, by their place in it, lie among the `len` from `offset`.
+    #[inline]
     pub(super) fn within(&self, offset: usize, len: usize) -> std::ops::Range<usize> {
         let before = |index: usize| {
             let distance = index.saturating_sub(self.start);
@@ -63,6 +64,7 @@ impl Axis {
 
 impl Window {
     /// The bytes of an element once it has landed.
+    #[inline]
     pub fn landed_item(&self) -> usize {
         if self.cast.is_some() { self.item / 2 } else { self.item }
     }
@@ -71,6 +73,23 @@ impl Window {
     pub fn layout(&self) -> Option<Layout> {
         let dims: Vec<_> = self.axes.iter().map(|axis| (axis.count, axis.stride)).collect();
         Layout::strided(self.landed_item(), &dims)
+    }
+
+    /// Cuts it into at most `count` windows along its outermost dimension that can be cut. Each
+    /// comes with how far its first element lands from this one's. `None` if that overflows.
+    pub fn slabs(&self, count: usize) -> Option<Vec<(isize, Self)>> {
+        let Some(dim) = self.axes.iter().position(|axis| axis.count > 1) else {
+            return Some(vec![(0, self.clone())]);
+        };
+        let axis = self.axes[dim];
+        let thickness = axis.count.div_ceil(count.max(1));
+        let slab = |first: usize| {
+            let mut slab = self.clone();
+            slab.axes[dim].start = first.checked_mul(axis.step)?.checked_add(axis.start)?;
+            slab.axes[dim].count = thickness.min(axis.count - first);
+            Some((isize::try_from(first).ok()?.checked_mul(axis.stride)?, slab))
+        };
+        (0..axis.count).step_by(thickness).map(slab).collect()
     }
 
     /// The copy of all that `tile` holds of this window, in the order in which the tile holds it.
@@ -88,7 +107,8 @@ impl Window {
         if rank > MOST || [offset.len(), shape.len(), strides.len()] != [rank; 3] {
             return None;
         }
-        let (mut first, mut at, mut steps) = (0usize, 0isize, [(0, 0, 0); MOST]);
+        let (mut first, mut at) = (0usize, 0isize);
+        let (mut from, mut to): ([Dim; MOST], [Dim; MOST]) = ([(0, 0); MOST], [(0, 0); MOST]);
         for (dim, axis) in self.axes.iter().enumerate() {
             let held = axis.within(offset[dim], shape[dim]);
             if held.is_empty() {
@@ -99,11 +119,14 @@ impl Window {
             first = first.checked_add(index.checked_sub(offset[dim])?.checked_mul(stride)?)?;
             at = at.checked_add(isize::try_from(held.start).ok()?.checked_mul(axis.stride)?)?;
             let step = if held.len() > 1 { stride.checked_mul(axis.step)? } else { 0 };
-            steps[dim] = (held.len(), isize::try_from(step).ok()?, axis.stride);
+            let (step, mut place) = (isize::try_from(step).ok()?, dim);
+            // The longest steps come first, which they mostly do already.
+            while place > 0 && from[place - 1].1 < step {
+                (from[place], to[place]) = (from[place - 1], to[place - 1]);
+                place -= 1;
+            }
+            (from[place], to[place]) = ((held.len(), step), (held.len(), axis.stride));
         }
-        steps[..rank].sort_unstable_by_key(|&(_, step, _)| std::cmp::Reverse(step));
-        let from: [Dim; MOST] = steps.map(|(count, step, _)| (count, step));
-        let to: [Dim; MOST] = steps.map(|(count, _, stride)| (count, stride));
         let (run, dims) = Layout::strided(self.item, &from[..rank])?.into_runs();
         let to = Layout::strided(self.landed_item(), &to[..rank])?;
         Some(Copy { from: Cut { first, run, dims, cast: self.cast }, at, to })

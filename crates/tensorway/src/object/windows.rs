@@ -3,11 +3,15 @@
 use std::collections::{HashMap, HashSet};
 
 use tensorway_proto::identity::ObjectId;
-use tensorway_proto::shards::{self, Copy, Index, Pick, Read, Tile, Window};
+use tensorway_proto::shards::{self, Copy, Index, Memo, Pick, Read, Tile, Window};
 
 use super::get::{Get, Order, Wanted};
 use super::open::Detail;
 use crate::{Error, Ref, RegionMut, Result, Target, View, host, random};
+
+/// A window on replicas is cut into slabs of at least this size, so that one large tensor too
+/// comes from many of them.
+const MIN_SLAB: usize = 4 << 20;
 
 /// The shards of several values as one.
 #[derive(Clone)]
@@ -37,10 +41,16 @@ impl Merged {
 
     /// Makes the plan that a get of these windows on these tensors would, and counts its reads.
     pub fn count_reads(&self, windows: &[(usize, Window)]) -> Option<usize> {
-        let mut plan = Plan::new(self, false);
-        windows.iter().try_for_each(|(tensor, window)| plan.add(*tensor, window.clone()))?;
-        let mut reads = (0..self.refs.len()).flat_map(|source| plan.reads(source));
-        reads.try_fold(0, |count, (_, read)| std::hint::black_box(read).map(|_| count + 1))
+        let (mut plan, mut count) = (Plan::new(self, false), 0);
+        windows.iter().try_for_each(|(tensor, window)| plan.add(*tensor, window, drop))?;
+        for source in 0..self.refs.len() {
+            plan.for_each_read(source, |_, read| {
+                std::hint::black_box(read);
+                count += 1;
+                Some(())
+            })?;
+        }
+        Some(count)
     }
 }
 
@@ -68,8 +78,10 @@ impl Chooser {
 struct Plan<'a> {
     merged: &'a Merged,
     chooser: Chooser,
-    /// Each with its tensor.
-    windows: Vec<(usize, Window)>,
+    /// The distinct windows, and the place of each among those.
+    distinct: (Vec<(Window, Memo)>, HashMap<Window, usize>),
+    /// The tensor of each window, and which of the distinct ones it is.
+    windows: Vec<(usize, usize)>,
     /// For each source, the windows that it has a part of, each with its tile.
     tiles: Vec<Vec<(u32, u32)>>,
 }
@@ -83,27 +95,47 @@ impl<'a> Plan<'a> {
             load: vec![0; refs.len()],
             turn: if relays { 0 } else { usize::from_ne_bytes(random::bytes()) },
         };
-        Self { merged, chooser, windows: Vec::new(), tiles: vec![Vec::new(); refs.len()] }
+        let (distinct, tiles) = (Default::default(), vec![Vec::new(); refs.len()]);
+        Self { merged, chooser, distinct, windows: Vec::new(), tiles }
     }
 
-    /// `None`, with nothing added, if the window is not one on that tensor.
-    fn add(&mut self, tensor: usize, window: Window) -> Option<()> {
-        let (number, mut picks) = (u32::try_from(self.windows.len()).ok()?, Vec::new());
-        let choose = |owners: &[u32], bytes| self.chooser.choose(owners, bytes);
-        self.merged.index.plan(tensor, &window, choose, |pick| picks.push(pick))?;
-        for Pick { tile, source } in picks {
+    /// Adds a window as one or more, and tells `added` how far from its first element each of those
+    /// starts. `None`, with nothing added, if the window is not one on that tensor.
+    fn add(&mut self, tensor: usize, window: &Window, mut added: impl FnMut(isize)) -> Option<()> {
+        let (index, mut picks) = (&self.merged.index, Vec::new());
+        let count = index.replicated(tensor).unwrap_or(1).min(window.layout()?.len() / MIN_SLAB);
+        let slabs = window.slabs(count)?;
+        for (number, (_, slab)) in (self.windows.len()..).zip(&slabs) {
+            let number = u32::try_from(number).ok()?;
+            let choose = |owners: &[u32], bytes| self.chooser.choose(owners, bytes);
+            index.plan(tensor, slab, choose, |pick| picks.push((number, pick)))?;
+        }
+        for (number, Pick { tile, source }) in picks {
             self.tiles[source as usize].push((number, tile));
         }
-        self.windows.push((tensor, window));
+        let (distinct, places) = &mut self.distinct;
+        for (at, slab) in slabs {
+            let place = places.entry(slab).or_insert_with_key(|slab| {
+                distinct.push((slab.clone(), Memo::default()));
+                distinct.len() - 1
+            });
+            self.windows.push((tensor, *place));
+            added(at);
+        }
         Some(())
     }
 
-    /// What to read of one source, each with the number of its window.
-    fn reads(&self, source: usize) -> impl Iterator<Item = (usize, Option<Read>)> {
-        self.tiles[source].iter().map(move |&(number, tile)| {
-            let (tensor, window) = &self.windows[number as usize];
+    /// Calls `visit` with what to read of one source, each with the number of its window.
+    fn for_each_read(
+        &mut self,
+        source: usize,
+        mut visit: impl FnMut(usize, Read) -> Option<()>,
+    ) -> Option<()> {
+        self.tiles[source].iter().try_for_each(|&(number, tile)| {
+            let (tensor, place) = self.windows[number as usize];
+            let (window, memo) = &mut self.distinct.0[place];
             let pick = Pick { tile, source: source as u32 };
-            (number as usize, self.merged.index.read(*tensor, window, pick))
+            visit(number as usize, self.merged.index.read(tensor, (window, memo), pick)?)
         })
     }
 }
@@ -193,11 +225,12 @@ impl<'a> Get<'a> {
         name: String,
     ) -> Result<()> {
         let memory = self.memory(window, &whole, &name)?;
-        let planned = self.spread.of(merged, self.relays);
-        if planned.plan.add(tensor, window.clone()).is_none() {
+        let Planned { plan, targets } = self.spread.of(merged, self.relays);
+        let origin = whole.layout().origin();
+        let aim = |at| targets.push((memory.clone(), origin.wrapping_add_signed(at)));
+        if plan.add(tensor, window, aim).is_none() {
             return Err(self.unfit(&name, "is for elements that the tensor does not have"));
         }
-        planned.targets.push((memory, whole.layout().origin()));
         self.add_target(whole, name)
     }
 
@@ -232,15 +265,14 @@ impl<'a> Get<'a> {
             self.orders.reserve(plan.tiles.iter().map(Vec::len).sum());
             for (source, reference) in plan.merged.refs.iter().enumerate() {
                 let Some(&value) = values.get(&id(reference)) else { continue };
-                for (window, read) in plan.reads(source) {
-                    let (memory, origin) = &targets[window];
-                    let order = read.and_then(|Read { buffer, copy }| {
-                        order((value, self.wanted[value].locate(buffer)?), copy, (memory, *origin))
-                    });
-                    self.orders.push(order.ok_or_else(|| {
-                        Error::protocol("other shards than were merged").during(reference)
-                    })?);
-                }
+                let ordered = plan.for_each_read(source, |window, Read { buffer, copy }| {
+                    let ((memory, origin), wanted) = (&targets[window], &mut self.wanted[value]);
+                    let place = (value, wanted.locate(buffer)?);
+                    self.orders.push(order(place, copy.clone(), (memory, *origin))?);
+                    Some(())
+                });
+                let other = || Error::protocol("other shards than were merged").during(reference);
+                ordered.ok_or_else(other)?;
             }
             plan.tiles.iter_mut().for_each(Vec::clear);
             plan.windows.clear();
