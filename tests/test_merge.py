@@ -103,6 +103,37 @@ def test_load_is_spread_over_replicas(sources):
     assert all(np.array_equal(value[number], whole(number, 1 << 16)) for number in range(16))
 
 
+def test_one_large_tensor_is_spread_over_its_replicas_too(sources):
+    shape = 4100, 1100
+    with tw.merge([source(lambda: tw.put(whole(0, shape))) for source in sources]) as merged:
+        out, before = np.zeros(shape, np.float32, "F")[::-1], tw.stats().transfers
+        tw.get(merged, out=out)
+    assert [transfer.nbytes for transfer in moved(before)] == [out.nbytes // 4] * 4
+    assert np.array_equal(out, whole(0, shape))
+
+
+def test_tensors_of_one_shape_may_be_cut_and_held_differently(sources):
+    def put(rank):
+        cells = {"rows": (2, 1), "turned": (2, 1), "columns": (1, 2), "again": (2, 1)}
+        value = {}
+        for seed, (name, grid) in enumerate(cells.items()):
+            box = list(boxes(*grid))[rank ^ (name == "again")]
+            value[name] = shard(whole(seed)[box].copy("F" if name == "turned" else "C"), box)
+        return tw.put(value)
+
+    with tw.merge([sources[rank](put, rank) for rank in range(2)]) as merged:
+        for seed, got in enumerate(tw.get(merged).values()):
+            assert np.array_equal(got, whole(seed))
+
+
+def test_the_parts_in_a_pickle_share_one_merged_ref(sources):
+    with tw.merge(put_grid(sources, 2, 2)) as merged:
+        parts = [merged["w"][row] for row in range(100)]
+        pickled = pickle.dumps(parts)
+        assert len(pickled) < len(pickle.dumps(merged)) + 30 * len(parts)
+        assert np.array_equal(tw.get(pickle.loads(pickled)), whole()[:100])
+
+
 def test_a_reader_is_counted_once_by_every_source_even_one_that_it_did_not_read(sources):
     refs = put_grid(sources, 4, 1, readers=2)
     merged = tw.merge(refs)

@@ -1,6 +1,6 @@
 """A get that needs a plan: one of parts or shards, into ``out``, cast, relayed or on a device."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from tensorway import _native, _process
@@ -50,10 +50,30 @@ def outlines(tickets: list[_native.Ticket], timeout: float | None = None) -> lis
     return [Single(meta) for meta, _ in described]
 
 
-def describe(source: Source) -> Outline:
-    if isinstance(source, _native.Ticket):
-        return outlines([source])[0]
-    return Union(outlines(source.describers()))
+class Value:
+    """What the refs to a value and to its parts share, in a pickle too."""
+
+    __slots__ = ("outline", "source")
+
+    def __init__(self, source: Source) -> None:
+        self.source = source
+        self.outline: Outline | None = None
+        """Kept, or getting the parts one by one would take quadratic time."""
+
+    def describe(self) -> Outline:
+        if self.outline is None:
+            if isinstance(self.source, _native.Ticket):
+                self.outline = outlines([self.source])[0]
+            else:
+                self.outline = Union(outlines(self.source.describers()))
+        return self.outline
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return _value_from_bytes, (self.source.to_bytes(), isinstance(self.source, _native.Merged))
+
+
+def _value_from_bytes(data: bytes, merged: bool) -> Value:
+    return Value((_native.Merged if merged else _native.Ticket).from_bytes(data))
 
 
 class Reading:
@@ -61,18 +81,20 @@ class Reading:
 
     def __init__(
         self,
-        refs: Sequence[tuple[Source, Path]],
+        refs: Sequence[tuple[Value, Path]],
         outs: list[tuple[str, object]],
         cast: str | None,
         relay: bool,
     ) -> None:
-        self._refs, self._outs, self._cast, self.relay = refs, outs, cast, relay
+        self._refs = [(value.source, path) for value, path in refs]
+        self._shared = [value for value, _ in refs]
+        self._outs, self._cast, self.relay = outs, cast, relay
         self.tickets: list[_native.Ticket] = []
         self.merged: list[_native.Merged] = []
         self.passed_over: list[int] = []
         # However many parts of a value are wanted, it is opened once and counts one reader.
         self._opened: dict[_native.Ticket, int] = {}
-        self._values = [self._open(source, path) for source, path in refs]
+        self._values = [self._open(source, path) for source, path in self._refs]
         self._landings: list[Landing] = []
 
     def _open(self, source: Source, path: Path) -> int:
@@ -95,17 +117,30 @@ class Reading:
             self.tickets.append(ticket)
         return self._opened[ticket]
 
-    def rounds(self, metas: list[bytes]) -> "Iterable[_Round]":
-        singles = list(map(Single, metas))
-        problems: list[str] = []
-        unions = [
-            Union([singles[self._opened[ticket]] for ticket in merged.describers()])
-            for merged in self.merged
-        ]
-        entries = zip(self._refs, self._values, self._outs, strict=True)
-        for (source, path), value, (name, out) in entries:
+    def _outlines(self, metas: list[bytes]) -> Iterator[Outline]:
+        """One for each ref."""
+        made: dict[Source, Outline] = {}
+        for (source, path), shared, value in zip(
+            self._refs, self._shared, self._values, strict=True
+        ):
             merged = isinstance(source, _native.Merged)
-            outline = unions[value] if merged else singles[value]
+            if (outline := shared.outline or made.get(source)) is None:
+                if isinstance(source, _native.Merged):
+                    describers = (self._opened[ticket] for ticket in source.describers())
+                    outline = Union([Single(metas[at]) for at in describers])
+                else:
+                    outline = Single(metas[value])
+            if path or merged:
+                shared.outline = made[source] = outline
+            yield outline
+
+    def rounds(self, metas: list[bytes]) -> "Iterable[_Round]":
+        problems: list[str] = []
+        described = list(self._outlines(metas))
+        for (source, path), outline, (name, out) in zip(
+            self._refs, described, self._outs, strict=True
+        ):
+            merged = isinstance(source, _native.Merged)
             part = Part(outline, path, name.replace("out", "refs" if "[" in name else "ref", 1))
             landing = Landing(part, self._cast, merged, problems)
             if out is not None:
@@ -119,10 +154,8 @@ class Reading:
 
         wholes: list[_Whole] = []
         windows: list[_Window] = []
-        for (source, _), value, landing in zip(
-            self._refs, self._values, self._landings, strict=True
-        ):
-            single = None if isinstance(source, _native.Merged) else singles[value]
+        for outline, value, landing in zip(described, self._values, self._landings, strict=True):
+            single = outline if isinstance(outline, Single) else None
             for want in landing.wants:
                 if want.crop is None:
                     wholes.append((value, want.tensor, want.memory, want.name))

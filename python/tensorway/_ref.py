@@ -8,21 +8,10 @@ from typing import Any, Self, final
 
 from tensorway import _native, _process, _threads, _tokens
 from tensorway._errors import DeadlineError
-from tensorway._reading import Source, describe
+from tensorway._reading import Source, Value
 from tensorway._settings import Seconds, seconds
-from tensorway._values.outline import Outline
 from tensorway._values.parts import Part, Path
 from tensorway._values.places import spell
-
-
-class _Value:
-    """What the refs to a value and to its parts share."""
-
-    __slots__ = ("outline", "source")
-
-    def __init__(self, source: Source) -> None:
-        self.source = source
-        self.outline: Outline | None = None
 
 
 @final
@@ -44,10 +33,10 @@ class Ref:
     __slots__ = ("__weakref__", "_path", "_value", "_whole")
     __iter__ = None
 
-    def __init__(self, source: Source | _Value, path: Path = (), /) -> None:
+    def __init__(self, source: Source | Value, path: Path = (), /) -> None:
         if isinstance(source, _native.Ticket | _native.Merged):
-            source = _Value(source)
-        elif not isinstance(source, _Value):
+            source = Value(source)
+        elif not isinstance(source, Value):
             raise TypeError("a Ref comes from tensorway.put or Ref.from_token")
         self._value, self._path = source, path
         held = source.source
@@ -64,9 +53,7 @@ class Ref:
         return [source] if isinstance(source, _native.Ticket) else source.tickets()
 
     def _part(self) -> Part:
-        if self._value.outline is None:
-            self._value.outline = describe(self._source)
-        return Part(self._value.outline, self._path, "ref")
+        return Part(self._value.describe(), self._path, "ref")
 
     def __getitem__(self, key: Any) -> "Ref":
         return Ref(self._value, (*self._path, key))
@@ -163,8 +150,7 @@ class Ref:
     def __reduce__(self) -> tuple[object, ...]:
         if self._whole is not None:
             return _from_bytes, (self._whole.to_bytes(),)
-        source = self._source
-        return _from_bytes, (source.to_bytes(), isinstance(source, _native.Merged), self._path)
+        return Ref, (self._value, self._path)
 
     def __enter__(self) -> Self:
         return self
@@ -201,6 +187,6 @@ def as_refs(refs: Any, usage: str) -> Sequence[Ref]:
     return items
 
 
-def _from_bytes(data: bytes, merged: bool = False, path: Path = ()) -> Ref:
+def _from_bytes(data: bytes) -> Ref:
     """Not a class method, whose code Ray's pickler would put into every ref."""
-    return Ref((_native.Merged if merged else _native.Ticket).from_bytes(data), path)
+    return Ref(_native.Ticket.from_bytes(data))

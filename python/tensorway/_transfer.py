@@ -158,7 +158,7 @@ def fetch(
     else:
         names = names or (["out"] if single else [f"out[{at}]" for at in range(len(listed))])
         outs = [out] if single else _one_each(out, len(listed))
-        sources = [(ref._source, ref._path) for ref in listed]
+        sources = [(ref._value, ref._path) for ref in listed]
         reading = Reading(sources, list(zip(names, outs, strict=True)), cast_of(dtype), relay)
         with placement.placing(device):
             values = reading.finish(node.get(reading.tickets, reading, timeout, done, cancel))

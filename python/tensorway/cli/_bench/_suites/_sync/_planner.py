@@ -76,7 +76,7 @@ class _Planner:
 def _count_reads(ref: tw.Ref, out: object) -> int:
     merged = ref._source
     assert isinstance(merged, _native.Merged)
-    reading = _reading.Reading([(merged, ())], [("out", out)], None, False)
+    reading = _reading.Reading([(ref._value, ())], [("out", out)], None, False)
     asking = _reading._Describing(len(reading.tickets))
     described = _process.node().get(reading.tickets, asking, None, False, None)
     rounds = reading.rounds([meta for meta, _ in described])
