@@ -39,6 +39,10 @@ def test_a_replica_gets_the_latest_or_waits_for_a_newer_one(peer):
         assert (peer.result()[1]["a"] == 7).all()
         with pytest.raises(tw.ConfigError, match="7 has been published"):
             versions.publish(weights(7), version=7)
+        with pytest.raises(TypeError, match=r"see tensorway\.merge"):
+            versions.publish([versions.latest()[1]])
+        with pytest.raises(tw.ConfigError, match="can cast only"):
+            versions.get(after=7, dtype="int8")
         with pytest.raises(tw.ConfigError, match="only the process that made"):
             peer(versions.publish, weights(8))
         peer.start(versions.latest, after=7)
@@ -187,11 +191,12 @@ def test_a_stream_says_what_went_wrong_and_whether_out_was_touched(spawn):
         yield from weights(1).items()
         raise OSError("the disk")
 
-    reader = spawn()
+    reader, other = spawn(), dict(zip("abd", weights(0).values(), strict=True))
     for out, tensors, error, message, touched in [
         (weights(0), failing(), tw.ReleasedError, "finished or failed|released", True),
-        (weights(0), {"a": weights(1)["a"]}, tw.MismatchError, r"out\['b'\] was not in the", True),
-        ({}, weights(1), tw.MismatchError, r"out\['a'\] is missing", False),
+        (weights(0), [("a", weights(1)["a"])], tw.MismatchError, r"out\['b'\] is not in the", True),
+        ({}, weights(1).items(), tw.MismatchError, r"out\['a'\] is missing", False),
+        (other, weights(1), tw.MismatchError, r"\['c'\] is missing; out\['d'\] is not in", False),
         (weights(0, 5), weights(1), tw.MismatchError, r"out\['a'\] is int32 \[5\]", False),
     ]:
         stream = tw.Stream(bucket=1)

@@ -11,7 +11,7 @@ import numpy as np
 
 from tensorway import _native, _process
 from tensorway._errors import ConfigError, Error, MismatchError, ReleasedError
-from tensorway._reading import listed
+from tensorway._reading import cast_of, listed
 from tensorway._ref import Ref
 from tensorway._settings import Seconds, seconds
 from tensorway._sync import board
@@ -31,6 +31,8 @@ class _Bucket:
     refs: list[Ref] = dataclasses.field(default_factory=list)
     """One for each name. The last bucket has one more, so that even an empty one is waited for."""
     nbytes: int = 0
+    announced: list[Hashable] | None = None
+    """In the first bucket of a mapping: every name that is to come."""
 
 
 @final
@@ -80,6 +82,9 @@ class Stream:
             raise ConfigError("a Stream sends once, from the process that made it")
         node, live = _process.node(), [_Bucket(0)]
 
+        if isinstance(tensors, Mapping):
+            live[0].announced = list(tensors)
+
         def post(keep: int) -> None:
             """Offers the bucket that was being filled, and waits until only `keep` are on offer."""
             notice.write(live)
@@ -109,36 +114,51 @@ class Stream:
             node.release([t for bucket in live for ref in bucket.refs for t in ref._tickets], None)
             _process.collect_mail(node)
 
-    def items(self, *, timeout: Seconds | None = None, **options: Any) -> Iterator[tuple[Any, Any]]:
+    def items(
+        self,
+        *,
+        timeout: Seconds | None = None,
+        device: object = None,
+        dtype: object = None,
+        relay: bool = False,
+    ) -> Iterator[tuple[Any, Any]]:
         """Gives each name and tensor in turn. The tensors are the caller's own.
 
         `timeout` is for each bucket. `dtype`, `device` and `relay` are as for :func:`get`.
         """
+        options = {"device": device, "dtype": cast_of(dtype), "relay": relay}
         for names, values in self._buckets(None, timeout, options):
             values.reverse()
             for name in names:
                 yield name, values.pop()
 
     def receive(
-        self, out: Mapping[Any, Any], *, timeout: Seconds | None = None, **options: Any
+        self,
+        out: Mapping[Any, Any],
+        *,
+        timeout: Seconds | None = None,
+        dtype: object = None,
+        relay: bool = False,
     ) -> None:
         """Lands each tensor in the entry of `out` that has its name. Otherwise like :meth:`items`.
 
         Entries of `out` that are tied need only one of their names. If both come, the later stays.
 
         Raises:
-            MismatchError: A name is not in `out`, or a key of `out` never came.
+            MismatchError: A name is not in `out`, or a key of `out` never came. If the sender has a
+                mapping, that is known before the first write.
             Error: Its ``out_touched`` says whether `out` may have been written.
         """
-        missing, touched = dict.fromkeys(out), False
+        if not isinstance(out, Mapping):
+            raise TypeError(f"out must map names to tensors, but is a {type(out).__name__}")
+        options = {"dtype": cast_of(dtype), "relay": relay}
+        came, touched = set[Hashable](), False
         try:
             for names, _ in self._buckets(out, timeout, options):
                 touched = touched or bool(names)
-                for name in names:
-                    missing.pop(name, None)
-            landed = {_view(key, out[key]) for key in out if key not in missing}
-            if left := [key for key in missing if _view(key, out[key]) not in landed]:
-                raise MismatchError(listed([f"out[{key!r}] was not in the stream" for key in left]))
+                came.update(names)
+            if problems := _left_out(out, came):
+                raise MismatchError(listed(problems))
         except Error as error:
             if touched and not error.out_touched:
                 error.out_touched = True
@@ -155,8 +175,12 @@ class Stream:
             names, extra = bucket.names, len(bucket.refs) - len(bucket.names)
             outs: list[object] | None = None
             if out is not None:
-                if unknown := [f"out[{name!r}] is missing" for name in names if name not in out]:
-                    raise MismatchError(f"{listed(unknown)}; the output is untouched")
+                coming = names if bucket.announced is None else bucket.announced
+                problems = [f"out[{name!r}] is missing" for name in coming if name not in out]
+                if bucket.announced is not None:
+                    problems += _left_out(out, set(coming))
+                if problems:
+                    raise MismatchError(f"{listed(problems)}; the output is untouched")
                 last = {_view(name, out[name]): at for at, name in enumerate(names)}
                 outs = [None] * len(bucket.refs)
                 for at in last.values():
@@ -188,6 +212,15 @@ class Stream:
 
     def __repr__(self) -> str:
         return f"<tensorway.Stream {self._ref._source}>"
+
+
+def _left_out(out: Mapping[Any, Any], names: set[Hashable]) -> list[str]:
+    """Names the entries of `out` that tensors of these `names` leave as they were."""
+    rest = [key for key in out if key not in names]
+    filled = {_view(key, out[key]) for key in out if key in names} if rest else set()
+    return [
+        f"out[{key!r}] is not in the stream" for key in rest if _view(key, out[key]) not in filled
+    ]
 
 
 def _dense(value: object) -> Iterator[Any]:

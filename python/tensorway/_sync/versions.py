@@ -1,11 +1,14 @@
 """Numbered versions of one value."""
 
+import functools
 import operator
 import threading
+from collections.abc import Callable
 from typing import Any, Self, final
 
 from tensorway import _process, _threads
 from tensorway._errors import ConfigError, DeadlineError, Error, ReleasedError
+from tensorway._reading import cast_of
 from tensorway._ref import Ref
 from tensorway._settings import Seconds, seconds
 from tensorway._sync import board
@@ -60,6 +63,8 @@ class Versions:
             )
             if last is not None and number <= last:
                 raise ConfigError(f"version is {number}, but {last} has been published already")
+            if isinstance(value, list | tuple) and value and all(type(v) is Ref for v in value):
+                raise TypeError("publish takes one Ref, not a list of them; see tensorway.merge")
             if not isinstance(value, Ref):
                 value = put(value, copy=copy, label=f"{self._ref.label} {number}")
             self._board.write((number, value))
@@ -90,7 +95,10 @@ class Versions:
         out: object = None,
         after: int | None = None,
         timeout: Seconds | None = None,
-        **options: Any,
+        done: bool = False,
+        device: object = None,
+        dtype: object = None,
+        relay: bool = False,
     ) -> tuple[int, Any]:
         """The number of the :meth:`latest` version and its value, all of that one version.
 
@@ -100,7 +108,8 @@ class Versions:
         Raises:
             Error: If its ``out_touched`` is true, `out` may hold a mix of versions.
         """
-        return self._get(out, after, Limit(seconds("timeout", timeout)), options)
+        get = functools.partial(fetch, device=device, dtype=cast_of(dtype), relay=relay)
+        return self._get(get, out, after, done, Limit(seconds("timeout", timeout)))
 
     async def get_async(
         self,
@@ -108,23 +117,27 @@ class Versions:
         out: object = None,
         after: int | None = None,
         timeout: Seconds | None = None,
-        **options: Any,
+        done: bool = False,
+        device: object = None,
+        dtype: object = None,
+        relay: bool = False,
     ) -> tuple[int, Any]:
         """Like :meth:`get`, without blocking the event loop."""
+        get = functools.partial(fetch, device=device, dtype=cast_of(dtype), relay=relay)
         return await _threads.run(
-            lambda left, cancel: self._get(out, after, Limit(left, cancel), options),
+            lambda left, cancel: self._get(get, out, after, done, Limit(left, cancel)),
             Limit(seconds("timeout", timeout)).timeout,
         )
 
     def _get(
-        self, out: object, after: int | None, limit: Limit, options: dict[str, Any]
+        self, get: Callable[..., Any], out: object, after: int | None, done: bool, limit: Limit
     ) -> tuple[int, Any]:
-        touched, missed, done = False, 0, options.pop("done", False)
+        touched, missed = False, 0
         try:
             while True:
                 number, ref = self._latest(after, limit)
                 try:
-                    return number, fetch(ref, out, limit.left, done, limit.cancel, **options)
+                    return number, get(ref, out, limit.left, done, limit.cancel)
                 except ReleasedError as error:
                     after, touched, missed = number, touched or error.out_touched, missed + 1
         except Error as error:
