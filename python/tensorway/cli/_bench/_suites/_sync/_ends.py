@@ -54,11 +54,12 @@ class End:
         """What the kernel has sent and received on this process's connections, requests and all."""
         sent = received = 0
         for descriptor in Path("/proc/self/fd").iterdir():
-            with (
-                suppress(OSError),  # It is no TCP socket.
-                socket.fromfd(int(descriptor.name), socket.AF_INET, socket.SOCK_STREAM) as own,
-            ):
-                info = own.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_BYTES.size)
+            with suppress(OSError):  # It has been closed, or is no TCP socket.
+                own = socket.socket(fileno=int(descriptor.name))
+                try:
+                    info = own.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_BYTES.size)
+                finally:
+                    own.detach()
                 out, back = _TCP_BYTES.unpack(info)
                 sent, received = sent + out, received + back
         return sent, received
