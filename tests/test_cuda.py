@@ -156,11 +156,36 @@ def test_a_failed_copy_is_named_on_either_side(source, reader, switch):
     ref = source(gear.put, 5)
     for process in (source, reader):
         switch(process, "broken")
-        with pytest.raises(tw.Error, match=r"toy:0 failed: cuMemcpyAsync .*ILLEGAL_ADDRESS"):
+        with pytest.raises(tw.Error, match=r"toy:0 failed: cuMemcpy\w+ .*ILLEGAL_ADDRESS"):
             reader(gear.check, ref, 5)
         switch(process, "broken", 0)
     reader(gear.check, ref, 5)
     ref.release()
+
+
+def test_memory_that_is_freed_just_before_its_copy_does_not_crash_the_source(source, switch):
+    ref = source(gear.put, 5, copy=False)
+    switch(source, "vanishing")
+    with pytest.raises(tw.Error, match="INVALID_VALUE"):
+        gear.check(ref, 5, device="cpu")
+    switch(source, "vanishing", 0)
+    gear.check(ref, 5, device="cpu")
+    ref.release()
+
+
+def test_values_in_one_allocation_outlive_each_other(source, reader):
+    def put_halves():
+        both = up(torch.cat([sample(COUNT, seed) for seed in range(2)]))
+        return [tw.put(half, copy=False) for half in both.chunk(2)]
+
+    eventually(lambda: read(reader, "open_now") == 0)
+    first, second = source(put_halves)
+    assert reader(gear.check, first, COUNT) == reader(gear.check, second, COUNT, 1) == ("ipc", None)
+    assert read(reader, "open_now") == 1
+    first.release()
+    assert reader(gear.check, second, COUNT, 1) == ("ipc", None)
+    second.release()
+    eventually(lambda: read(reader, "open_now") == 0)
 
 
 @pytest.mark.parametrize("setting", ["staged", "torch"])

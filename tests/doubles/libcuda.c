@@ -26,6 +26,7 @@ long peer_memory;   /* New memory can be registered with a NIC, and so can be to
 long capturing;     /* A graph is being captured. */
 long broken;        /* Every copy fails. */
 long first_gpu;     /* The GPU that has ordinal 0, as CUDA_VISIBLE_DEVICES would choose. */
+long vanishing;     /* The memory that a copy is to read is freed just before. */
 /* For tests to read. */
 atomic_long to_host, to_device, within, opened, open_now, breaches;
 
@@ -41,6 +42,8 @@ static CUresult breach(const char *what, CUresult code) {
     breaches++;
     return code;
 }
+
+static int current_gpu(void) { return (char *)contexts[depth - 1] - primaries; }
 
 #define IN_CONTEXT() \
     if (!depth) return breach(__func__, CUDA_ERROR_INVALID_CONTEXT)
@@ -92,10 +95,11 @@ CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode *mode) {
 
 /* Memory: a file whose first page counts those who have it open. */
 
-typedef struct { int pid, fd, gpu; size_t len; } Name;
-typedef struct { char *address, *real; Name name; int imports, exportable; } Block;
+typedef struct { long pid, fd, gpu, serial; size_t len; } Name;
+typedef struct { char *address, *real; Name name; int imports, importer, exportable; } Block;
 static Block blocks[MAX_BLOCKS];
 static int block_count;
+static atomic_long allocations;
 
 static atomic_int *readers(Block *block) { return (atomic_int *)(block->real - PAGE); }
 
@@ -111,11 +115,11 @@ static Block *add(int fd, Name name) {
     Block *block = blocks;
     while (block < blocks + block_count && block->address) block++;
     block_count += block == blocks + block_count;
-    return *block = (Block){address, real, name, 0, !expandable}, block;
+    return *block = (Block){address, real, name, 0, 0, !expandable}, block;
 }
 
 static void drop(Block *block) {
-    munmap(block->address, block->name.len);
+    if (block->address != block->real) munmap(block->address, block->name.len);
     munmap(block->real - PAGE, PAGE + block->name.len);
     block->address = NULL;
 }
@@ -139,7 +143,7 @@ static int is_device(CUdeviceptr at) {
 CUresult cuMemAlloc(CUdeviceptr *address, size_t len) {
     IN_CONTEXT();
     NOT_WHILE_CAPTURING();
-    Name name = {getpid(), memfd_create("gpu", MFD_CLOEXEC), (char *)contexts[depth - 1] - primaries, len};
+    Name name = {getpid(), memfd_create("gpu", MFD_CLOEXEC), current_gpu(), ++allocations, len};
     if (name.fd < 0 || ftruncate(name.fd, PAGE + len)) return CUDA_ERROR_OUT_OF_MEMORY;
     pthread_mutex_lock(&lock);
     *address = (CUdeviceptr)add(name.fd, name)->address;
@@ -187,25 +191,32 @@ CUresult cuIpcOpenMemHandle(CUdeviceptr *address, CUipcMemHandle handle, unsigne
     memcpy(&name, &handle, sizeof name);
     if (flags != CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS || name.pid == getpid())
         return breach("wrong flags, or a handle of this process", CUDA_ERROR_INVALID_VALUE);
-    if (no_peers && name.gpu != (char *)contexts[depth - 1] - primaries)
+    if (no_peers && name.gpu != current_gpu())
         return CUDA_ERROR_PEER_ACCESS_UNSUPPORTED;
     char path[64];
-    sprintf(path, "/proc/%d/fd/%d", name.pid, name.fd);
+    sprintf(path, "/proc/%ld/fd/%ld", name.pid, name.fd);
     int fd = garbled_ipc ? memfd_create("other", MFD_CLOEXEC) : open(path, O_RDWR | O_CLOEXEC);
     if (fd < 0 || (garbled_ipc && ftruncate(fd, PAGE + name.len))) return CUDA_ERROR_INVALID_HANDLE;
     pthread_mutex_lock(&lock);
-    Block *block = add(fd, name);
-    block->imports = 1, ++*readers(block), opened++, open_now++;
+    /* A context that has the handle open already gets the same address again. */
+    Block *block = blocks, *end = blocks + block_count;
+    while (block < end && !(block->address && block->importer == current_gpu()
+                            && !memcmp(&block->name, &name, sizeof name)))
+        block++;
+    if (block == end) block = add(fd, name), ++*readers(block), open_now++;
+    block->imports++, block->importer = current_gpu(), opened++;
     *address = (CUdeviceptr)block->address;
     return pthread_mutex_unlock(&lock), close(fd), CUDA_SUCCESS;
 }
 
 CUresult cuIpcCloseMemHandle(CUdeviceptr address) {
     IN_CONTEXT();
+    NOT_WHILE_CAPTURING();
     pthread_mutex_lock(&lock);
     Block *block = find(address);
-    int sound = block && block->imports && (CUdeviceptr)block->address == address;
-    if (sound) --*readers(block), open_now--, drop(block);
+    int sound = block && block->imports && block->importer == current_gpu()
+        && (CUdeviceptr)block->address == address;
+    if (sound && !--block->imports) --*readers(block), open_now--, drop(block);
     pthread_mutex_unlock(&lock);
     return sound ? CUDA_SUCCESS : breach("not an open handle", CUDA_ERROR_INVALID_VALUE);
 }
@@ -230,7 +241,7 @@ typedef struct Work {
     size_t to_pitch, from_pitch, width, height;
 } Work;
 
-struct CUstream_st { Work *first, *last; long queued, done; };
+struct CUstream_st { Work *first, *last; long queued, done, gpu; };
 struct CUevent_st { CUstream stream; long after; };
 
 static void *run(void *argument) {
@@ -267,6 +278,7 @@ CUresult cuStreamCreate(CUstream *stream, unsigned flags) {
     if (flags != CU_STREAM_NON_BLOCKING) breach("a stream that waits for the default one", 0);
     pthread_t thread;
     *stream = calloc(1, sizeof **stream);
+    (*stream)->gpu = current_gpu();
     return pthread_create(&thread, NULL, run, *stream) ? CUDA_ERROR_OUT_OF_MEMORY : CUDA_SUCCESS;
 }
 
@@ -295,7 +307,7 @@ CUresult cuEventRecord(CUevent event, CUstream stream) {
 
 CUresult cuEventQuery(CUevent event) {
     NOT_WHILE_CAPTURING();
-    if (event->after < 0) return breach("an event that has gone", CUDA_ERROR_INVALID_HANDLE);
+    if (!event || event->after < 0) return breach("an event that has gone", CUDA_ERROR_INVALID_HANDLE);
     pthread_mutex_lock(&lock);
     int passed = !event->stream || event->stream->done >= event->after;
     return pthread_mutex_unlock(&lock), passed ? CUDA_SUCCESS : CUDA_ERROR_NOT_READY;
@@ -303,9 +315,13 @@ CUresult cuEventQuery(CUevent event) {
 
 /* Copies */
 
-static CUresult copy(CUdeviceptr to, CUdeviceptr from, Work work, CUstream stream) {
+static CUresult copy(CUdeviceptr to, int to_gpu, CUdeviceptr from, int from_gpu, Work work, CUstream stream) {
     IN_CONTEXT();
     if (broken) return CUDA_ERROR_ILLEGAL_ADDRESS;
+    if (stream->gpu != current_gpu()) return breach("a stream of another context", CUDA_ERROR_INVALID_HANDLE);
+    if (vanishing && from_gpu) return CUDA_ERROR_INVALID_VALUE;
+    if (to_gpu != is_device(to) || from_gpu != is_device(from))
+        return breach("a copy names the wrong kind of memory", CUDA_ERROR_INVALID_VALUE);
     work.to = real(to, work.to_pitch * (work.height - 1) + work.width);
     work.from = real(from, work.from_pitch * (work.height - 1) + work.width);
     if (!work.to || !work.from) return breach("a copy leaves its allocation", CUDA_ERROR_INVALID_VALUE);
@@ -313,8 +329,22 @@ static CUresult copy(CUdeviceptr to, CUdeviceptr from, Work work, CUstream strea
     return queue(stream, work);
 }
 
+CUresult cuMemcpyHtoDAsync(CUdeviceptr to, const void *from, size_t len, CUstream stream) {
+    return copy(to, 1, (CUdeviceptr)from, 0, (Work){.width = len, .height = 1}, stream);
+}
+
+CUresult cuMemcpyDtoHAsync(void *to, CUdeviceptr from, size_t len, CUstream stream) {
+    return copy((CUdeviceptr)to, 0, from, 1, (Work){.width = len, .height = 1}, stream);
+}
+
+CUresult cuMemcpyDtoDAsync(CUdeviceptr to, CUdeviceptr from, size_t len, CUstream stream) {
+    return copy(to, 1, from, 1, (Work){.width = len, .height = 1}, stream);
+}
+
+/* It infers the kinds of memory, and so takes an address that has been freed for one of the host. */
 CUresult cuMemcpyAsync(CUdeviceptr to, CUdeviceptr from, size_t len, CUstream stream) {
-    return copy(to, from, (Work){.width = len, .height = 1}, stream);
+    if (vanishing && is_device(from)) abort();
+    return copy(to, is_device(to), from, is_device(from), (Work){.width = len, .height = 1}, stream);
 }
 
 CUresult cuMemcpy2DAsync(const CUDA_MEMCPY2D *c, CUstream stream) {
@@ -322,10 +352,10 @@ CUresult cuMemcpy2DAsync(const CUDA_MEMCPY2D *c, CUstream stream) {
     int from_gpu = c->srcMemoryType == CU_MEMORYTYPE_DEVICE;
     CUdeviceptr to = to_gpu ? c->dstDevice : (CUdeviceptr)c->dstHost;
     CUdeviceptr from = from_gpu ? c->srcDevice : (CUdeviceptr)c->srcHost;
-    if (to_gpu != is_device(to) || from_gpu != is_device(from) || c->srcPitch < c->WidthInBytes
-        || c->dstPitch < c->WidthInBytes || c->srcXInBytes || c->srcY || c->dstXInBytes || c->dstY)
+    if (c->srcPitch < c->WidthInBytes || c->dstPitch < c->WidthInBytes
+        || c->srcXInBytes || c->srcY || c->dstXInBytes || c->dstY)
         return breach("a strided copy is described wrongly", CUDA_ERROR_INVALID_VALUE);
     if (fussy_pitch && to_gpu && from_gpu) return CUDA_ERROR_INVALID_VALUE;
     Work work = {.to_pitch = c->dstPitch, .from_pitch = c->srcPitch, .width = c->WidthInBytes, .height = c->Height};
-    return copy(to, from, work, stream);
+    return copy(to, to_gpu, from, from_gpu, work, stream);
 }

@@ -88,7 +88,9 @@ functions! {
     cuStreamSynchronize(Handle);
     cuEventQuery(Handle);
     cuMemAlloc_v2(*mut Address, usize);
-    cuMemcpyAsync(Address, Address, usize, Handle);
+    cuMemcpyHtoDAsync_v2(Address, Address, usize, Handle);
+    cuMemcpyDtoHAsync_v2(Address, Address, usize, Handle);
+    cuMemcpyDtoDAsync_v2(Address, Address, usize, Handle);
     cuMemcpy2DAsync_v2(*const Memcpy2D, Handle);
     cuPointerGetAttribute(*mut c_void, c_uint, Address);
     cuMemGetAddressRange_v2(*mut Address, *mut usize, Address);

@@ -137,8 +137,16 @@ impl Gpu {
         (0..height).try_for_each(|row| {
             let to = (copy.to().address() + row * to_step) as Address;
             let from = (copy.from().address() + row * from_step) as Address;
+            // Not `cuMemcpyAsync`: it would take device memory that has just been freed for the
+            // host's, and fault on it.
             // SAFETY: as above.
-            unsafe { call!(driver, cuMemcpyAsync(to, from, width, self.stream)) }
+            unsafe {
+                match (copy.from().is_on_device(), copy.to().is_on_device()) {
+                    (false, _) => call!(driver, cuMemcpyHtoDAsync_v2(to, from, width, self.stream)),
+                    (_, false) => call!(driver, cuMemcpyDtoHAsync_v2(to, from, width, self.stream)),
+                    _ => call!(driver, cuMemcpyDtoDAsync_v2(to, from, width, self.stream)),
+                }
+            }
         })
     }
 }
