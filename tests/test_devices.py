@@ -337,6 +337,23 @@ def test_a_tensor_lands_on_the_current_device(source, reader):
     ref.release()
 
 
+def select_only_the_second_device(ref):
+    torch.toy.selected.clear()
+    torch.toy.set_device(1)
+    try:
+        values = [tw.get(ref, device="toy"), asyncio.run(tw.get_async(ref, device="toy"))]
+    finally:
+        selected = set(torch.toy.selected)
+        torch.toy.set_device(0)
+    assert selected == {1} and [value.device.index for value in values] == [1, 1]
+
+
+@pytest.mark.parametrize("kind", ["any device"])
+def test_no_thread_touches_a_device_that_its_process_does_not_use(reader):
+    with tw.put(sample(5)) as ref:
+        reader(select_only_the_second_device, ref)
+
+
 @pytest.mark.parametrize("kind", ["any device"])
 def test_small_tensors_cross_to_the_host_and_back_in_one_copy(source, reader):
     ref = source(lambda: tw.put([up(sample(100, seed)) for seed in range(200)]))

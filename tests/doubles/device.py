@@ -23,6 +23,8 @@ capacity = 1 << 40
 used = 0
 copies = 0
 """How many torch has been asked for between the host and the device."""
+selected = set()
+"""The devices that any thread has selected. CUDA would have made a context on each."""
 
 # As with torch's allocator, a tensor does not start where its allocation does.
 _PADDING = 512
@@ -101,6 +103,7 @@ def current_device():
 
 def set_device(device):
     _current.index = _index(device)
+    selected.add(_current.index)
 
 
 def current_stream(device=None):
@@ -109,12 +112,15 @@ def current_stream(device=None):
 
 @contextlib.contextmanager
 def stream(chosen):
-    before = current_stream(chosen.index)
+    """Like torch's, it selects the stream's device, and afterwards the one from before."""
+    index, before = current_device(), current_stream(chosen.index)
     setattr(_current, f"stream {chosen.index}", chosen)
+    set_device(chosen.index)
     try:
         yield
     finally:
         setattr(_current, f"stream {chosen.index}", before)
+        set_device(index)
 
 
 def _storage(index, nbytes):

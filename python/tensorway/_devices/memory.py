@@ -73,7 +73,7 @@ def working_on(device: torch.device) -> Iterator[None]:
     elsewhere = placement.caller.get() is not None and device.type != "cpu"
     try:
         if elsewhere:
-            with torch.get_device_module(device).stream(_stream(device)):
+            with worker.on_stream(device, _stream(device)):
                 yield
         else:
             yield

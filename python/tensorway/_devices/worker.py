@@ -27,11 +27,23 @@ class Holder(NamedTuple):
     """What must pass before the bytes are touched."""
 
 
+def on_stream(device: torch.device, stream: Any) -> Any:
+    """A context in which torch uses `stream`. It is for threads of our own, whose device it sets.
+
+    Leaving torch's context selects the device from before. In a new thread that is the first, and
+    selecting it makes a CUDA context there, with hundreds of MiB of another rank's memory.
+    """
+    module = torch.get_device_module(device)
+    module.set_device(device.index)
+    return module.stream(stream)
+
+
 def start(jobs: _native.Device, device: torch.device) -> None:
     module, busy, pid = torch.get_device_module(device), threading.Lock(), os.getpid()
     copier = _Copier(device, module.Stream(device))
 
     def work() -> None:
+        module.set_device(device.index)  # Asking about an event would start the first one.
         bell, waiting = select.poll(), list[_native.Job]()
         bell.register(jobs, select.POLLIN)
         while True:
@@ -66,7 +78,7 @@ class _Copier(NamedTuple):
 
     def _copy(self, moves: "list[_Move]") -> None:
         try:
-            with torch.get_device_module(self.device).stream(self.stream):
+            with on_stream(self.device, self.stream):
                 for group in _groups(moves):
                     self._start(group)
         except torch.OutOfMemoryError as error:
