@@ -76,12 +76,24 @@ def test_the_verbs_and_the_conformance_suite_pass_over_soft_roce(vm, programs):
     assert int(re.search(r"packets: (\d+)", output)[1]) > 100 * MIB // 4096
 
 
+def run_checks(vm, pattern, variables=""):
+    files = shlex.join(map(str, sorted(ROOT.glob(f"tests/softroce/{pattern}"))))
+    # The fixtures of the folder above import torch, which takes the VM over a minute.
+    options = "-v -p no:cacheprovider -p pytest_timeout --confcutdir=tests/softroce --durations=5"
+    command = f"{sys.executable} -m pytest {options} {files}"
+    output = vm(f"PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 {variables} {command}")
+    assert re.search(r"= \d+ passed in", output)
+
+
 @pytest.mark.timeout(900)
 def test_python_passes_its_own_suite_over_soft_roce(vm):
-    files = shlex.join(map(str, sorted(ROOT.glob("tests/softroce/check_*.py"))))
-    options = "-v -p no:cacheprovider -p pytest_timeout --durations=5"
-    output = vm(f"PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 {sys.executable} -m pytest {options} {files}")
-    assert re.search(r"= \d+ passed in", output)
+    run_checks(vm, "check_*.py")
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1800)
+def test_gpudirect_works_over_soft_roce_or_says_why_not(vm, doubles):
+    run_checks(vm, "gpudirect.py", f"DOUBLES={shlex.quote(str(doubles))}")
 
 
 @pytest.fixture

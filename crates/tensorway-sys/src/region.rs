@@ -114,7 +114,7 @@ pub struct Region {
 
 /// The owner of a region that has been [tagged](Region::tagged).
 struct Tagged {
-    _owner: Owner,
+    owner: Owner,
     tag: Owner,
 }
 
@@ -148,7 +148,14 @@ impl Region {
     /// The same bytes, which also keep `tag` alive, and let go of it after their owner.
     #[doc(hidden)]
     pub fn tagged(self, tag: Owner) -> Self {
-        Self { owner: Arc::new(Tagged { _owner: self.owner, tag }), ..self }
+        Self { owner: Arc::new(Tagged { owner: self.owner, tag }), ..self }
+    }
+
+    /// The same bytes without their latest tag, for that tag itself to hold.
+    #[doc(hidden)]
+    pub fn untagged(self) -> Self {
+        let inner = self.owner.downcast_ref::<Tagged>().map(|tagged| tagged.owner.clone());
+        Self { owner: inner.unwrap_or(self.owner), ..self }
     }
 
     /// The latest tag, if it is a `T`.

@@ -39,7 +39,8 @@ impl Fabric {
     ) -> Result<Registered, String> {
         let cuda = self.proven(nic, device)?;
         let pins = Resident::of(memory).ok_or("not the memory of a GPU")?.pins();
-        let expose = |start, len| nic.expose_gpu(&cuda.gpu, memory.slice(start, len));
+        // The tag holds the registrations, so one that held the tag would never end.
+        let expose = |start, len| nic.expose_gpu(&cuda.gpu, memory.slice(start, len).untagged());
         pins.get(nic, memory, range, expose).map_err(|(error, _)| refusal(nic, device, &error))
     }
 
