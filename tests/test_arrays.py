@@ -1,6 +1,7 @@
 """numpy arrays and plain Python values, with neither torch nor Ray."""
 
 import collections
+import pickle
 
 import numpy as np
 import pytest
@@ -57,6 +58,11 @@ def test_an_array_arrives_equal_and_writable(send, sent):
         )
         assert received.tolist() == sent.tolist()
         assert received.flags.writeable and received.flags.aligned
+
+
+def test_an_array_that_was_unpickled_is_cast_like_any_other():
+    with tw.put(pickle.loads(pickle.dumps(np.ones(3, np.float32)))) as ref:
+        assert tw.get(ref, dtype="float16").dtype == np.float16
 
 
 def test_fortran_order_is_kept(send):

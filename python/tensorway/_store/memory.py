@@ -12,6 +12,7 @@ from tensorway import _native, _process
 from tensorway._devices import placement
 from tensorway._errors import MismatchError
 from tensorway._store.forms import Dense
+from tensorway._values.arrays import shortest
 from tensorway._values.dense import Memory, Spec, framework, row_major
 
 
@@ -30,7 +31,7 @@ class Source(NamedTuple):
 def source(value: Any) -> Source | None:
     """``None`` unless a `Dense` form says all that there is to say about `value`."""
     if type(value) is np.ndarray:
-        name, dtype = "numpy", value.dtype.str if value.dtype.isbuiltin == 1 else value.dtype
+        name, dtype = "numpy", shortest(value.dtype)
     elif type(value) is getattr(sys.modules.get("torch"), "Tensor", None) and not value.__dict__:
         name, dtype = "torch", None
     else:

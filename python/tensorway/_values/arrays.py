@@ -52,8 +52,15 @@ def add(array: Array, buffers: "Buffers") -> int:
     if not array.flags.c_contiguous:
         packed = packed_strides(shape, strides, array.itemsize)
         memory, strides = in_order(address, array.itemsize, shape, strides, packed), packed
-    spec = ("numpy", kind.str if kind.isbuiltin == 1 else kind, shape, strides)
+    spec = ("numpy", shortest(kind), shape, strides)
     return buffers.add(array, view, spec, memory, _hold(array) if buffers.lend else array)
+
+
+def shortest(kind: np.dtype[Any]) -> str | np.dtype[Any]:
+    """A dtype as text, if that says it all. One that was unpickled no longer counts as built in."""
+    origin = kind.isbuiltin
+    is_number = origin == 0 and kind.kind in "biufc" and not (kind.metadata or kind.names)
+    return kind.str if origin == 1 or is_number else kind
 
 
 def _hold(array: Array) -> object:
