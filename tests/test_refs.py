@@ -1,8 +1,10 @@
 """How long a value lives, and how its ref travels."""
 
+import contextlib
 import datetime
 import gc
 import pickle
+import random
 
 import cloudpickle
 import numpy as np
@@ -74,12 +76,25 @@ def test_a_ref_is_a_small_value_whatever_it_names():
         lambda token: token[:40] + "AB"[token[40] == "A"] + token[41:],
         lambda token: token + "é",
         lambda token: "",
+        lambda token: token[:40] + "\udc80" + token[40:],
     ],
 )
 def test_a_damaged_token_is_a_mismatch_that_does_not_quote_it(damage):
     with tw.put(0) as ref, pytest.raises(tw.MismatchError, match="not a valid token") as raised:
         tw.Ref.from_token(damage(ref.to_token()))
     assert ref.to_token()[50:60] not in str(raised.value)
+
+
+def test_noise_in_the_token_of_a_part_is_refused_or_changes_nothing():
+    draw = random.Random(1)
+    with tw.put({"w": noise(0, 9)}) as ref:
+        part = ref["w"][2::3]
+        token = part.to_token()
+        for _ in range(3000):
+            at, junk = draw.randrange(len(token)), draw.choices(token + ".:= é\0", k=3)
+            damaged = token[:at] + "".join(junk[: draw.randrange(4)]) + token[at + 2 :]
+            with contextlib.suppress(tw.MismatchError):
+                assert tw.Ref.from_token(damaged) == part
 
 
 @pytest.mark.parametrize(

@@ -29,8 +29,10 @@ def write(source: Source, path: Path) -> str:
 
 
 def read(token: str) -> tuple[Source, Path]:
-    # Copying adds quotes and line breaks.
-    token = re.sub("[\\s\"'\ufeff]", "", token)
+    if not isinstance(token, str):
+        raise TypeError(f"a token is a str, not {type(token).__name__}")
+    # Copying adds quotes and line breaks. Bytes that were no UTF-8 are lone surrogates by now.
+    token = re.sub("[\\s\"'\ufeff]", "", token).encode(errors="replace").decode()
     if not token.startswith(("twm:", "twp:")):
         return _native.Ticket.from_token(token), ()
     try:
