@@ -197,9 +197,12 @@ def put(hand):
 def get_once(hand, fetch=tw.get):
     draw = hand.random
     offers = draw.sample(hand.plan.offers, draw.choice([1, 1, 2]))
+    if relay := draw.random() < 0.2:
+        # Readers pass on only what they want at the same time.
+        offers = [max(hand.plan.offers, key=lambda each: each.ref.nbytes)]
     refs, wanted = [], []
     for each in offers:
-        if draw.random() < 0.25:
+        if not relay and draw.random() < 0.25:
             name, (seed, nbytes) = draw.choice(list(each.arrays.items()))
             part = slice(draw.randrange(nbytes), None, draw.choice([1, 1, 7]))
             refs.append(each.ref[name][part])
@@ -215,7 +218,7 @@ def get_once(hand, fetch=tw.get):
     sources, fleeting = [each.source for each in offers], any(each.fleeting for each in offers)
     try:
         with hand.call("get", sources, outs=outs, fleeting=fleeting) as left:
-            got = fetch(refs, out=out, timeout=left())
+            got = fetch(refs, out=out, timeout=left(), relay=relay)
             for value, arrays, ref in zip(got, wanted, refs, strict=True):
                 for name, array in arrays.items():
                     hand.expect(value if name is None else value[name], array, ref)
