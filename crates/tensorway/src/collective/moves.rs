@@ -47,7 +47,7 @@ impl Mover {
         }
     }
 
-    fn source<'a>(&'a self, buffers: &'a Buffers, buffer: Buffer) -> &'a Chain<Region> {
+    pub fn source<'a>(&'a self, buffers: &'a Buffers, buffer: Buffer) -> &'a Chain<Region> {
         match buffer {
             Buffer::Input => &buffers.section.input,
             Buffer::Output => &buffers.written,

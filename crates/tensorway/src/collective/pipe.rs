@@ -14,6 +14,9 @@ use crate::transport::shm::RingChannel;
 use crate::transport::{Alarm, Channel, Direction};
 use crate::{Error, Region, RegionMut, Result};
 
+/// The most bytes that go in one send with a note. Copying them costs less than a second send.
+pub(super) const MAX_RIDER: usize = 4096;
+
 /// Why a call cannot go on.
 pub(super) enum Trouble {
     /// The channel to a rank has yet to be opened. Then the call can be tried again.
@@ -51,6 +54,8 @@ pub(super) struct Pipe {
     /// A note that is crossing, or the start of an element that has arrived in part.
     partial: Staging,
     partial_len: usize,
+    /// How many bytes follow the note that is being sent, if one is.
+    rider: Option<usize>,
     /// Whether the latest attempt moved nothing.
     blocked: bool,
     ended: Option<Error>,
@@ -58,8 +63,8 @@ pub(super) struct Pipe {
 
 impl Pipe {
     pub fn new(peer: Rank, channel: Box<dyn Channel>) -> Self {
-        let partial = Staging::new(NOTE_LEN);
-        Self { peer, channel, partial, partial_len: 0, blocked: false, ended: None }
+        let partial = Staging::new(NOTE_LEN + MAX_RIDER);
+        Self { peer, channel, partial, partial_len: 0, rider: None, blocked: false, ended: None }
     }
 
     fn attempt(
@@ -87,19 +92,38 @@ impl Pipe {
         self.attempt(|channel, _| channel.receive(into, range, stores))
     }
 
-    /// Says whether all of the note has gone. Until then, each call must give the same one.
-    pub fn send_note(&mut self, note: &Note) -> Result<bool, Trouble> {
-        copy(self.partial.bytes.span_mut(), note.as_slice().into(), Stores::Cached);
-        self.cross_note(|channel, partial, rest| channel.send(&partial.source, rest))
+    /// Sends a note and the bytes that follow it as one. Once all have gone, it says how many
+    /// followed. Until then, later attempts only carry on with what the first was given.
+    pub fn send_note(
+        &mut self,
+        note: &Note,
+        rider: Option<(&Chain<Region>, Range<usize>)>,
+    ) -> Result<Option<usize>, Trouble> {
+        let len = *self.rider.get_or_insert_with(|| {
+            let bytes = self.partial.bytes.span_mut();
+            copy(bytes.slice(0, NOTE_LEN), note.as_slice().into(), Stores::Cached);
+            rider.map_or(0, |(from, range)| {
+                from.read(range.start, bytes.slice(NOTE_LEN, range.len()), Stores::Cached);
+                range.len()
+            })
+        });
+        let has_gone = self.cross_note(NOTE_LEN + len, |channel, partial, rest| {
+            channel.send(&partial.source, rest)
+        })?;
+        Ok(self.rider.take_if(|_| has_gone))
     }
 
     pub fn receive_note(&mut self) -> Result<Option<Note>, Trouble> {
-        let whole = self.cross_note(|channel, partial, rest| {
+        let whole = self.cross_note(NOTE_LEN, |channel, partial, rest| {
             channel.receive(&partial.target, rest, Stores::Cached)
         })?;
         Ok(whole.then(|| {
             let mut note = [0; NOTE_LEN];
-            copy(note.as_mut_slice().into(), self.partial.bytes.span(), Stores::Cached);
+            copy(
+                note.as_mut_slice().into(),
+                self.partial.bytes.span().slice(0, NOTE_LEN),
+                Stores::Cached,
+            );
             note
         }))
     }
@@ -107,10 +131,11 @@ impl Pipe {
     /// Goes on until the note has crossed or the pipe is blocked.
     fn cross_note(
         &mut self,
+        len: usize,
         cross: impl Fn(&mut dyn Channel, &Staging, Range<usize>) -> Result<usize>,
     ) -> Result<bool, Trouble> {
-        while self.partial_len < NOTE_LEN {
-            let rest = self.partial_len..NOTE_LEN;
+        while self.partial_len < len {
+            let rest = self.partial_len..len;
             match self.attempt(|channel, partial| cross(channel, partial, rest))? {
                 0 => return Ok(false),
                 moved => self.partial_len += moved,
@@ -196,6 +221,52 @@ impl Pipe {
                 (self.ended, self.blocked) = (Some(error), false);
                 false
             }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::mpsc::{Sender, channel};
+
+    use super::*;
+
+    /// Takes seven bytes at every other attempt.
+    struct Trickle(Sender<u8>, bool);
+
+    impl Channel for Trickle {
+        fn send(&mut self, from: &Chain<Region>, range: Range<usize>) -> Result<usize> {
+            self.1 = !self.1;
+            let len = if self.1 { 0 } else { range.len().min(7) };
+            let bytes = from.to_vec(range.start..range.start + len);
+            bytes.into_iter().for_each(|byte| self.0.send(byte).unwrap());
+            Ok(len)
+        }
+
+        fn receive(&mut self, _: &Chain<RegionMut>, _: Range<usize>, _: Stores) -> Result<usize> {
+            Ok(0)
+        }
+
+        fn patience(&self) -> Duration {
+            Duration::ZERO
+        }
+
+        fn prepare_to_sleep(&mut self, _: Direction) -> Result<Vec<Alarm<'_>>> {
+            Ok(Vec::new())
+        }
+    }
+
+    #[test]
+    fn a_note_keeps_its_first_rider_however_slowly_it_goes() {
+        let (sender, sent) = channel();
+        let mut pipe = Pipe::new(Rank(1), Box::new(Trickle(sender, false)));
+        let (note, bytes) = ([9; NOTE_LEN], Chain::of([Vec::from_iter(0..100).into()]));
+        for first in [10..30, 0..0] {
+            let mut ranges = std::iter::once(first.clone()).chain(std::iter::repeat(0..100));
+            let len = ranges.find_map(|range| pipe.send_note(&note, Some((&bytes, range))).ok()?);
+            assert_eq!(len, Some(first.len()));
+            let wanted = [&note[..], &bytes.to_vec(first)].concat();
+            assert_eq!(Vec::from_iter(sent.try_iter()), wanted);
         }
     }
 }

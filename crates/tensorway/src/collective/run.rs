@@ -7,7 +7,7 @@ use tensorway_proto::collective::Rank;
 use tensorway_proto::collective::call::{Call, Kind, Note, read_note, write_note};
 use tensorway_proto::collective::notice::Lane;
 use tensorway_proto::collective::plan::{Planner, Shape, Tuning};
-use tensorway_proto::collective::schedule::{Action, Buffer, Cursor, Schedule};
+use tensorway_proto::collective::schedule::{Action, Buffer, Cursor, Ready, Schedule};
 use tensorway_proto::collective::topology::{Topology, Word};
 use tensorway_sys::copy::fence;
 
@@ -15,7 +15,7 @@ use super::fused::Fused;
 use super::mesh::Mesh;
 use super::moves::{Buffers, Mover};
 use super::operation::{Collective, Section, unfit};
-use super::pipe::Trouble;
+use super::pipe::{MAX_RIDER, Trouble};
 use crate::Error;
 
 /// More than the distinct calls of a training step.
@@ -96,16 +96,17 @@ impl Runner {
 
     /// Does what can be done without waiting, and says whether there was anything.
     pub fn step(&mut self, run: &mut Run, mesh: &mut Mesh) -> Result<bool, Trouble> {
-        let mut moved = !self.has_agreed(run) && self.agree(run, mesh)?;
-        let has_agreed = self.has_agreed(run);
-        if run.active.is_none() {
-            // Only an agreement shows what both channels are.
-            let is_due =
-                |section: &mut Section| has_agreed || !Fused::suits(section, self.topology.size());
-            let Some(section) = run.collective.sections.pop_if(is_due) else { return Ok(moved) };
+        let (mut moved, has_agreed) = (false, self.has_agreed(run));
+        // Only an agreement shows what both channels are.
+        let is_due =
+            |section: &mut Section| has_agreed || !Fused::suits(section, self.topology.size());
+        if run.active.is_none()
+            && let Some(section) = run.collective.sections.pop_if(is_due)
+        {
             run.active = Some(self.activate(section, mesh));
             moved = true;
         }
+        moved |= !has_agreed && self.agree(run, mesh)?;
         let Some(mut active) = run.active.take() else { return Ok(moved) };
         let stepped = match &mut active.way {
             Way::Scheduled(schedule) => self.follow(schedule, &active.buffers, run, mesh),
@@ -153,6 +154,10 @@ impl Runner {
             }
             run.agreed += 1;
             moved = true;
+            // What came with this note may make the bytes that can go with the next.
+            if matches!(word, Word::Hear(_)) {
+                return Ok(moved);
+            }
         }
         if self.has_agreed(run) {
             return Ok(moved);
@@ -176,12 +181,31 @@ impl Runner {
         &self.described.1
     }
 
+    /// Describes the call to `rank`. A small send that is only waiting for that goes along.
+    fn tell(&mut self, rank: Rank, run: &Run, mesh: &mut Mesh) -> Result<bool, Trouble> {
+        let note = *self.describe(run.call_for(rank));
+        let outlet = mesh.outlet(Lane::Collectives, rank)?;
+        let Some(Active { buffers, way: Way::Scheduled(schedule) }) = &run.active else {
+            return Ok(outlet.send_note(&note, None)?.is_some());
+        };
+        let next = (0..self.cursor.queues()).find_map(|queue| {
+            let Ready { action, len, .. } = self.cursor.ready(schedule, queue)?;
+            let Action::Send { to, from } = action else { return None };
+            (to == rank).then_some((queue, from, len))
+        });
+        let rider = next.filter(|&(.., len)| len <= MAX_RIDER).map(|(_, from, len)| {
+            (self.mover.source(buffers, from.buffer), from.offset..from.offset + len)
+        });
+        let sent = outlet.send_note(&note, rider)?;
+        if let (Some(len @ 1..), Some((queue, ..))) = (sent, next) {
+            self.cursor.advance(schedule, queue, len);
+        }
+        Ok(sent.is_some())
+    }
+
     fn exchange(&mut self, word: Word, run: &Run, mesh: &mut Mesh) -> Result<bool, Trouble> {
         let rank = match word {
-            Word::Tell(rank) => {
-                let note = self.describe(run.call_for(rank));
-                return mesh.outlet(Lane::Collectives, rank)?.send_note(note);
-            }
+            Word::Tell(rank) => return self.tell(rank, run, mesh),
             Word::Hear(rank) => rank,
         };
         let Some(inlet) = mesh.inlet(Lane::Collectives, rank) else { return Ok(false) };
