@@ -68,6 +68,7 @@ class Device:
 
 @final
 class Resident:
+    def origin(self) -> tuple[Any, int]: ...
     def __add__(self, nbytes: int) -> Resident: ...
 
 @final
@@ -190,6 +191,8 @@ class Store:
 @final
 class Work:
     def is_done(self) -> bool: ...
+    def wait_for_turn(self) -> bool: ...
+    def end_turn(self, refusal: str | None) -> None: ...
     def wait(self, timeout: float | None, cancel: Cancel | None) -> int | None: ...
 
 @final
@@ -203,6 +206,7 @@ class Group:
         name: str,
         timeout: float | None,
         cancel: Cancel | None,
+        bypass: object,
     ) -> Group: ...
     def call(
         self,

@@ -83,6 +83,11 @@ pub struct Resident(pub RegionMut);
 
 #[pymethods]
 impl Resident {
+    /// What was given to `settle` as the holder, and the address.
+    fn origin(&self, py: Python<'_>) -> (Option<Py<PyAny>>, usize) {
+        (holder(py, &self.0), self.0.address())
+    }
+
     fn __add__(&self, nbytes: usize) -> Self {
         let start = nbytes.min(self.0.len());
         Self(self.0.slice(start, self.0.len() - start))

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
-use tensorway::{GroupOptions, KeyValueStore, Rendezvous};
+use tensorway::{GroupOptions, KeyValueStore, Rendezvous, Verdict};
 use tensorway_sys::sync::Mutex;
 
 use crate::buffer::Keeper;
@@ -46,11 +46,14 @@ impl KeyValueStore for Store<'_> {
 pub struct Group {
     group: tensorway::Group,
     mailbox: Arc<Mailbox>,
+    /// A `tensorway._collective.bypass.Bypass`.
+    bypass: Py<PyAny>,
 }
 
 #[pymethods]
 impl Group {
     #[new]
+    #[allow(clippy::too_many_arguments)]
     fn new(
         node: &Node,
         rank: usize,
@@ -59,6 +62,7 @@ impl Group {
         name: String,
         timeout: Option<f64>,
         cancel: Option<&Cancel>,
+        bypass: Py<PyAny>,
     ) -> PyResult<Self> {
         let (call, address) = (Call::default(), rendezvous.extract::<String>().ok());
         let store = Store { store: rendezvous.clone().unbind(), call: &call };
@@ -66,13 +70,13 @@ impl Group {
         let mut options = GroupOptions::default();
         (options.name, options.wait) = (name, call.wait(timeout, cancel));
         let form = || tensorway::Group::new(&node.node, rank, size, meeting, options);
-        Ok(Self { group: call.run(rendezvous.py(), form)?, mailbox: node.mailbox.clone() })
+        Ok(Self { group: call.run(rendezvous.py(), form)?, mailbox: node.mailbox.clone(), bypass })
     }
 
     /// Gives a `Work` for a call in the background, and else a receive's sender or `None`.
     #[allow(clippy::too_many_arguments)]
     fn call(
-        &self,
+        this: &Bound<'_, Self>,
         kind: &str,
         out: &Bound<'_, PyAny>,
         tensor: &Bound<'_, PyAny>,
@@ -81,21 +85,32 @@ impl Group {
         in_background: &Bound<'_, PyAny>,
         timeout: &Bound<'_, PyAny>,
     ) -> PyResult<Py<PyAny>> {
-        let (py, mut operands) =
-            (out.py(), Operands { mailbox: &self.mailbox, keepers: Vec::new() });
-        let operation = operands.operation(&self.group, kind, [out, tensor, op_or_tag, rank]);
-        let (operation, timeout) =
-            operation.and_then(|made| Ok((made, seconds(timeout)?))).inspect_err(|_| {
-                if !matches!(kind, "send" | "recv") {
-                    self.group.skip();
-                }
-            })?;
+        let (py, Self { group, mailbox, bypass }) = (this.py(), this.get());
+        let mut operands = Operands { mailbox, keepers: Vec::new(), any_on_device: false };
+        let is_collective = !matches!(kind, "send" | "recv");
+        let mut read = || -> PyResult<_> {
+            let operation = operands.operation(group, kind, [out, tensor, op_or_tag, rank])?;
+            let plan = (is_collective && operands.any_on_device)
+                .then(|| bypass.call_method1(py, "plan", (kind, out, tensor, op_or_tag, rank)));
+            Ok((operation, seconds(timeout)?, plan.transpose()?.filter(|plan| !plan.is_none(py))))
+        };
+        let (operation, timeout, plan) = read().inspect_err(|_| {
+            if is_collective {
+                group.skip();
+            }
+        })?;
+        if let Some(plan) = plan {
+            let in_background = in_background.is_truthy()?;
+            let work = group.offer(operation, timeout.map(duration)).map_err(raise)?;
+            let work = Work { work, keepers: Mutex::new(operands.keepers) };
+            return bypass.call_method1(py, "follow", (this, work, plan, in_background));
+        }
         if in_background.is_truthy()? {
-            let work = self.group.start(operation, timeout.map(duration)).map_err(raise)?;
+            let work = group.start(operation, timeout.map(duration)).map_err(raise)?;
             return Work { work, keepers: Mutex::new(operands.keepers) }.into_py_any(py);
         }
         let call = Call::default();
-        let sender = call.run(py, || self.group.run(operation, call.wait(timeout, None)));
+        let sender = call.run(py, || group.run(operation, call.wait(timeout, None)));
         operands.keepers.into_iter().for_each(|keeper| keeper.finish(py));
         sender?.into_py_any(py)
     }
@@ -104,12 +119,14 @@ impl Group {
         self.group.skip();
     }
 
-    fn abort(&self, reason: &str) {
-        self.group.abort(reason);
+    // These two may wait for a device's worker, which may need the GIL.
+
+    fn abort(&self, py: Python<'_>, reason: &str) {
+        py.detach(|| self.group.abort(reason));
     }
 
-    fn close(&self) {
-        self.group.close();
+    fn close(&self, py: Python<'_>) {
+        py.detach(|| self.group.close());
     }
 }
 
@@ -124,6 +141,15 @@ pub struct Work {
 impl Work {
     fn is_done(&self) -> bool {
         self.work.is_done()
+    }
+
+    fn wait_for_turn(&self, py: Python<'_>) -> bool {
+        py.detach(|| self.work.wait_for_turn())
+    }
+
+    /// `refusal` says why NCCL has not been used.
+    fn end_turn(&self, refusal: Option<String>) {
+        self.work.end_turn(refusal.map_or(Verdict::Done("nccl"), Verdict::Declined));
     }
 
     fn wait(

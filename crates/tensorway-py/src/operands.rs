@@ -10,6 +10,7 @@ use tensorway::{DType, Input, Operation, Output, ReduceOp, Region, Tensor, View}
 
 use crate::buffer::{Keeper, plain_array};
 use crate::call::raise;
+use crate::device::Resident;
 use crate::mailbox::Mailbox;
 
 type Any<'py> = Bound<'py, PyAny>;
@@ -53,6 +54,7 @@ fn rank(role: &str, rank: &Any<'_>) -> PyResult<usize> {
 pub struct Operands<'a> {
     pub mailbox: &'a Arc<Mailbox>,
     pub keepers: Vec<Arc<Keeper>>,
+    pub any_on_device: bool,
 }
 
 impl Operands<'_> {
@@ -75,8 +77,14 @@ impl Operands<'_> {
         {
             return Ok(vec![Tensor::new(R::from(region), dtype).map_err(raise)?]);
         }
+        static DESCRIBE: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+        let describe =
+            DESCRIBE.get_or_try_init(py, || helper(py, "describe").map(Bound::unbind))?;
         let (described, keep): (Vec<Described<'_>>, Any<'_>) =
-            helper(py, "describe")?.call1((value, name, writable, parts))?.extract()?;
+            describe.bind(py).call1((value, name, writable, parts))?.extract()?;
+        self.any_on_device |= described.iter().any(|(memory, ..)| {
+            memory.get_borrowed_item(0).is_ok_and(|at| at.is_exact_instance_of::<Resident>())
+        });
         let keeper = self.keep(keep);
         let tensor = |(memory, dtype, size): &Described<'_>| {
             Tensor::new(view(keeper, memory)?, DType::new(dtype.to_str()?, *size)).map_err(raise)

@@ -40,6 +40,8 @@ mod stats;
 mod store;
 mod transport;
 
+#[doc(hidden)]
+pub use collective::Verdict;
 pub use collective::{
     Group, GroupOptions, Input, KeyValueStore, Operation, Output, Rendezvous, Tensor, Work,
 };

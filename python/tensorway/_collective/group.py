@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any, NoReturn, Self, final
 
 from tensorway import _native, _process
+from tensorway._collective.bypass import Bypass
 from tensorway._collective.operands import rank_number, split
 from tensorway._collective.rendezvous import KeyValueStore, Store
 from tensorway._collective.work import Work
@@ -19,7 +20,8 @@ class Group:
 
     Every rank must make the same collective calls in the same order. Wherever a tensor goes, a
     numpy array or a list of tensors may go too, and a list is one operation. With
-    ``async_op=True`` a collective returns a :class:`Work` at once.
+    ``async_op=True`` a collective returns a :class:`Work` at once. A tensor may be on a GPU or
+    another accelerator: the call then follows what is queued on the current stream.
 
     A call that fails breaks the group for good, on every rank. The processes can form another.
 
@@ -33,7 +35,7 @@ class Group:
     """
 
     __module__ = "tensorway"
-    __slots__ = ("__weakref__", "_call", "_group", "_name", "_rank", "_world_size")
+    __slots__ = ("__weakref__", "_bypass", "_call", "_group", "_name", "_rank", "_world_size")
 
     def __init__(
         self,
@@ -59,7 +61,10 @@ class Group:
         self._world_size = rank_number("world_size", world_size)
         place = rendezvous if isinstance(rendezvous, str) else Store(rendezvous)
         limit = seconds("timeout", timeout)
-        self._group = _native.Group(_process.node(), rank, world_size, place, name, limit, cancel)
+        self._bypass = Bypass(self._rank, self._world_size)
+        self._group = _native.Group(
+            _process.node(), rank, world_size, place, name, limit, cancel, self._bypass
+        )
         self._call = self._group.call
 
     @property
@@ -235,6 +240,7 @@ class Group:
         This rank's unfinished calls fail. The others can finish whatever it has completed.
         """
         self._group.close()
+        self._bypass.close()
 
     def __enter__(self) -> Self:
         return self

@@ -5,7 +5,7 @@ import itertools
 import math
 import operator
 import sys
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -14,7 +14,7 @@ from tensorway._errors import ConfigError, MismatchError, UnsendableError
 from tensorway._settings import seconds
 from tensorway._values.dense import Memory, framework, tensor_types
 
-__all__ = ["describe", "op_name", "plain_tensor", "rank_number", "seconds", "split"]
+__all__ = ["describe", "op_name", "plain_tensor", "rank_number", "seconds", "split", "tie_key"]
 
 Operand: TypeAlias = tuple[Memory, str, int]
 """Where the elements are in row-major order, their type's name, and their size."""
@@ -45,7 +45,7 @@ def describe(
     if found := plain_tensor(value):
         return found
     operands: list[Operand] = []
-    keep: list[object] = []
+    keep: dict[Hashable, Any] = {}
     if parts is None or not isinstance(value, list | tuple):
         _add(value, name, writable, operands, keep)
         return operands, keep
@@ -97,8 +97,19 @@ def _count(memory: Memory, size: int) -> int:
     return math.prod(count for count, _ in memory[2])
 
 
+def tie_key(tensor: Any) -> Hashable:
+    """Equal for the torch tensors that a group takes for one: the same elements in one order."""
+    runs: list[tuple[int, int]] = []
+    for count, step in zip(tensor.shape, tensor.stride(), strict=True):
+        if count > 1 and runs and runs[-1][1] == count * step:
+            runs[-1] = runs[-1][0] * count, step
+        elif count > 1:
+            runs.append((count, step))
+    return tensor.device, tensor.data_ptr(), tensor.dtype, tuple(runs)
+
+
 def _add(
-    value: Any, name: str, writable: bool, operands: list[Operand], keep: list[object]
+    value: Any, name: str, writable: bool, operands: list[Operand], keep: dict[Hashable, Any]
 ) -> None:
     if isinstance(value, list | tuple):
         for index, entry in enumerate(value):
@@ -112,8 +123,12 @@ def _add(
         memory, dtype, held = owner.operand(value, writable)
     except ValueError as error:
         raise UnsendableError(f"{name} {error}") from None
+    if not (writable or isinstance(memory[0], int)):
+        # A device packs an input that has gaps, and tied ones must stay tied.
+        lazy = value.is_conj(), value.is_neg()  # type: ignore[attr-defined]
+        memory = keep.setdefault((tie_key(value), lazy), memory)
+    keep[len(operands)] = held
     operands.append((memory, dtype, value.itemsize))  # type: ignore[attr-defined]
-    keep.append(held)
 
 
 def split(value: Any, name: str, splits: Sequence[int] | None, ranks: int) -> Sequence[object]:

@@ -213,8 +213,10 @@ def respec(spec: Spec, shape: tuple[int, ...], cast: str | None) -> Spec:
 
 
 def operand(tensor: torch.Tensor, writable: bool) -> tuple[Memory, str, torch.UntypedStorage]:
-    if not (tensor.is_cpu and is_dense(tensor)):
-        raise ValueError("is not a plain dense tensor on the CPU")
+    if not (tensor.is_cpu or writable):
+        return *device_operand(tensor), tensor.untyped_storage()
+    if not (is_dense(tensor) and (tensor.is_cpu or devices.has_plain_format(tensor))):
+        raise ValueError("is not a plain dense tensor")
     if _has_lazy_values(tensor):
         if writable:
             raise ValueError("is a lazy conjugate, negation or zero, which cannot be written")
@@ -222,10 +224,11 @@ def operand(tensor: torch.Tensor, writable: bool) -> tuple[Memory, str, torch.Un
     shape, strides, storage = tensor.shape, tensor.stride(), tensor.untyped_storage()
     form = _form(tensor.dtype, shape, strides)
     _check_storage(tensor, storage, form)
+    start = tensor.data_ptr() if tensor.is_cpu else devices.resident(tensor, form.reach)
     if form.dims is None:
-        return (tensor.data_ptr(), form.reach), form.spec[1], storage
+        return (start, form.reach), form.spec[1], storage
     dims = [(count, step * form.itemsize) for count, step in zip(shape, strides, strict=True)]
-    return (tensor.data_ptr(), form.itemsize, dims), form.spec[1], storage
+    return (start, form.itemsize, dims), form.spec[1], storage
 
 
 def device_operand(tensor: torch.Tensor) -> tuple[Memory, str]:

@@ -1,4 +1,4 @@
-"""Tensorway as a backend of ``torch.distributed``, for tensors on the CPU.
+"""Tensorway as a backend of ``torch.distributed``.
 
     torch.distributed.init_process_group("tensorway")
 

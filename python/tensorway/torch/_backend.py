@@ -6,6 +6,7 @@ from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, TypeAlias
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch._C import _distributed_c10d as c10d
@@ -30,7 +31,11 @@ _OPS = {
 
 
 def register() -> None:
-    dist.Backend.register_backend(_NAME, _create, extended_api=True, devices=["cpu"])
+    accelerator = torch.accelerator.current_accelerator()
+    devices = ["cpu", "cuda", *([accelerator.type] if accelerator else [])]
+    dist.Backend.register_backend(
+        _NAME, _create, extended_api=True, devices=list(dict.fromkeys(devices))
+    )
     # torch's flight recorder takes a quarter of a small call's time, and our errors name the
     # missing ranks without it. So it runs only for those who ask for it.
     if not any(map(os.environ.get, _RECORDER_SETTINGS)):
@@ -101,7 +106,17 @@ class Backend(c10d.Backend):
     def allreduce(self, tensors: _Tensors, opts: Any) -> Work | None:
         if len(tensors) == 1 and tensors[0].is_sparse and _op(opts) == "sum":
             return self._allreduce_sparse(tensors, opts)
-        return self._run(opts, tensors, self._group.allreduce, _only(tensors), _op(opts))
+        if len(tensors) != 1 or opts.asyncOp:
+            return self._run(opts, tensors, self._group.allreduce, _only(tensors), _op(opts))
+        # The commonest call, for which the layers in between would add a tenth.
+        self._count += 1
+        try:
+            self._group._call(
+                "allreduce", None, tensors[0], _op(opts), None, False, self._limit(opts)
+            )
+        except Error as error:
+            raise for_torch(error) from None
+        return None
 
     def _allreduce_sparse(self, tensors: _Tensors, opts: Any) -> Work:
         try:
@@ -223,6 +238,9 @@ class Backend(c10d.Backend):
             return None
         rank = ranks.index(self._group.rank)
         return Backend(store, rank, len(ranks), opts.group_name, opts._timeout)
+
+    def perform_nocolor_split(self, device: torch.device) -> None:
+        """With a ``device_id``, torch tells of each new group that leaves this rank out."""
 
     def getBackendName(self) -> str:
         return _NAME

@@ -12,7 +12,7 @@ def allreduce(group: Group, tensor: torch.Tensor, timeout: timedelta | None) -> 
     """Every rank gathers all entries, and adds them up in the same order."""
     mine, size = tensor.detach().coalesce(), group.world_size
     indices, values = mine.indices(), mine.values()
-    form = torch.tensor([len(values), mine.sparse_dim(), *mine.shape])
+    form = torch.tensor([len(values), mine.sparse_dim(), *mine.shape], device="cpu")
     forms = form.new_empty(size, len(form))
     group.allgather(forms, form, timeout=timeout)
     counts = []

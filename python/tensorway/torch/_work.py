@@ -54,7 +54,9 @@ class Work(dist.Work):
 
     def get_future(self) -> torch.futures.Future[Any]:
         if self._future is None:
-            self._future = torch.futures.Future()
+            # So that torch orders what a callback queues on a GPU before what waits for it.
+            gpus = {output.device for output in self._outputs if output.is_cuda or output.is_xpu}
+            self._future = torch.futures.Future(devices=list(gpus))
             # Messages end in any order, so each waits in a line of its own.
             (self._line or Line(linger=0)).add(self)
         return self._future

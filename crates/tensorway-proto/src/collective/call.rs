@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use super::Rank;
 use crate::DecodeError;
 
-/// Room for the longest [`Call`] or [`Envelope`].
+/// Room for the longest [`Envelope`], or the longest [`Call`] and a byte of [`Whereabouts`].
 pub const NOTE_LEN: usize = 80;
 /// A description as it travels.
 pub type Note = [u8; NOTE_LEN];
@@ -25,6 +25,32 @@ pub fn write_note(description: &impl Serialize) -> Note {
 /// Reads what [`write_note`] gave.
 pub fn read_note<D: DeserializeOwned>(note: &Note) -> Result<D, DecodeError> {
     postcard::from_bytes(note).map_err(|_| DecodeError::Malformed("a note makes no sense"))
+}
+
+/// Where the tensors of a collective are, on all the ranks that a note vouches for. Unlike the rest
+/// of a call, this may differ from rank to rank. It travels in the note's last byte.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Whereabouts {
+    /// Some rank has a tensor on a device, so all must work in windows.
+    pub any_on_device: bool,
+    /// Every rank offers to carry out the call by other means.
+    pub all_offer: bool,
+}
+
+impl Whereabouts {
+    /// Adds this to a call's note.
+    pub fn stamp(self, mut note: Note) -> Note {
+        note[NOTE_LEN - 1] = u8::from(self.any_on_device) | u8::from(self.all_offer) << 1;
+        note
+    }
+
+    /// Takes in what another rank's note says, and gives the note without that.
+    pub fn absorb(&mut self, mut note: Note) -> Note {
+        let theirs = std::mem::take(&mut note[NOTE_LEN - 1]);
+        self.any_on_device |= theirs & 1 != 0;
+        self.all_offer &= theirs & 2 != 0;
+        note
+    }
 }
 
 /// How the ranks' elements are combined.
@@ -252,7 +278,10 @@ mod tests {
         let summary = Summary { first, elements, tensors: u32::MAX, digest: u32::MAX };
         let kind = Kind::Reduce(Rank(u32::MAX), ReduceOp::BitXor);
         let call = Call { kind, gives: summary, takes: summary };
-        assert_eq!(read_note(&write_note(&call)), Ok(call));
+        let mut heard = Whereabouts { any_on_device: false, all_offer: true };
+        let said = Whereabouts { any_on_device: true, all_offer: false };
+        assert_eq!(read_note(&heard.absorb(said.stamp(write_note(&call)))), Ok(call));
+        assert_eq!(heard, said);
         let offer = Envelope::Offer { tag: i64::MIN, summary, id: u64::MAX };
         assert_eq!(read_note(&write_note(&offer)), Ok(offer));
     }

@@ -19,7 +19,7 @@ use super::operation::{Collective, Task};
 use super::pipe::Trouble;
 use super::run::{Run, Runner};
 use super::work::{Job, Title};
-use crate::deadline::{Deadline, TICK, make_way, timespec};
+use crate::deadline::{Deadline, TICK, timespec};
 use crate::{Error, ErrorKind, Node, Result, Wait};
 
 /// How long a call may stand still after bad news that need not concern it: a rank may exit, or
@@ -27,8 +27,6 @@ use crate::{Error, ErrorKind, Node, Result, Wait};
 const GRACE: Duration = Duration::from_millis(500);
 /// How long to wait to hear why a channel has closed. Its rank may only be passing a failure on.
 const INQUEST: Duration = Duration::from_millis(500);
-/// How long to spin without giving up the core, if every rank of the host can have one.
-const EAGER_SPIN: Duration = Duration::from_micros(20);
 /// About a round trip on a fast network.
 const MIN_PATIENCE: Duration = Duration::from_micros(50);
 
@@ -39,7 +37,6 @@ pub(super) struct Engine {
     running: Option<(Run, Job)>,
     queued: VecDeque<(Collective, Job)>,
     messages: Messages,
-    eager_spin: Duration,
     /// Whether any rank has gone or failed, so that each call has to be looked into.
     is_uneasy: bool,
     is_broken: bool,
@@ -57,8 +54,6 @@ impl Engine {
         let topology =
             Topology::new(control.state().roster.iter().map(|contact| host_key(contact)));
         let neighbours = topology.neighbours(me).len();
-        let is_crowded =
-            std::thread::available_parallelism().is_ok_and(|cores| cores.get() < neighbours);
         Self {
             mesh: Mesh::new(node, id, control.clone(), neighbours),
             control,
@@ -66,7 +61,6 @@ impl Engine {
             running: None,
             queued: VecDeque::new(),
             messages: Messages::new(me),
-            eager_spin: if is_crowded { Duration::ZERO } else { EAGER_SPIN },
             is_uneasy: false,
             is_broken: false,
         }
@@ -142,7 +136,7 @@ impl Engine {
             }
             let still_for = now - *moved_at.get_or_insert(now);
             let is_idle = still_for >= MIN_PATIENCE && still_for >= self.mesh.patience()
-                || still_for > self.eager_spin && !make_way();
+                || !self.mesh.pace.spin(now, still_for);
             if is_idle || now - *checked_at.get_or_insert(now) >= TICK {
                 checked_at = Some(now);
                 let left = self.check(caller, now, still_for)?;
@@ -157,14 +151,14 @@ impl Engine {
         if self.running.is_none()
             && let Some((collective, job)) = self.queued.pop_front()
         {
-            self.running = Some((self.runner.begin(collective), job));
+            self.running = Some((self.runner.begin(collective, &job), job));
             self.control.begun.fetch_add(1, Ordering::SeqCst);
             if self.is_uneasy {
                 self.read_news()?;
             }
         }
-        let Some((run, _)) = &mut self.running else { return Ok(moved) };
-        moved |= self.runner.step(run, &mut self.mesh)?;
+        let Some((run, job)) = &mut self.running else { return Ok(moved) };
+        moved |= self.runner.step(run, job, &mut self.mesh)?;
         if let Some((run, job)) = self.running.take_if(|(run, _)| self.runner.is_finished(run)) {
             drop(run);
             self.control.completed.fetch_add(1, Ordering::Relaxed);
@@ -263,12 +257,19 @@ impl Engine {
             return self.control.error();
         };
         let (me, title) = (self.control.seat.me, job.title());
-        let story = format!("{me} timed out after {:.1?} in {title}", job.timeout);
+        let mut story = format!("{me} timed out after {:.1?} in {title}", job.timeout);
+        if let Some(device) = self.running.as_ref().and_then(|(run, _)| run.awaited()) {
+            story += &format!(", with work still queued on {device}");
+        }
         let error = Error::new(ErrorKind::Deadline, story);
         if let Title::Collective(_) = title {
             self.control.report_overdue(error.clone());
         }
-        match peer.map(|peer| self.control.state().name(peer)) {
+        let awaited = |peer| match peer == me {
+            true => "earlier work on its own device".to_owned(),
+            false => self.control.state().name(peer),
+        };
+        match peer.map(awaited) {
             Some(peer) => error.noting(format_args!("; it was waiting for {peer}")),
             None => error,
         }
@@ -298,10 +299,12 @@ impl Engine {
         };
         self.control.fail(&error);
         self.is_broken = true;
-        if let Some((run, job)) = self.running.take()
-            && run.touched
-        {
-            job.touch();
+        if let Some((run, job)) = self.running.take() {
+            if run.touched {
+                job.touch();
+            }
+            // No device may be writing when the caller hears of it.
+            drop(run);
         }
         self.queued.clear();
         self.messages = Messages::new(self.control.seat.me);

@@ -15,8 +15,10 @@ use super::control::{Control, ROLL_CALL};
 use super::engine::{Caller, Engine, interruption};
 use super::form::Forming;
 use super::operation::{Collective, Seat, Task};
+use super::turn::Turn;
 use super::work::Job;
 use super::{Operation, Rendezvous, Work};
+use crate::config::CudaPaths;
 use crate::{Error, ErrorKind, Node, Result, Wait};
 
 /// Far beyond what rank 0's descriptors allow, and small enough for every count to fit.
@@ -69,6 +71,8 @@ impl Default for GroupOptions {
 pub struct Group {
     shared: Local<Arc<Shared>>,
     timeout: Duration,
+    /// Whether the settings let a caller carry out calls by other means.
+    may_offer: bool,
 }
 
 struct Shared {
@@ -117,7 +121,9 @@ impl Group {
         let engine = Some(Box::new(Engine::new(node.clone(), id, control.clone())));
         let desk = Desk { engine, inbox: VecDeque::new(), has_thread: false, is_closed: false };
         let shared = Shared { control, desk: Mutex::new(desk), wanted: Condvar::default() };
-        Ok(Self { shared: Local::new(Arc::new(shared)), timeout: forming.deadline.limits().0 })
+        let (timeout, may_offer) =
+            (forming.deadline.limits().0, node.config()?.cuda != CudaPaths::Staged);
+        Ok(Self { shared: Local::new(Arc::new(shared)), timeout, may_offer })
     }
 
     /// This process's rank.
@@ -153,7 +159,7 @@ impl Group {
     pub fn run(&self, operation: Operation, wait: Wait) -> Result<Option<usize>> {
         let (shared, deadline) = (self.shared()?, wait.start(self.timeout));
         let task = self.check(operation)?;
-        let job = Job::new(&task, &deadline);
+        let job = Job::new(&task, &deadline, None);
         let (outcome, mut desk) = (job.outcome.clone(), shared.post(task, job));
         if let Some(engine) = desk.engine.take() {
             let caller = Caller { deadline: &deadline, has_ended: &|| outcome.has_ended() };
@@ -181,11 +187,19 @@ impl Group {
     /// counts from now.
     pub fn start(&self, operation: Operation, timeout: Option<Duration>) -> Result<Work> {
         self.shared()?;
-        Ok(self.start_task(self.check(operation)?, timeout))
+        Ok(self.start_task(self.check(operation)?, timeout, None))
     }
 
-    fn start_task(&self, task: Task, timeout: Option<Duration>) -> Work {
-        let job = Job::new(&task, &Wait::default().start(timeout.unwrap_or(self.timeout)));
+    /// Starts a collective that the caller can also carry out by other means. If every rank does
+    /// so, it waits for the caller to [have its turn](Work::wait_for_turn).
+    #[doc(hidden)]
+    pub fn offer(&self, operation: Operation, timeout: Option<Duration>) -> Result<Work> {
+        self.shared()?;
+        Ok(self.start_task(self.check(operation)?, timeout, self.may_offer.then(Turn::default)))
+    }
+
+    fn start_task(&self, task: Task, timeout: Option<Duration>, turn: Option<Turn>) -> Work {
+        let job = Job::new(&task, &Wait::default().start(timeout.unwrap_or(self.timeout)), turn);
         let work = Work::new(job.outcome.clone(), self.shared.control.clone());
         self.shared.hand_over(self.shared.post(task, job));
         work
@@ -195,7 +209,7 @@ impl Group {
     /// it, the group goes on. If not, the others fail rather than wait, or pair with a later call.
     pub fn skip(&self) {
         if self.shared().is_ok() {
-            self.start_task(Task::Collective(Collective::bare(Kind::Refused)), None);
+            self.start_task(Task::Collective(Collective::bare(Kind::Refused)), None, None);
         }
     }
 

@@ -18,7 +18,10 @@ use tensorway_sys::ring::End;
 use tensorway_sys::sync::Mutex;
 
 use super::control::Control;
+use super::pace::Pace;
 use super::pipe::{Pipe, Trouble};
+use super::staging::Wake;
+use super::turn::Verdict;
 use crate::deadline::Deadline;
 use crate::peer::Link;
 use crate::reactor::{Next, Task, Waker};
@@ -129,6 +132,7 @@ pub(super) struct Mesh {
     id: GroupId,
     control: Arc<Control>,
     ring_len: usize,
+    pub pace: Pace,
     /// By lane.
     outlets: [BTreeMap<Rank, Pipe>; 2],
     inlets: [BTreeMap<Rank, Pipe>; 2],
@@ -138,7 +142,7 @@ impl Mesh {
     pub fn new(node: Arc<Node>, id: GroupId, control: Arc<Control>, neighbours: usize) -> Self {
         let ring_len = ring_len(neighbours);
         let (outlets, inlets) = Default::default();
-        Self { node, id, control, ring_len, outlets, inlets }
+        Self { node, id, control, ring_len, pace: Pace::new(neighbours), outlets, inlets }
     }
 
     /// Takes over the channels that other ranks have opened.
@@ -146,6 +150,33 @@ impl Mesh {
         for (lane, rank, pipe) in self.control.state().arrivals.drain(..) {
             self.inlets[lane as usize].insert(rank, pipe);
         }
+    }
+
+    /// Makes the thread that drives the group look up.
+    pub fn waker(&self) -> impl Wake + use<> {
+        let control = Arc::downgrade(&self.control);
+        move || control.upgrade().iter().for_each(|control| control.announce())
+    }
+
+    /// Notes which way the group's tensors on devices take.
+    pub fn record(&self, verdict: &Verdict) -> Result<()> {
+        let (path, fallback) = match verdict {
+            Verdict::Done(path) => (*path, None),
+            Verdict::Declined(reason) => ("staged", Some(reason.clone())),
+        };
+        self.node.parts()?.journal.record(Transfer {
+            peer: "the other ranks".to_owned(),
+            path,
+            fallback,
+            label: Some(format!("collectives on GPUs of {}", self.control)),
+            values: 0,
+            nbytes: 0,
+            time: Duration::ZERO,
+            open_time: Duration::ZERO,
+            error: None,
+            nics: Vec::new(),
+        });
+        Ok(())
     }
 
     pub fn close(&mut self) {

@@ -14,8 +14,9 @@ use tensorway_sys::copy::{Stores, fence};
 use super::mesh::Mesh;
 use super::operation::{Message, unfit};
 use super::pipe::{Pipe, Staging, Trouble};
+use super::staging::{Sink, Wake};
 use super::work::Job;
-use crate::memory::{Chain, stores_for};
+use crate::memory::{Chain, Feed, stores_for};
 use crate::{Error, Region, RegionMut};
 
 /// Holding and copying this much costs about as much as the round trip that it saves.
@@ -24,6 +25,7 @@ const MAX_WHOLE: usize = 64 << 10;
 struct Outgoing {
     bytes: Chain<Region>,
     sent: usize,
+    feed: Feed,
     job: Option<Job>,
 }
 
@@ -31,7 +33,21 @@ impl Outgoing {
     fn new(envelope: Envelope, payload: &Chain<Region>, job: Option<Job>) -> Self {
         let mut bytes = Chain::of([write_note(&envelope).to_vec().into()]);
         bytes.push_range(payload, 0..payload.len());
-        Self { bytes, sent: 0, job }
+        Self { bytes, sent: 0, feed: Feed::default(), job }
+    }
+
+    /// Sends some more, and says how much.
+    fn send(&mut self, to: Rank, mesh: &mut Mesh) -> Result<usize, Trouble> {
+        let (mut bytes, mut rest) = (&self.bytes, self.sent..self.bytes.len());
+        if bytes.is_on_device() {
+            if !self.feed.poll(bytes, rest.clone(), mesh.waker())? {
+                return Ok(0);
+            }
+            (bytes, rest) = self.feed.ready(rest);
+        }
+        let more = mesh.outlet(Lane::Messages, to)?.send(bytes, rest)?;
+        self.sent += more;
+        Ok(more)
     }
 }
 
@@ -39,6 +55,8 @@ impl Outgoing {
 struct Wanted {
     from: Option<Rank>,
     message: Message<RegionMut>,
+    /// Ahead of the job, so that no device is writing when that fails.
+    sink: Sink,
     job: Job,
 }
 
@@ -87,14 +105,16 @@ pub(super) struct Messages {
     peers: BTreeMap<Rank, Peer>,
     wanted: VecDeque<Wanted>,
     arrivals: VecDeque<Arrival>,
+    /// Messages that are here, and on their way to a device.
+    settling: Vec<(Wanted, Rank)>,
     offers_made: u64,
     unfinished: usize,
 }
 
 impl Messages {
     pub fn new(me: Rank) -> Self {
-        let (wanted, arrivals) = (VecDeque::new(), VecDeque::new());
-        Self { me, peers: BTreeMap::new(), wanted, arrivals, offers_made: 0, unfinished: 0 }
+        let (peers, wanted, arrivals, settling) = Default::default();
+        Self { me, peers, wanted, arrivals, settling, offers_made: 0, unfinished: 0 }
     }
 
     pub fn is_busy(&self) -> bool {
@@ -107,7 +127,8 @@ impl Messages {
             .peers
             .iter()
             .flat_map(|(&rank, peer)| peer.jobs().map(move |job| (Some(rank), job)));
-        matched.chain(self.wanted.iter().map(|wanted| (wanted.from, &wanted.job)))
+        let settling = self.settling.iter().map(|(wanted, _)| (Some(self.me), &wanted.job));
+        matched.chain(settling).chain(self.wanted.iter().map(|wanted| (wanted.from, &wanted.job)))
     }
 
     pub fn send(&mut self, to: Rank, Message { tag, summary, bytes }: Message<Region>, job: Job) {
@@ -130,7 +151,7 @@ impl Messages {
         job: Job,
     ) -> Result<(), Trouble> {
         self.unfinished += 1;
-        let wanted = Wanted { from, message, job };
+        let wanted = Wanted { from, message, sink: Sink::default(), job };
         let found = self.arrivals.iter().position(|arrival| wanted.matches(arrival));
         self.wanted.push_back(wanted);
         match found.and_then(|index| self.arrivals.remove(index)) {
@@ -156,8 +177,13 @@ impl Messages {
             ))
             .into());
         }
-        let Some(wanted) = self.wanted.remove(index) else { return Ok(()) };
+        let Some(mut wanted) = self.wanted.remove(index) else { return Ok(()) };
         match contents {
+            Contents::Here(held) if wanted.message.bytes.is_on_device() => {
+                wanted.job.touch();
+                wanted.sink.write(&wanted.message.bytes, held.bytes.span());
+                self.settling.push((wanted, from));
+            }
             Contents::Here(held) => {
                 wanted.message.bytes.write(0, held.bytes.span(), Stores::Cached);
                 self.finish(wanted, from);
@@ -186,26 +212,32 @@ impl Messages {
     pub fn step(&mut self, mesh: &mut Mesh) -> Result<bool, Trouble> {
         let mut moved = false;
         for (&rank, peer) in &mut self.peers {
-            let Some(Outgoing { bytes, sent, .. }) = peer.outgoing.front_mut() else { continue };
-            let more = mesh.outlet(Lane::Messages, rank)?.send(bytes, *sent..bytes.len())?;
-            *sent += more;
-            moved |= more > 0;
-            if *sent == bytes.len()
+            let Some(outgoing) = peer.outgoing.front_mut() else { continue };
+            moved |= outgoing.send(rank, mesh)? > 0;
+            if outgoing.sent == outgoing.bytes.len()
                 && let Some(job) = peer.outgoing.pop_front().and_then(|outgoing| outgoing.job)
             {
                 self.unfinished -= 1;
                 job.succeed(None);
             }
         }
+        let wake = mesh.waker();
         for (rank, inlet) in mesh.inlets(Lane::Messages) {
             // A rank that has said all that it had to say may leave.
             if !self.is_busy() || inlet.has_ended() && !self.needs(rank) {
                 continue;
             }
-            match self.listen(rank, inlet) {
+            match self.listen(rank, inlet, &wake) {
                 Ok(heard) => moved |= heard,
                 Err(Trouble::Link(..)) if !self.needs(rank) => {}
                 Err(trouble) => return Err(trouble),
+            }
+        }
+        for index in (0..self.settling.len()).rev() {
+            if self.settling[index].0.sink.settle(wake.clone())? {
+                let (wanted, from) = self.settling.remove(index);
+                self.finish(wanted, from);
+                moved = true;
             }
         }
         Ok(moved)
@@ -215,19 +247,23 @@ impl Messages {
         self.jobs().any(|(needed, _)| needed == Some(rank))
     }
 
-    fn listen(&mut self, from: Rank, inlet: &mut Pipe) -> Result<bool, Trouble> {
+    fn listen(&mut self, from: Rank, inlet: &mut Pipe, wake: &impl Wake) -> Result<bool, Trouble> {
         let peer = self.peers.entry(from).or_default();
         let Some((landing, landed)) = &mut peer.landing else {
             let Some(note) = inlet.receive_note()? else { return Ok(false) };
             return self.open(from, read_note(&note).map_err(Error::from)?).map(|()| true);
         };
-        let target = match landing {
-            Landing::Straight(wanted) => &wanted.message.bytes,
-            Landing::Held(Arrival { contents: Contents::Here(held), .. }) => &held.target,
-            Landing::Held(_) => &Chain::default(),
+        let (target, sink) = match landing {
+            Landing::Straight(Wanted { message, sink, .. }) => (&message.bytes, Some(sink)),
+            Landing::Held(Arrival { contents: Contents::Here(held), .. }) => (&held.target, None),
+            Landing::Held(_) => (&Chain::default(), None),
         };
+        let is_on_device = target.is_on_device();
         if *landed < target.len() {
-            let more = inlet.receive(target, *landed..target.len(), stores_for(target.len()))?;
+            let more = match sink.filter(|_| is_on_device) {
+                Some(sink) => sink.receive((target, *landed), inlet, wake.clone())?,
+                None => inlet.receive(target, *landed..target.len(), stores_for(target.len()))?,
+            };
             fence();
             *landed += more;
             if *landed < target.len() {
@@ -235,6 +271,9 @@ impl Messages {
             }
         }
         match peer.landing.take() {
+            Some((Landing::Straight(wanted), _)) if is_on_device => {
+                self.settling.push((wanted, from));
+            }
             Some((Landing::Straight(wanted), _)) => self.finish(wanted, from),
             Some((Landing::Held(arrival), _)) => self.deliver(arrival)?,
             None => {}

@@ -15,13 +15,17 @@ mod messages;
 mod moves;
 mod operation;
 mod overlap;
+mod pace;
 mod pipe;
 mod rendezvous;
 mod run;
+mod staging;
+mod turn;
 mod work;
 
 pub use group::{Group, GroupOptions};
 pub(crate) use mesh::Groups;
 pub use operation::{Input, Operation, Output, Tensor};
 pub use rendezvous::{KeyValueStore, Rendezvous};
+pub use turn::Verdict;
 pub use work::Work;

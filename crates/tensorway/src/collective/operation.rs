@@ -69,7 +69,7 @@ pub enum Operation {
 
 /// The tensors of one type, which one schedule covers.
 pub(super) struct Section {
-    dtype: DType,
+    pub dtype: DType,
     pub shape: Shape,
     pub item: usize,
     pub kernel: Option<Kernel>,
@@ -118,6 +118,10 @@ impl Collective {
     pub fn bare(kind: Kind) -> Self {
         let call = Call { kind, gives: Summary::default(), takes: Summary::default() };
         Self { call, calls: Vec::new(), sections: Vec::new() }
+    }
+
+    pub fn is_on_device(&self) -> bool {
+        self.sections.iter().any(|each| each.input.is_on_device() || each.output.is_on_device())
     }
 }
 

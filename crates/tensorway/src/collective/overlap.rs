@@ -12,7 +12,7 @@ use crate::memory::{Chain, find_overlap};
 use crate::{Region, RegionMut, Result, View};
 
 fn start<R: Borrow<Region>>(view: &View<R>) -> usize {
-    view.region().borrow().span().as_ptr().addr()
+    view.region().borrow().address()
 }
 
 /// Keeps one of each set of identical views, such as tied weights, so that it is reduced once.
@@ -83,6 +83,9 @@ pub(super) fn coincide(
 
 /// Moves an input to memory of its own.
 pub(super) fn detach(input: &mut Chain<Region>) -> Result<()> {
+    if input.is_on_device() {
+        return Err(unfit("an input on a device overlaps an output; pass a clone of it"));
+    }
     if input.len() > 0 {
         let copy = mapping::private(input.len())?;
         input.read(0, copy.span_mut(), Stores::Cached);

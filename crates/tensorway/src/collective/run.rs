@@ -4,7 +4,7 @@ use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
 use tensorway_proto::collective::Rank;
-use tensorway_proto::collective::call::{Call, Kind, Note, read_note, write_note};
+use tensorway_proto::collective::call::{Call, Kind, Note, Whereabouts, read_note, write_note};
 use tensorway_proto::collective::notice::Lane;
 use tensorway_proto::collective::plan::{Planner, Shape, Tuning};
 use tensorway_proto::collective::schedule::{Action, Buffer, Cursor, Ready, Schedule};
@@ -16,6 +16,9 @@ use super::mesh::Mesh;
 use super::moves::{Buffers, Mover};
 use super::operation::{Collective, Section, unfit};
 use super::pipe::{MAX_RIDER, Trouble};
+use super::staging::{Windows, is_one_window};
+use super::turn::Verdict;
+use super::work::Job;
 use crate::Error;
 
 /// More than the distinct calls of a training step.
@@ -29,10 +32,13 @@ pub(super) struct Runner {
     /// The ranks that the agreement leaves out. Only an alltoall describes itself to those.
     strangers: Vec<Rank>,
     plans: HashMap<(Shape, usize), Arc<Schedule>>,
-    /// The latest call that was described, since a small collective takes little longer than that.
+    /// The latest of those, and the latest call that was described. A small collective takes little
+    /// longer than finding the one or writing the other.
+    planned: Option<(Shape, usize, Arc<Schedule>)>,
     described: (Call, Note),
     cursor: Cursor,
     mover: Mover,
+    has_had_turn: bool,
 }
 
 /// A collective that is under way.
@@ -43,6 +49,10 @@ pub(super) struct Run {
     /// The strangers who have yet to be told, and to be heard.
     untold: BTreeSet<Rank>,
     unheard: BTreeSet<Rank>,
+    /// Those of the ranks that have been heard of, and this one.
+    whereabouts: Whereabouts,
+    /// In place of the collective's sections, once those are known to need staging.
+    windows: Option<Box<Windows>>,
     active: Option<Active>,
     pub touched: bool,
 }
@@ -58,6 +68,11 @@ enum Way {
 }
 
 impl Run {
+    /// The device that holds the call up, if any may.
+    pub fn awaited(&self) -> Option<&str> {
+        self.windows.as_ref().filter(|_| self.active.is_none())?.awaited()
+    }
+
     fn call_for(&self, rank: Rank) -> Call {
         *self.collective.calls.get(rank.index()).unwrap_or(&self.collective.call)
     }
@@ -75,19 +90,30 @@ impl Runner {
             mover: Mover::new(topology.size()),
             topology,
             plans: HashMap::new(),
+            planned: None,
             described: (barrier, write_note(&barrier)),
             cursor: Cursor::default(),
+            has_had_turn: false,
         }
     }
 
-    pub fn begin(&mut self, collective: Collective) -> Run {
+    pub fn begin(&mut self, collective: Collective, job: &Job) -> Run {
         let strangers = if collective.calls.is_empty() { &[][..] } else { &self.strangers };
         let untold: BTreeSet<_> = strangers.iter().copied().collect();
-        Run { collective, agreed: 0, unheard: untold.clone(), untold, active: None, touched: false }
+        let whereabouts = Whereabouts {
+            any_on_device: collective.is_on_device(),
+            all_offer: job.outcome.turn.is_some(),
+        };
+        let (unheard, windows, active) = (untold.clone(), None, None);
+        Run { collective, agreed: 0, unheard, untold, whereabouts, windows, active, touched: false }
     }
 
     pub fn is_finished(&self, run: &Run) -> bool {
-        self.has_agreed(run) && run.active.is_none() && run.collective.sections.is_empty()
+        self.has_agreed(run)
+            && run.active.is_none()
+            && run.collective.sections.is_empty()
+            && !run.whereabouts.all_offer
+            && run.windows.as_ref().is_none_or(|windows| windows.is_finished())
     }
 
     fn has_agreed(&self, run: &Run) -> bool {
@@ -95,13 +121,13 @@ impl Runner {
     }
 
     /// Does what can be done without waiting, and says whether there was anything.
-    pub fn step(&mut self, run: &mut Run, mesh: &mut Mesh) -> Result<bool, Trouble> {
+    pub fn step(&mut self, run: &mut Run, job: &Job, mesh: &mut Mesh) -> Result<bool, Trouble> {
         let (mut moved, has_agreed) = (false, self.has_agreed(run));
-        // Only an agreement shows what both channels are.
-        let is_due =
-            |section: &mut Section| has_agreed || !Fused::suits(section, self.topology.size());
+        if has_agreed && run.whereabouts.all_offer {
+            return self.await_turn(run, job, mesh);
+        }
         if run.active.is_none()
-            && let Some(section) = run.collective.sections.pop_if(is_due)
+            && let Some(section) = self.next_section(run, mesh)?
         {
             run.active = Some(self.activate(section, mesh));
             moved = true;
@@ -121,6 +147,40 @@ impl Runner {
             _ => run.active = Some(active),
         }
         Ok(stepped? || moved)
+    }
+
+    fn await_turn(&mut self, run: &mut Run, job: &Job, mesh: &Mesh) -> Result<bool, Trouble> {
+        job.outcome.grant_turn();
+        let verdict = job.outcome.turn.as_ref().and_then(|turn| turn.verdict.get());
+        run.touched = !matches!(verdict, Some(Verdict::Declined(_)));
+        let Some(verdict) = verdict else { return Ok(false) };
+        if !std::mem::replace(&mut self.has_had_turn, true) {
+            mesh.record(verdict)?;
+        }
+        if let Verdict::Done(_) = verdict {
+            run.collective.sections.clear();
+        }
+        run.whereabouts.all_offer = false;
+        Ok(true)
+    }
+
+    /// What to run next, if that is known and on the host.
+    fn next_section(&self, run: &mut Run, mesh: &Mesh) -> Result<Option<Section>, Trouble> {
+        let (has_agreed, ranks) = (self.has_agreed(run), self.topology.size());
+        let sections = &mut run.collective.sections;
+        if !run.whereabouts.any_on_device {
+            // Only an agreement shows what both channels are, and that no rank works in windows.
+            let may_start_early =
+                |section: &Section| !Fused::suits(section, ranks) && is_one_window(section, ranks);
+            return Ok(sections.pop_if(|section| has_agreed || may_start_early(section)));
+        }
+        if !run.whereabouts.all_offer && !sections.is_empty() {
+            run.windows = Some(Box::new(Windows::new(std::mem::take(sections), ranks)));
+        }
+        match &mut run.windows {
+            Some(windows) if has_agreed => Ok(windows.next(mesh.waker())?),
+            _ => Ok(None),
+        }
     }
 
     /// Tries each of a schedule's channels once.
@@ -183,7 +243,7 @@ impl Runner {
 
     /// Describes the call to `rank`. A small send that is only waiting for that goes along.
     fn tell(&mut self, rank: Rank, run: &Run, mesh: &mut Mesh) -> Result<bool, Trouble> {
-        let note = *self.describe(run.call_for(rank));
+        let note = run.whereabouts.stamp(*self.describe(run.call_for(rank)));
         let outlet = mesh.outlet(Lane::Collectives, rank)?;
         let Some(Active { buffers, way: Way::Scheduled(schedule) }) = &run.active else {
             return Ok(outlet.send_note(&note, None)?.is_some());
@@ -203,14 +263,14 @@ impl Runner {
         Ok(sent.is_some())
     }
 
-    fn exchange(&mut self, word: Word, run: &Run, mesh: &mut Mesh) -> Result<bool, Trouble> {
+    fn exchange(&mut self, word: Word, run: &mut Run, mesh: &mut Mesh) -> Result<bool, Trouble> {
         let rank = match word {
             Word::Tell(rank) => return self.tell(rank, run, mesh),
             Word::Hear(rank) => rank,
         };
         let Some(inlet) = mesh.inlet(Lane::Collectives, rank) else { return Ok(false) };
         let Some(note) = inlet.receive_note()? else { return Ok(false) };
-        let ours = run.call_for(rank);
+        let (note, ours) = (run.whereabouts.absorb(note), run.call_for(rank));
         if note != *self.describe(ours.mirrored()) {
             let theirs: Call = read_note(&note).map_err(Error::from)?;
             let mut both = [(self.me, ours), (rank, theirs)];
@@ -244,15 +304,25 @@ impl Runner {
     }
 
     fn schedule(&mut self, section: &Section) -> Arc<Schedule> {
+        let schedule = match &self.planned {
+            Some((shape, item, plan)) if (shape, *item) == (&section.shape, section.item) => plan,
+            _ => {
+                let plan = self.plan(section);
+                &self.planned.insert((section.shape.clone(), section.item, plan)).2
+            }
+        };
+        self.mover.reserve_scratch(schedule.scratch);
+        self.cursor.rewind(schedule);
+        schedule.clone()
+    }
+
+    fn plan(&mut self, section: &Section) -> Arc<Schedule> {
         if self.plans.len() >= MAX_PLANS {
             self.plans.clear();
         }
         let (me, item) = (self.me, section.item);
         let planner = Planner { topology: &self.topology, me, item, tuning: Tuning::DEFAULT };
         let plan = self.plans.entry((section.shape.clone(), item));
-        let schedule = plan.or_insert_with(|| Arc::new(planner.plan(&section.shape))).clone();
-        self.mover.reserve_scratch(schedule.scratch);
-        self.cursor.rewind(&schedule);
-        schedule
+        plan.or_insert_with(|| Arc::new(planner.plan(&section.shape))).clone()
     }
 }

@@ -12,6 +12,7 @@ use tensorway_sys::sync::{Condvar, Mutex};
 
 use super::control::Control;
 use super::operation::Task;
+use super::turn::{Turn, Verdict};
 use crate::deadline::{Deadline, FOR_EVER, Spin, TICK};
 use crate::{Error, ErrorKind, Result, Wait};
 
@@ -48,6 +49,8 @@ pub(super) struct Outcome {
     touched: AtomicBool,
     has_sleeper: Mutex<bool>,
     ended: Condvar,
+    /// If the caller has offered to carry it out.
+    pub turn: Option<Turn>,
 }
 
 impl Outcome {
@@ -57,14 +60,30 @@ impl Outcome {
 
     /// Waits for the end, unless `deadline` stops that first.
     pub fn wait(&self, deadline: Option<&Deadline>) -> Result<()> {
+        self.wait_until(deadline, || self.has_ended())
+    }
+
+    pub fn grant_turn(&self) {
+        if self.turn.as_ref().is_some_and(Turn::grant) {
+            self.wake();
+        }
+    }
+
+    fn wake(&self) {
+        if *self.has_sleeper.lock() {
+            self.ended.notify_all();
+        }
+    }
+
+    fn wait_until(&self, deadline: Option<&Deadline>, is_over: impl Fn() -> bool) -> Result<()> {
         let mut spin = Spin::new(PATIENCE);
-        while !self.has_ended() {
+        while !is_over() {
             deadline.map_or(Ok(()), Deadline::check)?;
             if !spin.again() {
                 let nap = deadline.map_or(TICK, |deadline| deadline.left().min(TICK));
                 let mut has_sleeper = self.has_sleeper.lock();
                 *has_sleeper = true;
-                drop(self.ended.wait_while(has_sleeper, nap, |_| !self.has_ended()));
+                drop(self.ended.wait_while(has_sleeper, nap, |_| !is_over()));
             }
         }
         Ok(())
@@ -91,14 +110,14 @@ pub(super) struct Job {
 }
 
 impl Job {
-    pub fn new(task: &Task, deadline: &Deadline) -> Self {
+    pub fn new(task: &Task, deadline: &Deadline, turn: Option<Turn>) -> Self {
         let title = match task {
             Task::Collective(collective) => Title::Collective(collective.call),
             Task::Send(to, message) => Title::Send(message.summary, *to, message.tag),
             Task::Receive(from, message) => Title::Receive(message.summary, *from, message.tag),
         };
         let (end, touched, has_sleeper, ended) = Default::default();
-        let outcome = Arc::new(Outcome { title, end, touched, has_sleeper, ended });
+        let outcome = Arc::new(Outcome { title, end, touched, has_sleeper, ended, turn });
         let (timeout, due) = deadline.limits();
         Self { outcome, timeout, due }
     }
@@ -120,9 +139,7 @@ impl Job {
 impl Drop for Job {
     fn drop(&mut self) {
         let _ = self.outcome.end.set(Err(()));
-        if *self.outcome.has_sleeper.lock() {
-            self.outcome.ended.notify_all();
-        }
+        self.outcome.wake();
     }
 }
 
@@ -137,6 +154,24 @@ impl Work {
     /// Whether the call has ended, well or badly.
     pub fn is_done(&self) -> bool {
         self.0.0.has_ended()
+    }
+
+    /// For a call that was [offered](crate::Group::offer): waits until it is the caller's turn, and
+    /// says so, or until the call has ended without that.
+    #[doc(hidden)]
+    pub fn wait_for_turn(&self) -> bool {
+        let outcome = &self.0.0;
+        let has_come = || outcome.turn.as_ref().is_some_and(Turn::has_come);
+        let _ = outcome.wait_until(None, || outcome.has_ended() || has_come());
+        !outcome.has_ended()
+    }
+
+    /// Lets the group go on.
+    #[doc(hidden)]
+    pub fn end_turn(&self, verdict: Verdict) {
+        let (outcome, control) = &*self.0;
+        outcome.turn.iter().for_each(|turn| _ = turn.verdict.set(verdict.clone()));
+        control.announce();
     }
 
     /// Waits for the call, and gives what [`Group::run`](crate::Group::run) would. If `wait`

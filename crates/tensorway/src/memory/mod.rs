@@ -11,7 +11,7 @@ mod workers;
 
 pub(crate) use chain::{Chain, find_overlap};
 pub use chain::{Source, Target, View};
-pub(crate) use device::{Cuda, Feed, Intake, Settling};
+pub(crate) use device::{Copies, Cuda, Feed, Intake, Mirror, Settling};
 pub use device::{Device, Job, Resident};
 pub(crate) use pins::{Backing, Pins};
 pub(crate) use pool::Pool;

@@ -22,7 +22,7 @@ use crate::{Error, ErrorKind, Region, RegionMut, Result};
 
 /// One huge page, in slots of about 256 KiB.
 const RING_LEN: usize = HUGE_PAGE;
-const SLOTS: usize = 8;
+pub(crate) const SLOTS: usize = 8;
 /// Bounds a source's ring memory, however many peers it has.
 const MAX_RINGS: usize = 16;
 /// A few slots' worth: a peer that takes longer has lost its core.

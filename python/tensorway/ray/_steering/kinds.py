@@ -8,7 +8,7 @@ from typing import Any, Literal, TypeAlias
 
 from tensorway._collective.operands import plain_tensor
 from tensorway._errors import MismatchError
-from tensorway.ray._steering.parcel import Input, Parcel, Shape
+from tensorway.ray._steering.parcel import Input, Parcel, Shape, library
 from tensorway.ray._steering.team import Team
 
 Kind: TypeAlias = Literal[
@@ -22,7 +22,6 @@ Kind: TypeAlias = Literal[
     "alltoall",
 ]
 
-_METHODS = {"allreduce": "_allreduce_into"}
 # Below this, memory from malloc is warm too.
 _SMALL = 64 << 10
 
@@ -32,6 +31,8 @@ class Call:
     kind: Kind
     root: int | None = None
     op: str | None = None
+    device: object = None
+    """Where the root's torch tensors are to land, in a broadcast or a scatter."""
 
     def reads(self, rank: int) -> bool:
         """Whether this rank's value matters."""
@@ -56,7 +57,8 @@ def run(
         team.agree(error)
         raise
     team.agree(None, form)
-    team.call(_METHODS.get(call.kind, call.kind), *arguments)
+    is_into = call.kind == "allreduce" and len(arguments) == 3
+    team.call("_allreduce_into" if is_into else call.kind, *arguments)
     return result
 
 
@@ -70,7 +72,7 @@ def allreduce_small(team: Team, call: Call, value: Any) -> Any:
         return None
     team.agree(None, _lone_form(plain[0][0][1], value.shape))
     result = value.new_empty(value.shape)
-    team.call(_METHODS[call.kind], result, value, call.op)
+    team.call("_allreduce_into", result, value, call.op)
     return result
 
 
@@ -89,23 +91,25 @@ def _prepare(team: Team, call: Call, given: Input) -> tuple[list[str], list[Any]
     first_names: dict[int, str] = {}
     form: list[str] = [kind]
     for name, buffer in names:
-        framework, dtype, shape, _ = given.specs[buffer]
+        _, dtype, shape, _ = spec = given.specs[buffer]
         first = first_names.setdefault(buffer, name)
         tied = "" if first == name else f", tied to {first}"
-        form.append(_entry(name, framework, dtype, shape) + tied)
+        form.append(_entry(name, library(spec), dtype, shape) + tied)
 
     def ordered(parcel: Parcel) -> list[Any]:
         tensors = parcel.tensors()
         return [tensors[buffer] for buffer in first_names]
 
     def new(change: Callable[[Shape], Shape]) -> Parcel:
-        return Parcel.allocate(given.reshaped(kind, change), given.skeleton)
+        return given.allocate(given.reshaped(kind, change))
 
     result = None
+    if kind == "allreduce" and given.can_view():
+        result = given.allocate(given.specs)
+        return form, [ordered(result), ordered(given.view()), call.op], result
     if kind == "allreduce":
-        source = given.view()
-        result = Parcel.allocate(given.specs, given.skeleton) if given.can_view() else source
-        return form, [ordered(result), ordered(source), call.op], result
+        result = given.copy()
+        return form, [ordered(result), call.op], result
     if kind == "reduce":
         result = given.copy() if team.rank == call.root else None
         return form, [ordered(result or given.view()), call.root, call.op], result
@@ -143,7 +147,8 @@ def _from_root(
     layout = team.share(call.root, layout)
     try:
         if call.kind == "scatter" or source is None:
-            result = Parcel.allocate(*pickle.loads(layout))
+            specs, skeleton = pickle.loads(layout)
+            result = Parcel.allocate(specs, skeleton, [call.device] * len(specs))
     except Exception as error:
         failure = error
     team.agree(failure)
@@ -157,7 +162,8 @@ def _from_root(
         assert source is not None and isinstance(given, Input)
         team.call("broadcast", source.raw(), call.root)
         # Last, so that the others need not wait for it.
-        result = given.copy() if keep else None
+        if keep:
+            result = given.copy() if call.device is None else source.moved(call.device)
     return result
 
 

@@ -1,16 +1,17 @@
-"""A value as its dense tensors, and new values of the same structure in the warm pool."""
+"""A value as its dense tensors, and new values like it in the warm pool or on devices."""
 
 import ctypes
 import math
 import pickle
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias, cast
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from tensorway import _process
+from tensorway._devices import placement
 from tensorway._errors import UnsendableError
 from tensorway._values.dense import Spec, framework, packed_strides
 from tensorway._values.pack import pack
@@ -22,24 +23,40 @@ Shape: TypeAlias = tuple[int, ...]
 
 @dataclass
 class Parcel:
-    """A value whose tensors each fill one of `blocks`."""
+    """A value whose tensors each fill one of `blocks`: host memory, or a torch tensor itself."""
 
     specs: list[Spec]
     skeleton: Any
     blocks: list[Any]
 
     @classmethod
-    def allocate(cls, specs: list[Spec], skeleton: Any) -> "Parcel":
-        sizes = [math.prod(spec[2]) * _itemsize(spec) for spec in specs]
-        return cls(specs, skeleton, _process.node().allocate(sizes))
+    def allocate(cls, specs: list[Spec], skeleton: Any, devices: Sequence[object]) -> "Parcel":
+        """Each torch tensor lands as `tw.get` would have it with that ``device=``."""
+        landed = list(map(_on_device, specs, devices))
+        sizes = [_nbytes(spec) if t is None else 0 for spec, t in zip(specs, landed, strict=True)]
+        pairs = zip(landed, _process.node().allocate(sizes), strict=True)
+        return cls(specs, skeleton, [block if t is None else t for t, block in pairs])
 
     def tensors(self) -> list[Any]:
-        pairs = zip(self.specs, self.blocks, strict=True)
-        return [framework(spec[0]).build(spec, block) for spec, block in pairs]
+        return [
+            block if _is_tensor(block) else framework(kind).build((kind, *spec[1:]), block)
+            for spec, block in zip(self.specs, self.blocks, strict=True)
+            for kind in [library(spec)]
+        ]
 
     def raw(self) -> list[Any]:
         """The bytes of each tensor, in the order in which they lie."""
-        return [np.frombuffer(block, np.uint8) for block in self.blocks]
+        return [
+            _bytes_of(block) if _is_tensor(block) else np.frombuffer(block, np.uint8)
+            for block in self.blocks
+        ]
+
+    def moved(self, device: object) -> "Parcel":
+        """A copy, with its torch tensors on `device`."""
+        copy = Parcel.allocate(self.specs, self.skeleton, [device] * len(self.specs))
+        for spec, to, source in zip(self.specs, copy.tensors(), self.tensors(), strict=True):
+            framework(library(spec)).copy(to, source)
+        return copy
 
     def value(self) -> Any:
         tensors = self.tensors()
@@ -60,27 +77,43 @@ class Input:
         self._meta, self._memory, self._keep = pack(value, lend)
         self.specs: list[Spec]
         self.specs, self.skeleton, self._places, *_ = pickle.loads(self._meta)
+        self._on_devices = {
+            buffer: _find_on_device(self.specs[buffer], self._memory[buffer][0])
+            for buffer, spec in enumerate(self.specs)
+            if ":" in spec[0]
+        }
+
+    def allocate(self, specs: list[Spec]) -> Parcel:
+        """Room for a value like this one, each tensor on the device of its counterpart here."""
+        devices: list[object] = [None] * len(specs)
+        for buffer, tensor in self._on_devices.items():
+            devices[buffer] = tensor.device
+        return Parcel.allocate(specs, self.skeleton, devices)
 
     def copy(self) -> Parcel:
-        node = _process.node()
-        ticket = node.put(self._meta, self._memory, self._keep, True, None, None, "a collective")
+        node, elsewhere = _process.node(), self._on_devices
+        memory = [(0, 0) if at in elsewhere else each for at, each in enumerate(self._memory)]
+        ticket = node.put(self._meta, memory, self._keep, True, None, None, "a collective")
+        blocks: list[Any]
         try:
             ((_, blocks),) = node.get([ticket], None, None, False, None)
         finally:
             node.release([ticket], None)
             _process.collect_mail(node)
+        for buffer, tensor in elsewhere.items():
+            blocks[buffer] = _on_device(self.specs[buffer], tensor.device)
+            framework("torch").copy(blocks[buffer], tensor)
         return Parcel(self.specs, self.skeleton, blocks)
 
     def can_view(self) -> bool:
         """Whether `view` needs no copy."""
-        starts = [memory[0] for memory in self._memory if memory[1]]
+        starts = [
+            self._on_devices[buffer].data_ptr() if buffer in self._on_devices else memory[0]
+            for buffer, memory in enumerate(self._memory)
+            if memory[1]
+        ]
         # A group would take two shapes over the same bytes for one tensor.
-        on_host = all(isinstance(start, int) for start in starts)
-        return (
-            on_host
-            and len(set(starts)) == len(starts)
-            and all(len(memory) == 2 for memory in self._memory)
-        )
+        return len(set(starts)) == len(starts) and all(len(memory) == 2 for memory in self._memory)
 
     def view(self) -> Parcel:
         """To be read while this object lives. It goes by address, since asking a lent torch
@@ -88,10 +121,8 @@ class Input:
         if not self.can_view():
             return self.copy()
         blocks = [
-            (ctypes.c_char * memory[1]).from_address(cast(int, memory[0]))
-            if memory[1]
-            else bytearray()
-            for memory in self._memory
+            self._on_devices[buffer] if buffer in self._on_devices else _find_on_host(*memory[:2])
+            for buffer, memory in enumerate(self._memory)
         ]
         return Parcel(self.specs, self.skeleton, blocks)
 
@@ -121,10 +152,50 @@ class Input:
             )
         specs: list[Spec] = []
         for spec in self.specs:
-            shape, unit = change(spec[2]), 1 if spec[0] == "torch" else _itemsize(spec)
+            shape, unit = change(spec[2]), _itemsize(spec) if spec[0] == "numpy" else 1
             strides = packed_strides(shape, range(len(shape), 0, -1), unit)
             specs.append((spec[0], spec[1], shape, strides))
         return specs
+
+
+def library(spec: Spec) -> str:
+    """``numpy`` or ``torch``, on whatever device."""
+    return spec[0].partition(":")[0]
+
+
+def _is_tensor(block: object) -> bool:
+    return isinstance(block, getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
+def _bytes_of(tensor: Any) -> Any:
+    return tensor.as_strided((tensor.numel(),), (1,)).view(sys.modules["torch"].uint8)
+
+
+def _on_device(spec: Spec, device: object) -> Any:
+    """A new tensor, unless it belongs on the host."""
+    if device is None and ":" not in spec[0]:
+        return None
+    with placement.placing(device):
+        return framework(library(spec)).on_device(spec)
+
+
+def _find_on_host(address: Any, nbytes: int) -> object:
+    return (ctypes.c_char * nbytes).from_address(address) if nbytes else bytearray()
+
+
+def _find_on_device(spec: Spec, resident: Any) -> Any:
+    """The tensor that `pack` has described, which has no gaps."""
+    import torch
+
+    if 0 in spec[2]:
+        return _on_device(spec, None)
+    (storage, _), address = resident.origin()
+    blank = torch.empty(0, dtype=getattr(torch, spec[1]), device=storage.device)
+    return blank.set_(storage, (address - storage.data_ptr()) // blank.itemsize, *spec[2:])
+
+
+def _nbytes(spec: Spec) -> int:
+    return math.prod(spec[2]) * _itemsize(spec)
 
 
 def _itemsize(spec: Spec) -> int:

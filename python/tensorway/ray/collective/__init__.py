@@ -42,14 +42,16 @@ __all__ = [
 _internals.require("collective")
 
 
-def broadcast(ref: Any, actors: Sequence[Any], *, root: Any = None) -> list[Any]:
+def broadcast(
+    ref: Any, actors: Sequence[Any], *, root: Any = None, device: object = None
+) -> list[Any]:
     """Gives every actor its own copy of any value.
 
         copies = collective.broadcast(trainer.weights.remote(), samplers)
 
     If an actor holds ``ref`` under Ray Direct Transport, it sends the value, whether or not it is
     one of ``actors``. Otherwise the first actor fetches the value and sends it. ``root`` chooses
-    another to do so.
+    another to do so. ``device`` says where torch tensors land, as in :func:`tensorway.get`.
     """
     members = checks.distinct_actors("actors", actors)
     if not isinstance(ref, ray.ObjectRef):
@@ -59,9 +61,9 @@ def broadcast(ref: Any, actors: Sequence[Any], *, root: Any = None) -> list[Any]
         # The caller's own tasks could not start until it has returned.
         if holder is not None and holder not in members and not _internals.is_caller(holder):
             refs = [None] * len(members) + [ref]
-            return submit(Call("broadcast", len(members)), refs, members, holder)
+            return submit(Call("broadcast", len(members), device=device), refs, members, holder)
         root = holder if holder in members else 0
-    return _call("broadcast", [ref] * len(members), members, root=root)
+    return _call("broadcast", [ref] * len(members), members, root=root, device=device)
 
 
 def allreduce(refs: Sequence[Any], actors: Sequence[Any], *, op: Any = "sum") -> list[Any]:
@@ -91,14 +93,15 @@ def reducescatter(refs: Sequence[Any], actors: Sequence[Any], *, op: Any = "sum"
     return _call("reducescatter", refs, actors, op=op_name(op))
 
 
-def scatter(refs: Any, actors: Sequence[Any], *, root: Any = 0) -> list[Any]:
+def scatter(refs: Any, actors: Sequence[Any], *, root: Any = 0, device: object = None) -> list[Any]:
     """Splits the rows of the root's value evenly between the actors.
 
     ``refs`` is the root's ref alone, or a ref for each actor, of which the others' are ignored.
+    ``device`` is as in :func:`broadcast`.
     """
     if isinstance(refs, ray.ObjectRef):
         refs = [refs] * len(checks.distinct_actors("actors", actors))
-    return _call("scatter", refs, actors, root=root)
+    return _call("scatter", refs, actors, root=root, device=device)
 
 
 def alltoall(refs: Sequence[Any], actors: Sequence[Any]) -> list[Any]:
@@ -112,5 +115,5 @@ def _call(kind: Kind, refs: Any, actors: Any, **given: Any) -> list[Any]:
     if len(inputs) != len(members):
         raise ConfigError(f"refs has {len(inputs)} entries, but actors has {len(members)}")
     root = checks.root_rank(given["root"], "actors", members) if "root" in given else None
-    call = Call(kind, root, given.get("op"))
+    call = Call(kind, root, given.get("op"), given.get("device"))
     return submit(call, [ref if call.reads(i) else None for i, ref in enumerate(inputs)], members)

@@ -9,6 +9,7 @@ which actors pick tasks cannot deadlock. Ray's dependencies also do the waiting 
 and carry a failed input or a dead actor to every rank.
 """
 
+import functools
 import threading
 from dataclasses import dataclass
 from typing import Any
@@ -17,6 +18,7 @@ import ray
 import torch
 
 from tensorway import _process
+from tensorway._devices import placement
 from tensorway._errors import DeadlineError, PeerLostError
 from tensorway._native import Cancel
 from tensorway._ref import Ref
@@ -70,6 +72,8 @@ class _Job:
     ) -> None:
         self._key, self._call, self._members, self._rank = key, call, members, rank
         self._given = Input(value, lend=True) if call.reads(rank) else None
+        self._context = placement.context()
+        """The actor's current device and streams, which the job's own thread would not have."""
         self._pulse = put(None, label=f"a rank of {call.kind}")
         self._team = _idle.take(members)
         self.staged = Staged(self._team.key if self._team else None, self._pulse)
@@ -83,7 +87,8 @@ class _Job:
         if self._team and any(other.team != self._team.key for other in everyone):
             self._team.close()
             self._team = None
-        thread = threading.Thread(None, self._run, "tensorway-collective", (keep,), daemon=True)
+        work = functools.partial(self._context.run, self._run, keep)
+        thread = threading.Thread(None, work, "tensorway-collective", daemon=True)
         self._everyone = everyone
         thread.start()
 
@@ -166,12 +171,16 @@ class _AsTensors:
 
     def __reduce__(self) -> tuple[Any, ...]:
         parcel = self._parcel
-        tensors = [torch.from_numpy(raw) for raw in parcel.raw()]
+        forms = zip(parcel.specs, parcel.raw(), parcel.tensors(), strict=True)
+        tensors = [torch.from_numpy(raw) if spec[0] == "numpy" else t for spec, raw, t in forms]
         return _from_tensors, (parcel.specs, parcel.skeleton, tensors)
 
 
 def _from_tensors(specs: list[Spec], skeleton: Any, tensors: list[torch.Tensor]) -> Any:
-    blocks = [tensor.numpy() if tensor.numel() else bytearray() for tensor in tensors]
+    blocks = [
+        tensor if spec[0] != "numpy" else tensor.cpu().numpy() if tensor.numel() else bytearray()
+        for spec, tensor in zip(specs, tensors, strict=True)
+    ]
     return Parcel(specs, skeleton, blocks).value()
 
 

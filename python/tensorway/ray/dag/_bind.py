@@ -94,7 +94,8 @@ def _bind(kind: kinds.Kind, nodes: Any, **given: Any) -> list[Any]:
         raise ConfigError(f"the actor of nodes[{actors.index(None)}] was not made with .remote()")
     checks.distinct_actors("the actor of nodes", actors)
     root = checks.root_rank(given["root"], "nodes", inputs) if "root" in given else None
-    call = kinds.Call(kind, root, op_name(given["op"]) if "op" in given else None)
+    op = op_name(given["op"]) if "op" in given else None
+    call = kinds.Call(kind, root, op, given.get("device"))
 
     shared = _groups.setdefault(_internals.input_of(inputs[0]), {})
     members = shared.setdefault(tuple(actors), _members.Members(actors))
@@ -108,12 +109,13 @@ def _bind(kind: kinds.Kind, nodes: Any, **given: Any) -> list[Any]:
 
 
 class _Broadcast:
-    def bind(self, root: Any, nodes: Sequence[Any]) -> list[Any]:
+    def bind(self, root: Any, nodes: Sequence[Any], *, device: object = None) -> list[Any]:
         """Gives every rank a copy of any value. ``root`` is one of ``nodes``, or its index.
 
-        What the other nodes return is ignored.
+        What the other nodes return is ignored. ``device`` says where torch tensors land, as in
+        :func:`tensorway.get`.
         """
-        return _bind("broadcast", nodes, root=root)
+        return _bind("broadcast", nodes, root=root, device=device)
 
 
 class _Reduce:

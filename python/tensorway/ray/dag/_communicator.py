@@ -14,7 +14,7 @@ _running: dict[str, "weakref.finalize[Any, Any]"] = {}
 
 @final
 class Communicator(_members.Members):
-    """Runs Ray's own ``allreduce``, ``allgather`` and ``reducescatter`` nodes on CPU tensors.
+    """Runs Ray's own ``allreduce``, ``allgather`` and ``reducescatter`` nodes, on any actors.
 
         from ray.experimental.collective import allreduce
 
@@ -54,8 +54,8 @@ class Communicator(_members.Members):
                     "was an error or not a tensor"
                 )
         failure = None
-        if not tensor.is_cpu or tensor.is_sparse:
-            failure = TypeError(f"{kind} takes dense tensors on the CPU")
+        if tensor.is_meta or tensor.is_sparse:
+            failure = TypeError(f"{kind} takes dense tensors")
         team.agree(failure, [kind, f"{tensor.dtype} {list(tensor.shape)}"])
         return team
 

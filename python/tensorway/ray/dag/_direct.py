@@ -22,7 +22,7 @@ _Node = TypeVar("_Node")
 _unread: dict[str, deque[Ref]] = {}
 
 
-def direct(node: _Node) -> _Node:
+def direct(node: _Node, *, device: object = None) -> _Node:
     """Sends what ``node`` returns through Tensorway, to readers on any host and to the driver.
 
         hidden = dag.direct(first.forward.bind(inp))
@@ -30,7 +30,8 @@ def direct(node: _Node) -> _Node:
 
     The value is anything that :func:`tensorway.put` takes. It is copied on return, so the actor
     may change it at once. Unlike ``with_tensor_transport``, this leaves Ray Direct Transport
-    working in the actor. It also takes the graph's input, or one entry of it.
+    working in the actor. It also takes the graph's input, or one entry of it. ``device`` says
+    where torch tensors land in other processes, as in :func:`tensorway.get`.
 
     Returns:
         ``node``.
@@ -40,13 +41,14 @@ def direct(node: _Node) -> _Node:
         raise TypeError(f"direct takes a bound method of an actor or an input, not {kind}")
     # A method with several returns has one type for all.
     marked = node.class_method_call if isinstance(node, ClassMethodNode) else None
-    (marked or node).type_hint = _DirectType(DAGContext.get_current().max_inflight_executions)
+    depth = DAGContext.get_current().max_inflight_executions
+    (marked or node).type_hint = _DirectType(depth, device)
     return node
 
 
 class _DirectType(ChannelOutputType):
-    def __init__(self, depth: int) -> None:
-        self._depth = depth
+    def __init__(self, depth: int, device: object) -> None:
+        self._depth, self._device = depth, device
 
     def create_channel(
         self, writer: Any, reader_and_node_list: list[Any], driver_actor_id: str | None = None
@@ -54,7 +56,7 @@ class _DirectType(ChannelOutputType):
         usual = SharedMemoryType(num_shm_buffers=self._depth)
         inner = usual.create_channel(writer, reader_and_node_list, driver_actor_id)
         others = sum(reader != writer for reader, _ in reader_and_node_list)
-        return _DirectChannel(inner, others) if others else inner
+        return _DirectChannel(inner, others, self._device) if others else inner
 
 
 class _Letter:
@@ -68,8 +70,9 @@ class _Letter:
 
 
 class _DirectChannel(ChannelInterface):
-    def __init__(self, inner: Any, readers: int) -> None:
+    def __init__(self, inner: Any, readers: int, device: object) -> None:
         self._inner, self._readers, self._key = inner, readers, uuid.uuid4().hex
+        self._device = device
 
     def ensure_registered_as_writer(self) -> None:
         self._inner.ensure_registered_as_writer()
@@ -108,7 +111,7 @@ class _DirectChannel(ChannelInterface):
         if letter.value:
             return letter.value[0]
         try:
-            return get(letter.ref, done=True)
+            return get(letter.ref, done=True, device=self._device)
         except Exception as error:
             _let_go(letter)
             return as_task_error(error)

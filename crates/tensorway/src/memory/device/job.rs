@@ -94,6 +94,10 @@ fn distinct<'a>(regions: impl Iterator<Item = &'a Region>) -> Vec<Region> {
 }
 
 impl Copying {
+    pub fn device(&self) -> &Device {
+        &self.0
+    }
+
     /// Whether it has succeeded. If it is not over yet, `wake` is called when it is.
     pub fn poll(&self, wake: impl FnOnce() + Send + 'static) -> Result<bool> {
         match &*self.1.stage.lock() {

@@ -10,11 +10,13 @@
 //! | `slots` | the bounded host buffers |
 //! | `feed` | reads a chain through them |
 //! | `intake` | writes a chain through them, or from the same device |
+//! | `mirror` | lends them to a collective, which both reads and writes |
 
 mod cuda;
 mod feed;
 mod intake;
 mod job;
+mod mirror;
 mod slots;
 
 use std::borrow::Borrow;
@@ -41,6 +43,7 @@ pub(crate) use intake::Intake;
 use job::Copying;
 pub use job::Job;
 pub(crate) use job::Settling;
+pub(crate) use mirror::{Copies, Mirror};
 
 /// One device, for as long as the process lasts.
 pub struct Device {

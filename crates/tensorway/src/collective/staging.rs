@@ -1,0 +1,208 @@
+//! Takes tensors on devices through bounded host buffers, a window at a time.
+//!
+//! The device fills the next window and empties the last while the ranks work on this one. Once any
+//! rank has a tensor on a device, every rank cuts the call into the same windows.
+
+use std::ops::Range;
+
+use tensorway_proto::collective::plan::Shape;
+use tensorway_sys::copy::{Stores, fence};
+use tensorway_sys::region::Span;
+
+use super::operation::Section;
+use super::pipe::{Pipe, Trouble};
+use crate::memory::{Chain, Copies, Mirror};
+use crate::{RegionMut, Result};
+
+/// The most bytes of a window's input, and of its output. Part of the wire format.
+const WINDOW: usize = 4 << 20;
+/// Windows are cut at multiples of this, and so between elements.
+const GRAIN: usize = 4 << 10;
+
+pub(super) trait Wake: FnOnce() + Clone + Send + 'static {}
+impl<F: FnOnce() + Clone + Send + 'static> Wake for F {}
+
+/// The longest of the parts that a call has for each rank, and how much of each is in a window.
+fn cut(shape: &Shape, ranks: usize) -> (usize, usize) {
+    let (longest, parts) = match *shape {
+        Shape::AllReduce { len, .. } | Shape::Broadcast { len, .. } | Shape::Reduce { len, .. } => {
+            (len, 1)
+        }
+        Shape::AllGather { len }
+        | Shape::ReduceScatter { len }
+        | Shape::Gather { len, .. }
+        | Shape::Scatter { len, .. } => (len, ranks),
+        Shape::AllToAll { ref gives, ref takes } => {
+            (gives.iter().chain(takes).copied().max().unwrap_or(0), ranks)
+        }
+    };
+    (longest, (WINDOW / parts / GRAIN).max(1) * GRAIN)
+}
+
+/// Whether a section runs the same way in windows as it does whole.
+pub(super) fn is_one_window(section: &Section, ranks: usize) -> bool {
+    let (longest, step) = cut(&section.shape, ranks);
+    longest <= step
+}
+
+/// Of parts that lie end to end, what `window` covers of each.
+fn within(lens: &[usize], window: &Range<usize>) -> Vec<Range<usize>> {
+    let cover = |end: &mut usize, &len: &usize| {
+        let start = std::mem::replace(end, *end + len);
+        Some(start + window.start.min(len)..start + window.end.min(len))
+    };
+    lens.iter().scan(0, cover).collect()
+}
+
+struct Window {
+    loads: Copies,
+    section: Section,
+    output: Mirror<RegionMut>,
+}
+
+impl Window {
+    fn load(whole: &Section, window: Range<usize>) -> Self {
+        let mut shape = whole.shape.clone();
+        let (inputs, outputs) = match &mut shape {
+            Shape::AllToAll { gives, takes } => {
+                let (inputs, outputs) = (within(gives, &window), within(takes, &window));
+                *gives = inputs.iter().map(Range::len).collect();
+                *takes = outputs.iter().map(Range::len).collect();
+                (inputs, outputs)
+            }
+            Shape::AllReduce { len, .. }
+            | Shape::Broadcast { len, .. }
+            | Shape::Reduce { len, .. }
+            | Shape::AllGather { len }
+            | Shape::ReduceScatter { len }
+            | Shape::Gather { len, .. }
+            | Shape::Scatter { len, .. } => {
+                let parts = |total: usize| within(&vec![*len; total / (*len).max(1)], &window);
+                let ranges = (parts(whole.input.len()), parts(whole.output.len()));
+                *len = window.end.min(*len) - window.start;
+                ranges
+            }
+        };
+        let (input, output) =
+            (Mirror::new(&whole.input, inputs), Mirror::new(&whole.output, outputs));
+        let mut loads = Copies::default();
+        input.load(&mut loads);
+        if matches!(shape, Shape::AllReduce { in_place: true, .. } | Shape::Reduce { .. }) {
+            output.load(&mut loads);
+        }
+        let section = Section { shape, input: input.bytes, output: output.bytes.clone(), ..*whole };
+        Self { loads, section, output }
+    }
+}
+
+/// The windows of a collective. Once this has been dropped, no device writes for it.
+pub(super) struct Windows {
+    /// As in a collective, the last comes first.
+    sections: Vec<Section>,
+    ranks: usize,
+    /// How much of each part of the last section is in earlier windows.
+    offset: usize,
+    ahead: Option<Window>,
+    /// The output of the window that has been handed out.
+    current: Option<Mirror<RegionMut>>,
+    stores: Copies,
+}
+
+impl Windows {
+    pub fn new(sections: Vec<Section>, ranks: usize) -> Self {
+        let (ahead, current, stores) = Default::default();
+        let mut windows = Self { sections, ranks, offset: 0, ahead, current, stores };
+        windows.load();
+        windows
+    }
+
+    fn load(&mut self) {
+        let Some(section) = self.sections.last() else { return };
+        let (longest, step) = cut(&section.shape, self.ranks);
+        self.ahead = Some(Window::load(section, self.offset..self.offset + step));
+        self.offset += step;
+        if self.offset >= longest {
+            self.sections.pop();
+            self.offset = 0;
+        }
+    }
+
+    /// The next window, once it is on the host. A call means that the last one has been run.
+    pub fn next(&mut self, wake: impl Wake) -> Result<Option<Section>> {
+        if self.current.is_some() && !self.stores.poll(wake.clone())? {
+            return Ok(None);
+        }
+        if let Some(output) = self.current.take() {
+            output.store(&mut self.stores);
+        }
+        let Some(ahead) = &mut self.ahead else { return self.stores.poll(wake).map(|_| None) };
+        let is_loaded = ahead.loads.poll(wake)?;
+        Ok(self.ahead.take_if(|_| is_loaded).map(|Window { section, output, .. }| {
+            self.current = Some(output);
+            self.load();
+            section
+        }))
+    }
+
+    pub fn is_finished(&self) -> bool {
+        self.ahead.is_none() && self.current.is_none() && self.stores.device().is_none()
+    }
+
+    /// The device that has yet to make a copy.
+    pub fn awaited(&self) -> Option<&str> {
+        self.stores.device().or(self.ahead.as_ref().and_then(|window| window.loads.device()))
+    }
+}
+
+/// Fills the tensors of a message from their start. Once this has been dropped, no device writes
+/// for it.
+#[derive(Default)]
+pub(super) struct Sink {
+    /// With its place in the message.
+    window: Option<(Mirror<RegionMut>, Range<usize>)>,
+    stores: Copies,
+}
+
+impl Sink {
+    /// Takes some of what follows the first `landed` bytes, and says how much.
+    pub fn receive(
+        &mut self,
+        (into, landed): (&Chain<RegionMut>, usize),
+        inlet: &mut Pipe,
+        wake: impl Wake,
+    ) -> Result<usize, Trouble> {
+        if self.window.as_ref().is_some_and(|(_, place)| place.end == landed)
+            && !self.store(wake)?
+        {
+            return Ok(0);
+        }
+        let (mirror, place) = self.window.get_or_insert_with(|| {
+            let place = landed..into.len().min(landed + WINDOW);
+            (Mirror::new(into, [place.clone()]), place)
+        });
+        inlet.receive(&mirror.bytes, landed - place.start..place.len(), Stores::Cached)
+    }
+
+    /// Takes a whole message that is no longer than a window.
+    pub fn write(&mut self, into: &Chain<RegionMut>, bytes: Span<'_>) {
+        let place = 0..into.len();
+        let mirror = Mirror::new(into, [place.clone()]);
+        mirror.bytes.write(0, bytes, Stores::Cached);
+        self.window = Some((mirror, place));
+    }
+
+    /// Once all has been taken: whether it has reached the device.
+    pub fn settle(&mut self, wake: impl Wake) -> Result<bool> {
+        Ok(self.store(wake.clone())? && self.stores.poll(wake)?)
+    }
+
+    /// Starts to empty the window, once the one before it is empty.
+    fn store(&mut self, wake: impl Wake) -> Result<bool> {
+        let has_room = self.stores.poll(wake)?;
+        if let Some((mirror, _)) = self.window.take_if(|_| has_room) {
+            fence();
+            mirror.store(&mut self.stores);
+        }
+        Ok(has_room)
+    }
+}

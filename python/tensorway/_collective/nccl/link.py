@@ -1,0 +1,174 @@
+"""A group's NCCL communicator: made and proved on first use, and ended with the group."""
+
+import contextlib
+import os
+import threading
+import time
+from collections.abc import Callable, Iterator
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from tensorway import _native
+from tensorway._collective.nccl.plan import Plan
+from tensorway._collective.nccl.post import Post, PostStore
+
+# The group keeps the time. When torch's own runs out, it ends the process.
+_NEVER = timedelta(days=20)
+_HANDLING = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
+# An event is asked again after a time that doubles from the first of these to the second.
+_NAPS = 20e-6, 500e-6
+# How many seconds an orderly end may take, which needs the other ranks.
+_SHUTDOWN = 2.0
+
+_environment = threading.Lock()
+
+
+class Link:
+    def __init__(self, rank: int, size: int, device: torch.device) -> None:
+        self._rank, self._size, self.device = rank, size, device
+        self._module = torch.get_device_module(device)
+        self.refusal: str | None = None
+        """Why the group stages, once the ranks have found that they must."""
+        self._lock = threading.Lock()
+        self._backend: Any = None
+        self._store: PostStore | None = None
+        self._stream: Any = None
+        self._is_proven = self._is_busy = self._has_ended = False
+
+    def carry_out(self, plan: Plan, group: _native.Group, has_failed: Callable[[], bool]) -> None:
+        """Returns once the result has landed, or there is a `refusal`. Every rank is in here."""
+        if not (self._is_proven or self.refusal):
+            self._set_up(Post(group, self._rank, self._size))
+        if self.refusal:
+            return
+        self._is_busy = True
+        with self._on_stream():
+            self._await(plan.ready, has_failed)
+            for step in plan.steps():
+                self._run(step.start, has_failed)
+                # Only now, since an aborted call leaves noise.
+                if step.output.unpack():
+                    self._drain(has_failed)
+        self._is_busy = False
+
+    def _set_up(self, post: Post) -> None:
+        self.refusal = post.vote(self._identify, _find_shared)
+        if self.refusal is None:
+            store = self._store = PostStore(post)
+            try:
+                self.refusal = post.vote(self._connect, lambda _: None)
+            finally:
+                store.close(self.refusal is not None)
+        self._is_proven = self.refusal is None
+        if self.refusal:
+            self.abort()
+
+    def _identify(self) -> str:
+        if not dist.is_nccl_available():
+            raise RuntimeError("its torch was built without it")
+        return str(self._module.get_device_properties(self.device).uuid)
+
+    def _connect(self) -> None:
+        self._stream = self._module.Stream(self.device)
+        with self._on_stream():
+            options = dist.ProcessGroupNCCL.Options()
+            options._timeout = _NEVER
+            with _sparing_the_process():
+                backend = dist.ProcessGroupNCCL(self._store, self._rank, self._size, options)  # type: ignore[arg-type]
+            with self._lock:
+                self._backend = None if self._has_ended else backend
+            self._usable().bound_device_id = self.device
+            backend.eager_connect_single_device(self.device)
+            trial = torch.full((64,), self._rank + 1, dtype=torch.int64, device=self.device)
+            self._run(lambda nccl: nccl.allreduce([trial], dist.AllreduceOptions()), lambda: False)
+            if trial.tolist() != [self._size * (self._size + 1) // 2] * len(trial):
+                raise RuntimeError("a trial allreduce gave a wrong sum")
+
+    @contextlib.contextmanager
+    def _on_stream(self) -> Iterator[None]:
+        self._module.set_device(self.device)
+        with self._module.stream(self._stream), torch.inference_mode():
+            yield
+
+    def _usable(self) -> Any:
+        if (backend := self._backend) is None:
+            raise RuntimeError("it has been aborted")
+        return backend
+
+    def _run(self, start: Callable[[Any], Any], has_failed: Callable[[], bool]) -> None:
+        work = start(backend := self._usable())
+        work.wait()  # This holds up only the stream.
+        self._drain(has_failed)
+        # torch's watchdog may have ended the kernel.
+        if (error := backend.get_error()).name != "SUCCESS":
+            raise RuntimeError(f"torch reports {error.name}")
+
+    def _drain(self, has_failed: Callable[[], bool]) -> None:
+        event = self._module.Event()
+        event.record(self._stream)
+        self._await(event, has_failed)
+
+    def _await(self, event: Any, has_failed: Callable[[], bool]) -> None:
+        nap = _NAPS[0]
+        while True:
+            has_passed = event.query()
+            self._usable()
+            if has_failed():
+                self.abort()
+                raise RuntimeError("the group has failed")
+            if has_passed:
+                return
+            time.sleep(nap)
+            nap = min(2 * nap, _NAPS[1])
+
+    def abort(self) -> None:
+        """Once this has returned, on any thread, no kernel of NCCL's runs for the group."""
+        with self._lock:
+            self._has_ended, backend, self._backend = True, self._backend, None
+            if backend is not None:
+                with contextlib.suppress(RuntimeError):
+                    backend.abort()
+
+    def close(self) -> None:
+        """An abort could drop bytes that are still on their way to a slower rank."""
+        if (backend := self._backend) is not None and self._is_proven and not self._is_busy:
+
+            def shut_down() -> None:
+                with contextlib.suppress(RuntimeError):
+                    backend.shutdown()
+                    self._backend = None
+
+            thread = threading.Thread(None, shut_down, "tensorway-nccl-shutdown", daemon=True)
+            # At the interpreter's exit, no thread may start.
+            with contextlib.suppress(RuntimeError):
+                thread.start()
+                thread.join(_SHUTDOWN)
+        self.abort()
+
+
+def _find_shared(uuids: list[str]) -> str | None:
+    """A GPU's number says nothing, since each process may see other GPUs."""
+    owners: dict[str, int] = {}
+    for rank, uuid in enumerate(uuids):
+        if (owner := owners.setdefault(uuid, rank)) != rank:
+            return f"ranks {owner} and {rank} share the GPU {uuid}, which NCCL does not allow"
+    return None
+
+
+@contextlib.contextmanager
+def _sparing_the_process() -> Iterator[None]:
+    """By default, torch ends the process when NCCL loses a peer. It reads this as it makes a
+    backend, and 2 has it abort only the communicator."""
+    with _environment:
+        before = os.environ.get(_HANDLING)
+        os.environ[_HANDLING] = "2"
+        try:
+            yield
+        finally:
+            if before is None:
+                del os.environ[_HANDLING]
+            else:
+                os.environ[_HANDLING] = before

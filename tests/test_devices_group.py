@@ -1,0 +1,379 @@
+"""Collectives on tensors that lie on devices: staged, and through NCCL."""
+
+import tempfile
+import threading
+
+import gear
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+from gear import same, up
+from processes import Process, eventually, kept
+from ranks import Ranks
+
+import tensorway as tw
+
+# More than one window of a staged call, and no multiple of anything.
+LONG = 1_200_007
+
+
+def run(ranks, function, *args):
+    """Unlike `ranks(...)`, it needs only the standard pickle."""
+    results = ranks.attempt(checked, function, *args)
+    if errors := [result for result in results if isinstance(result, BaseException)]:
+        raise min(errors, key=lambda error: isinstance(error, tw.PeerLostError))
+    return results
+
+
+def checked(group, function, *args):
+    try:
+        result = function(group, *args)
+    except BaseException:
+        group.abort("a check failed")
+        raise
+    assert gear.breaches() == 0
+    return result
+
+
+def close(group):
+    group.close()
+
+
+def use_nccl(uuid):
+    from doubles import nccl
+
+    nccl.install(uuid)
+
+
+def nccl_calls(group=None):
+    from doubles import nccl
+
+    found, nccl.calls[:] = list(nccl.calls), []
+    return found
+
+
+def way(group):
+    """The path that the group's calls on GPUs take, and why."""
+    found = [t for t in tw.stats().transfers if (t.label or "").startswith("collectives on GPUs")]
+    return found[-1].path, found[-1].fallback
+
+
+@pytest.fixture
+def processes(fitted):
+    """Three with the toy device. They are those of the other tests of devices."""
+    places = [("any device", "source"), ("any device", "reader"), ("cuda double", "source")]
+    yield (found := [fitted(*place) for place in places])
+    for process in found:
+        process(use_nccl, None)
+
+
+def on_own_gpus(processes, **options):
+    for rank, process in enumerate(processes):
+        process(use_nccl, f"GPU-{rank}")
+    return Ranks(processes, **options)
+
+
+@pytest.fixture(
+    params=[
+        "any device",
+        "cuda double",
+        "nccl double",
+        pytest.param("one gpu", marks=pytest.mark.gpu),
+        pytest.param("two gpus", marks=pytest.mark.gpu),
+    ]
+)
+def ranks(request, fitted):
+    kind = "gpu" if "gpu" in request.param else request.param
+    if kind == "nccl double":
+        ranks = on_own_gpus(request.getfixturevalue("processes"))
+    else:
+        members = [fitted(kind, name) for name in ("source", "reader")]
+        if request.param == "two gpus":
+            if members[1](count_gpus) < 2:
+                pytest.skip("needs two CUDA GPUs")
+            members[1](choose_gpu, 1)
+            request.addfinalizer(lambda: members[1](choose_gpu, 0))
+        ranks = Ranks(members)
+    ranks.kind = request.param
+    yield ranks
+    run(ranks, close)
+
+
+def count_gpus():
+    return torch.cuda.device_count()
+
+
+def choose_gpu(index):
+    torch.cuda.set_device(index)
+
+
+def numbers(rank, count, part=0):
+    """Small whole numbers, whose sums are exact."""
+    return ((torch.arange(count) * 7 + 13 * rank + 5 * part) % 251).float()
+
+
+def every_collective(group, count, hosts=()):
+    me, size, everyone = group.rank, group.world_size, range(group.world_size)
+    place = torch.clone if me in hosts else up
+
+    def mine(part=0):
+        return place(numbers(me, count, part))
+
+    def room(parts=1):
+        return place(torch.zeros(parts * count))
+
+    def total(part=0):
+        return sum(numbers(rank, count, part) for rank in everyone)
+
+    joined = torch.cat([numbers(rank, count) for rank in everyone])
+    parts = place(torch.cat([numbers(me, count, part) for part in everyone]))
+    group.allreduce(out := mine())
+    same(out, total())
+    group.broadcast(out := mine(), 1)
+    same(out, numbers(1, count))
+    group.reduce(out := mine(), 1)
+    same(out, total() if me == 1 else numbers(me, count))
+    group.allgather(out := room(size), mine())
+    same(out, joined)
+    group.reducescatter(out := room(), parts)
+    same(out, total(me))
+    group.gather(outs := [room() for _ in everyone] if me == 1 else None, mine(), 1)
+    if outs:
+        same(torch.cat(outs), joined)
+    group.scatter(out := room(), parts if me == 0 else None)
+    same(out, numbers(0, count, me))
+    # Rank r has (r + to) thirds of a part for each rank.
+    gives = [place(numbers(me, (me + to) * count // 3, to)) for to in everyone]
+    takes = [(rank + me) * count // 3 for rank in everyone]
+    group.alltoall(out := place(torch.zeros(sum(takes))), gives, takes)
+    same(out, torch.cat([numbers(rank, takes[rank], me) for rank in everyone]))
+    sending = group.isend(mine(), (me + 1) % size)
+    group.recv(out := room())
+    same(out, numbers((me - 1) % size, count))
+    sending.wait()
+
+
+def test_every_collective_lands_on_the_device(ranks):
+    for count in 0, 5, LONG:
+        run(ranks, every_collective, count)
+    if ranks.kind in ("nccl double", "two gpus"):
+        assert set(run(ranks, way)) == {("nccl", None)}
+    if ranks.kind == "nccl double":
+        assert len({name for name, _ in run(ranks, nccl_calls)[0]}) == 8
+    if ranks.kind == "one gpu":
+        assert all("share the GPU" in why for _, why in run(ranks, way))
+
+
+def awkward(rank, place):
+    tied = place(numbers(rank, 12).view(3, 4))
+    return [
+        tied.t(),
+        place(numbers(rank, 7).to(torch.bfloat16)),
+        place(numbers(rank, 40).long())[::4],
+        tied.t(),
+        place(torch.empty(0, 3)),
+        place(torch.complex(numbers(rank, 3), numbers(rank, 3, 1))),
+        place(numbers(rank, 1).double()[0]).requires_grad_(),
+    ]
+
+
+def lists(group):
+    me, size = group.rank, group.world_size
+    everyone = [awkward(rank, torch.clone) for rank in range(size)]
+    group.allreduce(mine := awkward(me, up))
+    for got, *each in zip(mine, *everyone, strict=True):
+        same(got, sum(each[1:], each[0]).detach())
+    group.broadcast(mine := awkward(me, up), 1)
+    for got, expected in zip(mine, everyone[1], strict=True):
+        same(got, expected.detach())
+    for call, gives in (
+        (group.allgather, awkward(me, up)[:3]),
+        (group.alltoall, [awkward(me, up)[:3]] * size),
+    ):
+        call(outs := [awkward(9, up)[:3] for _ in range(size)], gives)
+        for rank, out in enumerate(outs):
+            for got, expected in zip(out, everyone[rank], strict=False):
+                same(got, expected)
+    # As FSDP does it.
+    whole = up(torch.cat([numbers(me, 6)] * size))
+    group.allgather(whole, whole[6 * me : 6 * me + 6])
+    same(whole, torch.cat([numbers(rank, 6) for rank in range(size)]))
+    # NCCL has neither of these.
+    group.allreduce(bits := up(torch.tensor([1 << me], dtype=torch.int16)), "bor")
+    same(bits, torch.tensor([2**size - 1], dtype=torch.int16))
+    group.allreduce(mixed := [up(torch.ones(3)), np.ones(2), torch.ones(1)])
+    assert [each.tolist() for each in mixed] == [[size] * 3, [size] * 2, [size]]
+    with pytest.raises(tw.MismatchError, match="overlaps an output; pass a clone"):
+        group.alltoall(whole, whole)
+    group.barrier()
+
+
+def test_lists_may_mix_types_strides_ties_and_memories(ranks):
+    run(ranks, lists)
+
+
+def in_order(group):
+    size, ready = group.world_size, [up(numbers(group.rank, 99, part)) for part in range(2)]
+    with gear.side_stream():
+        first, second = (torch.empty(99, device=gear.DEVICE) for _ in range(2))
+        gear.delay()
+        first.copy_(ready[0]), second.copy_(ready[1])
+        works = [group.allreduce(first, async_op=True), group.broadcast(second, async_op=True)]
+    group.allreduce(last := torch.ones(1))
+    assert last.item() == size
+    for work in works:
+        work.wait()
+    # On another stream than that of the calls.
+    same(first, sum(numbers(rank, 99) for rank in range(size)))
+    same(second, numbers(0, 99, 1))
+
+
+def test_a_call_follows_its_stream_and_earlier_calls_and_its_result_is_good_on_any(ranks):
+    run(ranks, in_order)
+
+
+def disagree(group):
+    with pytest.raises(tw.MismatchError, match=r"\b4 x float32.*\b5 x float32"):
+        group.allreduce(up(torch.ones(4 + (group.rank == 1))))
+
+
+def test_ranks_that_disagree_are_told_so(ranks):
+    run(ranks, disagree)
+
+
+def test_ranks_on_the_host_work_with_ranks_on_gpus(processes):
+    ranks = on_own_gpus(processes)
+    for count in 5, LONG:
+        run(ranks, every_collective, count, [1] if count == LONG else [0, 2])
+    assert run(ranks, nccl_calls) == [[]] * 3
+
+
+def peak_growth(group):
+    def peak():
+        with open("/proc/self/status") as status:
+            return next(int(line.split()[1]) << 10 for line in status if "VmHWM" in line)
+
+    tensor = torch.empty(32 << 20, device=gear.DEVICE).fill_(1)
+    group.allreduce(tensor[: 4 * LONG])
+    with open("/proc/self/clear_refs", "w") as marks:
+        marks.write("5")
+    before = peak()
+    group.allreduce(tensor)
+    grown = peak() - before
+    assert tensor[-1].item() == 2
+    return grown
+
+
+def test_staging_takes_a_few_buffers_however_large_the_tensor(processes):
+    assert max(run(Ranks(processes[1:]), peak_growth)) < 16 << 20
+
+
+def time_out(group):
+    out = up(torch.ones(5))
+    gate = gear.block() if group.rank == 0 else threading.Event()
+    with pytest.raises(tw.DeadlineError) as caught:
+        group.allreduce(out, timeout=0.3 if group.rank == 0 else None)
+    gate.set()
+    if group.rank == 0:
+        same(out, torch.ones(5))
+    return str(caught.value)
+
+
+def test_a_stream_that_stands_still_ends_in_a_deadline_and_nothing_is_written_later(processes):
+    assert all("queued on toy:0" in said for said in run(Ranks(processes[:2]), time_out))
+    ranks = on_own_gpus(processes[:2])
+    run(ranks, every_collective, 5)
+    run(ranks, time_out)
+
+
+def set_trouble(trouble):
+    from doubles import nccl
+
+    nccl.trouble = trouble
+
+
+@pytest.mark.parametrize("reason", ["ranks 0 and 2 share the GPU", "on rank 0", "on rank 1"])
+def test_where_nccl_cannot_work_the_group_stages_and_says_why(processes, reason):
+    ranks = on_own_gpus(processes)
+    if "share" in reason:
+        processes[2](use_nccl, "GPU-0")
+    else:
+        processes[int(reason[-1])](set_trouble, "refuse")
+    run(ranks, in_order)
+    run(ranks, every_collective, 5)
+    assert all(path == "staged" and reason in why for path, why in run(ranks, way))
+    assert {name for calls in run(ranks, nccl_calls) for name, _ in calls} <= {"abort"}
+
+
+def buckets(group):
+    tensors = [torch.empty(n, device="toy").fill_(1) for n in (3, 4, 5 << 20, 2 << 20, 1, 3 << 20)]
+    group.allreduce(tensors[0][:1])
+    nccl_calls()
+    group.allreduce(tensors)
+    assert [tensor[-1].item() for tensor in tensors] == [2] * 6
+    group.close()
+    return nccl_calls()
+
+
+def test_nccl_gets_small_tensors_packed_and_large_ones_in_place_and_ends_with_the_group(processes):
+    sizes = 28, 20 << 20, (8 << 20) + 4, 12 << 20
+    expected = [*(("allreduce", size) for size in sizes), ("shutdown", 0)]
+    assert run(on_own_gpus(processes[:2]), buckets) == [expected] * 2
+
+
+def hang(group):
+    set_trouble("hang")
+    nccl_calls()
+    kept["work"] = group.allreduce(up(torch.ones(5)), async_op=True)
+    eventually(nccl_calls)
+
+
+def hear_of_it(group):
+    with pytest.raises(tw.PeerLostError) as caught:
+        kept.pop("work").wait()
+    assert nccl_calls() == [("abort", 0)]
+    return str(caught.value), caught.value.out_touched
+
+
+def test_a_rank_that_is_killed_within_nccl_is_named_and_the_others_go_on(processes, doubles):
+    victim = Process()
+    try:
+        victim(gear.fit, doubles / "libother.so")
+        ranks = on_own_gpus([*processes[:2], victim])
+        run(ranks, in_order)
+        run(ranks, hang)
+    finally:
+        victim.close()
+    for said, touched in ranks.attempt(hear_of_it, ranks=[0, 1]):
+        assert "rank 2" in said and f"pid {victim.pid}" in said and touched
+    run(on_own_gpus(processes[:2]), every_collective, 5)
+
+
+def through_torch(group, folder):
+    me, size = group.rank, group.world_size
+    store, device = f"file://{folder}/store", up(torch.ones(1)).device
+    dist.init_process_group("tensorway", store, rank=me, world_size=size, device_id=device)
+    try:
+        total = sum(numbers(rank, 6) for rank in range(size))
+        future = dist.all_reduce(up(numbers(me, 6)), async_op=True).get_future()
+        same(future.wait()[0], total)
+        dist.reduce_scatter(out := up(torch.zeros(6)), [up(numbers(me, 6))] * size)
+        same(out, total)
+        dist.all_gather(outs := [up(torch.zeros(n + 1)) for n in range(size)], out[: me + 1])
+        same(outs[1], total[:2])
+        dist.all_gather_object(names := [None] * size, f"rank {me}")
+        assert names[1] == "rank 1"
+        assert (dist.new_group([1]) == dist.GroupMember.NON_GROUP_MEMBER) == (me != 1)
+        dist.barrier()
+        if gear.DEVICE == "cuda":
+            model = torch.nn.parallel.DistributedDataParallel(up(torch.nn.Linear(6, 1)))
+            model(up(numbers(me, 6))).backward()
+            same(model.module.weight.grad[0], total / size)
+    finally:
+        dist.destroy_process_group()
+
+
+def test_torchs_backend_takes_them(ranks):
+    with tempfile.TemporaryDirectory() as folder:
+        run(ranks, through_torch, folder)
