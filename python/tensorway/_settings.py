@@ -59,7 +59,7 @@ def configure(
         "log": log,
         **unknown,
     }
-    texts = {name: _as_text(value) for name, value in given.items() if value is not None}
+    texts = {name: "" if value is None else _as_text(value) for name, value in given.items()}
     # Empty text changes nothing here, so it must not undo a setting for workers and forks.
     _process.change({name: text for name, text in texts.items() if text.strip() or name in unknown})
 
