@@ -12,7 +12,7 @@ from concurrent.futures import Future
 from typing import Any
 
 import numpy as np
-from torch.distributed import Store
+from torch._C._distributed_c10d import Store
 
 from tensorway import _native
 
@@ -55,8 +55,9 @@ class Post:
             self.send(own.result() if own.done() else (None, None), 0, _VOTE)
             return verdict.result()
         letters = [self.expect(rank, _VOTE) for rank in range(1, self.size)]
+        ballots: list[Future[Any] | _Letter] = [own, *letters]
         while True:
-            votes = [vote.result() for vote in (own, *letters) if vote.done()]
+            votes = [ballot.result() for ballot in ballots if ballot.done()]
             complaint = next((complaint for complaint, _ in votes if complaint), None)
             if complaint or len(votes) == self.size:
                 break
