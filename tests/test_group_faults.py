@@ -6,6 +6,7 @@ import signal
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import cloudpickle
@@ -386,3 +387,12 @@ def test_forming_names_who_is_missing_or_at_odds(nearby):
 def test_a_group_that_cannot_form_says_why_at_once(arguments, kind, words):
     with pytest.raises(kind, match=words):
         tw.Group(*arguments)
+
+
+def test_two_ranks_in_one_process_are_refused_rather_than_wait():
+    address = free_address()
+    with ThreadPoolExecutor() as threads:
+        first = threads.submit(tw.Group, 0, 2, address, timeout=3)
+        with pytest.raises(tw.ConfigError, match="this process is rank 0 already"):
+            tw.Group(1, 2, address)
+        assert isinstance(first.exception(), tw.DeadlineError)

@@ -42,10 +42,7 @@ impl Forming<'_> {
         } else {
             self.accept(&contact).map(|(id, control)| (id, control, None))?
         };
-        let has_ended = |state: &State| {
-            !state.roster.is_empty() || state.failure.is_some() || !state.gone.is_empty()
-        };
-        match wait(&control, porch.as_ref(), &self.deadline, has_ended) {
+        match wait(&control, porch.as_ref(), &self.deadline, is_settled) {
             Ok(()) if !control.state().roster.is_empty() => return Ok((id, control)),
             Ok(()) => {
                 let obituary = control.state().obituary(Rank::HUB);
@@ -116,8 +113,13 @@ impl Forming<'_> {
         }
         let (id, control) = (GroupId(object.0), Control::new(self.seat, self.name)?);
         let stale = || no_use("the invitation is to a group that is no longer forming");
-        if !self.parts.groups.register(id, &control) {
-            return Err(stale());
+        if let Some(seated) = self.parts.groups.register(id, &control) {
+            let other = seated.seat.me;
+            if other == self.seat.me || is_settled(&seated.state()) {
+                return Err(stale());
+            }
+            let why = format!("this process is {other} already, and each rank needs its own");
+            return Err(Error::new(ErrorKind::Config, why));
         }
         let (network, Seat { me, size }) = (&self.parts.network, self.seat);
         let (mut link, ..) = network.remote(&source)?.link(network, deadline)?;
@@ -133,6 +135,11 @@ impl Forming<'_> {
         let answered = is_answered(&control.state());
         if answered { Ok((id, control)) } else { Err(stale()) }
     }
+}
+
+/// Whether a group has formed, or has failed to.
+fn is_settled(state: &State) -> bool {
+    !state.roster.is_empty() || state.failure.is_some() || !state.gone.is_empty()
 }
 
 fn wait(

@@ -40,13 +40,15 @@ const MIN_RING: usize = 128 << 10;
 pub(crate) struct Groups(Mutex<HashMap<GroupId, Weak<Control>>>);
 
 impl Groups {
-    /// False if the node is in that group already.
-    pub(super) fn register(&self, id: GroupId, control: &Arc<Control>) -> bool {
+    /// Unless the node has a seat in that group already, which is then returned.
+    pub(super) fn register(&self, id: GroupId, control: &Arc<Control>) -> Option<Arc<Control>> {
         let mut groups = self.0.lock();
         groups.retain(|_, control| control.strong_count() > 0);
-        let is_new = !groups.contains_key(&id);
-        groups.entry(id).or_insert_with(|| Arc::downgrade(control));
-        is_new
+        let seated = groups.get(&id).and_then(Weak::upgrade);
+        if seated.is_none() {
+            groups.insert(id, Arc::downgrade(control));
+        }
+        seated
     }
 
     /// The task that takes a connection which has asked for a group.
