@@ -10,7 +10,7 @@ export RAY_USAGE_STATS_ENABLED := 0
 # uv installs no bytecode, and without it every actor would spend seconds compiling torch.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test soak lint format bench wheel build build-dev
+.PHONY: demo test test-ray test-rest soak lint format bench wheel build build-dev
 
 demo: build
 	tensorway demo --download-only $(ARGS)
@@ -21,7 +21,17 @@ test: build-dev
 	-tools/softroce-vm --prepare
 	cargo test --locked --no-run
 	tools/isolated cargo test --locked --offline
+ifdef ARGS
 	tools/isolated pytest $(ARGS)
+else
+	$(MAKE) --jobs=2 --keep-going --output-sync --no-print-directory test-ray test-rest
+endif
+
+# Most tests use one core, so two halves run side by side, each on test hosts of its own.
+test-ray:
+	tools/isolated pytest -m 'ray and not slow'
+test-rest:
+	tools/isolated pytest -m 'not ray and not slow'
 
 soak: build-dev
 	tools/soak $(ARGS)
