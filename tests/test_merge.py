@@ -297,3 +297,11 @@ def test_dtensors_in_any_layout_land_in_dtensors_of_any_other(spawn):
     for rank in ranks:
         rank.start(check, merged)
     assert [outcome(rank) for rank in ranks] == [None] * 4
+
+
+def test_a_merged_value_has_the_keys_of_every_rank_whatever_they_hold():
+    halves = [tw.Shard(np.full(2, rank), (2 * rank,), (4,)) for rank in range(2)]
+    refs = [tw.put({"in": {"w": half, f"seed {rank}": rank}}) for rank, half in enumerate(halves)]
+    with tw.merge(refs) as merged:
+        got = tw.get(merged)["in"]
+    assert got.pop("w").tolist() == [0, 0, 1, 1] and got == {"seed 0": 0, "seed 1": 1}

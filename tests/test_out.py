@@ -110,3 +110,33 @@ def test_autograd_notices_that_a_saved_tensor_was_overwritten():
         tw.get(ref, out=weight)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
+
+
+OVERLAPS = {
+    "a tied tensor's second target": lambda m: [m[0], m[1], m[1]],
+    "an expanded second target": lambda m: [m[0], m[1, :1].expand(3), m[2]],
+    "a column and a row": lambda m: [m[:, 1], m[:, 1], m[1]],
+    "shifted strides": lambda m: [m.view(-1)[0:6:2], m.view(-1)[0:6:2], m.view(-1)[2:8:2]],
+}
+
+
+@pytest.mark.parametrize("views", OVERLAPS.values(), ids=OVERLAPS)
+def test_targets_that_overlap_are_refused_before_the_first_write(views):
+    tied, memory = torch.ones(3), torch.zeros(3, 3)
+    with tw.put([tied, tied, 2 * tied]) as ref, pytest.raises(tw.MismatchError, match="share mem"):
+        tw.get(ref, out=views(memory))
+    assert not memory.any()
+
+
+def test_the_result_holds_each_target_of_a_tied_tensor():
+    tied = torch.full((3,), 1.5)
+    out = {"a": torch.zeros(3, dtype=torch.bfloat16), "b": (1, torch.zeros(3))}
+    with tw.put({"a": tied, "b": (7, tied)}) as ref:
+        got = tw.get(ref, out=out, dtype="bfloat16")
+    assert got["a"] is out["a"] and got["b"][1] is out["b"][1] and got["b"][0] == 7
+    assert got["a"].tolist() == got["b"][1].tolist() == [1.5] * 3
+
+
+def test_an_out_in_which_nothing_would_land_is_refused():
+    with tw.put(model(1)) as ref, pytest.raises(tw.MismatchError, match="state_dict"):
+        tw.get(ref, out=model(2))

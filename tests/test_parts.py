@@ -3,6 +3,7 @@
 import dataclasses
 import pickle
 import random
+from collections import OrderedDict
 
 import numpy as np
 import pytest
@@ -218,3 +219,43 @@ def test_a_wait_that_times_out_says_who_has_finished(spawn):
                 tw.DeadlineError, match=f"1 of 3 readers have finished: .* pid {reader.pid}$"
             ):
                 wait()
+
+
+@pytest.mark.parametrize(
+    "holder",
+    [Step(1, torch.ones(2)), OrderedDict(w=torch.ones(2)), torch.nn.Parameter(torch.ones(2))],
+    ids=type,
+)
+def test_a_part_brings_the_tensors_that_are_attributes_within_it(holder):
+    holder.extra = torch.full((2,), 7.0)
+    with tw.put({"part": [holder], "tied": holder.extra}) as ref:
+        assert tw.get(ref["part"])[0].extra.tolist() == [7, 7]
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_unusual_neighbours_do_not_keep_a_part_from_being_read():
+    ones, key = torch.ones(4, 2), torch.nn.Parameter(torch.ones(2))
+    sent = {
+        "quantized": torch.quantize_per_tensor(ones, 0.5, 0, torch.qint8),
+        "channels": torch.quantize_per_channel(
+            ones, ones[0], torch.zeros(2).long(), 1, torch.qint8
+        ),
+        "nested": torch.nested.nested_tensor([torch.ones(2), torch.ones(3)]),
+        "state": {key: {"step": 3 * ones}},
+        "plain": [{"w": 2 * ones}],
+    }
+    with tw.put(sent) as ref:
+        assert ref.keys() == list(sent)
+        assert torch.equal(tw.get(ref["plain"][np.int64(0)])["w"], 2 * ones)
+        assert torch.equal(tw.get(ref["quantized"]).dequantize(), ones)
+        assert tw.get(ref["nested"])[1].tolist() == [1] * 3
+        ((key, state),) = tw.get(ref, device="cpu")["state"].items()
+        assert key.tolist() == [1, 1] and torch.equal(state["step"], 3 * ones)
+
+
+def test_parts_of_a_tied_tensor_land_in_tied_targets_and_cross_once():
+    tied, out, other = np.arange(4.0), np.zeros(4), np.zeros(4)
+    with tw.put({"a": tied, "b": tied, "c": tied}) as ref:
+        tw.get([ref[key] for key in "abc"], out=[out, out, other])
+    assert out.tolist() == other.tolist() == tied.tolist()
+    assert tw.stats().transfers[-1].nbytes == tied.nbytes

@@ -38,7 +38,11 @@ def merge(refs: Sequence[Ref], *, timeout: Seconds | None = None) -> Ref:
     singles = outlines(tickets, seconds("timeout", timeout))
     # Most ranks have their tensors in the same places, and one of those can speak for them all.
     first: dict[object, int] = {}
-    speakers = [first.setdefault(_kind(single), at) for at, single in enumerate(singles)]
+    keys = _keys(singles)
+    speakers = [
+        first.setdefault((_kind(single), keys[single.skeleton]), at)
+        for at, single in enumerate(singles)
+    ]
     describers = list(first.values())
     union = Union([singles[at] for at in describers])
     union.assemble(lambda tensor: None)
@@ -56,6 +60,14 @@ def merge(refs: Sequence[Ref], *, timeout: Seconds | None = None) -> Ref:
         problems = [f"{spell('value', places[tensor])} {why}" for tensor, why in merged]
         raise MismatchError(f"cannot merge: {listed(problems)}")
     return Ref(merged)
+
+
+def _keys(singles: list[Single]) -> dict[object, object]:
+    """What tells each skeleton's keys from the others'. Most often there is only one."""
+    samples = {single.skeleton: single for single in singles}
+    if len(samples) == 1:
+        return dict.fromkeys(samples)
+    return {skeleton: single.keys_beside_tensors() for skeleton, single in samples.items()}
 
 
 def _kind(single: Single) -> object:

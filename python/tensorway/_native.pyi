@@ -21,8 +21,8 @@ _Window: TypeAlias = tuple[
     str | None,
     str,
 ]
-# What lands in one go, what keeps its memory alive, and whether it must land before the next.
-_Round: TypeAlias = tuple[list[_Whole], list[_Window], object, bool]
+# What lands; the named memory that Python will copy to afterwards; and what keeps it all alive.
+_Targets: TypeAlias = tuple[list[_Whole], list[_Window], list[tuple[_Memory, str]], object]
 # Tensor, buffer, (dtype, shape, strides), and (offset, global shape) unless it is whole.
 _Shard: TypeAlias = tuple[
     int, int, tuple[str, Sequence[int], Sequence[int]], tuple[Sequence[int], Sequence[int]] | None
@@ -35,7 +35,7 @@ class _Plan(Protocol):
     def passed_over(self) -> list[int]: ...
     @property
     def relay(self) -> bool: ...
-    def rounds(self, metas: list[bytes]) -> Iterable[_Round]: ...
+    def targets(self, metas: list[bytes]) -> _Targets: ...
 
 VERSION: str
 
@@ -155,6 +155,8 @@ class Store:
     def start(node: Node, capacity: str | None) -> Store: ...
     @staticmethod
     def check_batch(keys: int, fields: int) -> None: ...
+    @staticmethod
+    def form_room(form: bytes) -> int: ...
     @property
     def units(self) -> list[Ticket]: ...
     def put(

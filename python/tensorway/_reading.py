@@ -1,17 +1,17 @@
 """A get that needs a plan: one of parts or shards, into ``out``, cast, relayed or on a device."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from tensorway import _native, _process
 from tensorway._errors import ConfigError, MismatchError
 from tensorway._values.dense import framework
-from tensorway._values.landing import Landing, Want
+from tensorway._values.landing import Aimed, Landing, Want
 from tensorway._values.outline import Outline, Single, Union
 from tensorway._values.parts import Part, Path
 
 if TYPE_CHECKING:
-    from tensorway._native import _Round, _Whole, _Window
+    from tensorway._native import _Targets, _Whole, _Window
 
 Source: TypeAlias = _native.Ticket | _native.Merged
 
@@ -41,8 +41,8 @@ class _Describing:
         self.merged: list[_native.Merged] = []
         self.passed_over = list(range(count))
 
-    def rounds(self, metas: list[bytes]) -> "Iterable[_Round]":
-        return ()
+    def targets(self, metas: list[bytes]) -> "_Targets":
+        return [], [], [], None
 
 
 def outlines(tickets: list[_native.Ticket], timeout: float | None = None) -> list[Single]:
@@ -134,9 +134,10 @@ class Reading:
                 shared.outline = made[source] = outline
             yield outline
 
-    def rounds(self, metas: list[bytes]) -> "Iterable[_Round]":
+    def targets(self, metas: list[bytes]) -> "_Targets":
         problems: list[str] = []
         described = list(self._outlines(metas))
+        aimed: dict[Source, Aimed] = {}
         for (source, path), outline, (name, out) in zip(
             self._refs, described, self._outs, strict=True
         ):
@@ -144,7 +145,7 @@ class Reading:
             part = Part(outline, path, name.replace("out", "refs" if "[" in name else "ref", 1))
             landing = Landing(part, self._cast, merged, problems)
             if out is not None:
-                landing.match(name, out)
+                landing.match(name, out, aimed.setdefault(source, {}) if path or merged else {})
             pooled = not (merged or path or self.relay) and outline.stays_on_host()
             landing.add_rest(name, pooled)
             self._landings.append(landing)
@@ -161,7 +162,8 @@ class Reading:
                     wholes.append((value, want.tensor, want.memory, want.name))
                 else:
                     windows.append(_window(value, single, want))
-        return [(wholes, windows, self._landings, False)]
+        copies = [(to.memory, to.name) for each in self._landings for to, _ in each.copies]
+        return wholes, windows, copies, self._landings
 
     def finish(self, received: list[tuple[bytes, list[_native.Block]]]) -> list[Any]:
         entries = zip(self._refs, self._values, self._landings, strict=True)

@@ -83,7 +83,7 @@ def get(
             those, or of ``None``. A DTensor or :class:`Shard` gets just its own part. All is
             checked before the first write.
         timeout: The seconds that the whole get may take. By default, the setting of that name.
-        done: Counts this reader as finished if the get succeeds, like :meth:`Ref.done`.
+        done: Counts this reader as finished once all bytes have come, like :meth:`Ref.done`.
         device: Where the torch tensors are to land that ``out`` has no place for, as in ``"cpu"``
             or ``"cuda:1"``. By default, on the current device of the type that each was on.
         dtype: ``bfloat16`` or ``float16``, by name or as torch's or numpy's. The value's

@@ -1,4 +1,4 @@
-//! A get for which Python says, round by round, where each tensor or window is to land.
+//! A get for which Python says where each tensor or window is to land.
 
 use std::sync::Arc;
 
@@ -18,7 +18,8 @@ use crate::node::Node;
 type Whole<'py> = (usize, usize, Bound<'py, PyTuple>, String);
 pub type Windowed<'py> =
     (Bound<'py, PyTuple>, Vec<(usize, usize)>, Bound<'py, PyTuple>, Option<String>, String);
-type Round<'py> = (Vec<Whole<'py>>, Vec<Windowed<'py>>, Py<PyAny>, bool);
+type Targets<'py> =
+    (Vec<Whole<'py>>, Vec<Windowed<'py>>, Vec<(Bound<'py, PyTuple>, String)>, Py<PyAny>);
 
 pub fn window((_, steps, memory, cast, _): &Windowed<'_>) -> PyResult<Window> {
     let (_, landed, dims): (Bound<PyAny>, usize, Vec<(usize, isize)>) = memory.extract()?;
@@ -53,23 +54,18 @@ pub fn get(
     merged.iter().for_each(|merged| get.include(merged));
 
     let metas: Vec<_> = (0..count).map(|value| PyBytes::new(py, get.meta(value))).collect();
-    let mut keepers = Vec::new();
+    let (wholes, windows, copies, keep): Targets =
+        plan.call_method1(intern!(py, "targets"), (metas,))?.extract()?;
+    let keeper = Keeper::new(keep, &node.mailbox);
     let run = || {
-        for round in plan.call_method1(intern!(py, "rounds"), (metas,))?.try_iter()? {
-            let (wholes, windows, keep, flush): Round = round?.extract()?;
-            let keeper = Keeper::new(keep, &node.mailbox);
-            keepers.push(keeper.clone());
-            aim(&mut get, &merged, (wholes, windows), &keeper)?;
-            if flush {
-                drop(keeper);
-                call.run(py, || get.flush())?;
-                keepers.drain(..).for_each(|keeper| keeper.finish(py));
-            }
+        aim(&mut get, &merged, (wholes, windows), &keeper)?;
+        for (memory, name) in copies {
+            get.add_target(keeper.target(&memory)?, name).map_err(raise)?;
         }
         call.run(py, || get.finish(done))
     };
     let values = run();
-    keepers.into_iter().for_each(|keeper| keeper.finish(py));
+    keeper.finish(py);
     values
 }
 

@@ -80,6 +80,11 @@ impl Store {
         tensorway::Store::check_batch(keys, fields).map_err(raise)
     }
 
+    #[staticmethod]
+    fn form_room(form: Vec<u8>) -> u64 {
+        Form(form).room()
+    }
+
     #[getter]
     fn units(&self) -> Vec<Ticket> {
         self.0.units().iter().cloned().map(Ticket).collect()

@@ -108,7 +108,7 @@ def _packed(form: Packed, out: Any, name: str) -> Plan:
         return Plan([block.memory for block in blocks], lambda: unpack(form.meta, blocks))
     landing = Landing(Part(outline, (), name), None, False, problems)
     if out is not None:
-        landing.match(name, out)
+        landing.match(name, out, {})
     landing.add_rest(name, pooled=on_host)
     problems += [f"{want.name} is a shard" for want in landing.wants if want.crop is not None]
     if problems:

@@ -3,13 +3,13 @@
 import dataclasses
 import math
 from collections.abc import Hashable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from tensorway._values import shards
 from tensorway._values.crop import Crop
 from tensorway._values.dense import Memory, Spec, framework
 from tensorway._values.parts import Part
-from tensorway._values.places import find_tensors, spell
+from tensorway._values.places import Place, find_tensors, replace, spell
 from tensorway._values.unpack import Leaves
 
 if TYPE_CHECKING:
@@ -43,6 +43,10 @@ class Want:
         self.into = into
 
 
+Aimed: TypeAlias = dict[Hashable, list[Want]]
+"""The different targets that the same elements of one value have. Only the first is sent to."""
+
+
 class Landing:
     """One entry of a get. Those of its `wants` that have no `into` are for the get to allocate."""
 
@@ -54,7 +58,8 @@ class Landing:
         self._fresh: dict[int, Want] = {}
         self._out: object = None
         # For tensors that are tied in the value but not in `out`.
-        self._copies: list[tuple[Want, Want]] = []
+        self.copies: list[tuple[Want, Want]] = []
+        self._others: dict[Place, Any] = {}
 
     def _want(self, tensor: int, crop: Crop | None, casts: bool, name: str) -> Want:
         spec = self._outline.specs[tensor]
@@ -65,16 +70,20 @@ class Landing:
             spec = framework(spec[0]).respec(spec, crop.shape, cast)
         return Want(tensor, crop, cast, name, spec)
 
-    def match(self, root: str, out: object) -> None:
-        """Aims at the tensors of `out`."""
+    def match(self, root: str, out: object, aimed: Aimed) -> None:
+        """Aims at the tensors of `out`, and adds them to `aimed`."""
         tensors, places = find_tensors(out), self._part.places
+        if not (tensors or places or (isinstance(out, dict) and not out)) and self._part.nbytes:
+            self._problems.append(
+                f"{root} has no tensor in a dict, list, tuple or dataclass, so nothing would land "
+                "in it; for a module, put and get its state_dict()"
+            )
         self._problems += [
             f"{spell(root, place)} has no dense tensor in the value"
             for place in tensors
             if place not in places
         ]
         self._out = out if () in tensors else None
-        first: dict[Hashable, Want] = {}
         for place, tensor in places.items():
             name = spell(root, place)
             try:
@@ -87,12 +96,16 @@ class Landing:
             except ValueError as error:
                 self._problems.append(f"{name} {error}")
                 continue
-            self._given.setdefault(tensor, local)
-            twin = first.setdefault((tensor, want.crop, want.cast), want)
-            if twin is want:
+            if self._given.setdefault(tensor, local) is not local:
+                self._others[place] = local
+            twins = aimed.setdefault((tensor, want.crop, want.cast), [])
+            if not twins:
                 self.wants.append(want)
-            elif twin.memory != want.memory:
-                self._copies.append((want, twin))
+            elif any(twin.memory == want.memory for twin in twins):
+                continue
+            else:
+                self.copies.append((want, twins[0]))
+            twins.append(want)
 
     def _box(self, tensor: int, local: Any, position: shards.Position) -> Crop:
         """The elements of `tensor` that a shard in ``out`` stands for."""
@@ -127,7 +140,7 @@ class Landing:
 
     def finish(self, blocks: "list[Block] | None") -> Any:
         """`blocks` has what the core has allocated, if this is a whole value of one source."""
-        for to, source in self._copies:
+        for to, source in self.copies:
             framework(to.spec[0]).copy(to.into, source.into)
         if self._out is not None:
             return self._out
@@ -145,4 +158,7 @@ class Landing:
 
         if part.tensor is not None and (part.place or part.crop):
             return first(part.tensor)
-        return part.within(outline.assemble(Leaves(outline.specs, first, self._given).make))
+        value = part.within(outline.assemble(Leaves(outline.specs, first, self._given).make))
+        for place, tensor in self._others.items():
+            value = replace(value, place, tensor)
+        return value

@@ -38,6 +38,8 @@ def reduce(value: Any, buffers: "Buffers") -> Any:
 
 def _nest(buffer: torch.Tensor, *shapes: torch.Tensor) -> Any:
     """Its sizes, strides and offsets belong on the host, whatever the ``device=`` of the get."""
+    if shapes[0].stride()[0] == 0 < len(shapes[0]):  # Only a stand-in, which has no real sizes.
+        return torch.nested.nested_tensor([buffer.new_empty(0)] * len(shapes[0]))
     return torch._utils._rebuild_nested_tensor(buffer, *(each.cpu() for each in shapes))  # type: ignore[no-untyped-call]
 
 
@@ -90,6 +92,8 @@ def _reduce_storage(storage: Any) -> Any:
 
 def _storage_of(as_bytes: torch.Tensor, dtype: torch.dtype | None) -> Any:
     storage = as_bytes.untyped_storage()
+    if storage.nbytes() < len(as_bytes):  # Only a stand-in, but a view of it must be in bounds.
+        storage = as_bytes.new_empty(len(as_bytes)).untyped_storage()
     if dtype is None:
         return storage
     return torch.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)  # type: ignore[no-untyped-call]

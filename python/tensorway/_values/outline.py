@@ -10,7 +10,7 @@ from typing import Any
 from tensorway._devices import placement
 from tensorway._errors import MismatchError
 from tensorway._values.dense import Spec, framework
-from tensorway._values.places import Place, spell
+from tensorway._values.places import Place, children, spell
 from tensorway._values.shards import Position
 from tensorway._values.unpack import Leaves, Make, assemble
 
@@ -56,8 +56,28 @@ class Single(Outline):
     def places(self) -> dict[Place, int]:
         if isinstance(self._skeleton, list):
             return {(index,): buffer for index, buffer in enumerate(self._skeleton)}
-        places: dict[Place, int] = {(): 0} if self._places is None else pickle.loads(self._places)
+        if self._places is None:
+            return {(): 0}
+        # A key may be a tensor, as in an optimizer's state.
+        places: dict[Place, int] = assemble(self._places, Leaves(self.specs, self.blank, {}).make)
         return places
+
+    @property
+    def skeleton(self) -> object:
+        """Equal for values that differ only in their tensors."""
+        return tuple(self._skeleton) if isinstance(self._skeleton, list) else self._skeleton
+
+    def keys_beside_tensors(self) -> frozenset[Place]:
+        """The places of all that lies in a dict which leads to a tensor."""
+        holders = {place[:depth] for place in self.places for depth in range(len(place))}
+        found: list[Place] = []
+        open_: list[tuple[Place, Any]] = [((), self.hollow)]
+        while open_:
+            place, holder = open_.pop()
+            entries = [((*place, key), child) for key, child in children(holder)]
+            found += [at for at, _ in entries]
+            open_ += [entry for entry in entries if entry[0] in holders]
+        return frozenset(found)
 
     def assemble(self, make: Make) -> Any:
         return assemble(self._skeleton, make)

@@ -165,6 +165,14 @@ def pack(value: object, lend: bool, snapshot: bool = False) -> tuple[bytes, list
     return meta, buffers.memory, buffers.keep
 
 
+def has_only_placed_tensors(value: object) -> bool:
+    """Whether `find_tensors` finds all that pickling does, which also reaches attributes."""
+    buffers = Buffers(lend=False)
+    _dump(value, buffers)
+    placed = (buffers.by_id.get(id(tensor)) for tensor in find_tensors(value).values())
+    return len({entry[0] for entry in placed if entry}) == len(buffers.specs)
+
+
 def _blame(
     place: Place, value: object, error: Exception, seen: set[int]
 ) -> tuple[Place, object, Exception]:

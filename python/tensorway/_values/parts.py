@@ -3,12 +3,14 @@
 import functools
 import math
 from collections.abc import Hashable, Iterable
+from numbers import Integral
 from typing import Any, TypeAlias
 
 from tensorway._errors import MismatchError
 from tensorway._values.crop import Crop
 from tensorway._values.dense import framework
 from tensorway._values.outline import Outline
+from tensorway._values.pack import has_only_placed_tensors
 from tensorway._values.places import ATOMS, Place, children, spell
 
 Path: TypeAlias = tuple[Any, ...]
@@ -54,8 +56,10 @@ class Part:
             return key
         holder = self.within(self.outline.hollow)
         entries = _entries(holder)
-        if isinstance(holder, list | tuple) and isinstance(key, int) and -len(holder) <= key < 0:
-            return key + len(holder)
+        if isinstance(holder, list | tuple) and isinstance(key, Integral):
+            key = int(key)
+            if -len(holder) <= key < 0:
+                return key + len(holder)
         if any(type(known) is type(key) and known == key for known in entries):
             return key
         name, listed = spell(self._root, self.place), list(map(repr, entries))
@@ -84,14 +88,16 @@ class Part:
     @functools.cached_property
     def needed(self) -> Iterable[int]:
         """The tensors that it takes to make this part."""
-        if self.tensor is not None or (
-            self.place and self._is_plain(self.within(self.outline.hollow), (), set())
-        ):
+        if self.tensor is not None or (self.place and self._hides_nothing()):
             return dict.fromkeys(self.places.values())
         return range(len(self.outline.specs))
 
+    def _hides_nothing(self) -> bool:
+        value = self.within(self.outline.hollow)
+        return self._is_plain(value, (), set()) and has_only_placed_tensors(value)
+
     def _is_plain(self, value: Any, place: Place, above: set[int]) -> bool:
-        """Whether nothing in `value` could hide a tensor."""
+        """Whether `value` is made of containers, tensors and atoms, attributes aside."""
         if type(value) in ATOMS or place in self.places:
             return True
         entries = _entries(value)

@@ -41,6 +41,25 @@ def find_tensors(value: object) -> dict[Place, Any]:
     return search.places()
 
 
+def replace(value: Any, place: Place, new: object) -> Any:
+    """`value` with `new` at `place`. Only a tuple on the way is made anew."""
+    if not place:
+        return new
+    key: Any = place[0]
+    holder = getattr(value, "__dict__", {}).get("_tensordict", value)
+    if isinstance(holder, tuple):
+        items = list(holder)
+        items[key] = replace(holder[key], place[1:], new)
+        return getattr(type(holder), "_make", type(holder))(items)
+    if isinstance(holder, dict | UserDict | list):
+        holder[key] = replace(holder[key], place[1:], new)
+    elif holder is not value:
+        replace(holder, place, new)
+    else:
+        object.__setattr__(holder, key, replace(getattr(holder, key), place[1:], new))
+    return value
+
+
 class _Again(NamedTuple):
     """A container that was first met at this depth, where it had these of the value's tensors."""
 

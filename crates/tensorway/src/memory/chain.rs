@@ -86,24 +86,6 @@ impl From<Vec<u8>> for Source {
     }
 }
 
-/// Two of the targets that surely share memory. Strided ones may interleave without touching.
-pub(crate) fn find_overlap<'a>(
-    targets: impl Iterator<Item = &'a Target>,
-) -> Option<(usize, usize)> {
-    let solid = |(index, Target { region, layout, .. }): (usize, &Target)| {
-        let start = region.address();
-        (
-            start,
-            start + if layout.len() == layout.extent() { layout.len() } else { layout.run() },
-            index,
-        )
-    };
-    let mut solids: Vec<_> =
-        targets.enumerate().filter(|(_, target)| target.len() > 0).map(solid).collect();
-    solids.sort_by_key(|&(start, ..)| start);
-    solids.windows(2).find(|pair| pair[1].0 < pair[0].1).map(|pair| (pair[0].2, pair[1].2))
-}
-
 /// The part of a view from `skip`, which stands at `place` in its chain.
 #[derive(Clone)]
 struct Link<R> {

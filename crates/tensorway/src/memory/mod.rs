@@ -4,15 +4,17 @@ mod chain;
 mod derived;
 mod device;
 pub(crate) mod limits;
+mod overlap;
 mod pins;
 mod pool;
 mod segment;
 mod workers;
 
-pub(crate) use chain::{Chain, find_overlap};
+pub(crate) use chain::Chain;
 pub use chain::{Source, Target, View};
 pub(crate) use device::{Copies, Cuda, Feed, Intake, Mirror, Settling};
 pub use device::{Device, Job, Resident};
+pub(crate) use overlap::find_overlap;
 pub(crate) use pins::{Backing, Pins};
 pub(crate) use pool::Pool;
 pub(crate) use segment::{Segment, files_dropped, new_file_id, note_file_dropped};

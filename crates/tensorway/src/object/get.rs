@@ -182,14 +182,6 @@ impl Get<'_> {
         self.relays = true;
     }
 
-    /// Fills the targets given so far, which may then be given again. Their bytes are known to be
-    /// right only once [`Self::finish`] has succeeded. Drop the get if this fails.
-    #[doc(hidden)]
-    pub fn flush(&mut self) -> Result<()> {
-        let moved = self.check_overlap().and_then(|()| self.move_bytes());
-        moved.map_err(|error| self.failure(error))
-    }
-
     /// Moves the bytes. With `done`, it then counts this reader as [finished](Node::done).
     /// Once this has returned, with an error or without, nothing writes to the targets.
     pub fn finish(mut self, done: bool) -> Result<Vec<Value>> {
@@ -237,7 +229,9 @@ impl Get<'_> {
         })
     }
 
-    pub(super) fn add_target(&mut self, target: Target, name: String) -> Result<()> {
+    /// Checks `target` with the others. By itself, that is for memory which the caller will fill.
+    #[doc(hidden)]
+    pub fn add_target(&mut self, target: Target, name: String) -> Result<()> {
         if target.layout().may_overlap_itself() {
             return Err(
                 self.unfit(&name, "has elements that share memory, as an expanded tensor does")

@@ -79,8 +79,8 @@ def _count_reads(ref: tw.Ref, out: object) -> int:
     reading = _reading.Reading([(ref._value, ())], [("out", out)], None, False)
     asking = _reading._Describing(len(reading.tickets))
     described = _process.node().get(reading.tickets, asking, None, False, None)
-    rounds = reading.rounds([meta for meta, _ in described])
-    return sum(merged.count_reads(windows) for _, windows, *_ in rounds)
+    _, windows, *_ = reading.targets([meta for meta, _ in described])
+    return merged.count_reads(windows)
 
 
 def run(plan: Plan) -> Iterator[Result]:
