@@ -17,6 +17,8 @@ use crate::{Error, ErrorKind, PoolStats, Result};
 
 /// Small requests share arenas, which double in size up to this.
 const GROWTH_STEP: usize = 32 << 20;
+/// A result this small is often kept, so it does not pin a large arena that is wholly unused.
+const TINY: usize = 4096;
 const PAGE: usize = 4096;
 
 struct Chunk {
@@ -78,9 +80,10 @@ impl Pool {
             let first = footprint(*first);
             // Summing at every gap would take quadratic time.
             let room = if blocks.is_empty() { total_footprint(rest) } else { first };
+            let whole = if blocks.is_empty() { room } else { usize::MAX };
             if let Some((chunk, room)) = [room, first]
                 .into_iter()
-                .find_map(|room| Some((state.tightest(false, room)?, room)))
+                .find_map(|room| Some((state.tightest(false, room, whole)?, room)))
             {
                 chunk.arena.take(room, rest, &mut blocks);
                 continue;
@@ -109,7 +112,7 @@ impl Pool {
             blocks.pop().zip(chunk.segment.clone())
         };
         let mut state = self.0.lock();
-        if let Some(taken) = state.tightest(true, footprint(len)).and_then(take) {
+        if let Some(taken) = state.tightest(true, footprint(len), len).and_then(take) {
             return Ok(taken);
         }
         let (size, dropped) = state.reserve(true, footprint(len))?;
@@ -135,7 +138,7 @@ impl Pool {
         let made = match limits::available_memory() {
             Some(available) if available < len => Err(Error::new(
                 ErrorKind::Capacity,
-                format!("the host has only {} free", Size(available as u64)),
+                format!("the host or container has only {} free", Size(available as u64)),
             )),
             _ => make(),
         };
@@ -157,9 +160,13 @@ impl State {
         PoolStats { used, reserved: self.reserved, limit: self.limit }
     }
 
-    fn tightest(&self, shared: bool, room: usize) -> Option<&Chunk> {
+    /// The arena with the smallest gap of `room`, for a request of `whole` bytes in all.
+    fn tightest(&self, shared: bool, room: usize, whole: usize) -> Option<&Chunk> {
+        let is_spared =
+            |chunk: &Chunk| whole <= TINY && chunk.len() > GROWTH_STEP && chunk.arena.used() == 0;
         let of_kind = self.chunks.iter().filter(|chunk| chunk.is_shared() == shared);
         of_kind
+            .filter(|chunk| !is_spared(chunk))
             .filter_map(|chunk| Some((chunk.arena.tightest(room)?, chunk)))
             .min_by_key(|(gap, _)| *gap)
             .map(|(_, chunk)| chunk)
@@ -186,7 +193,8 @@ impl State {
         if least <= self.limit {
             // Unused arenas of this kind have just proved too small. Keeping them all would make
             // a run of growing values cost their sum.
-            dropped = self.drop_unused(least, |chunk| chunk.is_shared() == shared);
+            let is_outgrown = |chunk: &Chunk| chunk.is_shared() == shared && chunk.len() < least;
+            dropped = self.drop_unused(least, is_outgrown);
             let excess = self.reserved.saturating_add(least).saturating_sub(self.limit);
             dropped.extend(self.drop_unused(excess, |_| true));
         }
@@ -246,6 +254,15 @@ mod tests {
             "{:?}",
             pool.stats()
         );
+    }
+
+    #[test]
+    fn a_tiny_result_leaves_a_large_arena_warm_and_free_to_go() {
+        let pool = Pool::new(100 * MIB);
+        let address = pool.private(&[60 * MIB]).unwrap()[0].as_ptr();
+        let _kept = pool.private(&[8]).unwrap();
+        assert_eq!(pool.private(&[8, 59 * MIB]).unwrap()[0].as_ptr(), address);
+        assert_eq!(pool.trim(), 60 * MIB);
     }
 
     #[test]
