@@ -303,3 +303,14 @@ def test_a_key_written_on_another_unit_leaves_the_first(spawn):
         assert store.get("a")[0] == mark and store.keys() == ["a"]
     store.delete("a")
     assert "a" not in store and used(store) == [0, 0]
+
+
+def test_puts_that_wait_for_room_leave_a_thread_for_the_delete_that_makes_it():
+    async def main(store):
+        store.put({"all": np.zeros(100_000, np.uint8)})
+        puts = [store.put_async({str(n): np.ones(9)}, wait=True, timeout=30) for n in range(70)]
+        await asyncio.gather(*puts, store.delete_async("all"))
+        assert len(store.keys()) == 70
+
+    with tw.Store(100_000) as store:
+        asyncio.run(main(store))

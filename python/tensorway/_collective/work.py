@@ -41,6 +41,8 @@ class Work:
 
     def __await__(self) -> Generator[Any, None, int | None]:
         if not self.is_completed():
-            waiting = _threads.run(lambda _, cancel: self._work.wait(None, cancel), math.inf)
+            waiting = _threads.run(
+                lambda _, cancel: self._work.wait(None, cancel), math.inf, "groups"
+            )
             yield from waiting.__await__()
         return self.wait()

@@ -90,7 +90,7 @@ class Store:
         timeout: Seconds | None = None,
     ) -> None:
         """Like :meth:`put`, without blocking the event loop. Do not change the values meanwhile."""
-        await table.in_background(self._put(values, keys, wait), seconds("timeout", timeout))
+        await table.in_background(self._put(values, keys, wait), seconds("timeout", timeout), wait)
 
     def _put(self, values: Any, keys: Iterable[str] | None, wait: bool) -> table.Call[None]:
         if isinstance(values, Mapping) == (keys is not None):

@@ -15,8 +15,9 @@ Call = Callable[[float | None, _native.Cancel | None], _T]
 """Something that blocks, given its timeout and what may cancel it."""
 
 
-async def in_background(call: Call[_T], timeout: float | None) -> _T:
-    return await _threads.run(call, _process.node().timeout if timeout is None else timeout)
+async def in_background(call: Call[_T], timeout: float | None, waits_for_room: bool = False) -> _T:
+    limit = _process.node().timeout if timeout is None else timeout
+    return await _threads.run(call, limit, "room" if waits_for_room else "async")
 
 
 def put(

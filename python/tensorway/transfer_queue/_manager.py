@@ -60,7 +60,7 @@ class Manager(StorageManager):  # type: ignore[misc]
             table.put(self._store, keys, columns, self._handle.wait, timeout, cancel)
             return schema
 
-        schema = await table.in_background(put, self._handle.timeout)
+        schema = await table.in_background(put, self._handle.timeout, self._handle.wait)
         await self.notify_data_update(metadata.partition_ids[0], metadata.global_indexes, schema)
 
     async def get_data(self, metadata: Any) -> TensorDict:
