@@ -227,3 +227,16 @@ def test_a_value_whose_class_has_gone_is_named(save, load, store, tmp_path, monk
     del module.Score
     with pytest.raises(tw.MismatchError, match=r"field 'score' from .*: AttributeError.*Score"):
         load(store, tmp_path)
+
+
+def test_what_samples_hold_beside_tensors_counts_before_the_store_is_emptied(
+    save, load, store, tmp_path
+):
+    samples = [{"pixels": torch.ones(4), "text": f"{n:20000}"} for n in range(100)]
+    put(store, list(map(str, range(100))), {"x": samples})
+    save(store, tmp_path)
+    with tw.Store("1MiB") as small:
+        put(small, ["9"], {"x": [filled(9, 100)]})
+        with pytest.raises(tw.CapacityError) as caught:
+            load(small, tmp_path)
+        assert caught.value.wanted > 2_000_000 and used(small) == [100]

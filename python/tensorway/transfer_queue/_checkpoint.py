@@ -11,7 +11,7 @@ from typing import Any
 
 from tensorway import _native, _process
 from tensorway._errors import CapacityError, MismatchError, MissingKeyError
-from tensorway._store import reading, table
+from tensorway._store import reading, table, writing
 from tensorway.transfer_queue import _parts
 
 FORMAT = 1
@@ -59,7 +59,7 @@ def load(
     """Replaces what the store has, once every part has been read and found sound."""
     folder, node = parent / _FOLDER, _process.node()
     parts = _read_manifest(folder)
-    wanted = sum(part["bytes"] for part in parts)
+    wanted = sum(_room(_read_part(folder, part)) for part in parts)
     units = store.usage(node, timeout)
     if wanted > (capacity := sum(unit[2] for unit in units)):
         error = CapacityError(
@@ -67,13 +67,17 @@ def load(
         )
         error.used, error.wanted, error.capacity = sum(unit[1] for unit in units), wanted, capacity
         raise error
-    for part in parts:
-        _read_part(folder, part)
     old = list(set().union(*store.listing(node, False, timeout, cancel).values()))
     for start in range(0, len(old), _PART_VALUES):
         store.delete(node, old[start : start + _PART_VALUES], timeout, cancel)
     for part in parts:
         _put(store, part["field"], _read_part(folder, part), timeout, cancel)
+
+
+def _room(values: dict[str, Any]) -> int:
+    """More than a part's ``bytes`` if its values have much beside their tensors."""
+    forms, _, lens = writing.column(list(values), list(values.values())).description
+    return sum(memoryview(lens).cast("q")) + sum(map(_native.Store.form_room, forms))
 
 
 def _groups(sizes: dict[str, int]) -> Iterator[list[str]]:
