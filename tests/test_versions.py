@@ -1,8 +1,11 @@
 """`tw.Versions` and `tw.Stream`."""
 
 import asyncio
+import itertools
+import os
 import pickle
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -223,3 +226,35 @@ def test_a_sender_that_dies_is_named(spawn):
     sender.kill()
     with pytest.raises(tw.PeerLostError, match=f"pid {sender.pid}"):
         list(items)
+
+
+def test_a_forked_child_neither_publishes_nor_closes(spawn):
+    def trainer():
+        with tw.Versions() as versions:
+            versions.publish(weights(4))
+            if not (child := os.fork()):
+                try:
+                    versions.close()
+                    versions.publish(weights(5))
+                except tw.ConfigError:
+                    os._exit(0)
+                finally:
+                    os._exit(1)
+            return os.waitpid(child, 0)[1], versions.get(timeout=5)[1]["a"][0]
+
+    assert spawn()(trainer) == (0, 4)
+
+
+def test_a_sender_ends_once_its_last_tensor_is_read_however_large():
+    stream = tw.Stream(bucket=1024)
+    with ThreadPoolExecutor() as threads:
+        sending = threads.submit(stream.send, {"a": np.ones(9), "head": np.ones(999)}, timeout=10)
+        assert [name for name, _ in itertools.islice(stream.items(), 2)] == ["a", "head"]
+        sending.result()
+
+
+def test_a_stream_refuses_to_drop_a_tensor():
+    stream = send_in_a_thread({"a": np.ones(3)})
+    with pytest.raises(tw.MismatchError, match=r"out\['a'\] is None"):
+        stream.receive({"a": None})
+    assert dict(stream.items())["a"].tolist() == [1] * 3

@@ -4,9 +4,10 @@ The notice is a value with no tensors. Beside its text it names another, which i
 text changes: to wait for news is to wait for that release.
 """
 
+import os
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeGuard
 
 from tensorway import _native, _process
 from tensorway._errors import DeadlineError
@@ -32,7 +33,7 @@ class Board:
     """The writer's side."""
 
     def __init__(self, text: object, label: str) -> None:
-        self._label = label
+        self._label, self.pid = label, os.getpid()
         self._news = put(None, label=label)
         self.ref = put((text, self._news), label=label)
 
@@ -47,6 +48,11 @@ class Board:
     def close(self) -> None:
         self.ref.release()
         self._news.release()
+
+
+def is_writable(board: Board | None) -> TypeGuard[Board]:
+    """A pickle leaves the board behind, but a fork does not."""
+    return board is not None and board.pid == os.getpid()
 
 
 def read(board: Ref, will_do: Callable[[Any], bool], awaited: str, limit: Limit) -> Any:

@@ -15,7 +15,7 @@ from tensorway._reading import cast_of, listed
 from tensorway._ref import Ref
 from tensorway._settings import Seconds, seconds
 from tensorway._sync import board
-from tensorway._sync.board import Board, Limit
+from tensorway._sync.board import Board, Limit, is_writable
 from tensorway._transfer import fetch, put
 from tensorway._values import shards
 from tensorway._values.places import find_tensors
@@ -78,12 +78,13 @@ class Stream:
             DeadlineError: One bucket was not read within `timeout`. It says who did read it.
         """
         limit, (notice, self._board) = seconds("timeout", timeout), (self._board, None)
-        if notice is None:
+        if not is_writable(notice):
             raise ConfigError("a Stream sends once, from the process that made it")
         node, live = _process.node(), [_Bucket(0)]
 
+        sent, count = 0, None
         if isinstance(tensors, Mapping):
-            live[0].announced = list(tensors)
+            live[0].announced, count = list(tensors), len(tensors)
 
         def post(keep: int) -> None:
             """Offers the bucket that was being filled, and waits until only `keep` are on offer."""
@@ -105,7 +106,9 @@ class Stream:
                 live[-1].names.append(name)
                 live[-1].nbytes += nbytes
                 del tensor
-                if not fits:
+                sent += 1
+                # The end goes with the last tensor, for a reader that asks for no more.
+                if not fits and sent != count:
                     post(keep=0)
             live[-1].refs.append(put(None, readers=self._readers, label=self._ref.label))
             post(keep=0)
@@ -177,6 +180,11 @@ class Stream:
             if out is not None:
                 coming = names if bucket.announced is None else bucket.announced
                 problems = [f"out[{name!r}] is missing" for name in coming if name not in out]
+                problems += [
+                    f"out[{name!r}] is None"
+                    for name, ref in zip(names, bucket.refs, strict=False)
+                    if ref.nbytes and out.get(name, ...) is None
+                ]
                 if bucket.announced is not None:
                     problems += _left_out(out, set(coming))
                 if problems:

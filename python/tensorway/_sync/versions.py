@@ -12,7 +12,7 @@ from tensorway._reading import cast_of
 from tensorway._ref import Ref
 from tensorway._settings import Seconds, seconds
 from tensorway._sync import board
-from tensorway._sync.board import Board, Limit
+from tensorway._sync.board import Board, Limit, is_writable
 from tensorway._transfer import fetch, put
 
 
@@ -54,7 +54,7 @@ class Versions:
         Returns:
             Its number.
         """
-        if self._board is None:
+        if not is_writable(self._board):
             raise ConfigError("only the process that made a Versions can publish, until it closes")
         with self._lock:
             last = self._live[-1][0] if self._live else None
@@ -127,6 +127,7 @@ class Versions:
         return await _threads.run(
             lambda left, cancel: self._get(get, out, after, done, Limit(left, cancel)),
             Limit(seconds("timeout", timeout)).timeout,
+            "versions",
         )
 
     def _get(
@@ -150,7 +151,7 @@ class Versions:
 
     def close(self) -> None:
         """Releases every version. In another process than the publisher it does nothing."""
-        if self._board is not None:
+        if is_writable(self._board):
             with self._lock:
                 self._board.close()
                 live, self._live, self._board = self._live, [], None
