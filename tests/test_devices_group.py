@@ -199,6 +199,8 @@ def lists(group):
     whole = up(torch.cat([numbers(me, 6)] * size))
     group.allgather(whole, whole[6 * me : 6 * me + 6])
     same(whole, torch.cat([numbers(rank, 6) for rank in range(size)]))
+    group.allgather(whole, list(whole[6 * me : 6 * me + 6].split(3)))
+    same(whole, torch.cat([numbers(rank, 6) for rank in range(size)]))
     # NCCL has neither of these.
     group.allreduce(bits := up(torch.tensor([1 << me], dtype=torch.int16)), "bor")
     same(bits, torch.tensor([2**size - 1], dtype=torch.int16))
@@ -287,6 +289,47 @@ def test_a_stream_that_stands_still_ends_in_a_deadline_and_nothing_is_written_la
     run(ranks, time_out)
 
 
+def outlive_the_root(group):
+    tensor = up(numbers(group.rank, 5))
+    if group.rank == 0:
+        kept["gate"] = gear.block()
+    kept["sent"] = tensor, group.broadcast(tensor, 1, async_op=True)
+    if group.rank == 1:
+        kept["sent"][1].wait()
+
+
+def land_late(group):
+    tensor, work = kept.pop("sent")
+    with pytest.raises(tw.DeadlineError):
+        work.wait(timeout=1)
+    kept.pop("gate").set()
+    work.wait()
+    same(tensor, numbers(1, 5))
+
+
+def test_a_rank_that_waits_for_its_device_outlives_a_peer_that_has_finished(processes, doubles):
+    root = Process()
+    try:
+        root(gear.fit, doubles / "libother.so")
+        ranks = Ranks([processes[0], root])
+        run(ranks, outlive_the_root)
+    finally:
+        root.close()
+    assert ranks.attempt(land_late, ranks=[0]) == [None]
+
+
+def run_out(group):
+    group.allreduce(up(torch.ones(1)))
+    tensors = [up(torch.ones(1 << 18)) for _ in range(2)]
+    with gear.room_for(1000 if group.rank else 1 << 30):
+        group.allreduce(tensors)
+
+
+def test_a_rank_without_memory_for_nccl_says_so(processes):
+    errors = on_own_gpus(processes[:2]).attempt(run_out)
+    assert list(map(type, errors)) == [tw.PeerLostError, tw.CapacityError]
+
+
 def set_trouble(trouble):
     from doubles import nccl
 
@@ -361,6 +404,8 @@ def through_torch(group, folder):
         dist.reduce_scatter(out := up(torch.zeros(6)), [up(numbers(me, 6))] * size)
         same(out, total)
         dist.all_gather(outs := [up(torch.zeros(n + 1)) for n in range(size)], out[: me + 1])
+        same(outs[1], total[:2])
+        dist.all_gather(outs, outs[me])
         same(outs[1], total[:2])
         dist.all_gather_object(names := [None] * size, f"rank {me}")
         assert names[1] == "rank 1"

@@ -299,6 +299,7 @@ def test_a_failed_input_fails_every_rank_and_the_next_call_is_right(actors):
         ("allreduce", lambda r: {"w": torch.ones(2, 3).view(2 + r, -1)}, ValueError, r"\[3, 2\]"),
         ("allreduce", lambda r: {f"w{r}": rows(0)}, ValueError, r"has value\['w1'\]"),
         ("allreduce", lambda r: rows(0).to_sparse() if r else rows(0), TypeError, "sparse"),
+        ("allreduce", lambda r: [rows(r), np.array([r], object)], TypeError, r"value\[1\] is not"),
         ("allreduce", lambda r: 0.5, TypeError, "holds no tensor"),
         ("scatter", lambda r: rows(r, 5), ValueError, "do not split 2 ways"),
         ("alltoall", lambda r: torch.tensor(1), ValueError, "do not split 2 ways"),

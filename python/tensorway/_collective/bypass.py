@@ -8,12 +8,13 @@ import atexit
 import collections
 import contextlib
 import os
+import sys
 import threading
 import weakref
 from typing import TYPE_CHECKING, Any
 
 from tensorway import _native
-from tensorway._errors import Error
+from tensorway._errors import CapacityError, Error
 
 if TYPE_CHECKING:
     from tensorway._collective.nccl.link import Link
@@ -35,6 +36,7 @@ class Bypass:
         self._changed = threading.Condition(threading.Lock())
         self._thread: threading.Thread | None = None
         self._is_closed = False
+        self._group: _native.Group | None = None
 
     def plan(self, kind: str, out: Any, tensor: Any, op: Any, root: Any) -> "Plan | None":
         """`None` if the call is to be staged. The group has read the arguments already."""
@@ -54,7 +56,7 @@ class Bypass:
         self, group: _native.Group, work: _native.Work, plan: "Plan", in_background: bool
     ) -> "Offer | None":
         assert self._link is not None
-        offer = Offer(group, work, plan, self._link)
+        self._group, offer = group, Offer(group, work, plan, self._link)
         with self._changed:
             self._offers.append(offer)
             self._changed.notify()
@@ -96,6 +98,12 @@ class Bypass:
         if thread and thread is not threading.current_thread():
             thread.join(_PATIENCE)
 
+    def leave(self) -> None:
+        """Says goodbye, or a rank that is still within NCCL would take this exit for a death."""
+        if self._group and self._pid == os.getpid():
+            self._group.close()
+        self.close()
+
 
 class Offer:
     """Stands for a `_native.Work`, and fails only once NCCL has stopped."""
@@ -106,6 +114,7 @@ class Offer:
         self._work, self._link = work, link
         self._needs: tuple[_native.Group, Plan] | None = group, plan
         self._is_in_turn = threading.Lock()
+        self._lacks_memory = False
 
     def take_turn(self) -> None:
         assert self._needs is not None
@@ -118,6 +127,7 @@ class Offer:
                 # So that the tensors are let go of by the time that the caller goes on.
                 del plan
         except Exception as error:
+            self._lacks_memory = isinstance(error, sys.modules["torch"].OutOfMemoryError)
             group.abort(f"NCCL failed: {error}")
             self._link.abort()
         else:
@@ -129,12 +139,16 @@ class Offer:
     def wait(self, timeout: float | None, cancel: _native.Cancel | None) -> int | None:
         try:
             return self._work.wait(timeout, cancel)
-        except BaseException:
+        except BaseException as error:
             if self._work.is_done() and self._has_failed():
                 # The thread may be stuck within NCCL, waiting for a rank that has died.
                 self._link.abort()
                 if self._is_in_turn.acquire(timeout=_PATIENCE):
                     self._is_in_turn.release()
+            if self._lacks_memory and isinstance(error, Error):
+                full = CapacityError(*error.args)
+                full.out_touched = error.out_touched
+                raise full from None
             raise
 
     def _has_failed(self) -> bool:
@@ -157,4 +171,4 @@ _in_use: weakref.WeakSet[Bypass] = weakref.WeakSet()
 def _close_all() -> None:
     """Python ends a daemon thread where it stands, and inside torch that aborts the process."""
     for bypass in list(_in_use):
-        bypass.close()
+        bypass.leave()

@@ -138,6 +138,9 @@ class Backend(c10d.Backend):
     def allgather(self, outputs: list[_Tensors], inputs: _Tensors, opts: Any) -> Work | None:
         parts, tensor = _only(outputs), _only(inputs)
         if _are_uneven(parts):
+            storage = tensor.untyped_storage()
+            if not tensor.is_cpu and any(part.untyped_storage() is storage for part in parts):
+                tensor = tensor.clone()  # On a device, an alltoall cannot work in place.
             return self._run(opts, parts, self._group.alltoall, parts, [tensor] * len(parts))
         return self._run(opts, parts, self._group.allgather, parts, tensor)
 

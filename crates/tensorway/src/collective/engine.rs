@@ -221,7 +221,9 @@ impl Engine {
         if let Some(caller) = caller {
             caller.deadline.check_interrupt().map_err(|_| interruption(&self.control))?;
         }
-        if self.is_uneasy && still_for >= GRACE {
+        // A peer may have finished and exited while this rank waits only for its own device.
+        let awaits_device = self.running.as_ref().is_some_and(|(run, _)| run.awaited().is_some());
+        if self.is_uneasy && still_for >= GRACE && !awaits_device {
             self.suspect()?;
         }
         let Some((_, job)) = self.jobs().min_by_key(|(_, job)| job.due) else { return Ok(TICK) };

@@ -75,7 +75,15 @@ pub(super) fn coincide(
         let place = |(view, part, _): (&View<R>, Range<usize>, _)| {
             view.layout().is_contiguous().then(|| start(view) + part.start..start(view) + part.end)
         };
-        chain.parts(range).map(place).collect()
+        let mut ranges: Vec<_> = chain.parts(range).map(place).collect::<Option<_>>()?;
+        ranges.dedup_by(|next, last| {
+            let adjoins = last.end == next.start;
+            if adjoins {
+                last.end = next.end;
+            }
+            adjoins
+        });
+        Some(ranges)
     }
     let written = addresses(output, output_start..output_start + len);
     written.is_some() && written == addresses(input, input_start..input_start + len)

@@ -22,6 +22,8 @@ _HANDLING = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
 _NAPS = 20e-6, 500e-6
 # How many seconds an orderly end may take, which needs the other ranks.
 _SHUTDOWN = 2.0
+# How many seconds the stream gets to empty once NCCL has been aborted.
+_SETTLING = 5.0
 
 _environment = threading.Lock()
 
@@ -47,12 +49,24 @@ class Link:
         self._is_busy = True
         with self._on_stream():
             self._await(plan.ready, has_failed)
-            for step in plan.steps():
-                self._run(step.start, has_failed)
-                # Only now, since an aborted call leaves noise.
-                if step.output.unpack():
-                    self._drain(has_failed)
+            try:
+                for step in plan.steps():
+                    self._run(step.start, has_failed)
+                    # Only now, since an aborted call leaves noise.
+                    if step.output.unpack():
+                        self._drain(has_failed)
+            except Exception:
+                self._settle()
+                raise
         self._is_busy = False
+
+    def _settle(self) -> None:
+        """After a failure, packing or unpacking that is still queued would outlive its tensors."""
+        self.abort()
+        event, ends = self._module.Event(), time.monotonic() + _SETTLING
+        event.record(self._stream)
+        while not event.query() and time.monotonic() < ends:
+            time.sleep(_NAPS[1])
 
     def _set_up(self, post: Post) -> None:
         self.refusal = post.vote(self._identify, _find_shared)

@@ -15,7 +15,7 @@ from tensorway._devices import placement
 from tensorway._errors import UnsendableError
 from tensorway._values.dense import Spec, framework, packed_strides
 from tensorway._values.pack import pack
-from tensorway._values.places import Place, children, spell
+from tensorway._values.places import Place, children, find_tensors, spell
 from tensorway._values.unpack import unpack
 
 Shape: TypeAlias = tuple[int, ...]
@@ -85,9 +85,12 @@ class Input:
 
     def allocate(self, specs: list[Spec]) -> Parcel:
         """Room for a value like this one, each tensor on the device of its counterpart here."""
+        specs = specs.copy()
         devices: list[object] = [None] * len(specs)
         for buffer, tensor in self._on_devices.items():
             devices[buffer] = tensor.device
+            # A device is staged to in row-major order, which other strides would make slow.
+            specs[buffer] = framework("torch").respec(specs[buffer], specs[buffer][2], None)
         return Parcel.allocate(specs, self.skeleton, devices)
 
     def copy(self) -> Parcel:
@@ -142,6 +145,9 @@ class Input:
                 f"dataclasses, but this {type(self.value).__name__} holds "
                 f"{found if self.specs else 'no tensor'}"
             )
+        if passed := [place for place in find_tensors(self.value) if place not in places]:
+            name = spell("value", passed[0])
+            raise UnsendableError(f"{work} takes plain arrays of numbers, and {name} is not one")
         return sorted((spell("value", place), buffer) for place, buffer in places.items())
 
     def reshaped(self, work: str, change: Callable[[Shape], Shape]) -> list[Spec]:
