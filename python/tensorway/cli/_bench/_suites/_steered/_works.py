@@ -25,6 +25,7 @@ from tensorway.cli._bench._suites._ray._node import Node
 from tensorway.cli._bench._suites._steered._actor import Rank
 from tensorway.cli._errors import CommandError
 from tensorway.cli._ray import local_ray, result, start_actor
+from tensorway.cli._units import MIB
 from tensorway.ray import collective, dag
 
 _OURS = ("tensorway", "tensorway_communicator", "no_collective", "to_one_host")
@@ -73,10 +74,11 @@ def _on_one_host(plan: Plan) -> Iterator[Result]:
         for direct in {peer in _OURS for peer in plan.peers}
     }
     in_graph = ["tensorway_communicator", "cpu_communicator", "no_collective"]
+    largest = max(case.nbytes for case in plan.cases)
     rivals = set(plan.peers) - {"tensorway"}
     for work, peers, set_up in (
         (names.GRAPH_ALLREDUCE, in_graph, _graph_allreduce),
-        (names.GRAPH_EDGE, ["ray_channel"], _graph_edge),
+        (names.GRAPH_EDGE, ["ray_channel"], partial(_graph_edge, largest)),
         (names.REF_ALLREDUCE, ["gloo"], _ref_allreduce),
     ):
         if rivals and rivals.isdisjoint(peers):
@@ -146,17 +148,26 @@ def _graph_allreduce(peer: str, actors: list[Any]) -> Iterator[_Peer]:
 
 
 @contextmanager
-def _graph_edge(peer: str, actors: list[Any]) -> Iterator[_Peer]:
+def _graph_edge(largest: int, peer: str, actors: list[Any]) -> Iterator[_Peer]:
+    ours = peer == "tensorway"
+    # After a large value, Ray's teardown of its own channel ends only when the reader is killed.
+    sender, receiver = actors[0], actors[1] if ours else _start(1, direct=False)
     with InputNode() as trigger:
-        node = actors[0].send.bind(trigger)
-    node = dag.direct(node) if peer == "tensorway" else node.with_tensor_transport()
-    with _compiled([actors[1].receive.bind(node)]) as timed:
-        yield _Peer(actors[:1], {actors[1]: (0,)}, timed)
+        node = sender.send.bind(trigger)
+    node = dag.direct(node) if ours else node.with_tensor_transport()
+    # One buffer that never has to grow stays warm.
+    options = {} if ours else {"_buffer_size_bytes": largest + MIB, "_max_inflight_executions": 1}
+    with _compiled([receiver.receive.bind(node)], **options) as timed:
+        try:
+            yield _Peer([sender], {receiver: (0,)}, timed)
+        finally:
+            if not ours:
+                ray.kill(receiver)
 
 
 @contextmanager
-def _compiled(outputs: list[Any]) -> Iterator[Callable[[], float]]:
-    graph = MultiOutputNode(outputs).experimental_compile()
+def _compiled(outputs: list[Any], **options: Any) -> Iterator[Callable[[], float]]:
+    graph = MultiOutputNode(outputs).experimental_compile(**options)
     try:
         yield partial(_time, lambda: result(graph.execute(None)))
     finally:
