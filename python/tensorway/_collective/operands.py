@@ -115,6 +115,10 @@ def _add(
         for index, entry in enumerate(value):
             _add(entry, f"{name}[{index}]", writable, operands, keep)
         return
+    if found := plain_tensor(value):
+        keep[len(operands)] = found[1]
+        operands += found[0]
+        return
     if not isinstance(value, tensor_types()):
         kind = type(value).__name__
         raise UnsendableError(f"{name} must be a tensor, an array or a list of them, not {kind}")
