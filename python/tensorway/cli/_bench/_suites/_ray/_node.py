@@ -33,7 +33,7 @@ class Node:
         if self._ray and self._ray.poll() is not None:
             self._log.seek(0)
             last_words = self._log.read().strip().rpartition("\n")[2]
-            raise CommandError(f"the second Ray node stopped: {last_words}")
+            raise CommandError(f"another Ray node stopped: {last_words}")
 
     def close(self) -> None:
         """Ends this node's processes alone; `ray stop` would end every Ray on the host."""

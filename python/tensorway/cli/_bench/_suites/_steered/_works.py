@@ -222,16 +222,17 @@ def _start(rank: int, *, direct: bool, host: Host | None = None, node: str | Non
 
 def _spread(hosts: Sequence[Host], stack: ExitStack) -> list[Any]:
     """Starts a Ray node on each other host, and returns an actor on every host."""
-    processes = [stack.enter_context(host.start(Node)) for host in hosts[1:]]
-    for process, host in zip(processes, hosts[1:], strict=True):
+    nodes: list[Any] = []
+    # One at a time: nodes that share a temporary folder would race for their sockets' names.
+    for count, host in enumerate(hosts[1:], 2):
+        process = stack.enter_context(host.start(Node))
         process.call(Node.join, ray.get_runtime_context().gcs_address, host.address)
-    deadline = time.monotonic() + _JOIN_SECONDS
-    while len(nodes := ray.nodes()) < len(hosts):  # type: ignore[no-untyped-call]
-        for process in processes:
+        deadline = time.monotonic() + _JOIN_SECONDS
+        while len(nodes := ray.nodes()) < count:  # type: ignore[no-untyped-call]
             process.call(Node.check)
-        if time.monotonic() > deadline:
-            raise CommandError(f"the other Ray nodes did not join in {_JOIN_SECONDS} s")
-        time.sleep(0.1)
+            if time.monotonic() > deadline:
+                raise CommandError(f"the node on {host.address} did not join in {_JOIN_SECONDS} s")
+            time.sleep(0.1)
     ids = {node["NodeManagerAddress"]: node["NodeID"] for node in nodes}
     return [
         _start(rank, direct=True, host=host, node=ids[host.address])
