@@ -21,6 +21,7 @@ test: build-dev
 	-tools/softroce-vm --prepare
 	cargo test --locked --no-run
 	tools/isolated cargo test --locked --offline
+	tools/isolated cargo run --locked --offline --example two_processes
 ifdef ARGS
 	tools/isolated pytest $(ARGS)
 else
