@@ -75,6 +75,7 @@ def test_a_fused_optimizer_step_does_not_tear_a_lent_model():
 
 def test_lending_costs_the_owner_no_copy_and_no_rights(spawn):
     tensor = ramp()
+    gc.collect()  # Earlier tests' results may still be in cycles.
     address, used = tensor.data_ptr(), tw.stats().pool.used
     ref = tw.put(tensor, copy=False, readers=1)
     assert tw.stats().pool.used == used

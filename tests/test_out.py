@@ -1,5 +1,7 @@
 """`out=` lands in the caller's memory, and is checked before the first write."""
 
+import gc
+
 import numpy as np
 import pytest
 import torch
@@ -20,6 +22,7 @@ def model(seed, tied=True):
 def test_a_state_dict_lands_in_a_models_own_parameters(spawn, transports, copy):
     ref = spawn(transports=transports)(lambda: tw.put(model(1).state_dict(), copy=copy))
     for reader in model(2), model(3, tied=False):
+        gc.collect()  # Earlier tests' results may still be in cycles.
         address, used = reader[0].weight.data_ptr(), tw.stats().pool.used
         received = tw.get(ref, out=reader.state_dict())
         assert torch.equal(reader(torch.arange(900)), model(1)(torch.arange(900)))

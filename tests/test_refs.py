@@ -5,6 +5,7 @@ import datetime
 import gc
 import pickle
 import random
+import threading
 
 import cloudpickle
 import numpy as np
@@ -133,3 +134,14 @@ def test_an_error_survives_pickling(kind, builtin):
     twin = pickle.loads(pickle.dumps(error))
     assert (type(twin), str(twin), twin.out_touched) == (kind, "what happened", True)
     assert isinstance(twin, tw.Error) and isinstance(twin, builtin)
+
+
+def test_a_wait_with_no_time_still_hears_that_the_value_has_gone(spawn):
+    source = spawn()
+    ref = source(tw.put, 1)
+    ref.release()
+    source.freeze()
+    threading.Timer(0.02, source.thaw).start()
+    ref.wait(0)
+    with pytest.raises(tw.ReleasedError):
+        tw.get(ref)

@@ -114,7 +114,7 @@ class Ref:
         for ticket in self._tickets:
             ask = functools.partial(node.watch, ticket)
             # A moment to ask is allowed even when no time is left to wait.
-            while watch := await _threads.run(ask, max(0.05, ends - time.monotonic())):
+            while watch := await _threads.run(ask, max(0.25, ends - time.monotonic())):
                 changed = asyncio.Event()
                 loop.add_reader(watch.fileno(), changed.set)
                 try:

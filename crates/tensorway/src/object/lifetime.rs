@@ -17,7 +17,7 @@ use crate::node::Parts;
 use crate::peer::Connection;
 use crate::{Error, ErrorKind, Node, Ref, Result, Wait, host, random, reactor};
 
-/// How long a wait that has timed out may take to find out who has finished.
+/// How long a wait with no time left may take to ask whether the value is live, or who has finished.
 const LAST_WORD: Duration = Duration::from_millis(250);
 const MAX_NAMED: usize = 32;
 
@@ -93,7 +93,11 @@ impl Share<'_> {
 
     fn wait(&self, parts: &Parts, deadline: &Deadline) -> Result<()> {
         let wait = || {
-            while let Some(watch) = self.watch(parts, deadline)? {
+            let ask = || match deadline.left() < LAST_WORD {
+                true => self.watch(parts, &deadline.interrupt().start(LAST_WORD)),
+                false => self.watch(parts, deadline),
+            };
+            while let Some(watch) = ask()? {
                 deadline.check()?;
                 deadline.poll(&mut [PollFd::new(&watch, PollFlags::IN)])?;
             }
