@@ -18,4 +18,6 @@ static CHECK: LazyLock<Check> = LazyLock::new(|| {
     })
 });
 
-libfuzzer_sys::fuzz_target!(init: _ = *CHECK, |bytes: &[u8]| _ = run(*CHECK, bytes));
+libfuzzer_sys::fuzz_target!(init: LazyLock::force(&CHECK), |bytes: &[u8]| {
+    run(*CHECK, bytes);
+});
