@@ -79,7 +79,7 @@ def far_actor(cluster, hosts):
 def pytest_ignore_collect(collection_path, config):
     """`pytest -m gpu` needs only torch and numpy, which is too little to import the other tests."""
     name = collection_path.name
-    if config.option.markexpr == "gpu" and name.startswith("test_"):
+    if config.option.markexpr == "gpu" and name.startswith(("test_", "softroce")):
         return not name.startswith("test_devices") or None
     return None
 
