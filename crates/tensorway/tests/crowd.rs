@@ -67,8 +67,10 @@ fn all_are_served_fairly_within_the_caps(path: &str) {
     }
     let ((mut source, reference), expected) = (start_the_source(), value());
     let (start, unfinished) = (Barrier::new(PEERS), AtomicUsize::new(PEERS));
+    // The threads leave the barrier one by one, and the first have the source to themselves.
+    let absent = AtomicUsize::new(PEERS);
     let read = || {
-        let (reader, mut gets) = (node(path, 1), 0);
+        let (reader, mut gets, mut counted) = (node(path, 1), 0, 0);
         start.wait();
         while unfinished.load(Relaxed) > 0 {
             let out = RegionMut::from(vec![0; LEN]);
@@ -81,12 +83,19 @@ fn all_are_served_fairly_within_the_caps(path: &str) {
                 panic!("a get failed or had wrong bytes: {:?}", got.err());
             }
             gets += 1;
-            if gets == ROUNDS {
+            if gets == 1 {
+                absent.fetch_sub(1, Relaxed);
+            }
+            if absent.load(Relaxed) > 0 {
+                continue;
+            }
+            counted += 1;
+            if counted == ROUNDS {
                 let _ = unfinished.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(1));
             }
         }
         assert_eq!(reader.counters().unwrap()[path].nbytes, (gets * LEN) as u64);
-        gets
+        counted
     };
     let (mut threads, mut rings) = (0, 0);
     let mut gets: Vec<_> = std::thread::scope(|scope| {
