@@ -26,13 +26,15 @@ ifdef ARGS
 	tools/isolated pytest $(ARGS)
 else
 	$(MAKE) --jobs=2 --keep-going --output-sync --no-print-directory test-ray test-rest
+	tools/isolated pytest tests/test_rdma.py
 endif
 
-# Most tests use one core, so two halves run side by side, each on test hosts of its own.
+# Most tests use one core, so two halves run side by side, each on test hosts of its own. The
+# RDMA tests come after, since a VM that is kept from its cores takes its links for dead.
 test-ray:
 	tools/isolated pytest -m 'ray and not slow'
 test-rest:
-	tools/isolated pytest -m 'not ray and not slow'
+	tools/isolated pytest -m 'not ray and not slow' --ignore tests/test_rdma.py
 
 soak: build-dev
 	tools/soak $(ARGS)
