@@ -25,6 +25,10 @@ class Outline:
     def places(self) -> dict[Place, int]:
         raise NotImplementedError
 
+    def _holders(self) -> set[Place]:
+        """The places of the containers that lead to a tensor."""
+        return {place[:depth] for place in self.places for depth in range(len(place))}
+
     def stays_on_host(self) -> bool:
         return all(map(placement.stays_on_host, {spec[0] for spec in self.specs}))
 
@@ -50,7 +54,7 @@ class Single(Outline):
     @property
     def layout(self) -> object:
         """Equal for values that have the same buffers in the same places."""
-        return tuple(self._skeleton) if isinstance(self._skeleton, list) else self._places
+        return self.skeleton if isinstance(self._skeleton, list) else self._places
 
     @functools.cached_property
     def places(self) -> dict[Place, int]:
@@ -69,7 +73,7 @@ class Single(Outline):
 
     def keys_beside_tensors(self) -> frozenset[Place]:
         """The places of all that lies in a dict which leads to a tensor."""
-        holders = {place[:depth] for place in self.places for depth in range(len(place))}
+        holders = self._holders()
         found: list[Place] = []
         open_: list[tuple[Place, Any]] = [((), self.hollow)]
         while open_:
@@ -109,7 +113,7 @@ class Union(Outline):
         return self._places
 
     def assemble(self, make: Make) -> Any:
-        holders = {place[:depth] for place in self._places for depth in range(len(place))}
+        holders = self._holders()
 
         def join(place: Place, values: list[Any]) -> Any:
             first = values[0]

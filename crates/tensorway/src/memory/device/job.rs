@@ -98,6 +98,20 @@ impl Copying {
         &self.0
     }
 
+    /// Like [`Self::poll`], for all of `pending`. Those seen to have succeeded leave it.
+    pub fn poll_all(
+        pending: &mut Vec<Self>,
+        wake: impl FnOnce() + Clone + Send + 'static,
+    ) -> Result<bool> {
+        while let Some(last) = pending.last() {
+            if !last.poll(wake.clone())? {
+                return Ok(false);
+            }
+            pending.pop();
+        }
+        Ok(true)
+    }
+
     /// Whether it has succeeded. If it is not over yet, `wake` is called when it is.
     pub fn poll(&self, wake: impl FnOnce() + Send + 'static) -> Result<bool> {
         match &*self.1.stage.lock() {
@@ -161,13 +175,7 @@ impl Settling {
 
     /// Like [`Copying::poll`].
     pub fn poll(&mut self, wake: impl FnOnce() + Clone + Send + 'static) -> Result<bool> {
-        while let Some(last) = self.0.last() {
-            if !last.poll(wake.clone())? {
-                return Ok(false);
-            }
-            self.0.pop();
-        }
-        Ok(true)
+        Copying::poll_all(&mut self.0, wake)
     }
 
     pub fn wait(&self, deadline: &Deadline) -> Result<()> {

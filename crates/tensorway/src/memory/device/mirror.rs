@@ -106,13 +106,7 @@ pub(crate) struct Copies(Vec<Copying>);
 impl Copies {
     /// Whether all have succeeded. If not yet, `wake` is called when that may have changed.
     pub fn poll(&mut self, wake: impl FnOnce() + Clone + Send + 'static) -> Result<bool> {
-        while let Some(last) = self.0.last() {
-            if !last.poll(wake.clone())? {
-                return Ok(false);
-            }
-            self.0.pop();
-        }
-        Ok(true)
+        Copying::poll_all(&mut self.0, wake)
     }
 
     /// A device that has yet to be seen to finish.
