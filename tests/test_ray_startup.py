@@ -1,10 +1,14 @@
 """The ways of turning Tensorway on. Each test is a job of its own on the shared cluster."""
 
+import importlib
 import logging
 import os
+import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+from processes import eventually
 
 import tensorway as tw
 
@@ -16,8 +20,6 @@ def survey():
     import ray
 
     def look():
-        import sys
-
         had_torch = "torch" in sys.modules
         from ray.experimental.rdt.util import get_tensor_transport_manager
 
@@ -79,3 +81,25 @@ def test_setup_serves_those_who_start_ray_first_and_a_warning_says_so(driver, cl
     assert driver(survey)[1] == "TENSORWAY"
     (warning,) = driver(warnings_of, start)
     assert "tensorway.ray.setup" in warning
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours"), [("torch", "_transport"), ("ray.util.collective", "_group")]
+)
+def test_a_users_import_may_overlap_rays_loading_of_the_plug_in(spawn, theirs, ours):
+    """Ray loads a transport on a thread of its own, while the actor runs its first method."""
+
+    def load_ours():
+        eventually(lambda: theirs in sys.modules)
+        importlib.import_module(f"tensorway.ray.{ours}")
+
+    def overlap():
+        importlib.import_module("tensorway.ray")
+        loading = ThreadPoolExecutor().submit(load_ours)
+        importlib.import_module(theirs)
+        loading.result()
+        from ray.experimental.rdt.util import get_tensor_transport_manager
+
+        return get_tensor_transport_manager("TENSORWAY").tensor_transport_backend()
+
+    assert spawn()(overlap) == "TENSORWAY"

@@ -9,6 +9,8 @@ from typing import Any
 
 
 def when_imported(name: str, then: Callable[[], None]) -> None:
+    """`then` may run under the module's lock, so it must import with statements. If another thread
+    is loading the same thing and waits for that lock, `import_module` raises, and they do not."""
     if name in sys.modules:
         then()
     else:

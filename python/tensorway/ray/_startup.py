@@ -59,11 +59,11 @@ def setup() -> None:
 
 
 def _register() -> None:
-    importlib.import_module("tensorway.ray._transport")
+    import tensorway.ray._transport  # noqa: F401
 
 
 def _register_groups() -> None:
-    importlib.import_module("tensorway.ray._group")
+    import tensorway.ray._group  # noqa: F401
 
 
 def _load(path: str) -> Any:

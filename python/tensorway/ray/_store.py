@@ -1,6 +1,5 @@
 """A store whose units are Ray actors, one on each node."""
 
-import importlib
 import math
 from collections.abc import Iterable
 from typing import Any
@@ -82,7 +81,7 @@ def offer_to_transfer_queue() -> None:
 
     def register() -> None:
         try:
-            importlib.import_module("tensorway.transfer_queue")
+            import tensorway.transfer_queue  # noqa: F401
         except (ImportError, ConfigError) as error:
             _process.logger.debug("TransferQueue does not get the backend: %s", error)
 
