@@ -39,7 +39,19 @@ def eventually(condition, timeout=30):
 def is_stopped(pid):
     """Whether a SIGSTOP has reached every thread of a process that is not this one's child."""
     stats = Path(f"/proc/{pid}/task").glob("*/stat")
-    return all(stat.read_text().rpartition(") ")[2][0] == "T" for stat in stats)
+    try:
+        return all(stat.read_text().rpartition(") ")[2][0] == "T" for stat in stats)
+    except (FileNotFoundError, ProcessLookupError):  # A thread has just ended.
+        return False
+
+
+def is_napping(pid):
+    """Whether a process's main thread is in a sleep of a set length."""
+    return "nanosleep" in Path(f"/proc/{pid}/wchan").read_text()
+
+
+def has_ended(pid):
+    return not os.path.exists(f"/proc/{pid}")
 
 
 class Process:

@@ -10,7 +10,7 @@ import traceback
 
 import numpy as np
 import pytest
-from processes import eventually, kept, on_host
+from processes import eventually, is_napping, kept, on_host
 from samples import MIB
 from stores import filled, is_intact, joined, mapped_stores, sealed_noise, used
 
@@ -53,15 +53,29 @@ def test_a_put_waits_for_room_if_asked_to_and_if_that_could_help(spawn):
         writer = spawn()
         writer(store.contains, "a")
         writer.start(lambda: store.put({"b": filled(2, MIB)}, wait=True))
-        time.sleep(0.2)
+        eventually(lambda: is_napping(writer.pid))
         os.kill(writer.pid, signal.SIGINT)
         with pytest.raises(KeyboardInterrupt):
             writer.result()
         writer.start(lambda: store.put({"c": filled(3, MIB)}, wait=True))
-        time.sleep(0.1)
+        eventually(lambda: is_napping(writer.pid))
         store.delete("a")
         writer.result()
         assert store.keys() == ["c"]
+
+
+def test_a_put_that_sleeps_past_its_deadline_still_says_that_the_store_is_full(spawn):
+    with tw.Store("1MiB") as store:
+        store.put({"a": filled(1, MIB)})
+        writer = spawn()
+        writer(store.contains, "a")
+        writer.start(lambda: store.put({"b": filled(2, MIB)}, wait=True, timeout=2))
+        eventually(lambda: is_napping(writer.pid))
+        writer.freeze()
+        time.sleep(2)
+        writer.thaw()
+        with pytest.raises(tw.CapacityError, match="waited"):
+            writer.result()
 
 
 def test_churn_of_mixed_sizes_never_has_what_fits_refused():
@@ -235,7 +249,7 @@ def test_a_frozen_unit_is_named_when_the_time_is_up_and_serves_once_it_thaws(spa
     frozen.freeze()
     for call, argument in (store.get, "a"), (store.put, {"b": 2}):
         with pytest.raises(tw.DeadlineError, match=f"the unit in .* pid {frozen.pid}"):
-            call(argument, timeout=0.2)
+            call(argument, timeout=1)
     frozen.thaw()
     assert store.get("a") == 1 and store.keys() == ["a"]
 

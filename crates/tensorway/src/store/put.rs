@@ -52,12 +52,12 @@ impl Call<'_> {
 
     fn place(&self, put: &Put) -> Result<(usize, Version)> {
         let bytes = Chain::of(put.sources.iter().cloned());
-        let (mut pause, mut breaks, mut first) = (FIRST_PAUSE, 0, true);
+        let (mut pause, mut breaks) = (FIRST_PAUSE, 0);
+        // A lone unit has no rival's clock to beat, and will say if it is full.
+        let hopeful = Usage { capacity: u64::MAX, ..Usage::default() };
+        let mut usages =
+            if self.units.len() == 1 { vec![(0, hopeful)] } else { self.nearest_first()? };
         loop {
-            // A lone unit has no rival's clock to beat, and will say if it is full.
-            let lone = std::mem::take(&mut first) && self.units.len() == 1;
-            let hopeful = Usage { capacity: u64::MAX, ..Usage::default() };
-            let mut usages = if lone { vec![(0, hopeful)] } else { self.nearest_first()? };
             let after = usages.iter().map(|(_, usage)| usage.clock).max().unwrap_or(0);
             let (fits, mut refusal) = (|usage: &Usage| put.wanted <= free(usage), None);
             for (unit, usage) in usages.iter_mut().filter(|(_, usage)| fits(usage)) {
@@ -85,7 +85,13 @@ impl Call<'_> {
                 return Err(full(put.wanted, &usages).noting(format_args!("; waited {waited:.1?}")));
             }
             std::thread::sleep(pause);
-            self.deadline.check()?;
+            usages = match self.deadline.check().and_then(|()| self.nearest_first()) {
+                // A stall here or at a unit can use up the time that was left.
+                Err(late) if !soon && late.kind() == ErrorKind::Deadline => {
+                    return Err(full(put.wanted, &usages).noting(format_args!("; waited: {late}")));
+                }
+                usages => usages?,
+            };
             pause = (2 * pause).min(TICK);
         }
     }
