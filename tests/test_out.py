@@ -126,8 +126,15 @@ OVERLAPS = {
 @pytest.mark.parametrize("views", OVERLAPS.values(), ids=OVERLAPS)
 def test_targets_that_overlap_are_refused_before_the_first_write(views):
     tied, memory = torch.ones(3), torch.zeros(3, 3)
-    with tw.put([tied, tied, 2 * tied]) as ref, pytest.raises(tw.MismatchError, match="share mem"):
+    value = [tied, tied, 2 * tied]
+    with tw.put(value) as ref, pytest.raises(tw.MismatchError, match="share mem"):
         tw.get(ref, out=views(memory))
+    with tw.Store("1MiB") as store:
+        store.put({"a": value})
+        with pytest.raises(tw.MismatchError, match=r"share mem.*untouched"):
+            store.get("a", out=views(memory))
+        store.get("a", out=list(apart := torch.zeros(3, 3)))
+    assert torch.equal(apart, torch.stack(value))
     assert not memory.any()
 
 

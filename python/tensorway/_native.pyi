@@ -174,7 +174,7 @@ class Store:
         node: Node,
         keys: list[str],
         fields: list[str],
-        land: Callable[[list[_Column]], tuple[list[list[_Memory]], object]],
+        land: Callable[[list[_Column]], tuple[list[list[_Memory]], list[_Memory], object]],
         timeout: float | None,
         cancel: Cancel | None,
     ) -> None: ...

@@ -130,12 +130,17 @@ impl Store {
             // What an earlier attempt has landed in makes room first.
             keeper.take().into_iter().for_each(|earlier| earlier.finish(py));
             let columns: Vec<_> = columns.iter().map(|column| description(py, column)).collect();
-            let (memory, keep): (Vec<Memory>, _) = land.bind(py).call1((columns,))?.extract()?;
+            let (memory, copies, keep): (Vec<Memory>, Memory, _) =
+                land.bind(py).call1((columns,))?.extract()?;
             let keeper = keeper.insert(Keeper::new(keep, &node.mailbox));
-            memory
-                .iter()
-                .map(|field| field.iter().map(|part| keeper.target(part)).collect())
-                .collect()
+            let aim_at = |parts: &Memory| parts.iter().map(|part| keeper.target(part)).collect();
+            let targets: Vec<Vec<_>> = memory.iter().map(aim_at).collect::<PyResult<_>>()?;
+            if !copies.is_empty() {
+                let copies = aim_at(&copies)?;
+                let all = targets.iter().flatten().chain(&copies);
+                tensorway::check_apart(all).map_err(raise)?;
+            }
+            Ok(targets)
         };
         let land = |columns: &[Column]| {
             Python::try_attach(|py| aim(py, columns))?.map_err(|error| call.raise_later(error)).ok()

@@ -58,6 +58,8 @@ pub use node::Node;
 pub use object::Merged;
 pub use object::{Get, PutOptions, Ref, Value, Watch};
 pub use stats::{Counters, LiveRef, PoolStats, Stats, Transfer};
+#[doc(hidden)]
+pub use store::check_apart;
 pub use store::{Store, UnitUsage};
 pub use tensorway_proto::collective::call::{DType, ReduceOp};
 pub use tensorway_proto::identity::Transport;

@@ -50,6 +50,8 @@ class Plan(NamedTuple):
     """Where the values are to lie, end to end."""
     finish: Callable[[], Any]
     """Gives the result once they do. Until then it keeps that memory alive."""
+    copies: Sequence[Memory] = ()
+    """What `finish` writes: the further targets of a tied tensor."""
 
 
 def separately(found: Found, outs: Sequence[Any] | None = None, name: str = "out[{}]") -> Plan:
@@ -65,7 +67,9 @@ def separately(found: Found, outs: Sequence[Any] | None = None, name: str = "out
         _one(form, nbytes, outs[index] if outs else None, name.format(index))
         for index, (form, nbytes) in enumerate(zip(found.each_form(), lens, strict=True))
     ]
-    return Plan([part for plan in plans for part in plan.memory], lambda: [p[1]() for p in plans])
+    parts = [part for plan in plans for part in plan.memory]
+    copies = [part for plan in plans for part in plan.copies]
+    return Plan(parts, lambda: [plan.finish() for plan in plans], copies)
 
 
 def _tensor(form: Any, nbytes: int, block: Any) -> Any:
@@ -117,4 +121,4 @@ def _packed(form: Packed, out: Any, name: str) -> Plan:
     given = {want.tensor: want.memory for want in landing.wants}
     blocks = memory.allocate([0 if at in given else n for at, n in enumerate(form.lens)])
     parts = [given.get(at) or block.memory for at, block in enumerate(blocks)]
-    return Plan(parts, lambda: landing.finish(blocks))
+    return Plan(parts, lambda: landing.finish(blocks), [to.memory for to, _ in landing.copies])

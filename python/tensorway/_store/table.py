@@ -50,10 +50,13 @@ def get(
     node = _process.node()
     plans: list[Plan] = []
 
-    def land(columns: list[tuple[list[bytes], bytes, bytes]]) -> tuple[list[list[Memory]], object]:
+    def land(
+        columns: list[tuple[list[bytes], bytes, bytes]],
+    ) -> tuple[list[list[Memory]], list[Memory], object]:
         plans.clear()  # Those of an earlier attempt.
         plans.extend(plan(Found(keys, column)) for column in columns)
-        return [each.memory for each in plans], plans.copy()
+        copies = [part for each in plans for part in each.copies]
+        return [each.memory for each in plans], copies, plans.copy()
 
     try:
         with placement.placing(device):

@@ -139,7 +139,6 @@ impl Call<'_> {
 
 /// Checks the targets, and lays them end to end.
 fn chain_of(columns: &[Column], targets: Vec<Vec<Target>>) -> Result<Chain<RegionMut>> {
-    let unfit = |why: &str| Err(Error::new(ErrorKind::Mismatch, why));
     let fits = |(column, targets): (&Column, &Vec<Target>)| {
         let wanted = column.lens.iter().try_fold(0u64, |sum, &len| sum.checked_add(len));
         wanted == Some(targets.iter().map(|target| target.len() as u64).sum())
@@ -147,11 +146,21 @@ fn chain_of(columns: &[Column], targets: Vec<Vec<Target>>) -> Result<Chain<Regio
     if columns.len() != targets.len() || !columns.iter().zip(&targets).all(fits) {
         return unfit("the output does not have as many bytes as what is to land there");
     }
-    if targets.iter().flatten().any(|target| target.layout().may_overlap_itself()) {
+    check_apart(targets.iter().flatten())?;
+    Ok(Chain::of(targets.into_iter().flatten()))
+}
+
+/// Refuses targets that share memory. A caller that will fill some by itself passes those too.
+pub fn check_apart<'a>(targets: impl Iterator<Item = &'a Target> + Clone) -> Result<()> {
+    if targets.clone().any(|target| target.layout().may_overlap_itself()) {
         return unfit("the output has elements that share memory, as an expanded tensor does");
     }
-    if find_overlap(targets.iter().flatten()).is_some() {
+    if find_overlap(targets).is_some() {
         return unfit("two parts of the output share memory");
     }
-    Ok(Chain::of(targets.into_iter().flatten()))
+    Ok(())
+}
+
+fn unfit<T>(why: &str) -> Result<T> {
+    Err(Error::new(ErrorKind::Mismatch, why))
 }

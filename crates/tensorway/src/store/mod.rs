@@ -20,6 +20,7 @@ use tensorway_proto::identity::{HostId, ObjectId};
 use tensorway_proto::store::Extent;
 use tensorway_sys::sync::Mutex;
 
+pub use get::check_apart;
 pub use handle::{Store, UnitUsage};
 use lines::Lines;
 pub(crate) use unit::Session;
