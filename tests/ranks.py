@@ -1,6 +1,8 @@
 """Processes that act as the ranks of a group."""
 
+import contextlib
 import itertools
+import secrets
 import socket
 
 import numpy as np
@@ -12,8 +14,12 @@ _names = itertools.count()
 
 
 def free_address(host="127.0.0.1"):
-    with socket.create_server((host, 0)) as probe:
-        return f"{host}:{probe.getsockname()[1]}"
+    """Its port is above Ray's, and below those that the kernel could hand out meanwhile."""
+    for _ in range(100):
+        port = secrets.choice(range(20000, 32768))
+        with contextlib.suppress(OSError), socket.create_server((host, port)):
+            return f"{host}:{port}"
+    raise OSError(f"no port is free on {host}")
 
 
 def outcome(process):

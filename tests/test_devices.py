@@ -194,9 +194,9 @@ def test_a_get_writes_after_the_work_queued_before_it(source, reader, count, in_
 def give_up_on_a_busy_stream(ref):
     out = up(torch.zeros(MEDIUM))
     with gear.side_stream() as stream:
-        gear.delay(1)
+        gear.delay(3)
         with pytest.raises(tw.DeadlineError, match=f"earlier work on {gear.DEVICE}:0"):
-            tw.get(ref, out=out, timeout=0.2)
+            tw.get(ref, out=out, timeout=1)
     stream.synchronize()
     # A later job shows that the worker has come past the one that was called off.
     gear.check(ref, MEDIUM)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from processes import eventually, kept
+from processes import eventually, is_napping, kept
 from samples import MIB, endless, is_noise, landing_for_endless, noise
 
 import tensorway as tw
@@ -173,7 +173,7 @@ def test_a_source_serves_while_its_python_holds_the_gil(peer, copy):
 
     ref = put_noise(peer, 11, copy=copy, readers=1)
     peer.start(hold_the_gil)
-    eventually(lambda: "nanosleep" in Path(f"/proc/{peer.pid}/wchan").read_text())
+    eventually(lambda: is_napping(peer.pid))
     assert is_noise(tw.get(ref, done=True, timeout=30), 11, 8 * MIB)
     ref.wait(timeout=30)
 

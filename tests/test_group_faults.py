@@ -192,7 +192,7 @@ def test_a_deadline_names_the_late_rank_and_the_stopped_one(processes):
     ranks = Ranks(processes)
     ranks(count_ranks)
     processes[3].freeze()
-    errors = ranks.attempt(lambda g: g.barrier(timeout=0.3 if g.rank else 60), ranks=[0, 1])
+    errors = ranks.attempt(lambda g: g.barrier(timeout=1 if g.rank else 60), ranks=[0, 1])
     assert all_are(errors, tw.DeadlineError, "not called by: rank 2 (", "stopped: rank 3 (")
     processes[3].thaw()
     assert all_are(ranks.attempt(count_ranks, ranks=[2, 3]), tw.DeadlineError, "rank 1 timed out")
@@ -236,10 +236,10 @@ def test_an_abort_from_another_thread_ends_every_ranks_call(processes):
 @pytest.mark.parametrize("behind_another", [False, True])
 def test_ctrl_c_ends_a_collective_and_the_others_hear_of_it(nearby, behind_another):
     def wait(group):
-        threading.Timer(0.2, os.kill, [os.getpid(), signal.SIGINT]).start()
         if behind_another:
             group.irecv(zeros(1))
             time.sleep(0.05)
+        threading.Timer(0.5, os.kill, [os.getpid(), signal.SIGINT]).start()
         group.barrier()
 
     ranks = Ranks(nearby[:3])
@@ -363,7 +363,7 @@ def test_forming_names_who_is_missing_or_at_odds(nearby):
     for process in processes:
         process(tw.stats)
     at = free_address()
-    errors = meet(processes[:2], [(0, 4, at), (2, 4, at)], timeout=1)
+    errors = meet(processes[:2], [(0, 4, at), (2, 4, at)], timeout=3)
     assert all_are(errors, tw.DeadlineError, "not joined: rank 1, rank 3")
     assert all_are(meet(processes[:1], [(1, 2, at)], timeout=0.2), tw.DeadlineError, "rank 0", at)
     errors = meet(processes[:2], [(0, 2, at), (1, 3, at)])

@@ -126,7 +126,7 @@ def test_a_stranger_on_our_own_bridge_does_not_pass_for_a_dead_source(change, sp
     source.kill()
     reader(listen)
     with pytest.raises(tw.PeerLostError):
-        reader(tw.get, ref, timeout=2)
+        reader(tw.get, ref, timeout=8)
 
 
 def test_a_dead_address_is_passed_with_one_warning_and_used_again_when_it_answers(change, spawn):

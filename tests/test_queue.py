@@ -12,7 +12,7 @@ import torch
 import transfer_queue as tq
 from cluster import run
 from omegaconf import OmegaConf
-from processes import eventually
+from processes import eventually, has_ended, is_stopped
 from queues import every_kind, in_full, jagged, running, store_of
 from samples import MIB
 from stores import filled, used
@@ -30,8 +30,9 @@ def pid_of(unit):
     return int(unit.name.rpartition(" ")[2])
 
 
-def has_ended(pid):
-    return not os.path.exists(f"/proc/{pid}")
+def has_controller():
+    actors = ray.util.list_named_actors(all_namespaces=True)
+    return any(actor["name"] == "TransferQueueController" for actor in actors)
 
 
 def test_a_wrong_config_is_named_and_leaves_no_controller(cluster):
@@ -39,8 +40,7 @@ def test_a_wrong_config_is_named_and_leaves_no_controller(cluster):
     config = {"backend": {"storage_backend": "Tensorway", "Tensorway": {"nodes": ["nowhere"]}}}
     with pytest.raises(tw.ConfigError, match="no live node has 'nowhere'"):
         tq.init(OmegaConf.create(config))
-    with pytest.raises(ValueError, match="Failed to look up"):
-        ray.get_actor("TransferQueueController", namespace="transfer_queue")
+    eventually(lambda: not has_controller())
     # A controller takes seconds to start, so these do without one.
     for options, message in [
         ({"size": 1}, "no option 'size'; its options are capacity, nodes"),
@@ -175,7 +175,7 @@ class TestARunningQueue:
             rescue.start()
             calls = [manager.put_data(data, kept), manager.get_data(kept)]
             calls += [manager.clear_data(cleared), manager.save_checkpoint(str(tmp_path))]
-            await asyncio.sleep(0.05)
+            eventually(lambda: is_stopped(pid))
             tasks = list(map(asyncio.ensure_future, calls))
             done, _ = await asyncio.wait(tasks, timeout=0.2)
             rescue.cancel()

@@ -9,7 +9,7 @@ import pytest
 import ray
 import torch
 from cluster import POOL_LIMIT, get, run, start_worker
-from processes import eventually, is_stopped, kept
+from processes import eventually, has_ended, is_stopped, kept
 from ray.experimental import set_target_for_ref, wait_tensor_freed
 from samples import MIB, noise
 
@@ -226,7 +226,7 @@ def test_a_dead_source_kills_no_bystander_and_works_again_once_restarted(actors)
     readers = [run(actor, os.getpid) for actor in actors]
 
     os.kill(pid, signal.SIGKILL)
-    eventually(lambda: not os.path.exists(f"/proc/{pid}/fd/0"))
+    eventually(lambda: has_ended(pid))
     started = time.monotonic()
     with pytest.raises(tw.PeerLostError, match=f"pid {pid}"):
         get(ref)

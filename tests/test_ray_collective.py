@@ -11,7 +11,7 @@ import pytest
 import ray
 import torch
 from cluster import TIMEOUT, get, run, start_worker
-from processes import eventually, kept
+from processes import eventually, has_ended, kept
 from ray.experimental import internal_kv
 from ray.experimental.util.types import ReduceOp
 
@@ -340,7 +340,9 @@ def test_a_dead_actor_is_named_and_a_restarted_one_joins_a_new_group(actors):
             get(results[0])
         get(victim.call.options(max_task_retries=-1).remote(os.getpid))
     assert_sums(members)
+    pid = run(victim, os.getpid)
     ray.kill(victim)
+    eventually(lambda: has_ended(pid))
     with pytest.raises(ray.exceptions.RayError, match=name):
         get(collective.allreduce([ray.put(rows(0))] * 2, members)[0])
     eventually(lambda: run(actors[0], held) == (0, []))

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import os
 import subprocess
 import sys
@@ -255,6 +256,7 @@ def belongings():
 
 def test_teardown_frees_everything_even_in_mid_flight_and_the_actors_compile_again(workers):
     def usage():
+        gc.collect()  # Ray keeps the error of a call that a teardown ends in a reference cycle.
         return len(os.listdir("/proc/self/fd")), tw.stats().pool.used, belongings()
 
     def cycle():

@@ -9,7 +9,7 @@ import ray
 import ray.util.collective as col
 import torch
 from cluster import get, run, start_worker
-from processes import eventually
+from processes import eventually, has_ended
 from ray.experimental import internal_kv
 from ray.experimental.collective import (
     create_collective_group,
@@ -167,9 +167,10 @@ def test_a_group_that_fails_to_form_leaves_no_key_even_if_rank_0_dies(actors, vi
         run(actors[0], join, 0, 0.2)
     assert keys() == []
 
-    joining = victim.call.remote(join, 0, 100)
+    pid, joining = run(victim, os.getpid), victim.call.remote(join, 0, 100)
     eventually(keys, 100)
     ray.kill(victim)
+    eventually(lambda: has_ended(pid))
     with pytest.raises(ray.exceptions.RayActorError):
         get(joining)
     with pytest.raises((tw.DeadlineError, tw.PeerLostError), match="rank 0"):

@@ -26,7 +26,8 @@ def slow(hosts):
 
 
 def speed_up():
-    limit("800mbit")
+    """Not so fast that a follower falls further behind than the reader before it will wait."""
+    limit("200mbit")
 
 
 def read(ref, out, **options):

@@ -104,7 +104,7 @@ def test_a_trainer_can_wait_for_its_replicas_and_withdraw_what_it_has_lent(spawn
         ref.wait(0)
         value["a"][:] = 1
         with pytest.raises(tw.DeadlineError, match="a version after 0"):
-            replica(versions.get, timeout=0.2)
+            replica(versions.get, timeout=1)
         replica.start(versions.get)
         versions.publish(value, copy=False)
         version, landed = replica.result()
@@ -203,14 +203,16 @@ def test_a_stream_says_what_went_wrong_and_whether_out_was_touched(spawn):
         (weights(0, 5), weights(1), tw.MismatchError, r"out\['a'\] is int32 \[5\]", False),
     ]:
         stream = tw.Stream(bucket=1)
-        reader.start(stream.receive, out)
-        try:
-            stream.send(tensors, timeout=5 if touched else 0.5)
-        except OSError as failure:
-            assert "the disk" in str(failure) or "0 of 1 readers" in str(failure)
-        with pytest.raises(error, match=message if touched else f"{message}|moved on") as caught:
-            reader.result()
-        assert caught.value.out_touched == touched
+        with ThreadPoolExecutor() as threads:
+            sending = threads.submit(stream.send, tensors, timeout=30)
+            with pytest.raises(error, match=message) as caught:
+                reader(stream.receive, out)
+            assert caught.value.out_touched == touched
+            if not touched:
+                assert [name for name, _ in stream.items()] == list("abc")
+        assert str(sending.exception() or "") == ("the disk" if error is tw.ReleasedError else "")
+    with pytest.raises(tw.DeadlineError, match="0 of 1 readers"):
+        tw.Stream().send(weights(1), timeout=0.1)
 
 
 def test_a_sender_that_dies_is_named(spawn):
