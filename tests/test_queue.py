@@ -30,17 +30,13 @@ def pid_of(unit):
     return int(unit.name.rpartition(" ")[2])
 
 
-def has_controller():
-    actors = ray.util.list_named_actors(all_namespaces=True)
-    return any(actor["name"] == "TransferQueueController" for actor in actors)
-
-
 def test_a_wrong_config_is_named_and_leaves_no_controller(cluster):
     backend = importlib.import_module("tensorway.transfer_queue")
     config = {"backend": {"storage_backend": "Tensorway", "Tensorway": {"nodes": ["nowhere"]}}}
     with pytest.raises(tw.ConfigError, match="no live node has 'nowhere'"):
         tq.init(OmegaConf.create(config))
-    eventually(lambda: not has_controller())
+    with pytest.raises(ValueError, match="Failed to look up"):
+        ray.get_actor("TransferQueueController", namespace="transfer_queue")
     # A controller takes seconds to start, so these do without one.
     for options, message in [
         ({"size": 1}, "no option 'size'; its options are capacity, nodes"),

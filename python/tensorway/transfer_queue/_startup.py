@@ -1,7 +1,9 @@
 """Registers the backend, starts its store in ``tq.init``, and ends it in ``tq.close``."""
 
+import contextlib
 import logging
 import os
+import time
 import weakref
 from collections.abc import Mapping
 from typing import Any
@@ -67,11 +69,21 @@ def _start(config: Any) -> _Owner:
         store = tensorway.ray.start_store(options["capacity"], nodes=options["nodes"])
     except BaseException:
         # Or the next `tq.init` would find a controller, and wait for its config for ever.
-        transfer_queue.close()
+        _end_the_controller()
         raise
     with open_dict(config):
         config.backend[NAME] = options | {HANDLE: Handle(store, options["wait"], timeout)}
     return _Owner(store)
+
+
+def _end_the_controller() -> None:
+    """``tq.close`` only asks Ray to kill it, and its name lasts a little longer."""
+    transfer_queue.close()
+    ends = time.monotonic() + _CLOSE_SECONDS
+    with contextlib.suppress(ValueError):
+        while time.monotonic() < ends:
+            ray.get_actor("TransferQueueController", namespace="transfer_queue")
+            time.sleep(0.01)
 
 
 def _options(given: object) -> dict[str, Any]:
