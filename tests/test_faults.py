@@ -9,10 +9,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from processes import eventually, is_napping, kept
+from forked import forked_sources
+from processes import eventually, is_napping, is_stopped, kept
 from samples import MIB, endless, is_noise, landing_for_endless, noise
 
 import tensorway as tw
+from tensorway import _process
 
 copied_and_lent = pytest.mark.parametrize("copy", [True, False], ids=["copied", "lent"])
 
@@ -75,6 +77,41 @@ def test_a_frozen_source_is_a_deadline_and_harms_no_other_get(peer, spawn, copy)
             assert is_noise(tw.get(healthy), 3, 8 * MIB)
             peer.thaw()
             assert is_noise(patient.result(), 2, 8 * MIB)
+
+
+def test_a_source_that_is_killed_after_a_long_freeze_is_lost(peer):
+    ref = put_noise(peer, 13, MIB)
+    peer.freeze()
+    with ThreadPoolExecutor() as threads:
+        getting, *others = [
+            threads.submit(call, ref) for call in (tw.get, tw.Ref.release, tw.Ref.wait)
+        ]
+        # Longer than the limit on connecting to an address that does not answer.
+        with pytest.raises(TimeoutError):
+            getting.result(10.5)
+        peer.kill()
+        assert isinstance(getting.exception(), tw.PeerLostError)
+        assert [other.exception() for other in others] == [None, None]
+
+
+def test_many_frozen_sources_keep_no_other_in_the_same_call_waiting(spawn):
+    def release_all(refs):
+        _process.node().release([ticket for ref in refs for ticket in ref._tickets], 60)
+
+    maker, caller = spawn(), spawn(threads=1)
+    with forked_sources(maker, 24) as sources:
+        pids, refs = zip(*sources, strict=True)
+        for pid in pids[:-2]:
+            os.kill(pid, signal.SIGSTOP)
+        eventually(lambda: all(map(is_stopped, pids[:-2])))
+        os.kill(pids[-2], signal.SIGKILL)
+        with pytest.raises(tw.PeerLostError):
+            caller(tw.get, refs[:-1], timeout=20)
+        caller.start(release_all, refs)
+        refs[-1].wait(timeout=20)
+        for pid in pids[:-2]:
+            os.kill(pid, signal.SIGKILL)
+        caller.result()
 
 
 def test_nothing_writes_out_once_a_get_has_timed_out(peer):

@@ -1,14 +1,16 @@
-//! Divides one mapping into blocks that never overlap.
+//! Divides one mapping into blocks that never overlap, and frees the pages that no block has used
+//! for a while.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
-use std::ops::{Deref, DerefMut};
-use std::sync::Arc;
+use std::ops::{Deref, DerefMut, Range};
+use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
 
 use crate::fork::Era;
-use crate::mapping::{self, SharedFile};
+use crate::mapping::{self, HUGE_PAGE, SharedFile};
 use crate::region::{Region, RegionMut};
-use crate::sync::Mutex;
+use crate::sync::{Mutex, MutexGuard};
 
 /// Every block starts on a cache line, which suits any element type and any vector load.
 const ALIGN: usize = 64;
@@ -54,12 +56,73 @@ impl Gaps {
     fn tightest(&self, len: usize) -> Option<(usize, usize)> {
         self.by_len.range((len, 0)..).next().copied()
     }
+
+    /// The whole small pages of `range` that are free.
+    fn pages_in(&self, range: Range<usize>) -> Vec<Range<usize>> {
+        let small = mapping::page_size();
+        let gaps = self.by_start.range(..range.end).rev().map(|(&start, &len)| start..start + len);
+        gaps.take_while(|gap| gap.end > range.start)
+            .map(|gap| gap.start.max(range.start)..gap.end.min(range.end))
+            .map(|gap| gap.start.next_multiple_of(small)..gap.end / small * small)
+            .filter(|pages| !pages.is_empty())
+            .collect()
+    }
+}
+
+/// When a block in a huge page was last taken or dropped. Only [`Arena::age`] reads the clock.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum LastUse {
+    Now,
+    At(Instant),
+    /// So long ago that the page has given back what it can.
+    Expired,
+}
+
+#[derive(Clone, Copy)]
+struct Page {
+    last_use: LastUse,
+    /// How many of its bytes have no memory behind them.
+    cold: usize,
+}
+
+struct State {
+    gaps: Gaps,
+    /// One for each huge page.
+    pages: Vec<Page>,
+    cold: usize,
+    /// Whether the owner has heard of a use since every page last expired.
+    active: bool,
+}
+
+impl State {
+    /// Says whether the owner has yet to hear of it.
+    fn touch(&mut self, bytes: Range<usize>) -> bool {
+        self.pages[pages_of(bytes)].iter_mut().for_each(|page| page.last_use = LastUse::Now);
+        !std::mem::replace(&mut self.active, true)
+    }
+
+    fn set_cold(&mut self, page: usize, cold: usize) {
+        self.cold = self.cold - std::mem::replace(&mut self.pages[page].cold, cold) + cold;
+    }
+}
+
+fn pages_of(bytes: Range<usize>) -> Range<usize> {
+    bytes.start / HUGE_PAGE..bytes.end.div_ceil(HUGE_PAGE)
+}
+
+/// What [`Arena::age`] has found.
+pub struct Ages {
+    /// The huge pages that have been left alone for long enough, and have not been discarded since.
+    pub due: Vec<usize>,
+    /// Whether any other has been used more lately.
+    pub recent: bool,
 }
 
 /// A mapping from which blocks are taken, and to which they return when dropped.
 pub struct Arena {
     memory: RegionMut,
-    gaps: Mutex<Gaps>,
+    state: Mutex<State>,
+    on_use: OnceLock<Box<dyn Fn() + Send + Sync>>,
     era: Era,
 }
 
@@ -78,7 +141,24 @@ impl Arena {
     fn over(memory: RegionMut) -> Arc<Self> {
         let mut gaps = Gaps::default();
         gaps.insert(0, memory.len());
-        Arc::new(Self { memory, gaps: Mutex::new(gaps), era: Era::now() })
+        let page = Page { last_use: LastUse::Now, cold: 0 };
+        let pages = vec![page; memory.len().div_ceil(HUGE_PAGE)];
+        let state = Mutex::new(State { gaps, pages, cold: 0, active: false });
+        Arc::new(Self { memory, state, on_use: OnceLock::new(), era: Era::now() })
+    }
+
+    /// Has `notify` called at the first use, and at the first after [`Self::age`] has found no
+    /// recent one. Only the first call of this counts.
+    pub fn on_use(&self, notify: impl Fn() + Send + Sync + 'static) {
+        self.on_use.get_or_init(|| Box::new(notify));
+    }
+
+    fn touch(&self, mut state: MutexGuard<'_, State>, bytes: Range<usize>) {
+        let is_news = state.touch(bytes);
+        drop(state);
+        if is_news && let Some(notify) = self.on_use.get() {
+            notify();
+        }
     }
 
     /// The whole mapping. Write only the bytes of blocks that have been made into regions.
@@ -88,26 +168,114 @@ impl Arena {
 
     /// The bytes that blocks take.
     pub fn used(&self) -> usize {
-        self.memory.len() - self.gaps.lock().total
+        self.memory.len() - self.state.lock().gaps.total
     }
 
     /// The length of the smallest gap that holds `len` bytes.
     pub fn tightest(&self, len: usize) -> Option<usize> {
-        self.gaps.lock().tightest(len).map(|(len, _)| len)
+        self.state.lock().gaps.tightest(len).map(|(len, _)| len)
     }
 
     /// Finds the smallest gap of at least `room` bytes, and cuts consecutive blocks from it for
     /// as many of the leading `lens` as fit.
     pub fn take(self: &Arc<Self>, room: usize, lens: &[usize], blocks: &mut Vec<Block>) {
-        let mut gaps = self.gaps.lock();
-        let Some((mut left, mut offset)) = gaps.tightest(room) else { return };
-        gaps.remove(offset, left);
+        let mut state = self.state.lock();
+        let Some((mut left, start)) = state.gaps.tightest(room) else { return };
+        state.gaps.remove(start, left);
+        let mut offset = start;
         for &len in lens {
             let Some(rest) = left.checked_sub(footprint(len)) else { break };
             blocks.push(Block { arena: self.clone(), offset, len });
             (offset, left) = (offset + footprint(len), rest);
         }
-        gaps.insert(offset, left);
+        state.gaps.insert(offset, left);
+        self.touch(state, start..offset);
+    }
+
+    /// The bytes of one huge page. The last may be short.
+    pub fn page(&self, page: usize) -> Range<usize> {
+        page * HUGE_PAGE..self.memory.len().min((page + 1) * HUGE_PAGE)
+    }
+
+    /// Finds the huge pages in which no block has been taken or dropped for `hold`.
+    pub fn age(&self, now: Instant, hold: Duration) -> Ages {
+        let (mut state, mut ages) = (self.state.lock(), Ages { due: Vec::new(), recent: false });
+        for (index, page) in state.pages.iter_mut().enumerate() {
+            if page.last_use == LastUse::Now {
+                page.last_use = LastUse::At(now);
+            }
+            match page.last_use {
+                LastUse::At(then) if now - then >= hold => ages.due.push(index),
+                LastUse::At(_) => ages.recent = true,
+                _ => {}
+            }
+        }
+        state.active = ages.recent;
+        ages
+    }
+
+    /// Frees the unused parts of a page that is [due](Ages::due), unless it has been used since, and
+    /// says how many bytes. A shared arena needs its `file`.
+    pub fn discard(&self, page: usize, file: Option<&SharedFile>) -> usize {
+        // The lock keeps blocks from being taken out of the gaps meanwhile.
+        let (mut state, whole) = (self.state.lock(), self.page(page));
+        if !matches!(state.pages[page].last_use, LastUse::At(_)) {
+            return 0;
+        }
+        state.pages[page].last_use = LastUse::Expired;
+        let (gaps, was_cold) = (state.gaps.pages_in(whole.clone()), state.pages[page].cold);
+        let free: usize = gaps.iter().map(Range::len).sum();
+        // Splitting a huge page that is mostly in use would cost its users more than it saves.
+        if free <= was_cold || free < whole.len() / 2 {
+            return 0;
+        }
+        let memory = self.memory.span_mut();
+        if file.is_none() && free < whole.len() {
+            // Otherwise khugepaged would fill the holes in again.
+            mapping::allow_huge_pages(memory, false);
+        }
+        let discard = |gap: &&Range<usize>| match file {
+            Some(file) => file.discard_range(gap.start, gap.len()).is_ok(),
+            // SAFETY: no block covers a gap.
+            None => unsafe { mapping::discard_private(memory.slice(gap.start, gap.len())).is_ok() },
+        };
+        // Memory that the program has locked cannot be discarded.
+        if gaps.iter().filter(discard).count() == 0 {
+            return 0;
+        }
+        state.set_cold(page, free);
+        free - was_cold
+    }
+
+    /// The bytes that have no memory behind them.
+    pub fn cold(&self) -> usize {
+        self.state.lock().cold
+    }
+
+    /// The huge pages under `blocks` that lack memory, and how many bytes they lack. The blocks must
+    /// be those of one [`Self::take`].
+    pub fn cold_under(&self, blocks: &[Block]) -> (Vec<usize>, usize) {
+        let state = self.state.lock();
+        let (Some(first), Some(last), 1..) = (blocks.first(), blocks.last(), state.cold) else {
+            return (Vec::new(), 0);
+        };
+        let under = pages_of(first.offset..last.offset + footprint(last.len));
+        let pages: Vec<_> = under.filter(|&page| state.pages[page].cold > 0).collect();
+        let bytes = pages.iter().map(|&page| state.pages[page].cold).sum();
+        (pages, bytes)
+    }
+
+    /// Notes that the huge pages from `first` on have yet to be given memory.
+    pub fn set_cold_from(&self, first: usize) {
+        let mut state = self.state.lock();
+        (first..state.pages.len()).for_each(|page| state.set_cold(page, self.page(page).len()));
+    }
+
+    /// Notes that `pages` have been committed, or in a private arena are about to be written.
+    pub fn set_warm(&self, pages: &[usize]) {
+        mapping::allow_huge_pages(self.memory.span_mut(), true);
+        let mut state = self.state.lock();
+        pages.iter().for_each(|&page| state.set_cold(page, 0));
     }
 }
 
@@ -172,7 +340,9 @@ impl Drop for Block {
     fn drop(&mut self) {
         // In a forked child the lock may be held for ever.
         if self.arena.era.is_current() {
-            self.arena.gaps.lock().insert(self.offset, footprint(self.len));
+            let (mut state, len) = (self.arena.state.lock(), footprint(self.len));
+            state.gaps.insert(self.offset, len);
+            self.arena.touch(state, self.offset..self.offset + len);
         }
     }
 }
@@ -202,6 +372,11 @@ mod tests {
                 live.extend(blocks.into_iter().map(|block| (mark, block)));
                 if !live.is_empty() {
                     live.swap_remove(victim % live.len());
+                }
+                if victim % 3 == 0 {
+                    for page in arena.age(Instant::now(), Duration::ZERO).due {
+                        arena.discard(page, None);
+                    }
                 }
                 prop_assert!(live.iter().all(|(mark, block)| block.iter().all(|byte| byte == mark)));
             }

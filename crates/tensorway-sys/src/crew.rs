@@ -2,16 +2,35 @@
 //!
 //! The caller always works too, and takes back whatever no helper has started. So a call makes
 //! progress even when other calls have every helper blocked on a frozen peer, which a
-//! general-purpose pool does not promise.
+//! general-purpose pool does not promise. A task that [is blocked](note_blocked) lets the crew grow
+//! for as long as it lasts, so that the other tasks of its call do not wait behind it either.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-thread_local!(static IS_HELPER: Cell<bool> = const { Cell::new(false) });
+/// The helpers that a blocked task adds. With two, they double each time that all turn out blocked.
+const STAND_INS: usize = 2;
+const MAX_STAND_INS: usize = 1024;
+
+thread_local! {
+    static IS_HELPER: Cell<bool> = const { Cell::new(false) };
+    /// The job whose task this thread is running, until that task has said that it is blocked.
+    static RUNNING: RefCell<Option<Arc<Job>>> = const { RefCell::new(None) };
+}
+
+/// Says that the task which this thread is running, if any, is waiting for a peer.
+pub fn note_blocked() {
+    let Some(job) = RUNNING.take() else { return };
+    let mut state = lock(&job.crew.state);
+    state.blocked += 1;
+    // Read under the lock with which the caller withdraws its offers, so none is made after that.
+    let unstarted = job.count.saturating_sub(job.next.load(Ordering::Relaxed));
+    job.crew.offer(state, &job, unstarted.min(STAND_INS));
+}
 
 /// Whether this thread belongs to a crew.
 pub fn is_helper() -> bool {
@@ -27,11 +46,11 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 /// A bounded set of threads, each started when it is first needed.
 pub struct Crew {
     shared: Arc<Shared>,
-    limit: usize,
 }
 
 #[derive(Default)]
 struct Shared {
+    limit: usize,
     state: Mutex<State>,
     offered: Condvar,
 }
@@ -41,12 +60,17 @@ struct State {
     offers: VecDeque<Arc<Job>>,
     threads: usize,
     busy: usize,
+    /// The running tasks that have said that they are blocked.
+    blocked: usize,
     closed: bool,
 }
 
 struct Job {
     /// Not truly static: valid while an offer is queued or `progress` counts a helper.
-    work: *const (dyn Fn() + Sync),
+    task: *const (dyn Fn(usize) + Sync),
+    count: usize,
+    next: AtomicUsize,
+    crew: Arc<Shared>,
     progress: Mutex<Progress>,
     finished: Condvar,
 }
@@ -57,15 +81,35 @@ struct Progress {
     panicked: bool,
 }
 
-// SAFETY: `work` points to a `Sync` closure, and is used only as its comment says.
+// SAFETY: `task` points to a `Sync` closure, and is used only as its comment says.
 unsafe impl Send for Job {}
 // SAFETY: as above.
 unsafe impl Sync for Job {}
 
+impl Job {
+    /// Runs tasks until all have been started, and says whether one panicked.
+    fn work(self: &Arc<Self>, task: &(dyn Fn(usize) + Sync)) -> bool {
+        let (outer, mut panicked) = (RUNNING.replace(Some(self.clone())), false);
+        while let index = self.next.fetch_add(1, Ordering::Relaxed)
+            && index < self.count
+        {
+            panicked |= catch_unwind(AssertUnwindSafe(|| task(index))).is_err();
+            if RUNNING.with_borrow(Option::is_none) {
+                RUNNING.set(Some(self.clone()));
+                lock(&self.crew.state).blocked -= 1;
+                // A helper that is now too many can end.
+                self.crew.offered.notify_all();
+            }
+        }
+        RUNNING.set(outer);
+        panicked
+    }
+}
+
 impl Crew {
-    /// A crew of at most `limit` helpers.
+    /// A crew of at most `limit` helpers, besides those that stand in for blocked ones.
     pub fn new(limit: usize) -> Self {
-        Self { shared: Arc::default(), limit }
+        Self { shared: Arc::new(Shared { limit, ..Shared::default() }) }
     }
 
     /// Calls `task` once with each index below `count`, on this thread and up to `width - 1`
@@ -77,25 +121,25 @@ impl Crew {
         task: &(dyn Fn(usize) + Sync),
         (tick, idle): (Duration, &dyn Fn()),
     ) {
-        let helpers = count.min(width).saturating_sub(1).min(self.limit);
+        let helpers = count.min(width).saturating_sub(1).min(self.shared.limit);
         if helpers == 0 {
             return (0..count).for_each(task);
         }
-        let next = AtomicUsize::new(0);
-        let work = || {
-            std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed))
-                .take_while(|&i| i < count)
-                .for_each(task);
-        };
-        let work: &(dyn Fn() + Sync) = &work;
         // SAFETY: only the lifetime changes. Before returning, even from a panic, we withdraw the
         // offers and wait for every helper that took one.
-        let erased =
-            unsafe { std::mem::transmute::<&(dyn Fn() + Sync), &'static (dyn Fn() + Sync)>(work) };
-        let job =
-            Arc::new(Job { work: erased, progress: Mutex::default(), finished: Condvar::new() });
-        self.offer(&job, helpers);
-        let mut panicked = catch_unwind(AssertUnwindSafe(work)).is_err();
+        let erased = unsafe {
+            std::mem::transmute::<&(dyn Fn(usize) + Sync), &'static (dyn Fn(usize) + Sync)>(task)
+        };
+        let job = Arc::new(Job {
+            task: erased,
+            count,
+            next: AtomicUsize::new(0),
+            crew: self.shared.clone(),
+            progress: Mutex::default(),
+            finished: Condvar::new(),
+        });
+        self.shared.offer(lock(&self.shared.state), &job, helpers);
+        let mut panicked = job.work(task);
 
         lock(&self.shared.state).offers.retain(|offer| !Arc::ptr_eq(offer, &job));
         loop {
@@ -110,12 +154,17 @@ impl Crew {
             panicked |= catch_unwind(AssertUnwindSafe(idle)).is_err();
         }
     }
+}
 
-    fn offer(&self, job: &Arc<Job>, helpers: usize) {
-        let mut state = lock(&self.shared.state);
+impl Shared {
+    fn most_threads(&self, state: &State) -> usize {
+        self.limit + (STAND_INS * state.blocked).min(MAX_STAND_INS)
+    }
+
+    fn offer(self: &Arc<Self>, mut state: MutexGuard<'_, State>, job: &Arc<Job>, helpers: usize) {
         state.offers.extend(std::iter::repeat_n(job, helpers).cloned());
-        while state.threads < self.limit.min(state.busy + state.offers.len()) {
-            let shared = self.shared.clone();
+        while state.threads < self.most_threads(&state).min(state.busy + state.offers.len()) {
+            let shared = self.clone();
             if crate::thread::spawn("tensorway-copy", move || shared.help()).is_err() {
                 break;
             }
@@ -123,17 +172,19 @@ impl Crew {
         }
         drop(state);
         for _ in 0..helpers {
-            self.shared.offered.notify_one();
+            self.offered.notify_one();
         }
     }
-}
 
-impl Shared {
     fn help(&self) {
         IS_HELPER.set(true);
         let mut state = lock(&self.state);
         while !state.closed {
             let Some(job) = state.offers.pop_front() else {
+                if state.threads > self.most_threads(&state) {
+                    state.threads -= 1;
+                    return;
+                }
                 state = self.offered.wait(state).unwrap_or_else(PoisonError::into_inner);
                 continue;
             };
@@ -142,7 +193,7 @@ impl Shared {
             state.busy += 1;
             drop(state);
             // SAFETY: the caller waits for as long as we are counted.
-            let panicked = catch_unwind(AssertUnwindSafe(unsafe { &*job.work })).is_err();
+            let panicked = job.work(unsafe { &*job.task });
             state = lock(&self.state);
             state.busy -= 1;
             let mut progress = lock(&job.progress);
@@ -166,6 +217,13 @@ mod tests {
     use std::sync::Barrier;
 
     const QUIET: (Duration, &(dyn Fn() + Sync)) = (Duration::from_secs(1), &|| ());
+
+    #[test]
+    fn every_task_starts_however_many_before_it_are_blocked() {
+        let all = Barrier::new(50);
+        let block = |_| _ = (note_blocked(), all.wait());
+        Crew::new(1).run(50, 2, &block, (QUIET.0, QUIET.1));
+    }
 
     #[test]
     fn a_call_finishes_while_another_has_every_helper_blocked() {

@@ -9,7 +9,7 @@ use rustix::fs::{self, FallocateFlags, MemfdFlags, Mode, OFlags, SealFlags};
 use rustix::mm::{self, Advice, MapFlags, MprotectFlags, ProtFlags};
 
 use crate::fork::{self, Era, Fd};
-use crate::region::{Region, RegionMut};
+use crate::region::{Region, RegionMut, SpanMut};
 
 /// The size and alignment of a huge page.
 pub const HUGE_PAGE: usize = 2 << 20;
@@ -120,6 +120,22 @@ fn anonymous(len: usize, inherited: bool) -> io::Result<RegionMut> {
     }
 }
 
+/// Frees whole pages of a mapping from [`private`]. They then read as zeros.
+///
+/// # Safety
+/// Nothing borrows those bytes.
+pub(crate) unsafe fn discard_private(pages: SpanMut<'_>) -> io::Result<()> {
+    // SAFETY: the pages stay mapped, and the caller vouches that nobody relies on their contents.
+    Ok(unsafe { mm::madvise(pages.as_mut_ptr().cast(), pages.len(), Advice::LinuxDontNeed) }?)
+}
+
+/// Says whether the kernel may back a mapping from [`private`] with huge pages from now on.
+pub(crate) fn allow_huge_pages(memory: SpanMut<'_>, allowed: bool) {
+    let advice = if allowed { Advice::LinuxHugepage } else { Advice::LinuxNoHugepage };
+    // SAFETY: this advice changes no byte. It is only a hint, which some kernels refuse.
+    let _ = unsafe { mm::madvise(memory.as_mut_ptr().cast(), memory.len(), advice) };
+}
+
 /// A file in memory that has no name, so it goes when its last user does. Its size is sealed:
 /// no peer can make a mapping of it fault.
 #[derive(Debug)]
@@ -180,8 +196,13 @@ impl SharedFile {
 
     /// Frees the memory even if peers still have the file mapped. They then read zeros.
     pub fn discard(&self) {
+        let _ = self.discard_range(0, self.bytes.len());
+    }
+
+    /// Like [`Self::discard`], for `len` bytes from `offset`.
+    pub fn discard_range(&self, offset: usize, len: usize) -> io::Result<()> {
         let punch = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
-        let _ = fs::fallocate(&self.fd, punch, 0, self.bytes.len() as u64);
+        Ok(fs::fallocate(&self.fd, punch, offset as u64, len as u64)?)
     }
 }
 

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, Timespec};
 use rustix::io::Errno;
+use tensorway_proto::identity::PeerId;
 use tensorway_sys::sync::Mutex;
 
 use crate::{Error, ErrorKind, Result};
@@ -22,12 +23,27 @@ const TIME_SLICE: Duration = Duration::from_micros(700);
 const CONTESTED_SPIN: Duration = Duration::from_micros(20);
 
 type Interrupt = Arc<dyn Fn() -> bool + Send + Sync>;
+type OnStall = Arc<dyn Fn(Option<PeerId>) + Send + Sync>;
+
+thread_local!(static AWAITED: Cell<Option<PeerId>> = const { Cell::new(None) });
+
+/// Names the peer that this thread's waits are for, until the result is dropped.
+pub(crate) fn awaiting(peer: PeerId) -> impl Sized {
+    struct Restore(Option<PeerId>);
+    impl Drop for Restore {
+        fn drop(&mut self) {
+            AWAITED.set(self.0);
+        }
+    }
+    Restore(AWAITED.replace(Some(peer)))
+}
 
 /// How long a call may take, and what else may stop it.
 #[derive(Clone, Default)]
 pub struct Wait {
     timeout: Option<Duration>,
     interrupt: Option<Interrupt>,
+    on_stall: Option<OnStall>,
 }
 
 impl Wait {
@@ -39,6 +55,13 @@ impl Wait {
     /// Stops the call once `stop` returns true. The calling thread asks about every 50 ms.
     pub fn interrupt(self, stop: impl Fn() -> bool + Send + Sync + 'static) -> Self {
         Self { interrupt: Some(Arc::new(stop)), ..self }
+    }
+
+    /// Calls `stalled` each time that a thread of the call has waited 50 ms in vain, with the peer
+    /// that owes it an answer, if one does.
+    #[doc(hidden)]
+    pub fn on_stall(self, stalled: impl Fn(Option<PeerId>) + Send + Sync + 'static) -> Self {
+        Self { on_stall: Some(Arc::new(stalled)), ..self }
     }
 
     /// Adds a second reason to stop.
@@ -53,6 +76,7 @@ impl Wait {
             started,
             timeout,
             interrupt: self.interrupt,
+            on_stall: self.on_stall,
             asked: Mutex::new(started),
             stopped: AtomicBool::new(false),
         }
@@ -64,6 +88,7 @@ pub(crate) struct Deadline {
     started: Instant,
     timeout: Duration,
     interrupt: Option<Interrupt>,
+    on_stall: Option<OnStall>,
     asked: Mutex<Instant>,
     stopped: AtomicBool,
 }
@@ -84,7 +109,7 @@ impl Deadline {
 
     /// The same interrupt, for a wait that has a time of its own.
     pub fn interrupt(&self) -> Wait {
-        Wait { timeout: None, interrupt: self.interrupt.clone() }
+        Wait { timeout: None, interrupt: self.interrupt.clone(), on_stall: self.on_stall.clone() }
     }
 
     /// The limits of one step of this call, which may fail without the call failing.
@@ -131,8 +156,13 @@ impl Deadline {
 
     /// Sleeps until one of `fds` is ready, or for at most `longest`. Says whether one is.
     pub fn poll_for(&self, fds: &mut [PollFd<'_>], longest: Duration) -> Result<bool> {
-        let nap = timespec(longest.min(TICK).min(self.left()));
-        match rustix::event::poll(fds, Some(&nap)) {
+        let nap = longest.min(TICK).min(self.left());
+        match rustix::event::poll(fds, Some(&timespec(nap))) {
+            Ok(0) if nap == TICK => {
+                tensorway_sys::crew::note_blocked();
+                self.on_stall.iter().for_each(|stalled| stalled(AWAITED.get()));
+                self.check().map(|()| false)
+            }
             Ok(0) | Err(Errno::INTR) => self.check().map(|()| false),
             Ok(_) => Ok(true),
             Err(error) => Err(error.into()),

@@ -50,6 +50,7 @@ pub struct Error {
 enum About {
     Keys(Vec<String>),
     Room(Room),
+    Descriptors,
 }
 
 /// The bytes in a store that was too full for a put.
@@ -100,6 +101,16 @@ impl Error {
         Self { touched, ..self }
     }
 
+    /// This process is at its limit on descriptors.
+    pub(crate) fn out_of_descriptors(what: impl Display) -> Self {
+        let error = Self::new(ErrorKind::Capacity, format!("{what}; raise `ulimit -n`"));
+        Self { about: Some(About::Descriptors.into()), ..error }
+    }
+
+    pub(crate) fn is_out_of_descriptors(&self) -> bool {
+        matches!(self.about.as_deref(), Some(About::Descriptors))
+    }
+
     /// A peer broke the protocol.
     pub(crate) fn protocol(what: &str) -> Self {
         Self::new(ErrorKind::Mismatch, format!("the peer sent {what}"))
@@ -107,6 +118,10 @@ impl Error {
 
     pub(crate) fn during(self, activity: impl Display) -> Self {
         Self { message: format!("{activity}: {}", self.message), ..self }
+    }
+
+    pub(crate) fn after(self, earlier: &Self) -> Self {
+        Self { message: format!("{earlier}; {}", self.message), ..self }
     }
 
     pub(crate) fn noting(self, note: impl Display) -> Self {
@@ -128,8 +143,8 @@ impl Error {
 impl From<io::Error> for Error {
     fn from(error: io::Error) -> Self {
         use io::ErrorKind::*;
-        if matches!(Errno::from_io_error(&error), Some(Errno::MFILE | Errno::NFILE)) {
-            return Self::new(ErrorKind::Capacity, format!("{error}; raise `ulimit -n`"));
+        if crate::descriptors::ran_out(&error) {
+            return Self::out_of_descriptors(error);
         }
         let kind = match error.kind() {
             UnexpectedEof | ConnectionReset | ConnectionAborted | BrokenPipe | NotConnected => {

@@ -26,6 +26,7 @@
 mod collective;
 mod config;
 mod deadline;
+mod descriptors;
 mod doctor;
 mod error;
 mod host;

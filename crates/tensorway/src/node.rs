@@ -27,7 +27,7 @@ pub(crate) struct Parts {
     pub imports: Imports,
     pub groups: Arc<Groups>,
     pub stores: Arc<Stores>,
-    pub pool: Pool,
+    pub pool: Arc<Pool>,
     pub workers: Workers,
     pub journal: Journal,
     config: RwLock<Config>,

@@ -20,16 +20,32 @@ use tensorway_sys::fork::Fd;
 use tensorway_sys::sync::Mutex;
 
 use crate::deadline::timespec;
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, ErrorKind, Result, descriptors};
 
 const BELL: u64 = 0;
 /// Longer timeouts need a newer kernel.
 const LONGEST_SLEEP: Duration = Duration::from_secs(24 * 3600);
+/// Idle connections may take this fraction of `ulimit -n`.
+const IDLE_SHARE: usize = 4;
+/// So many stay even when descriptors are scarce, so that a steady loop need not reconnect.
+const MIN_IDLE: usize = 4;
+/// After a new connection, the excess is closed at intervals that double from one to the other.
+const EVICTION_DELAYS: (Duration, Duration) = (Duration::from_millis(10), Duration::from_secs(60));
 
 /// A state machine that never blocks. It may be polled when nothing has happened.
 pub(crate) trait Task: Send {
     /// An error ends the task.
     fn poll(&mut self, waker: &Waker) -> Result<Next>;
+
+    /// For a connection that could be closed with no loss, from when on it may be.
+    fn idle_since(&self) -> Option<Instant> {
+        None
+    }
+
+    /// Says whether the task is still idle. If so, it is dropped next.
+    fn retire(&mut self) -> bool {
+        self.idle_since().is_some_and(|since| since <= Instant::now())
+    }
 }
 
 impl<F: FnMut(&Waker) -> Result<Next> + Send> Task for F {
@@ -59,6 +75,9 @@ struct State {
     ready: VecDeque<u64>,
     timers: BTreeSet<(Instant, u64)>,
     closed: bool,
+    /// While a task is closing idle connections, how many it keeps and how long it sleeps next.
+    eviction: Option<(usize, Duration)>,
+    evictor: u64,
 }
 
 struct Shared {
@@ -78,10 +97,9 @@ impl Reactor {
         let epoll = Fd::open(|| epoll::create(epoll::CreateFlags::CLOEXEC))?;
         let bell = new_bell()?;
         epoll::add(&epoll, &bell, EventData::new_u64(BELL), EventFlags::IN | EventFlags::ET)?;
-        Ok(Self {
-            shared: Arc::new(Shared { epoll, bell, state: Mutex::default() }),
-            threads: Mutex::default(),
-        })
+        let shared = Arc::new(Shared { epoll, bell, state: Mutex::default() });
+        descriptors::register(Arc::downgrade(&shared));
+        Ok(Self { shared, threads: Mutex::default() })
     }
 
     /// Makes sure that at least `count` threads run.
@@ -99,6 +117,16 @@ impl Reactor {
 
     pub fn spawn(&self, task: impl Task + 'static) {
         self.shared.spawn(Box::new(task));
+    }
+
+    /// Closes all but a few idle connections, and says whether there were any more.
+    pub fn close_surplus(&self) -> bool {
+        self.shared.evict(MIN_IDLE).0 > 0
+    }
+
+    /// See [`Waker::note_connection`].
+    pub fn note_connection(&self, socket: &Fd) {
+        self.shared.note_connection(socket);
     }
 }
 
@@ -124,7 +152,67 @@ pub(crate) fn ring(bell: &Fd) {
     let _ = rustix::io::write(bell, &1u64.to_ne_bytes());
 }
 
+impl descriptors::Idle for Shared {
+    fn close_idle(&self) -> bool {
+        self.evict(0).0 > 0
+    }
+}
+
 impl Shared {
+    /// Closes the connections that have been idle longest, until `keep` are left. Says how many it
+    /// has closed, and how many more it would have if they could be closed yet.
+    fn evict(&self, keep: usize) -> (usize, usize) {
+        let cells: Vec<_> = self
+            .state
+            .lock()
+            .slots
+            .iter()
+            .map(|(&token, slot)| (token, slot.task.clone()))
+            .collect();
+        // A task that is locked is being polled, perhaps by this very thread.
+        let mut idle: Vec<_> = cells
+            .iter()
+            .filter_map(|(token, cell)| {
+                Some((cell.try_lock()?.as_ref()?.idle_since()?, token, cell))
+            })
+            .collect();
+        idle.sort_unstable_by_key(|(since, ..)| *since);
+        idle.truncate(idle.len().saturating_sub(keep));
+        let mut closed = 0;
+        for (_, token, cell) in &idle {
+            if cell.try_lock().and_then(|mut task| task.take_if(|task| task.retire())).is_some() {
+                self.state.lock().slots.remove(token);
+                closed += 1;
+            }
+        }
+        (closed, idle.len() - closed)
+    }
+
+    fn note_connection(self: &Arc<Self>, socket: &Fd) -> bool {
+        let (open, share) = (descriptors::open_before(socket), descriptors::limit() / IDLE_SHARE);
+        let scarce = descriptors::are_scarce(open);
+        if open < share && !scarce {
+            return false;
+        }
+        // Connections that are busy now become idle later, so one look is not enough.
+        let keep = if scarce { MIN_IDLE } else { share };
+        let mut state = self.state.lock();
+        match state.eviction.replace((keep, EVICTION_DELAYS.0)) {
+            // It is about to run anyway.
+            Some((_, delay)) if delay <= 2 * EVICTION_DELAYS.0 => drop(state),
+            Some(_) => {
+                let evictor = state.evictor;
+                drop(state);
+                self.wake(evictor);
+            }
+            None => {
+                drop(state);
+                self.spawn(Box::new(evict_excess));
+            }
+        }
+        scarce && self.evict(MIN_IDLE).1 > 0
+    }
+
     fn spawn(&self, task: Box<dyn Task>) {
         let mut state = self.state.lock();
         state.last_token += 1;
@@ -217,6 +305,18 @@ impl Shared {
     }
 }
 
+/// The task that [`Shared::note_connection`] starts.
+fn evict_excess(waker: &Waker) -> Result<Next> {
+    let Some(shared) = waker.shared.upgrade() else { return Ok(Next::Done) };
+    let mut state = shared.state.lock();
+    let Some((keep, delay)) = state.eviction else { return Ok(Next::Done) };
+    let again = delay < EVICTION_DELAYS.1;
+    (state.eviction, state.evictor) = (again.then_some((keep, 2 * delay)), waker.token);
+    drop(state);
+    shared.evict(keep);
+    Ok(if again { Next::Sleep(Some(Instant::now() + delay)) } else { Next::Done })
+}
+
 /// A task's handle on its reactor.
 #[derive(Clone)]
 pub(crate) struct Waker {
@@ -244,6 +344,12 @@ impl Waker {
             Err(Errno::NOENT) => Ok(epoll::add(&shared.epoll, &fd, data, events)?),
             result => Ok(result?),
         }
+    }
+
+    /// Has idle connections make way for a new one, if there are too many. Says whether descriptors
+    /// are scarce and more can be closed in a moment.
+    pub fn note_connection(&self, socket: &Fd) -> bool {
+        self.shared.upgrade().is_some_and(|shared| shared.note_connection(socket))
     }
 
     pub fn spawn(&self, task: Box<dyn Task>) {

@@ -8,6 +8,7 @@ mod overlap;
 mod pins;
 mod pool;
 mod segment;
+mod trimmer;
 mod workers;
 
 pub(crate) use chain::Chain;
@@ -18,4 +19,5 @@ pub(crate) use overlap::find_overlap;
 pub(crate) use pins::{Backing, Pins};
 pub(crate) use pool::Pool;
 pub(crate) use segment::{Segment, files_dropped, new_file_id, note_file_dropped};
+pub(crate) use trimmer::{Cache, MIN_HOLD, Trimmer};
 pub(crate) use workers::{Workers, stores_for};

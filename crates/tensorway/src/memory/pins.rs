@@ -87,6 +87,21 @@ impl Pins {
         Ok(window.slice(range.start - start, range.len().min(start + len - range.start)))
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.windows.lock().unwrap_or_else(PoisonError::into_inner).is_empty()
+    }
+
+    /// Runs `discard` while nothing can be registered, and ends the registrations if it has freed
+    /// any bytes, since a NIC would go on using the old pages. Transfers that are under way keep
+    /// theirs, which stay valid for the blocks that they use.
+    pub fn while_discarding(&self, discard: impl FnOnce() -> usize) -> usize {
+        let mut windows = self.windows.lock().unwrap_or_else(PoisonError::into_inner);
+        let freed = discard();
+        let stale = (freed > 0).then(|| std::mem::take(&mut *windows));
+        drop((windows, stale));
+        freed
+    }
+
     fn list(self: &Arc<Self>) {
         static WATCH: Once = Once::new();
         WATCH.call_once(|| fork::before_each(before_fork));

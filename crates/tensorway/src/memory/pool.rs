@@ -1,9 +1,11 @@
 //! Warm memory: private arenas for results, and shared ones for copied values, under one limit.
 //!
 //! The first touch of a page costs several times the copy into it, so memory that falls out of
-//! use is kept until it is trimmed or a larger arena takes its place.
+//! use is kept for a while. After that an unused arena is dropped, and a partly used one gives
+//! back its free pages.
 
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
 
 use tensorway_proto::units::Size;
 use tensorway_sys::arena::{Arena, Block, footprint};
@@ -11,21 +13,32 @@ use tensorway_sys::mapping::HUGE_PAGE;
 use tensorway_sys::region::Span;
 use tensorway_sys::sync::Mutex;
 
-use super::{Backing, Segment, Workers, limits, new_file_id};
+use super::trimmer::Hold;
+use super::{Backing, Cache, Segment, Trimmer, Workers, limits, new_file_id};
 use crate::deadline::Deadline;
-use crate::{Error, ErrorKind, PoolStats, Result};
+use crate::{Error, ErrorKind, PoolStats, Result, descriptors};
 
 /// Small requests share arenas, which double in size up to this.
 const GROWTH_STEP: usize = 32 << 20;
-/// A result this small is often kept, so it does not pin a large arena that is wholly unused.
+/// A block this small is often kept, like a loss for a plot. Such blocks have arenas of their own,
+/// where they cannot break up the room for large ones.
 const TINY: usize = 4096;
 const PAGE: usize = 4096;
 
+/// What an arena is for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+struct Class {
+    shared: bool,
+    tiny: bool,
+}
+
+#[derive(Clone)]
 struct Chunk {
     arena: Arc<Arena>,
     backing: Arc<Backing>,
     /// Set if peers can map the arena.
     segment: Option<Arc<Segment>>,
+    class: Class,
 }
 
 impl Chunk {
@@ -33,67 +46,129 @@ impl Chunk {
         self.arena.memory().len()
     }
 
-    fn is_shared(&self) -> bool {
-        self.segment.is_some()
+    fn warm(&self) -> usize {
+        self.len() - self.arena.cold()
+    }
+
+    /// Gives memory to huge pages of a shared arena. A private one gets it by being written.
+    fn commit(&self, pages: &[usize], workers: &Workers, deadline: &Deadline) -> Result<()> {
+        let Some(segment) = &self.segment else { return Ok(()) };
+        workers.each(pages.len(), deadline, |index| {
+            deadline.check()?;
+            let page = self.arena.page(pages[index]);
+            Ok(segment.file.commit(page.start, page.len())?)
+        })
+    }
+
+    fn discard(&self, pages: &[usize]) -> usize {
+        let file = self.segment.as_ref().map(|segment| &segment.file);
+        let discard = |&page| self.backing.pins.while_discarding(|| self.arena.discard(page, file));
+        pages.iter().map(discard).sum()
     }
 }
 
 struct State {
     chunks: Vec<Chunk>,
-    /// Includes arenas that are still being made.
+    /// The length of all arenas, with those that are still being made.
     reserved: usize,
     limit: usize,
+    hold: Hold,
 }
 
-pub(crate) struct Pool(Mutex<State>);
+pub(crate) struct Pool {
+    state: Mutex<State>,
+    trimmer: Trimmer,
+}
 
 impl Pool {
-    pub fn new(limit: usize) -> Self {
-        Self(Mutex::new(State { chunks: Vec::new(), reserved: 0, limit }))
+    pub fn new(limit: usize) -> Arc<Self> {
+        let state = State { chunks: Vec::new(), reserved: 0, limit, hold: Hold::new() };
+        let pool = Arc::new_cyclic(|pool: &Weak<Self>| Self {
+            state: Mutex::new(state),
+            trimmer: Trimmer::new(pool.clone()),
+        });
+        descriptors::register(Arc::downgrade(&pool));
+        pool
     }
 
     pub fn set_limit(&self, limit: usize) {
-        self.0.lock().limit = limit;
+        self.state.lock().limit = limit;
     }
 
     pub fn stats(&self) -> PoolStats {
-        self.0.lock().stats()
+        let state = self.state.lock();
+        let cold: usize = state.chunks.iter().map(|chunk| chunk.arena.cold()).sum();
+        PoolStats { used: state.used(), reserved: state.reserved - cold, limit: state.limit }
     }
 
     pub fn trim(&self) -> usize {
-        let dropped = self.0.lock().drop_unused(usize::MAX, |_| true);
-        dropped.iter().map(Chunk::len).sum()
+        self.free_idle(Instant::now(), Duration::ZERO).0
+    }
+
+    /// Frees what has not been used for `hold`. Says how much, and whether more may become due.
+    fn free_idle(&self, now: Instant, hold: Duration) -> (usize, bool) {
+        let (chunks, mut freed, mut more) = (self.state.lock().chunks.clone(), 0, false);
+        for chunk in chunks {
+            let ages = chunk.arena.age(now, hold);
+            more |= ages.recent;
+            let is_this = |other: &Chunk| Arc::ptr_eq(&other.arena, &chunk.arena);
+            if !ages.recent && !self.state.lock().drop_unused(usize::MAX, is_this).is_empty() {
+                freed += chunk.warm();
+            } else if !ages.recent || chunk.backing.pins.is_empty() {
+                // A busy arena that RDMA uses is left alone, as registering it anew would bring
+                // its pages back at once.
+                freed += chunk.discard(&ages.due);
+            }
+        }
+        (freed, more)
     }
 
     /// The private arena that `bytes` lie in, if any.
     pub fn backing(&self, bytes: Span<'_>) -> Option<Arc<Backing>> {
-        let holds = |chunk: &&Chunk| !chunk.is_shared() && chunk.backing.locate(bytes).is_some();
-        self.0.lock().chunks.iter().find(holds).map(|chunk| chunk.backing.clone())
+        let holds = |chunk: &&Chunk| !chunk.class.shared && chunk.backing.locate(bytes).is_some();
+        self.state.lock().chunks.iter().find(holds).map(|chunk| chunk.backing.clone())
     }
 
-    /// A private block for each length. They are adjacent where there is room, and otherwise
-    /// fill the gaps, so that one tensor kept from each result does not pin an arena each.
+    /// A private block for each length. Tiny ones aside, they are adjacent where there is room, and
+    /// otherwise fill the gaps, so that one tensor kept from each result does not pin an arena each.
     pub fn private(&self, lens: &[usize]) -> Result<Vec<Block>> {
-        let mut blocks = Vec::with_capacity(lens.len());
+        let count = lens.iter().filter(|&&len| len <= TINY).count();
+        if count == 0 || count == lens.len() {
+            return self.private_of(count > 0, lens);
+        }
+        let (tiny, large): (Vec<_>, Vec<_>) = lens.iter().partition(|&&len| len <= TINY);
+        let mut large = self.private_of(false, &large)?.into_iter();
+        let mut tiny = self.private_of(true, &tiny)?.into_iter();
+        let next = |&len: &usize| if len <= TINY { tiny.next() } else { large.next() };
+        Ok(lens.iter().filter_map(next).collect())
+    }
+
+    fn private_of(&self, tiny: bool, lens: &[usize]) -> Result<Vec<Block>> {
+        let (class, mut blocks) = (Class { shared: false, tiny }, Vec::with_capacity(lens.len()));
         while let rest @ [first, ..] = &lens[blocks.len()..] {
-            let mut state = self.0.lock();
+            let (mut state, taken) = (self.state.lock(), blocks.len());
             let first = footprint(*first);
             // Summing at every gap would take quadratic time.
             let room = if blocks.is_empty() { total_footprint(rest) } else { first };
-            let whole = if blocks.is_empty() { room } else { usize::MAX };
             if let Some((chunk, room)) = [room, first]
                 .into_iter()
-                .find_map(|room| Some((state.tightest(false, room, whole)?, room)))
+                .find_map(|room| Some((state.tightest(class, room)?, room)))
             {
                 chunk.arena.take(room, rest, &mut blocks);
+                if let (pages, bytes @ 1..) = chunk.arena.cold_under(&blocks[taken..]) {
+                    let arena = chunk.arena.clone();
+                    drop(state);
+                    self.grow(bytes, || Ok(()))?;
+                    arena.set_warm(&pages);
+                }
                 continue;
             }
-            let (len, dropped) = state.reserve(false, total_footprint(rest))?;
+            let (len, dropped) = state.reserve(class, total_footprint(rest))?;
             drop((state, dropped));
-            self.add(len, || {
+            self.add(len, len, || {
                 let arena = Arena::private(len)?;
                 arena.take(first, rest, &mut blocks);
-                Ok(Chunk { backing: Backing::new(&arena, true), arena, segment: None })
+                Ok(Chunk { backing: Backing::new(&arena, true), arena, segment: None, class })
             })?;
         }
         Ok(blocks)
@@ -106,47 +181,81 @@ impl Pool {
         workers: &Workers,
         deadline: &Deadline,
     ) -> Result<(Block, Arc<Segment>)> {
-        let take = |chunk: &Chunk| {
-            let mut blocks = Vec::with_capacity(1);
-            chunk.arena.take(footprint(len), &[len], &mut blocks);
-            blocks.pop().zip(chunk.segment.clone())
-        };
-        let mut state = self.0.lock();
-        if let Some(taken) = state.tightest(true, footprint(len), len).and_then(take) {
-            return Ok(taken);
-        }
-        let (size, dropped) = state.reserve(true, footprint(len))?;
-        drop((state, dropped));
-        let mut taken = None;
-        self.add(size, || {
-            let (arena, file) = Arena::shared("tensorway-values", size)?;
-            workers.each(size.div_ceil(HUGE_PAGE), deadline, |page| {
-                deadline.check()?;
-                Ok(file.commit(page * HUGE_PAGE, HUGE_PAGE.min(size - page * HUGE_PAGE))?)
+        let (class, room) = (Class { shared: true, tiny: len <= TINY }, footprint(len));
+        let (mut state, mut blocks) = (self.state.lock(), Vec::with_capacity(1));
+        let mut segment = None;
+        if let Some(chunk) = state.tightest(class, room) {
+            chunk.arena.take(room, &[len], &mut blocks);
+            segment.clone_from(&chunk.segment);
+            if let (pages, bytes @ 1..) = chunk.arena.cold_under(&blocks) {
+                let chunk = chunk.clone();
+                drop(state);
+                self.grow(bytes, || chunk.commit(&pages, workers, deadline))?;
+                chunk.arena.set_warm(&pages);
+            }
+        } else {
+            let (size, dropped) = state.reserve(class, room)?;
+            drop((state, dropped));
+            let warm = size.min(room.max(GROWTH_STEP));
+            self.add(size, warm, || {
+                let make = || Ok(Arena::shared("tensorway-values", size)?);
+                let (arena, file) = descriptors::with_room(make)?;
+                let backing = Backing::new(&arena, false);
+                segment =
+                    Some(Segment { id: new_file_id(), file, backing: backing.clone() }.into());
+                let chunk = Chunk { arena, backing, segment: segment.clone(), class };
+                let pages: Vec<_> = (0..warm.div_ceil(HUGE_PAGE)).collect();
+                chunk.commit(&pages, workers, deadline)?;
+                chunk.arena.set_cold_from(pages.len());
+                chunk.arena.take(room, &[len], &mut blocks);
+                Ok(chunk)
             })?;
-            let backing = Backing::new(&arena, false);
-            let segment = Segment { id: new_file_id(), file, backing: backing.clone() };
-            let chunk = Chunk { arena, backing, segment: Some(Arc::new(segment)) };
-            taken = take(&chunk);
-            Ok(chunk)
-        })?;
-        Ok(taken.expect("the arena was sized for the block"))
+        }
+        Ok(blocks.pop().zip(segment).expect("a shared arena had room for the block"))
     }
 
-    /// Makes a reserved arena without holding the lock, since that can take a second.
-    fn add(&self, len: usize, make: impl FnOnce() -> Result<Chunk>) -> Result<()> {
-        let made = match limits::available_memory() {
-            Some(available) if available < len => Err(Error::new(
+    /// Makes a reserved arena of `len` bytes, of which `warm` get memory at once.
+    fn add(&self, len: usize, warm: usize, make: impl FnOnce() -> Result<Chunk>) -> Result<()> {
+        let chunk = self.grow(warm, make).inspect_err(|_| self.state.lock().reserved -= len)?;
+        let trimmer = self.trimmer.clone();
+        chunk.arena.on_use(move || trimmer.wake());
+        self.state.lock().chunks.push(chunk);
+        self.trimmer.wake();
+        Ok(())
+    }
+
+    /// Takes `bytes` more from the system, without holding the lock, since that can take a second.
+    fn grow<T>(&self, bytes: usize, take: impl FnOnce() -> Result<T>) -> Result<T> {
+        self.state.lock().hold.grew(bytes, Instant::now());
+        let taken = match limits::available_memory() {
+            Some(available) if available < bytes => Err(Error::new(
                 ErrorKind::Capacity,
                 format!("the host or container has only {} free", Size(available as u64)),
             )),
-            _ => make(),
+            _ => take(),
         };
-        let mut state = self.0.lock();
-        made.map(|chunk| state.chunks.push(chunk)).map_err(|error| {
-            state.reserved -= len;
-            error.during(format_args!("cannot add {} to the pool", Size(len as u64)))
+        taken.map_err(|error| {
+            error.during(format_args!("cannot add {} to the pool", Size(bytes as u64)))
         })
+    }
+}
+
+impl Cache for Pool {
+    fn expire(&self, now: Instant) -> bool {
+        let hold = self.state.lock().hold.time;
+        let (freed, more) = self.free_idle(now, hold);
+        if freed > 0 {
+            let PoolStats { used, reserved, .. } = self.stats();
+            self.state.lock().hold.shrank(freed, reserved.saturating_sub(used), now);
+        }
+        more
+    }
+}
+
+impl descriptors::Idle for Pool {
+    fn close_idle(&self) -> bool {
+        let dropped = self.state.lock().drop_unused(usize::MAX, |chunk| chunk.class.shared);
+        !dropped.is_empty()
     }
 }
 
@@ -155,21 +264,19 @@ fn total_footprint(lens: &[usize]) -> usize {
 }
 
 impl State {
-    fn stats(&self) -> PoolStats {
-        let used = self.chunks.iter().map(|chunk| chunk.arena.used()).sum();
-        PoolStats { used, reserved: self.reserved, limit: self.limit }
+    fn used(&self) -> usize {
+        self.chunks.iter().map(|chunk| chunk.arena.used()).sum()
     }
 
-    /// The arena with the smallest gap of `room`, for a request of `whole` bytes in all.
-    fn tightest(&self, shared: bool, room: usize, whole: usize) -> Option<&Chunk> {
-        let is_spared =
-            |chunk: &Chunk| whole <= TINY && chunk.len() > GROWTH_STEP && chunk.arena.used() == 0;
-        let of_kind = self.chunks.iter().filter(|chunk| chunk.is_shared() == shared);
-        of_kind
-            .filter(|chunk| !is_spared(chunk))
-            .filter_map(|chunk| Some((chunk.arena.tightest(room)?, chunk)))
-            .min_by_key(|(gap, _)| *gap)
-            .map(|(_, chunk)| chunk)
+    /// The arena with the smallest gap of `room`. In a full pool, it may be one for other sizes.
+    fn tightest(&self, class: Class, room: usize) -> Option<&Chunk> {
+        let among = |class| {
+            let chunks = self.chunks.iter().filter(|chunk| chunk.class == class);
+            let gaps = chunks.filter_map(|chunk| Some((chunk.arena.tightest(room)?, chunk)));
+            gaps.min_by_key(|(gap, _)| *gap).map(|(_, chunk)| chunk)
+        };
+        let is_full = self.limit.saturating_sub(self.reserved) < room.saturating_add(PAGE);
+        among(class).or_else(|| is_full.then(|| among(Class { tiny: !class.tiny, ..class }))?)
     }
 
     /// Takes out unused arenas that match, until they come to `wanted` bytes.
@@ -187,32 +294,33 @@ impl State {
 
     /// Sets aside the bytes for a new arena of at least `needed`, and says how many. The caller
     /// drops the arenas that made way, outside the lock.
-    fn reserve(&mut self, shared: bool, needed: usize) -> Result<(usize, Vec<Chunk>)> {
+    fn reserve(&mut self, class: Class, needed: usize) -> Result<(usize, Vec<Chunk>)> {
         let least = needed.checked_next_multiple_of(PAGE).unwrap_or(usize::MAX);
         let mut dropped = Vec::new();
         if least <= self.limit {
             // Unused arenas of this kind have just proved too small. Keeping them all would make
             // a run of growing values cost their sum.
-            let is_outgrown = |chunk: &Chunk| chunk.is_shared() == shared && chunk.len() < least;
+            let is_outgrown = |chunk: &Chunk| chunk.class == class && chunk.len() < least;
             dropped = self.drop_unused(least, is_outgrown);
             let excess = self.reserved.saturating_add(least).saturating_sub(self.limit);
             dropped.extend(self.drop_unused(excess, |_| true));
         }
         let room = self.limit.saturating_sub(self.reserved);
         if least > room {
-            let PoolStats { used, reserved, limit } = self.stats();
             let [needed, used, reserved, limit] =
-                [needed, used, reserved, limit].map(|bytes| Size(bytes as u64));
+                [needed, self.used(), self.reserved, self.limit].map(|bytes| Size(bytes as u64));
             let message = format!(
                 "the pool is full: {needed} wanted, {used} in use in {reserved} reserved, of a limit of {limit}; \
                  release refs, drop results, or raise TENSORWAY_POOL_LIMIT"
             );
             return Err(Error::new(ErrorKind::Capacity, message));
         }
-        let held: usize =
-            self.chunks.iter().filter(|chunk| chunk.is_shared() == shared).map(Chunk::len).sum();
-        // Each shared arena costs a descriptor, so a very large pool takes larger steps.
-        let step = held.min(GROWTH_STEP).max(held / 32).min(room / 4);
+        let alike = self.chunks.iter().filter(|chunk| chunk.class == class);
+        let held: usize = alike.clone().map(Chunk::len).sum();
+        // Each shared arena costs a descriptor, so a very large pool takes larger steps, and so does
+        // one that has used up its share of a low `ulimit -n`.
+        let parts = if class.shared && alike.count() >= descriptors::limit() / 16 { 1 } else { 32 };
+        let step = held.min(GROWTH_STEP).max(held / parts).min(room / 4);
         let len = least
             .max(step)
             .checked_next_multiple_of(HUGE_PAGE)
@@ -261,8 +369,30 @@ mod tests {
         let pool = Pool::new(100 * MIB);
         let address = pool.private(&[60 * MIB]).unwrap()[0].as_ptr();
         let _kept = pool.private(&[8]).unwrap();
-        assert_eq!(pool.private(&[8, 59 * MIB]).unwrap()[0].as_ptr(), address);
-        assert_eq!(pool.trim(), 60 * MIB);
+        let mut mixed = pool.private(&[8, 59 * MIB, 9]).unwrap();
+        assert_eq!(mixed.iter().map(|block| block.len()).collect::<Vec<_>>(), [8, 59 * MIB, 9]);
+        assert_eq!(mixed.remove(1).as_ptr(), address);
+        assert!(pool.trim() >= 60 * MIB && pool.stats().reserved <= PAGE.max(64 << 10));
+    }
+
+    #[test]
+    fn idle_pages_expire_while_those_of_a_loop_and_of_live_blocks_stay() {
+        let (pool, start) = (Pool::new(1 << 30), Instant::now());
+        let mut burst = pool.private(&[MIB; 64]).unwrap();
+        let mut kept = burst.swap_remove(40);
+        kept.fill(7);
+        drop(burst);
+        for second in 0..30 {
+            let mut step = pool.private(&[4 * MIB]).unwrap();
+            assert!(second == 0 || step[0].iter().step_by(PAGE).all(|&byte| byte == 9));
+            step[0].fill(9);
+            drop(step);
+            assert!(pool.expire(start + Duration::from_secs(second)));
+        }
+        assert!(pool.stats().reserved <= 8 * MIB, "{:?}", pool.stats());
+        assert!(!pool.expire(start + Duration::from_secs(60)));
+        assert_eq!(pool.stats().reserved, MIB);
+        assert!(kept.iter().all(|&byte| byte == 7));
     }
 
     #[test]

@@ -30,6 +30,8 @@ const PATIENCE: Duration = Duration::from_secs(2);
 const MIN_LINGER: Duration = Duration::from_millis(100);
 /// Even a slow link moves this much in a millisecond.
 const SLOW_LINK: usize = 32 << 10;
+/// How long a reader that has finished waits for its own connections to let go of its memory.
+const LET_GO: Duration = Duration::from_secs(5);
 const NAP: Duration = Duration::from_micros(500);
 
 /// Whether there is enough to pass on, and any of it is on another host.
@@ -73,7 +75,13 @@ fn relay_in_order(carrier: &Carrier, deadline: &Deadline) -> Result<()> {
     // The caller may free its memory on return. Our own threads let go of it within moments.
     parts.objects.release(id);
     relay.offer.close();
+    let closed = Instant::now();
     while relay.offer.is_shared() {
+        // A connection looks at the offer before each send, so one that is late sends nothing more.
+        if closed.elapsed() >= LET_GO {
+            log::debug!("a connection still refers to the bytes of a relay that has ended");
+            break;
+        }
         std::thread::sleep(NAP);
     }
     result

@@ -26,6 +26,12 @@ impl Ref {
         self.0.label.as_deref()
     }
 
+    /// Equal for values that the same process holds.
+    #[doc(hidden)]
+    pub fn source_id(&self) -> [u8; 16] {
+        self.0.source.id.0
+    }
+
     /// The ref as one line of URL-safe text.
     pub fn to_token(&self) -> String {
         self.0.to_token()

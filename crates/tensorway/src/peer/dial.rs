@@ -4,6 +4,7 @@
 //! wins. So a dead address costs a moment, and an address that leads elsewhere costs nothing.
 
 use std::collections::VecDeque;
+use std::io::ErrorKind::WouldBlock;
 use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags};
@@ -18,7 +19,7 @@ use super::Link;
 use super::doors::{Door, Place};
 use crate::deadline::Deadline;
 use crate::transport::{arrived, progress, tcp, unix};
-use crate::{Error, ErrorKind, Result, Transport, random};
+use crate::{Error, ErrorKind, Result, Transport, descriptors, random};
 
 /// The head start that each address has over the next.
 const STAGGER: Duration = Duration::from_millis(250);
@@ -117,6 +118,8 @@ struct Race<'a> {
     retries: usize,
     /// When the peer first said that it has no room.
     busy_since: Option<Instant>,
+    /// Whether the last attempt found the queue of the peer's Unix socket full.
+    queue_full: bool,
     failures: Vec<(Door, Error)>,
     /// When a door that would surely lead to the peer first turned out not to.
     missed_at: Option<Instant>,
@@ -139,15 +142,22 @@ pub(crate) fn dial(
         attempts: Vec::new(),
         retries: 0,
         busy_since: None,
+        queue_full: false,
         failures: Vec::new(),
         missed_at: None,
     };
+    let mut alive_at = started;
     loop {
         race.start_due();
+        // A frozen peer that is killed drops its connections, and only a new one tells that it has
+        // gone. So the limit on connecting counts from the last sign of life.
+        if race.seems_alive() {
+            alive_at = Instant::now();
+        }
         if let Some(dialled) = race.advance() {
             return Ok(dialled);
         }
-        let give_up = race.missed_at.map_or(started + CONNECT_LIMIT, |at| at + LAST_CHANCE);
+        let give_up = race.missed_at.map_or(alive_at + CONNECT_LIMIT, |at| at + LAST_CHANCE);
         let hopeless = !race.seems_alive() && Instant::now() >= give_up;
         if hopeless || race.attempts.is_empty() && race.waiting.is_empty() {
             return Err(race.verdict(&hint()));
@@ -177,6 +187,7 @@ impl Race<'_> {
     fn seems_alive(&self) -> bool {
         let is_peer = |door| door == Door::Unix || self.leads_to_peer(door);
         self.attempts.iter().any(|attempt| attempt.connected && is_peer(attempt.door))
+            || self.queue_full
             || self.busy_since.is_some_and(|since| since.elapsed() < BUSY_LIMIT + LAST_CHANCE)
     }
 
@@ -190,13 +201,19 @@ impl Race<'_> {
             && Instant::now() >= self.next_start
             && let Some(door) = self.waiting.pop_front()
         {
-            match Attempt::start(door, self.contact) {
+            let attempt = Attempt::start(door, self.contact);
+            self.queue_full = door == Door::Unix
+                && attempt.as_ref().is_err_and(|error| error.kind() == WouldBlock);
+            match attempt {
                 Ok(attempt) => {
                     self.attempts.push(attempt);
                     self.next_start = Instant::now()
                         + if self.missed_at.is_some() { Duration::ZERO } else { STAGGER };
                 }
-                Err(error) if error.kind() == std::io::ErrorKind::WouldBlock => self.retry(door),
+                Err(error) if error.kind() == WouldBlock => self.retry(door),
+                Err(error) if descriptors::ran_out(&error) && descriptors::close_idle() => {
+                    self.retry(door);
+                }
                 Err(error) => self.fail(door, error.into()),
             }
         }

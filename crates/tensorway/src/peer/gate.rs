@@ -9,7 +9,6 @@ use std::time::{Duration, Instant};
 
 use rustix::event::epoll::EventFlags;
 use rustix::event::{PollFd, PollFlags, Timespec};
-use rustix::io::Errno;
 use rustix::net::{self, RecvFlags, SendFlags, SocketFlags};
 use tensorway_proto::DecodeError;
 use tensorway_proto::handshake::{self, Expected, Hello, PREAMBLE_LEN, Proof};
@@ -19,7 +18,7 @@ use tensorway_sys::fork::Fd;
 use super::Link;
 use crate::reactor::{Next, Task, Waker, new_bell};
 use crate::transport::arrived;
-use crate::{Error, ErrorKind, Result, Transport, random};
+use crate::{Error, ErrorKind, Result, Transport, descriptors, random};
 
 /// The most connections that may be unproven at once.
 const MAX_STRANGERS: usize = 256;
@@ -120,9 +119,18 @@ impl Gate {
                 return Queue::Blocked;
             }
             match self.accept(listener) {
-                Ok(socket) => self.hear(Stranger::new(socket, self.listeners[listener].1), waker),
-                Err(error) if is_out_of_descriptors(&error) => {
-                    if !self.make_room() && !self.turn_away(listener, error.into()) {
+                Ok(socket) => {
+                    let should_pause = waker.note_connection(&socket);
+                    self.hear(Stranger::new(socket, self.listeners[listener].1), waker);
+                    if should_pause {
+                        return Queue::Blocked;
+                    }
+                }
+                Err(error) if descriptors::ran_out(&error) => {
+                    if !descriptors::close_idle()
+                        && !self.make_room()
+                        && !self.turn_away(listener, error.into())
+                    {
                         return Queue::Blocked;
                     }
                 }
@@ -182,10 +190,6 @@ impl Task for Gate {
             }
         })
     }
-}
-
-fn is_out_of_descriptors(error: &std::io::Error) -> bool {
-    matches!(Errno::from_io_error(error), Some(Errno::MFILE | Errno::NFILE))
 }
 
 /// Lets a peer know that we live, and that it may call again.

@@ -1,7 +1,7 @@
 //! Framed messages over a socket that has passed the handshake.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags};
 use rustix::net::{self, RecvFlags, SendFlags};
@@ -12,12 +12,14 @@ use tensorway_sys::fork::Fd;
 
 use crate::deadline::{Deadline, Spin};
 use crate::transport::{arrived, progress, unix};
-use crate::{Error, ErrorKind, Result, Transport};
+use crate::{Error, Result, Transport, descriptors};
 
 /// A buffer larger than this is freed after use, and none grows faster than bytes arrive.
 const KEPT_BUFFER: usize = 256 << 10;
 /// About the time that a source on this host takes to wake and answer.
 const REPLY_PATIENCE: Duration = Duration::from_micros(60);
+/// A peer that has not asked again within this time is probably between calls.
+const BETWEEN_CALLS: Duration = Duration::from_millis(50);
 
 /// It never reads past the end of a frame, so a channel can take over the socket after any one.
 pub(crate) struct Link {
@@ -56,6 +58,15 @@ impl Link {
         self.transport
     }
 
+    /// For the serving end, last used at `used_at`: from when on it may be closed to free its
+    /// descriptor. The peer then connects again. `None` while a message is on its way.
+    pub fn idle_since(&self, used_at: Instant) -> Option<Instant> {
+        let is_quiet = self.filled == 0
+            && self.outbox.is_empty()
+            && rustix::io::ioctl_fionread(&*self.socket) == Ok(0);
+        is_quiet.then(|| used_at + BETWEEN_CALLS)
+    }
+
     pub fn queue(&mut self, message: &impl Serialize) {
         message::encode(message, &mut self.outbox);
     }
@@ -69,10 +80,8 @@ impl Link {
     pub fn take_file(&mut self) -> Result<Fd> {
         // The kernel drops one for which there is no room, without a word.
         self.files.pop().ok_or_else(|| {
-            Error::new(
-                ErrorKind::Capacity,
-                "no descriptor is free for a shared file; raise `ulimit -n`",
-            )
+            descriptors::close_idle();
+            Error::out_of_descriptors("no descriptor is free for a shared file")
         })
     }
 

@@ -5,6 +5,7 @@ mod doors;
 mod gate;
 mod link;
 mod listen;
+mod monitor;
 mod remote;
 mod silence;
 
@@ -18,6 +19,7 @@ use doors::Here;
 use gate::{Gate, Welcome};
 pub(crate) use link::Link;
 pub(crate) use listen::listen_on;
+pub(crate) use monitor::{Connections, Monitor};
 pub(crate) use remote::{Connection, Remote};
 use silence::Silence;
 

@@ -6,27 +6,35 @@
 
 use std::collections::HashMap;
 use std::sync::{Arc, OnceLock};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use rustix::event::epoll::EventFlags;
 use rustix::net::{self, Shutdown};
 use tensorway_proto::identity::Contact;
 use tensorway_proto::message::{FileId, Reply, Request};
+use tensorway_sys::fork::Fd;
 use tensorway_sys::sync::Mutex;
 
 use super::dial::{self, Dialled};
 use super::doors::{Door, Ranking};
-use super::{Link, Network, Running};
-use crate::deadline::Deadline;
-use crate::reactor::{Next, Waker};
+use super::{Connections, Directory, Link, Monitor, Network, Running};
+use crate::deadline::{Deadline, TICK, awaiting};
+use crate::reactor::new_bell;
 use crate::transport::rdma::Lanes;
 use crate::transport::tcp;
-use crate::{Error, ErrorKind, Region, RegionMut, Result, Transport};
+use crate::{Error, ErrorKind, Region, RegionMut, Result, Transport, descriptors, random};
 
 /// How often a call is tried on a new connection after its connection broke.
 const RETRIES: usize = 2;
 /// Past this many connections in all, finished ones are closed, to spare descriptors.
 const MAX_KEPT: usize = 512;
+/// With more connections than this open, a call that finds descriptors scarce waits for one to end.
+const MIN_CONNECTIONS: usize = 8;
+/// How long it waits, in order to leave the last few descriptors to the program.
+const SCARCE_WAIT: Duration = Duration::from_millis(250);
+/// How long a call that has found no descriptor at all waits for other calls to finish with theirs.
+const SHORTAGE_WAIT: Duration = Duration::from_secs(10);
+/// It tries for this long in any case, since the reactor takes a moment to close a connection.
+const MIN_SHORTAGE_WAIT: Duration = Duration::from_millis(100);
 
 /// A link that is shut down when dropped, although its watcher holds the socket too.
 pub(crate) struct Connection {
@@ -160,13 +168,26 @@ impl Remote {
         deadline: &Deadline,
         mut exchange: impl FnMut(&mut Connection) -> Result<T>,
     ) -> Result<T> {
-        let (running, mut broken) = (network.running()?, None::<Error>);
+        let (running, _awaiting) = (network.running()?, awaiting(self.contact.id));
+        outlast_shortage(running, deadline, || {
+            self.try_call(lane, running, deadline, &mut exchange)
+        })
+    }
+
+    fn try_call<T>(
+        self: &Arc<Self>,
+        lane: usize,
+        running: &Running,
+        deadline: &Deadline,
+        mut exchange: impl FnMut(&mut Connection) -> Result<T>,
+    ) -> Result<T> {
+        let mut broken = None::<Error>;
         for _ in 0..=RETRIES {
             let idle = if broken.is_none() { self.take_idle(running, lane) } else { None };
             let mut connection = match idle {
                 Some(connection) => connection,
                 None => self.dial(running, lane, deadline).or_else(|error| match &broken {
-                    Some(broken) => Err(Error::new(error.kind(), format!("{broken}; {error}"))),
+                    Some(broken) => Err(error.after(broken)),
                     // Another lane may have finished with its connection meanwhile.
                     None if error.kind() == ErrorKind::Capacity => {
                         self.state.lock().idle.pop().ok_or(error)
@@ -204,7 +225,8 @@ impl Remote {
 
     /// A new connection, for a caller that will not give it back.
     pub fn connect(self: &Arc<Self>, network: &Network, deadline: &Deadline) -> Result<Connection> {
-        self.dial(network.running()?, 0, deadline)
+        let running = network.running()?;
+        outlast_shortage(running, deadline, || self.dial(running, 0, deadline))
     }
 
     /// A proven link on which nothing has been said, for a caller that watches it by itself. With
@@ -214,15 +236,20 @@ impl Remote {
         network: &Network,
         deadline: &Deadline,
     ) -> Result<(Link, Option<String>, Option<String>)> {
-        let Reached { link, nic, .. } = self.reach(network.running()?, 0, deadline)?;
+        let running = network.running()?;
+        let Reached { link, nic, .. } =
+            outlast_shortage(running, deadline, || self.reach(running, 0, deadline))?;
         Ok((link, nic, self.path().1))
     }
 
     fn reach(&self, running: &Running, lane: usize, deadline: &Deadline) -> Result<Reached> {
         let (contact, here) = (&*self.contact, &running.here);
         let (doors, same_host) = (self.rank(running, lane).doors, contact.host == here.id);
+        let _awaiting = awaiting(contact.id);
+        spare_last_descriptors(running, deadline)?;
         let Dialled { link, door, fallback, passed } =
             dial::dial(contact, doors, same_host, || here.hint(contact), deadline)?;
+        running.reactor.note_connection(link.socket());
         let mut nic = None;
         if let Door::Tcp(way) = door {
             running.silence.note(contact.host, &way, passed);
@@ -248,34 +275,75 @@ impl Remote {
         directory.connections += 1;
         directory.remotes.insert(self.contact.id, self.clone());
         drop((directory, state));
-        self.watch(&link, running);
+        let owner = (self.clone(), running.directory.clone());
+        running.reactor.spawn(Monitor::new(owner, link.socket().clone()));
         Ok(Connection { link, nic, lanes: None, door, used_at: Instant::now() })
     }
+}
 
-    fn watch(self: &Arc<Self>, link: &Link, running: &Running) {
-        let (remote, socket, directory) =
-            (self.clone(), link.socket().clone(), running.directory.clone());
-        let mut armed = false;
-        running.reactor.spawn(move |waker: &Waker| {
-            if !std::mem::replace(&mut armed, true)
-                && waker.wake_on(&socket, EventFlags::RDHUP).is_ok()
-            {
-                return Ok(Next::Sleep(None));
-            }
-            let mut state = remote.state.lock();
-            state.idle.retain(|connection| !Arc::ptr_eq(connection.link.socket(), &socket));
-            state.open -= 1;
-            let mut directory = directory.lock();
-            directory.connections -= 1;
-            if state.open == 0
-                && directory
-                    .remotes
-                    .get(&remote.contact.id)
-                    .is_some_and(|known| Arc::ptr_eq(known, &remote))
-            {
-                directory.remotes.remove(&remote.contact.id);
-            }
-            Ok(Next::Done)
-        });
+/// If descriptors are scarce, closes idle connections, and gives a crowd of busy ones time to end.
+fn spare_last_descriptors(running: &Running, deadline: &Deadline) -> Result<()> {
+    let (started, patience) = (Instant::now(), SCARCE_WAIT.min(deadline.left() / 2));
+    while running.directory.lock().connections > MIN_CONNECTIONS && started.elapsed() < patience {
+        if !descriptors::are_scarce(
+            new_bell().map_or(usize::MAX, |fd| descriptors::open_before(&fd)),
+        ) {
+            break;
+        }
+        if !running.reactor.close_surplus() {
+            deadline.poll_for(&mut [], random_pause())?;
+        }
+    }
+    Ok(())
+}
+
+/// Repeats `attempt` while it lacks a descriptor that another call may soon give up.
+fn outlast_shortage<T>(
+    running: &Running,
+    deadline: &Deadline,
+    mut attempt: impl FnMut() -> Result<T>,
+) -> Result<T> {
+    let mut since = None;
+    loop {
+        let error = match attempt() {
+            Err(error) if error.is_out_of_descriptors() => error,
+            result => return result,
+        };
+        let others = running.directory.lock().connections > 0;
+        let patience = if others { SHORTAGE_WAIT } else { MIN_SHORTAGE_WAIT };
+        if since.get_or_insert_with(Instant::now).elapsed() >= patience || deadline.left() < TICK {
+            return Err(error);
+        }
+        deadline.poll_for(&mut [], random_pause())?;
+    }
+}
+
+/// Calls that each need two descriptors would keep taking one each if they tried again together.
+fn random_pause() -> Duration {
+    Duration::from_micros(1000 + 60 * u64::from(u8::from_ne_bytes(random::bytes())))
+}
+
+impl Connections for (Arc<Remote>, Arc<Mutex<Directory>>) {
+    fn idle_since(&self, socket: &Arc<Fd>) -> Option<Instant> {
+        let state = self.0.state.lock();
+        let idle = state.idle.iter().find(|idle| Arc::ptr_eq(idle.link.socket(), socket));
+        idle.map(|idle| idle.used_at)
+    }
+
+    fn drop_idle(&self, socket: &Arc<Fd>) -> bool {
+        let mut state = self.0.state.lock();
+        state.idle.extract_if(.., |idle| Arc::ptr_eq(idle.link.socket(), socket)).count() > 0
+    }
+
+    fn note_closed(&self) {
+        let (remote, directory) = self;
+        let mut state = remote.state.lock();
+        state.open -= 1;
+        let mut directory = directory.lock();
+        directory.connections -= 1;
+        let known = directory.remotes.get(&remote.contact.id);
+        if state.open == 0 && known.is_some_and(|known| Arc::ptr_eq(known, remote)) {
+            directory.remotes.remove(&remote.contact.id);
+        }
     }
 }

@@ -6,7 +6,6 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use rustix::event::epoll::EventFlags;
 use rustix::net::{self, Shutdown};
 use tensorway_proto::message::Request;
 use tensorway_proto::store::{Answer, Ask};
@@ -16,8 +15,7 @@ use tensorway_sys::sync::Mutex;
 
 use crate::deadline::Deadline;
 use crate::node::Parts;
-use crate::peer::Link;
-use crate::reactor::{Next, Waker};
+use crate::peer::{Connections, Link, Monitor};
 use crate::transport::rdma::Need;
 use crate::{Error, ErrorKind, Ref, Region, RegionMut, Result, Transport};
 
@@ -28,7 +26,8 @@ const MAX_IDLE: usize = 8;
 
 #[derive(Default)]
 struct State {
-    idle: Vec<Link>,
+    /// Each with the time of its last use.
+    idle: Vec<(Link, Instant)>,
     /// Idle or not.
     open: usize,
     readable: Option<Region>,
@@ -60,7 +59,7 @@ impl Lines {
     }
 
     pub fn idle(self: &Arc<Self>) -> Option<Line> {
-        Some(self.line(self.state.lock().idle.pop()?))
+        Some(self.line(self.state.lock().idle.pop()?.0))
     }
 
     fn line(self: &Arc<Self>, link: Link) -> Line {
@@ -75,30 +74,12 @@ impl Lines {
             }
         })?;
         link.queue(&Request::Store(self.unit.0.object));
-        let (lines, socket, mut armed) = (self.clone(), link.socket().clone(), false);
         let mut state = self.state.lock();
         state.open += 1;
         state.absence.take_if(|(_, until)| until.is_some());
         drop(state);
-        parts.network.running()?.reactor.spawn(move |waker: &Waker| {
-            if !std::mem::replace(&mut armed, true)
-                && waker.wake_on(&socket, EventFlags::RDHUP).is_ok()
-            {
-                return Ok(Next::Sleep(None));
-            }
-            lines.forget(&socket);
-            Ok(Next::Done)
-        });
+        parts.network.running()?.reactor.spawn(Monitor::new(self.clone(), link.socket().clone()));
         Ok(self.line(link))
-    }
-
-    fn forget(&self, socket: &Arc<Fd>) {
-        let mut state = self.state.lock();
-        state.idle.retain(|link| !Arc::ptr_eq(link.socket(), socket));
-        state.open -= 1;
-        if state.open == 0 {
-            (state.readable, state.writable) = (None, None);
-        }
     }
 
     fn note_absence(&self, why: &Error) {
@@ -111,6 +92,26 @@ impl Lines {
                 "a store has lost a unit, and the values on it: {}",
                 self.blame(why.clone())
             );
+        }
+    }
+}
+
+impl Connections for Arc<Lines> {
+    fn idle_since(&self, socket: &Arc<Fd>) -> Option<Instant> {
+        let state = self.state.lock();
+        state.idle.iter().find(|(link, _)| Arc::ptr_eq(link.socket(), socket)).map(|idle| idle.1)
+    }
+
+    fn drop_idle(&self, socket: &Arc<Fd>) -> bool {
+        let mut state = self.state.lock();
+        state.idle.extract_if(.., |(link, _)| Arc::ptr_eq(link.socket(), socket)).count() > 0
+    }
+
+    fn note_closed(&self) {
+        let mut state = self.state.lock();
+        state.open -= 1;
+        if state.open == 0 {
+            (state.readable, state.writable) = (None, None);
         }
     }
 }
@@ -242,7 +243,7 @@ impl Drop for Line {
         let is_whole = self.stage != Stage::Busy && link.try_flush().unwrap_or(false);
         let mut state = self.lines.state.lock();
         if is_whole && state.idle.len() < MAX_IDLE {
-            state.idle.push(link);
+            state.idle.push((link, Instant::now()));
         } else {
             // The watcher holds the socket too.
             let _ = net::shutdown(link.socket(), Shutdown::Both);

@@ -84,8 +84,8 @@ impl Call<'_> {
                 let waited = self.deadline.elapsed();
                 return Err(full(put.wanted, &usages).noting(format_args!("; waited {waited:.1?}")));
             }
-            std::thread::sleep(pause);
-            usages = match self.deadline.check().and_then(|()| self.nearest_first()) {
+            usages = match self.deadline.poll_for(&mut [], pause).and_then(|_| self.nearest_first())
+            {
                 // A stall here or at a unit can use up the time that was left.
                 Err(late) if !soon && late.kind() == ErrorKind::Deadline => {
                     return Err(full(put.wanted, &usages).noting(format_args!("; waited: {late}")));

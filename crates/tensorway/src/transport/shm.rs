@@ -3,7 +3,7 @@
 
 use std::ops::Range;
 use std::os::fd::AsFd;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use rustix::event::PollFlags;
@@ -17,8 +17,8 @@ use tensorway_sys::ring::{End, Ring};
 use tensorway_sys::sync::Mutex;
 
 use super::{Alarm, Channel, Direction, arrived};
-use crate::memory::{Chain, new_file_id, note_file_dropped};
-use crate::{Error, ErrorKind, Region, RegionMut, Result};
+use crate::memory::{Cache, Chain, MIN_HOLD, Trimmer, new_file_id, note_file_dropped};
+use crate::{Error, ErrorKind, Region, RegionMut, Result, descriptors};
 
 /// One huge page, in slots of about 256 KiB.
 const RING_LEN: usize = HUGE_PAGE;
@@ -179,46 +179,91 @@ impl Drop for RingFile {
 
 #[derive(Default)]
 struct Stock {
-    idle: Vec<RingFile>,
+    /// Each with the time when it came back, or `None` once its memory has been freed.
+    idle: Vec<(RingFile, Option<Instant>)>,
     lent: usize,
 }
 
+struct Shared {
+    stock: Mutex<Stock>,
+    trimmer: Trimmer,
+}
+
+impl Shared {
+    /// Closes the idle rings, and gives the bytes that each held.
+    fn close(&self) -> Vec<usize> {
+        let idle = std::mem::take(&mut self.stock.lock().idle);
+        idle.iter().for_each(|(ring, _)| ring.file.discard());
+        idle.iter().map(|(_, since)| since.map_or(0, |_| RING_LEN)).collect()
+    }
+}
+
+impl Cache for Shared {
+    /// The files stay open, since closing one makes every reader map all its files anew.
+    fn expire(&self, now: Instant) -> bool {
+        let mut stock = self.stock.lock();
+        for (ring, since) in &mut stock.idle {
+            if since.take_if(|since| now - *since >= MIN_HOLD).is_some() {
+                ring.file.discard();
+            }
+        }
+        stock.idle.iter().any(|(_, since)| since.is_some())
+    }
+}
+
+impl descriptors::Idle for Shared {
+    fn close_idle(&self) -> bool {
+        !self.close().is_empty()
+    }
+}
+
 /// A source's rings, each lent to one connection at a time.
-#[derive(Default)]
-pub(crate) struct Rings(Arc<Mutex<Stock>>);
+pub(crate) struct Rings(Arc<Shared>);
+
+impl Default for Rings {
+    fn default() -> Self {
+        let shared = Arc::new_cyclic(|shared: &Weak<Shared>| Shared {
+            stock: Mutex::default(),
+            trimmer: Trimmer::new(shared.clone()),
+        });
+        descriptors::register(Arc::downgrade(&shared));
+        Self(shared)
+    }
+}
 
 impl Rings {
     pub fn lend(&self) -> Result<RingLease> {
-        let mut stock = self.0.lock();
-        let ring = match stock.idle.pop() {
-            Some(ring) => ring,
-            None if stock.lent >= MAX_RINGS => {
-                return Err(Error::new(
-                    ErrorKind::Capacity,
-                    format!("all {MAX_RINGS} of the source's rings are in use"),
-                ));
-            }
+        let mut stock = self.0.stock.lock();
+        if stock.lent >= MAX_RINGS {
+            let message = format!("all {MAX_RINGS} of the source's rings are in use");
+            return Err(Error::new(ErrorKind::Capacity, message));
+        }
+        stock.lent += 1;
+        let (idle, mut lease) = (stock.idle.pop(), RingLease { ring: None, owner: self.0.clone() });
+        drop(stock);
+        let (ring, warm_since) = match idle {
+            Some(idle) => idle,
             None => {
-                let file = SharedFile::create("tensorway-ring", RING_LEN)?;
-                file.commit(0, RING_LEN)?;
-                RingFile { id: new_file_id(), file }
+                let create = || Ok(SharedFile::create("tensorway-ring", RING_LEN)?);
+                (RingFile { file: descriptors::with_room(create)?, id: new_file_id() }, None)
             }
         };
-        stock.lent += 1;
-        Ok(RingLease { ring: Some(ring), stock: self.0.clone() })
+        if warm_since.is_none() {
+            ring.file.commit(0, RING_LEN)?;
+        }
+        lease.ring = Some(ring);
+        Ok(lease)
     }
 
     pub fn trim(&self) -> usize {
-        let idle = std::mem::take(&mut self.0.lock().idle);
-        idle.iter().for_each(|ring| ring.file.discard());
-        idle.len() * RING_LEN
+        self.0.close().iter().sum()
     }
 }
 
 /// A lent ring. Unless it is given back, it is never used again: its reader may still be in it.
 pub(crate) struct RingLease {
     ring: Option<RingFile>,
-    stock: Arc<Mutex<Stock>>,
+    owner: Arc<Shared>,
 }
 
 impl RingLease {
@@ -229,13 +274,15 @@ impl RingLease {
 
     /// Call once the reader has said that it has finished.
     pub fn give_back(mut self) {
-        self.stock.lock().idle.extend(self.ring.take());
+        let ring = self.ring.take().map(|ring| (ring, Some(Instant::now())));
+        self.owner.stock.lock().idle.extend(ring);
+        self.owner.trimmer.wake();
     }
 }
 
 impl Drop for RingLease {
     fn drop(&mut self) {
-        self.stock.lock().lent -= 1;
+        self.owner.stock.lock().lent -= 1;
     }
 }
 

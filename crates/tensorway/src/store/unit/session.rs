@@ -4,7 +4,7 @@
 //! room reserved, and one that is only frozen keeps its room, which it may yet write to.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use rustix::event::epoll::EventFlags;
 use tensorway_proto::message::MAX_META;
@@ -54,6 +54,7 @@ pub(crate) struct Session {
     may_send: bool,
     holding: Holding,
     on_close: Option<OnRelease>,
+    used_at: Instant,
 }
 
 impl Task for Session {
@@ -85,7 +86,12 @@ impl Task for Session {
         }
         let events = if self.link.try_flush()? { EventFlags::IN } else { EventFlags::OUT };
         waker.wake_on(self.link.socket(), events)?;
+        self.used_at = Instant::now();
         Ok(Next::Sleep(None))
+    }
+
+    fn idle_since(&self) -> Option<Instant> {
+        matches!(self.holding, Holding::Nothing).then(|| self.link.idle_since(self.used_at))?
     }
 }
 
@@ -101,7 +107,15 @@ impl Session {
         may_use_tcp: bool,
     ) -> Self {
         let may_send = link.transport() == Transport::Shm || may_use_tcp;
-        Self { link, unit, objects, may_send, holding: Holding::Nothing, on_close: None }
+        Self {
+            link,
+            unit,
+            objects,
+            may_send,
+            holding: Holding::Nothing,
+            on_close: None,
+            used_at: Instant::now(),
+        }
     }
 
     fn answer(&mut self, unit: &Arc<Unit>, ask: Ask, waker: &Waker) -> Result<Option<Answer>> {

@@ -1,12 +1,13 @@
 //! Registered buffers, for bytes that are too scattered to read in place or cannot be registered.
 
 use std::sync::Arc;
+use std::time::Instant;
 
 use tensorway_sys::sync::Mutex;
 use tensorway_sys::verbs::{self, Device, Registered};
 
 use super::devices::with_room;
-use crate::memory::Pins;
+use crate::memory::{Cache, MIN_HOLD, Pins, Trimmer};
 use crate::{RegionMut, Result};
 
 /// The length of each.
@@ -25,13 +26,31 @@ struct Buffer {
 
 #[derive(Default)]
 struct Stock {
-    idle: Vec<Buffer>,
+    /// Each with the time when it came back.
+    idle: Vec<(Buffer, Instant)>,
     lent: usize,
 }
 
+impl Cache for Mutex<Stock> {
+    fn expire(&self, now: Instant) -> bool {
+        let mut stock = self.lock();
+        let due = stock.idle.partition_point(|&(_, since)| now - since >= MIN_HOLD);
+        let (expired, more) = (stock.idle.drain(..due).collect::<Vec<_>>(), !stock.idle.is_empty());
+        drop((stock, expired));
+        more
+    }
+}
+
 /// A process's stock of them.
-#[derive(Default)]
-pub(super) struct Stages(Arc<Mutex<Stock>>);
+pub(super) struct Stages(Arc<Mutex<Stock>>, Trimmer);
+
+impl Default for Stages {
+    fn default() -> Self {
+        let stock = Arc::<Mutex<Stock>>::default();
+        let trimmer = Trimmer::new(Arc::downgrade(&stock));
+        Self(stock, trimmer)
+    }
+}
 
 impl Stages {
     /// One for our own reads to land in.
@@ -51,12 +70,12 @@ impl Stages {
     }
 
     fn take(&self, stock: &mut Stock, exposed: bool) -> Result<Stage> {
-        let buffer = match stock.idle.iter().rposition(|idle| idle.exposed == exposed) {
-            Some(index) => stock.idle.remove(index),
+        let buffer = match stock.idle.iter().rposition(|(idle, _)| idle.exposed == exposed) {
+            Some(index) => stock.idle.remove(index).0,
             None => Buffer { memory: verbs::unforked(STAGE)?, pins: Pins::new(false), exposed },
         };
         stock.lent += usize::from(exposed);
-        Ok(Stage { buffer, stock: self.0.clone() })
+        Ok(Stage { buffer, stock: self.0.clone(), trimmer: self.1.clone() })
     }
 
     /// Frees the idle ones, and says how many bytes.
@@ -70,6 +89,7 @@ impl Stages {
 pub(super) struct Stage {
     buffer: Buffer,
     stock: Arc<Mutex<Stock>>,
+    trimmer: Trimmer,
 }
 
 impl Stage {
@@ -95,7 +115,8 @@ impl Drop for Stage {
         let mut stock = self.stock.lock();
         stock.lent -= usize::from(self.buffer.exposed);
         if stock.idle.len() < MAX_IDLE {
-            stock.idle.push(self.buffer.clone());
+            stock.idle.push((self.buffer.clone(), Instant::now()));
+            self.trimmer.wake();
         }
     }
 }

@@ -1,0 +1,135 @@
+//! Gives a cache's idle memory back to the system, on a thread that exists only while there is some.
+
+use std::collections::VecDeque;
+use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
+
+use tensorway_sys::sync::Mutex;
+
+/// How long idle memory stays warm, unless the program has shown that it comes back later.
+pub(crate) const MIN_HOLD: Duration = Duration::from_secs(10);
+/// Memory that is needed less often than this is not worth keeping in between.
+const LONGEST_PERIOD: Duration = Duration::from_secs(180);
+/// Touching less than this anew takes a millisecond or two, which is no reason to keep memory.
+const SIGNIFICANT: usize = 8 << 20;
+const INTERVAL: Duration = Duration::from_secs(1);
+
+/// Something that keeps memory for later use.
+pub(crate) trait Cache: Send + Sync {
+    /// Frees what has been idle for too long. Says whether more may become due without further use.
+    fn expire(&self, now: Instant) -> bool;
+}
+
+#[derive(Default)]
+struct State {
+    running: bool,
+    woken: bool,
+}
+
+#[derive(Clone)]
+pub(crate) struct Trimmer {
+    cache: Weak<dyn Cache>,
+    state: Arc<Mutex<State>>,
+}
+
+impl Trimmer {
+    pub fn new(cache: Weak<impl Cache + 'static>) -> Self {
+        Self { cache, state: Arc::default() }
+    }
+
+    /// Call when the cache may have gained idle memory.
+    pub fn wake(&self) {
+        let mut state = self.state.lock();
+        state.woken = true;
+        if !state.running {
+            let this = self.clone();
+            state.running = tensorway_sys::thread::spawn("tensorway-trim", move || this.run())
+                .inspect_err(|error| log::debug!("idle memory is kept: {error}"))
+                .is_ok();
+        }
+    }
+
+    fn run(&self) {
+        loop {
+            std::thread::sleep(INTERVAL);
+            self.state.lock().woken = false;
+            let more = self.cache.upgrade().is_some_and(|cache| cache.expire(Instant::now()));
+            let mut state = self.state.lock();
+            if !more && !state.woken {
+                state.running = false;
+                return;
+            }
+        }
+    }
+}
+
+/// How long to keep idle memory. A pool that has to grow again soon after it shrank is serving a
+/// slow loop, so the time is raised to cover that loop's period.
+pub(super) struct Hold {
+    pub time: Duration,
+    /// The bytes lately given back, each lot with the time of its last use, oldest first.
+    freed: VecDeque<(Instant, usize)>,
+    /// How much of those has been needed again since the pool last shrank.
+    regrown: usize,
+}
+
+impl Hold {
+    pub fn new() -> Self {
+        Self { time: MIN_HOLD, freed: VecDeque::new(), regrown: 0 }
+    }
+
+    /// Notes that `freed` bytes have expired, which leaves `kept`.
+    pub fn shrank(&mut self, freed: usize, kept: usize, now: Instant) {
+        self.forget_old(now);
+        self.freed.push_back((now.checked_sub(self.time).unwrap_or(now), freed));
+        self.regrown = 0;
+        if freed >= kept.max(SIGNIFICANT) {
+            // The loop that the time was raised for has ended.
+            self.time = MIN_HOLD;
+        }
+    }
+
+    /// Notes that `bytes` of cold memory are being touched.
+    pub fn grew(&mut self, mut bytes: usize, now: Instant) {
+        self.forget_old(now);
+        while bytes > 0
+            && let Some((used_at, left)) = self.freed.back_mut()
+        {
+            let again = bytes.min(*left);
+            (bytes, *left, self.regrown) = (bytes - again, *left - again, self.regrown + again);
+            if self.regrown >= SIGNIFICANT {
+                self.time = self.time.max(2 * (now - *used_at) + MIN_HOLD);
+            }
+            if *left == 0 {
+                self.freed.pop_back();
+            }
+        }
+    }
+
+    fn forget_old(&mut self, now: Instant) {
+        self.freed.retain(|&(used_at, _)| now - used_at <= LONGEST_PERIOD);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const GIB: usize = 1 << 30;
+
+    #[test]
+    fn the_hold_covers_a_slow_loop_until_that_ends() {
+        let (mut hold, start) = (Hold::new(), Instant::now());
+        let at = |seconds| start + Duration::from_secs(seconds);
+        hold.shrank(GIB, 0, at(10));
+        hold.grew(1 << 20, at(20));
+        assert_eq!(hold.time, MIN_HOLD);
+        hold.grew(GIB, at(30));
+        assert!(hold.time > Duration::from_secs(60));
+        hold.shrank(GIB / 10, GIB, at(200));
+        assert!(hold.time > Duration::from_secs(60));
+        hold.shrank(GIB, 0, at(300));
+        hold.grew(GIB, at(1000));
+        assert_eq!(hold.time, MIN_HOLD);
+    }
+}
