@@ -1,6 +1,9 @@
 """`get_async` and `wait_async` leave the event loop free, and can be cancelled."""
 
 import asyncio
+import os
+import signal
+import threading
 
 import numpy as np
 import pytest
@@ -27,6 +30,48 @@ def test_many_gets_finish_while_one_waits_for_a_frozen_source(peer, spawn):
 
     values = asyncio.run(main())
     assert [is_noise(value, seed, MIB) for seed, value in enumerate(values)] == [True] * 101
+
+
+def load():
+    return threading.active_count(), len(os.listdir("/proc/self/fd"))
+
+
+def test_thousands_of_calls_to_a_frozen_store_take_few_threads_and_delay_no_other(spawn):
+    def make():
+        store = tw.Store("1MiB")
+        store.put({"key": np.arange(3)})
+        return store
+
+    async def main(stuck, healthy):
+        calls = [stuck.get_async("key") for _ in range(1000)]
+        calls += [stuck.put_async({f"key {n}": n}) for n in range(1000)]
+        waiting = list(map(asyncio.ensure_future, calls))
+        with pytest.raises(tw.DeadlineError, match=f"behind .* pid {pid} has not answered"):
+            await asyncio.ensure_future(stuck.contains_async("key", timeout=0.3))
+        got = await asyncio.gather(*(healthy.get_async("key", timeout=20) for _ in range(100)))
+        assert all(value.tolist() == [0, 1, 2] for value in got) and max(load()) < 100
+        os.kill(pid, signal.SIGCONT)
+        await asyncio.gather(*waiting)
+        return len(stuck.keys())
+
+    frozen = spawn()
+    stores, pid = (frozen(make), spawn()(make)), frozen.pid
+    frozen.freeze()
+    assert spawn()(lambda: asyncio.run(main(*stores))) == 1001
+
+
+def test_puts_that_wait_for_room_do_not_hold_up_the_deletes_that_make_it():
+    async def main(store):
+        value = np.zeros(600 << 10, np.uint8)
+        await store.put_async({"0": value})
+        puts = [store.put_async({str(n): value}, wait=True, timeout=30) for n in range(1, 40)]
+        waiting = asyncio.gather(*puts)
+        while not waiting.done():
+            await store.delete_async(store.keys(), timeout=10)
+        await waiting
+
+    with tw.Store("1MiB") as store:
+        asyncio.run(main(store))
 
 
 def test_nothing_writes_out_once_a_get_has_been_cancelled(peer):

@@ -5,7 +5,7 @@ import os
 import threading
 from collections.abc import Callable
 
-from tensorway import _native
+from tensorway import _exit, _native
 from tensorway._text import plain
 
 logger = logging.getLogger("tensorway")
@@ -82,3 +82,4 @@ def _forget() -> None:
 
 
 os.register_at_fork(after_in_child=_forget)
+_exit.install()

@@ -1,17 +1,31 @@
 //! Blocking calls: they give up the GIL, answer Ctrl-C and cancellation, and raise our errors.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use pyo3::prelude::*;
 use tensorway::{Error, Wait};
+use tensorway_proto::identity::PeerId;
 use tensorway_sys::sync::Mutex;
 
-/// Stops a call from another thread.
+use crate::exit;
+
+/// A stalled call says so every 50 ms. If it has not for this long, it has moved on.
+const STALL_OVER: Duration = Duration::from_millis(250);
+
+#[derive(Default)]
+struct Control {
+    cancelled: AtomicBool,
+    /// When the call last found each peer silent.
+    silent: Mutex<HashMap<PeerId, Instant>>,
+}
+
+/// Stops a call from another thread, and tells whom it is waiting for.
 #[pyclass(frozen, module = "tensorway._native")]
 #[derive(Default)]
-pub struct Cancel(Arc<AtomicBool>);
+pub struct Cancel(Arc<Control>);
 
 #[pymethods]
 impl Cancel {
@@ -21,7 +35,14 @@ impl Cancel {
     }
 
     fn set(&self) {
-        self.0.store(true, Ordering::Relaxed);
+        self.0.cancelled.store(true, Ordering::Relaxed);
+    }
+
+    /// The `source_id` of each peer that is keeping the call waiting.
+    fn silent_peers(&self) -> Vec<[u8; 16]> {
+        let mut silent = self.0.silent.lock();
+        silent.retain(|_, at| at.elapsed() < STALL_OVER);
+        silent.keys().map(|peer| peer.0).collect()
     }
 }
 
@@ -43,22 +64,53 @@ pub fn duration(seconds: f64) -> Duration {
     Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX)
 }
 
-/// One call, and the exception that a signal handler raised during it, if any.
 #[derive(Default)]
-pub struct Call(Arc<Mutex<Option<PyErr>>>);
+struct State {
+    /// What a signal handler, a callback or the process's exit has raised during the call.
+    raised: Mutex<Option<PyErr>>,
+    /// When its latest stall began, and when that was last reported.
+    stall: Mutex<Option<(Instant, Instant)>>,
+}
+
+impl State {
+    fn stalled_since(&self) -> Option<Instant> {
+        self.stall.lock().filter(|(_, last)| last.elapsed() < STALL_OVER).map(|(since, _)| since)
+    }
+
+    fn should_raise(&self) -> Option<PyErr> {
+        // Only the main thread runs signal handlers, so no other need wait for the GIL.
+        if rustix::thread::gettid() == rustix::process::getpid() {
+            return Python::try_attach(|py| py.check_signals())?.err();
+        }
+        exit::give_up(|| self.stalled_since())
+    }
+}
+
+/// One blocking call.
+#[derive(Default)]
+pub struct Call(Arc<State>);
 
 impl Call {
     pub fn wait(&self, timeout: Option<f64>, cancel: Option<&Cancel>) -> Wait {
-        let (raised, cancel) = (self.0.clone(), cancel.map(|cancel| cancel.0.clone()));
+        let shared = || (self.0.clone(), cancel.map(|cancel| cancel.0.clone()));
+        let (state, control) = shared();
         let wait = Wait::default().interrupt(move || {
-            // Only the main thread runs signal handlers, so no other need wait for the GIL.
-            if rustix::thread::gettid() == rustix::process::getpid()
-                && let Some(Err(error)) = Python::try_attach(|py| py.check_signals())
-            {
-                *raised.lock() = Some(error);
+            if exit::is_stopped() {
                 return true;
             }
-            cancel.as_ref().is_some_and(|cancel| cancel.load(Ordering::Relaxed))
+            if let Some(error) = state.should_raise() {
+                *state.raised.lock() = Some(error);
+                return true;
+            }
+            control.as_ref().is_some_and(|control| control.cancelled.load(Ordering::Relaxed))
+        });
+        let (state, control) = shared();
+        let wait = wait.on_stall(move |peer| {
+            let (since, now) = (state.stalled_since(), Instant::now());
+            *state.stall.lock() = Some((since.unwrap_or(now), now));
+            if let Some((control, peer)) = control.as_ref().zip(peer) {
+                control.silent.lock().insert(peer, now);
+            }
         });
         match timeout {
             Some(timeout) => wait.timeout(duration(timeout)),
@@ -68,7 +120,7 @@ impl Call {
 
     /// Has [`Self::run`] raise `error`, whatever its work returns.
     pub fn raise_later(&self, error: PyErr) {
-        *self.0.lock() = Some(error);
+        *self.0.raised.lock() = Some(error);
     }
 
     /// Runs `work` without the GIL.
@@ -77,8 +129,12 @@ impl Call {
         py: Python<'_>,
         work: impl FnOnce() -> Result<T, Error> + Send,
     ) -> PyResult<T> {
-        let result = py.detach(work);
-        let raised = self.0.lock().take();
+        let result = py.detach(|| {
+            let result = work();
+            exit::hang_if_stopped();
+            result
+        });
+        let raised = self.0.raised.lock().take();
         raised.map_or_else(|| result.map_err(raise), Err)
     }
 }

@@ -5,6 +5,7 @@
 mod buffer;
 mod call;
 mod device;
+mod exit;
 mod group;
 mod mailbox;
 mod merged;
@@ -36,6 +37,8 @@ mod _native {
     use crate::device::{Device, Job, Resident};
     #[pymodule_export]
     use crate::diagnose;
+    #[pymodule_export]
+    use crate::exit::{begin_exit, stop_other_threads};
     #[pymodule_export]
     use crate::group::{Group, Work};
     #[pymodule_export]

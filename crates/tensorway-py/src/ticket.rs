@@ -39,6 +39,11 @@ impl Ticket {
     }
 
     #[getter]
+    fn source_id(&self) -> [u8; 16] {
+        self.0.source_id()
+    }
+
+    #[getter]
     fn label(&self) -> Option<&str> {
         self.0.label()
     }

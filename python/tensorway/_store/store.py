@@ -90,7 +90,9 @@ class Store:
         timeout: Seconds | None = None,
     ) -> None:
         """Like :meth:`put`, without blocking the event loop. Do not change the values meanwhile."""
-        await table.in_background(self._put(values, keys, wait), seconds("timeout", timeout), wait)
+        await table.in_background(
+            self._native, self._put(values, keys, wait), seconds("timeout", timeout), wait
+        )
 
     def _put(self, values: Any, keys: Iterable[str] | None, wait: bool) -> table.Call[None]:
         if isinstance(values, Mapping) == (keys is not None):
@@ -152,7 +154,7 @@ class Store:
         If it is cancelled, nothing writes ``out`` once the ``CancelledError`` has come out of it.
         """
         return await table.in_background(
-            self._get(keys, batch, out, device), seconds("timeout", timeout)
+            self._native, self._get(keys, batch, out, device), seconds("timeout", timeout)
         )
 
     def _get(self, keys: Keys, batch: Batch | None, out: Any, device: object) -> table.Call[Any]:
@@ -195,7 +197,9 @@ class Store:
         self, keys: Keys, *, timeout: Seconds | None = None
     ) -> bool | list[bool]:
         """Like :meth:`contains`, without blocking the event loop."""
-        return await table.in_background(self._contains(keys), seconds("timeout", timeout))
+        return await table.in_background(
+            self._native, self._contains(keys), seconds("timeout", timeout)
+        )
 
     def _contains(self, keys: Keys) -> table.Call[bool | list[bool]]:
         ask = functools.partial(self._native.contains, _process.node(), _listed(keys), _FIELD)
@@ -211,7 +215,7 @@ class Store:
     async def delete_async(self, keys: Keys, *, timeout: Seconds | None = None) -> None:
         """Like :meth:`delete`, without blocking the event loop."""
         delete = functools.partial(self._native.delete, _process.node(), _listed(keys))
-        await table.in_background(delete, seconds("timeout", timeout))
+        await table.in_background(self._native, delete, seconds("timeout", timeout))
 
     def keys(self, *, timeout: Seconds | None = None) -> list[str]:
         """Every key that the store has, in order."""

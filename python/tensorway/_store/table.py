@@ -15,9 +15,13 @@ Call = Callable[[float | None, _native.Cancel | None], _T]
 """Something that blocks, given its timeout and what may cancel it."""
 
 
-async def in_background(call: Call[_T], timeout: float | None, waits_for_room: bool = False) -> _T:
+async def in_background(
+    store: _native.Store, call: Call[_T], timeout: float | None, waits_for_room: bool = False
+) -> _T:
     limit = _process.node().timeout if timeout is None else timeout
-    return await _threads.run(call, limit, "room" if waits_for_room else "async")
+    # Puts that wait for room must not hold up the deletes that make it, nor another store's puts.
+    units = store.units
+    return await _threads.run(call, limit, (units[0], waits_for_room), units)
 
 
 def put(

@@ -60,7 +60,9 @@ class Manager(StorageManager):  # type: ignore[misc]
             table.put(self._store, keys, columns, self._handle.wait, timeout, cancel)
             return schema
 
-        schema = await table.in_background(put, self._handle.timeout, self._handle.wait)
+        schema = await table.in_background(
+            self._store, put, self._handle.timeout, self._handle.wait
+        )
         await self.notify_data_update(metadata.partition_ids[0], metadata.global_indexes, schema)
 
     async def get_data(self, metadata: Any) -> TensorDict:
@@ -78,13 +80,13 @@ class Manager(StorageManager):  # type: ignore[misc]
                 raise missing from None
             return TensorDict(dict(zip(names, fields, strict=True)), batch_size=len(keys))
 
-        return await table.in_background(get, self._handle.timeout)
+        return await table.in_background(self._store, get, self._handle.timeout)
 
     async def clear_data(self, metadata: Any) -> None:
         def clear(timeout: float | None, cancel: _native.Cancel | None) -> None:
             self._store.delete(_process.node(), _keys(metadata, 1), timeout, cancel)
 
-        await table.in_background(clear, self._handle.timeout)
+        await table.in_background(self._store, clear, self._handle.timeout)
 
     async def save_checkpoint(self, checkpoint_dir: str) -> None:
         await self._with_checkpoint(_checkpoint.save, checkpoint_dir)
@@ -96,7 +98,9 @@ class Manager(StorageManager):  # type: ignore[misc]
         """The timeout holds for each call on the store, and not for all of them together."""
         timeout = self._handle.timeout
         await table.in_background(
-            lambda _, cancel: work(self._store, Path(folder), timeout, cancel), math.inf
+            self._store,
+            lambda _, cancel: work(self._store, Path(folder), timeout, cancel),
+            math.inf,
         )
 
 
