@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 
 import tensorway as tw
@@ -22,11 +23,12 @@ def test_public_names_signatures_and_flags_are_as_recorded():
     assert now.splitlines() == (HERE / "recorded/surface.txt").read_text().splitlines()
 
 
-def test_refs_of_format_1_open_from_their_tokens_and_their_pickles():
+def test_refs_of_format_1_are_refused_with_both_versions():
     for recorded in FORMAT_1["refs"]:
-        ref = tw.Ref.from_token(recorded["token"])
-        assert (ref.to_token(), repr(ref)) == (recorded["token"], recorded["repr"])
-        assert pickle.loads(bytes.fromhex(recorded["pickle"])) == ref
+        pickled = bytes.fromhex(recorded["pickle"])
+        for read, given in (tw.Ref.from_token, recorded["token"]), (pickle.loads, pickled):
+            with pytest.raises(tw.MismatchError, match=r"version 1, and this .* version 2"):
+                read(given)
 
 
 def test_a_value_of_format_1_is_put_together():

@@ -267,12 +267,37 @@ def test_a_lent_storage_that_is_freed_gives_an_error(source, reader, count):
 
 
 def run_out_of_memory(ref):
+    full = pytest.raises(tw.CapacityError, match=f"{gear.DEVICE}:0 is out of memory")
+    with gear.room_for(LARGE), full:
+        tw.get(ref)
+    gear.check(ref, LARGE)
+
+
+def put_on_a_full_device_and_write():
     tensor = up(sample(LARGE))
     with gear.room_for(LARGE):
-        for call in (lambda: tw.get(ref), lambda: tw.put(tensor)):
-            with pytest.raises(tw.CapacityError, match=f"{gear.DEVICE}:0 is out of memory"):
-                call()
-    gear.check(ref, LARGE)
+        ref = tw.put(tensor)
+    tensor.copy_(up(torch.zeros(LARGE)))
+    return ref
+
+
+def test_a_snapshot_that_a_device_has_no_room_for_is_kept_on_the_host(source, reader):
+    with source(put_on_a_full_device_and_write) as ref:
+        assert source(tw.stats).pool.used >= ref.nbytes
+        for process in reader, source:
+            process(gear.check, ref, LARGE)
+
+
+def lend_and_write():
+    tensor = up(sample(MEDIUM))
+    ref = tw.put(tensor, copy=False)
+    tensor.copy_(up(torch.zeros(MEDIUM)))
+    return ref
+
+
+def test_a_lent_tensor_that_is_written_gives_an_error(source, reader):
+    with pytest.raises(tw.ReleasedError, match="written"):
+        reader(gear.check, source(lend_and_write), MEDIUM)
 
 
 def test_a_full_device_is_a_clear_error_that_harms_nobody(source, reader):

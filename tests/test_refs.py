@@ -53,7 +53,7 @@ def test_a_with_block_releases_even_on_an_error():
         tw.get(ref)
 
 
-def test_dropping_a_ref_frees_nothing_and_its_token_still_reads(peer):
+def test_a_token_still_reads_after_its_ref_is_dropped(peer):
     token = tw.put(noise(3, MIB), copy=False, readers=1).to_token()
     gc.collect()
     assert is_noise(peer(lambda: tw.get(tw.Ref.from_token(token), done=True)), 3, MIB)

@@ -4,13 +4,14 @@ import asyncio
 import itertools
 import os
 import pickle
+import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 import torch
-from processes import kept
+from processes import eventually, kept
 from samples import MIB, is_noise, noise
 
 import tensorway as tw
@@ -54,13 +55,15 @@ def test_a_replica_gets_the_latest_or_waits_for_a_newer_one(peer):
     assert live() == []
 
 
-def test_a_replica_never_has_a_mix_however_fast_the_trainer_steps(spawn):
+@pytest.mark.parametrize("copy", [True, False])
+def test_a_replica_never_has_a_mix_however_fast_the_trainer_steps(spawn, copy):
     def train():
-        versions, value = kept["versions"], {name: torch.zeros(MIB) for name in "abc"}
-        while not kept["stop"].wait(0.003):
-            version = versions.publish(value, copy=False)
-            for tensor in value.values():
-                tensor.fill_(version + 1)
+        buffers = [{name: torch.zeros(MIB) for name in "abc"} for _ in range(2)]
+        for version in itertools.count():
+            for tensor in buffers[version % 2].values():
+                tensor.fill_(version)
+            kept["versions"].publish(buffers[version % 2], copy=copy)
+            kept["stop"].wait(0 if copy else 0.02)
 
     def start():
         kept.update(versions=tw.Versions(), stop=threading.Event())
@@ -123,6 +126,91 @@ def test_a_shard_that_serves_two_versions_outlives_the_first():
         }
         heads[0].wait(0)
     frozen.wait(0)
+
+
+def test_a_version_lives_on_while_a_replica_has_its_ref(peer, spawn):
+    rank = spawn()
+    with tw.Versions(label="mine") as versions:
+        versions.publish(weights(0))
+        peer(lambda: kept.update(ref=versions.latest()[1]))
+        for version in 1, 2, 3:
+            versions.publish(weights(version))
+        assert live() == ["mine 0", "mine 3"]
+        assert peer(lambda: tw.get(kept.pop("ref"))["a"][0]) == 0
+        eventually(lambda: live() == ["mine 3"])
+
+        # A pickle cannot be counted, so it holds its version until the replica hands on the next.
+        for version in 3, 5:
+            ref = peer(lambda: versions.latest()[1])
+            versions.publish(weights(version + 1))
+            versions.publish(weights(version + 2))
+            assert rank(tw.get, ref)["a"][0] == version
+            expected = [f"mine {version}", f"mine {version + 2}"]
+            eventually(lambda expected=expected: live() == expected)
+        peer.kill()
+        eventually(lambda: live() == ["mine 7"])
+
+
+def test_a_version_lives_on_while_ray_has_its_ref(actors):
+    from cluster import run
+
+    engine, rank, _ = actors
+    with tw.Versions(label="mine") as versions:
+        versions.publish(weights(0))
+        ref = run(engine, lambda versions: versions.latest()[1], versions)
+        versions.publish(weights(1))
+        assert run(rank, tw.get, ref["a"])[0] == 0
+        del ref
+        eventually(lambda: live() == ["mine 1"])
+
+
+def test_a_frozen_replica_keeps_a_version_only_for_the_publishers_timeout(spawn):
+    trainer, replica = spawn(timeout="1s"), spawn()
+
+    def start():
+        kept["versions"] = tw.Versions(label="mine")
+        kept["versions"].publish(weights(0))
+        return kept["versions"]
+
+    replica(lambda versions: kept.update(ref=versions.latest()[1]), trainer(start))
+    replica.freeze()
+    trainer(lambda: kept["versions"].publish(weights(1)))
+    eventually(lambda: trainer(live) == ["mine 1"])
+
+
+def test_slow_replicas_neither_fill_the_pool_nor_keep_a_lent_version(spawn):
+    def train():
+        with tw.Versions() as versions:
+            refs = []
+            for version in range(12):
+                versions.publish(weights(version, 4 * MIB))
+                refs.append(versions.latest()[1])
+            lent = weights(12)
+            versions.publish(lent, copy=False)
+            refs.append(versions.latest()[1])
+            versions.publish(weights(13))
+            lent["a"] += 1
+            for ref in refs[0], refs[12]:
+                ref.wait(0)
+            return tw.get(refs[11]["a"][0]).item()
+
+    assert spawn(pool_limit="256MiB")(train) == 11
+
+
+def test_a_frozen_rank_holds_up_neither_the_publisher_nor_the_other_ranks(spawn):
+    frozen, healthy = spawn(), spawn()
+
+    def put_shards(name):
+        return [tw.put({name: np.full(9, step)}, label="mine") for step in range(4)]
+
+    steps = zip(frozen(put_shards, "a"), healthy(put_shards, "b"), strict=True)
+    merged = [tw.merge(shards) for shards in steps]
+    frozen.freeze()
+    with tw.Versions() as versions:
+        assert [versions.publish(ref) for ref in merged] == [0, 1, 2, 3]
+        eventually(lambda: len(healthy(live)) == 1)
+        frozen.thaw()
+        eventually(lambda: len(frozen(live)) == 1)
 
 
 SIZES = [MIB // 3, 0, MIB, 5 * MIB, 7, MIB // 2, MIB // 2, MIB // 2, 2 * MIB] * 3
@@ -213,6 +301,48 @@ def test_a_stream_says_what_went_wrong_and_whether_out_was_touched(spawn):
         assert str(sending.exception() or "") == ("the disk" if error is tw.ReleasedError else "")
     with pytest.raises(tw.DeadlineError, match="0 of 1 readers"):
         tw.Stream().send(weights(1), timeout=0.1)
+
+
+def _read_until(stream, stop, then):
+    got = []
+    for name, array in stream.items(timeout=30):
+        got.append(is_noise(array, name, MIB))
+        if name == stop:
+            then()
+    return got
+
+
+@pytest.mark.parametrize(
+    ("fault", "error", "message"),
+    [
+        (lambda: os.kill(os.getpid(), signal.SIGKILL), tw.PeerLostError, "died or failed"),
+        (lambda: 1 / 0, tw.PeerLostError, "died or failed"),
+        (lambda: os.kill(os.getpid(), signal.SIGSTOP), tw.DeadlineError, "timed out"),
+    ],
+    ids=["killed", "raised", "frozen"],
+)
+def test_the_other_readers_finish_and_the_sender_names_the_one_that_did_not(
+    spawn, peer, fault, error, message
+):
+    stream, other = tw.Stream(readers=2, bucket=MIB, label="mine"), spawn()
+    for process in other, peer:
+        process(live)  # Its imports must not count against the timeout.
+    other.start(_read_until, stream, None, None)
+    peer.start(_read_until, stream, 2, fault)
+    who = f"pid {peer.pid} {message} at bucket 3; 1 of 2 readers have finished: .*pid {other.pid}$"
+    with pytest.raises(error, match=who):
+        timeout = 3 if error is tw.DeadlineError else 60
+        stream.send(((seed, noise(seed, MIB)) for seed in range(9)), timeout=timeout)
+    assert other.result() == [True] * 9 and live() == []
+
+
+def test_a_stream_goes_on_without_a_reader_that_never_comes():
+    stream = tw.Stream(readers=2, bucket=MIB)
+    with ThreadPoolExecutor() as threads:
+        reading = threads.submit(_read_until, stream, None, None)
+        with pytest.raises(tw.DeadlineError, match="1 never came; 1 of 2 readers have finished"):
+            stream.send(((seed, noise(seed, MIB)) for seed in range(9)), timeout=1)
+    assert reading.result() == [True] * 9
 
 
 def test_a_sender_that_dies_is_named(spawn):

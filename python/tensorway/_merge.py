@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from tensorway import _native
 from tensorway._errors import MismatchError
-from tensorway._reading import listed, outlines
+from tensorway._reading import Value, listed, outlines
 from tensorway._ref import Ref, as_refs
 from tensorway._settings import Seconds, seconds
 from tensorway._values.dense import Spec, framework
@@ -59,7 +59,7 @@ def merge(refs: Sequence[Ref], *, timeout: Seconds | None = None) -> Ref:
         places = {tensor: place for place, tensor in reversed(union.places.items())}
         problems = [f"{spell('value', places[tensor])} {why}" for tensor, why in merged]
         raise MismatchError(f"cannot merge: {listed(problems)}")
-    return Ref(merged)
+    return Ref(Value(merged, tuple(hold for ref in given for hold in ref._value.holds)))
 
 
 def _keys(singles: list[Single]) -> dict[object, object]:

@@ -1,10 +1,13 @@
 """A get that needs a plan: one of parts or shards, into ``out``, cast, relayed or on a device."""
 
+import sys
 from collections.abc import Iterator, Sequence
+from types import FrameType
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from tensorway import _native, _process
+from tensorway import _native, _process, _ray_refs
 from tensorway._errors import ConfigError, MismatchError
+from tensorway._holds import Hold
 from tensorway._values.dense import framework
 from tensorway._values.landing import Aimed, Landing, Want
 from tensorway._values.outline import Outline, Single, Union
@@ -53,10 +56,10 @@ def outlines(tickets: list[_native.Ticket], timeout: float | None = None) -> lis
 class Value:
     """What the refs to a value and to its parts share, in a pickle too."""
 
-    __slots__ = ("outline", "source")
+    __slots__ = ("holds", "outline", "source")
 
-    def __init__(self, source: Source) -> None:
-        self.source = source
+    def __init__(self, source: Source, holds: tuple[Hold, ...] = ()) -> None:
+        self.source, self.holds = source, holds
         self.outline: Outline | None = None
         """Kept, or getting the parts one by one would take quadratic time."""
 
@@ -68,8 +71,20 @@ class Value:
                 self.outline = Union(outlines(self.source.describers()))
         return self.outline
 
+    @property
+    def tickets(self) -> list[_native.Ticket]:
+        return [self.source] if isinstance(self.source, _native.Ticket) else self.source.tickets()
+
+    def export(self, pickler: FrameType | None) -> _ray_refs.Counted | None:
+        """The state of a pickle that `pickler` is making."""
+        return _ray_refs.export(self.holds, self.tickets, pickler) if self.holds else None
+
     def __reduce__(self) -> tuple[object, ...]:
-        return _value_from_bytes, (self.source.to_bytes(), isinstance(self.source, _native.Merged))
+        fields = self.source.to_bytes(), isinstance(self.source, _native.Merged)
+        return _value_from_bytes, fields, self.export(sys._getframe().f_back)
+
+    def __setstate__(self, counted: _ray_refs.Counted) -> None:
+        self.holds = _ray_refs.borrow(counted, self.tickets)
 
 
 def _value_from_bytes(data: bytes, merged: bool) -> Value:

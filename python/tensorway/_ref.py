@@ -2,11 +2,13 @@
 
 import asyncio
 import functools
+import os
+import sys
 import time
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Self, final
 
-from tensorway import _native, _process, _threads, _tokens
+from tensorway import _holds, _native, _process, _threads, _tokens
 from tensorway._errors import DeadlineError
 from tensorway._reading import Source, Value
 from tensorway._settings import Seconds, seconds
@@ -22,8 +24,10 @@ class Ref:
 
         tw.get(ref["wte.weight"][:128, 4:8])
 
-    Dropping a ref frees nothing. It holds its source's secret, so treat a pickled ref or a token
-    like a password. As a context manager it releases the value on leaving::
+    The value is freed once the last ref to it has been dropped, here and wherever Ray has taken
+    one. Nobody can count a token or a plain pickle, so after making one, release the value. Both
+    hold their source's secret: treat them like passwords. As a context manager, a ref releases the
+    value on leaving::
 
         with tw.put(weights) as ref:
             ray.get([worker.load.remote(ref) for worker in workers])
@@ -49,8 +53,11 @@ class Ref:
 
     @property
     def _tickets(self) -> list[_native.Ticket]:
-        source = self._value.source
-        return [source] if isinstance(source, _native.Ticket) else source.tickets()
+        return self._value.tickets
+
+    def _unheld(self) -> "Ref":
+        """An equal ref that does not keep the value alive, and so pickles without pinning it."""
+        return Ref(self._source, self._path)
 
     def _part(self) -> Part:
         return Part(self._value.describe(), self._path, "ref")
@@ -95,7 +102,7 @@ class Ref:
 
     def done(self, timeout: Seconds | None = None) -> None:
         """Counts one of the value's ``readers`` as finished. The last releases it."""
-        self._call(_native.Node.done, timeout)
+        self._call(lambda node, *rest: node.done(os.urandom(16), *rest), timeout)
 
     def wait(self, timeout: Seconds | None = None) -> None:
         """Blocks until the value has been released or its source has exited.
@@ -136,7 +143,9 @@ class Ref:
 
     def to_token(self) -> str:
         """The ref as one line of URL-safe text."""
-        return _tokens.write(self._source, self._path)
+        token = _tokens.write(self._source, self._path)
+        _holds.pin(self._value.holds)
+        return token
 
     @classmethod
     def from_token(cls, token: str) -> Self:
@@ -148,9 +157,18 @@ class Ref:
         return cls(*_tokens.read(token))
 
     def __reduce__(self) -> tuple[object, ...]:
-        if self._whole is not None:
-            return _from_bytes, (self._whole.to_bytes(),)
-        return Ref, (self._value, self._path)
+        if self._whole is None:
+            return Ref, (self._value, self._path)
+        return _from_bytes, (self._whole.to_bytes(),), self._value.export(sys._getframe().f_back)
+
+    def __setstate__(self, counted: Any) -> None:
+        self._value.__setstate__(counted)
+
+    def __copy__(self) -> Self:
+        return self
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
 
     def __enter__(self) -> Self:
         return self

@@ -1,15 +1,20 @@
 """Putting and getting values."""
 
+import functools
 import operator
+import os
 from collections.abc import Sequence
 from typing import Any, TypedDict, Unpack, overload
 
-from tensorway import _native, _process, _threads
+from tensorway import _native, _process, _requests, _threads
 from tensorway._devices import placement
-from tensorway._errors import ConfigError, MismatchError
-from tensorway._reading import Reading, cast_of
+from tensorway._errors import CapacityError, ConfigError, MismatchError
+from tensorway._holds import Hold
+from tensorway._reading import Reading, Value, cast_of
 from tensorway._ref import Ref, as_refs
 from tensorway._settings import Seconds, seconds
+from tensorway._values import guards
+from tensorway._values.dense import Memory
 from tensorway._values.pack import pack
 from tensorway._values.unpack import unpack
 
@@ -32,28 +37,55 @@ def put(
     ttl: Seconds | None = None,
     label: str | None = None,
 ) -> Ref:
-    """Holds a value in this process and serves it to anyone with the ref, until it is released.
+    """Holds a value in this process and serves it to anyone with the ref.
 
         ref = tw.put(model.state_dict(), readers=2, ttl=60, label="step 7")
 
+    It is freed when it is released, or when nobody has a ref to it any more: see :class:`Ref`.
+
     Args:
         value: A tensor, an array, or any picklable value that holds them.
-        copy: If false, the tensors are lent: do not write or resize them until the release.
-            Otherwise those on a device are copied there, on the current stream.
+        copy: If false, the tensors are lent, and may not be written until the release. Otherwise
+            those on a device are copied there, on the current stream, or to the host if it is full.
         readers: Releases the value once this many readers are done.
         ttl: Releases the value after this many seconds.
         label: A name for errors and :func:`stats`.
 
     Raises:
         TypeError: Part of the value cannot be sent. The message names its place.
-        CapacityError: The pool or a device has no room for the copy.
+        CapacityError: The pool has no room for the copy.
     """
     if readers is not None and operator.index(readers) < 1:
         raise ConfigError(f"readers is {readers}, but must be at least 1")
-    node, ttl = _process.node(), seconds("ttl", ttl)
-    ticket = node.put(*pack(value, lend=not copy, snapshot=copy), not copy, readers, ttl, label)
-    _process.collect_mail(node)
-    return Ref(ticket)
+    node, ttl, owner = _process.node(), seconds("ttl", ttl), None
+    meta, memory, keep, device_copies = _pack_copy(value) if copy else (*pack(value, True), False)
+    try:
+        owner = node.put(
+            meta,
+            memory,
+            keep,
+            guards=None if copy else guards.of(keep),
+            device_copies=device_copies,
+            readers=readers,
+            ttl=ttl,
+            label=label,
+        )
+        _process.collect_mail(node)
+        return Ref(Value(ticket := owner.ticket, (Hold(ticket, owner),)))
+    except BaseException:
+        # The traceback of a Ctrl-C would keep the owner alive.
+        if owner is not None:
+            node.release([owner.ticket], None)
+        raise
+
+
+def _pack_copy(value: object) -> tuple[bytes, list[Memory], list[object], bool]:
+    """Copies tensors on devices there. Where there is no room, the core copies them to the host."""
+    try:
+        return *pack(value, lend=False, snapshot=True), True
+    except CapacityError:
+        pass  # Leaving the handler drops the copies that have been made so far.
+    return *pack(value, lend=False), False
 
 
 @overload
@@ -83,7 +115,7 @@ def get(
             those, or of ``None``. A DTensor or :class:`Shard` gets just its own part. All is
             checked before the first write.
         timeout: The seconds that the whole get may take. By default, the setting of that name.
-        done: Counts this reader as finished once all bytes have come, like :meth:`Ref.done`.
+        done: Counts this reader as finished once it has the value, like :meth:`Ref.done`.
         device: Where the torch tensors are to land that ``out`` has no place for, as in ``"cpu"``
             or ``"cuda:1"``. By default, on the current device of the type that each was on.
         dtype: ``bfloat16`` or ``float16``, by name or as torch's or numpy's. The value's
@@ -123,12 +155,28 @@ async def get_async(
     If it is cancelled, nothing writes ``out`` once the ``CancelledError`` has come out of it.
     """
     limit = seconds("timeout", timeout)
-    return await _threads.run(
+    value = await _threads.run(
         lambda left, cancel: fetch(
-            refs, out, left, done, cancel, device=device, dtype=dtype, relay=relay
+            refs, out, left, False, cancel, device=device, dtype=dtype, relay=relay
         ),
         _process.node().timeout if limit is None else limit,
     )
+    if done:
+        count_reader(refs)
+    return value
+
+
+def count_reader(refs: Ref | Sequence[Ref]) -> None:
+    """What ``done=True`` does once the value is whole.
+
+    It neither fails nor awaits, so nothing can come between the count and the caller's having the
+    value. Parts of one value count once together.
+    """
+    listed = [refs] if isinstance(refs, Ref) else refs
+    tickets = [ref._whole for ref in listed if ref._whole is not None]
+    shared = {ref._source: ref for ref in listed if ref._whole is None}
+    tickets += dict.fromkeys(ticket for ref in shared.values() for ticket in ref._tickets)
+    _requests.send(functools.partial(_process.node().done, os.urandom(16)), tickets)
 
 
 def fetch(
@@ -152,7 +200,7 @@ def fetch(
     if (
         plain
         and len(tickets) == len(listed)
-        and (got := node.get(tickets, None, timeout, done, cancel))
+        and (got := node.get(tickets, None, timeout, False, cancel))
     ):
         values = [unpack(*value) for value in got]
     else:
@@ -161,7 +209,9 @@ def fetch(
         sources = [(ref._value, ref._path) for ref in listed]
         reading = Reading(sources, list(zip(names, outs, strict=True)), cast_of(dtype), relay)
         with placement.placing(device):
-            values = reading.finish(node.get(reading.tickets, reading, timeout, done, cancel))
+            values = reading.finish(node.get(reading.tickets, reading, timeout, False, cancel))
+    if done:
+        count_reader(listed)
     _process.collect_mail(node)
     return values[0] if single else values
 

@@ -19,7 +19,7 @@ pub mod ticket;
 pub mod units;
 
 /// The version of refs, the handshake and the messages. Peers must agree on it.
-pub const FORMAT_VERSION: u16 = 1;
+pub const FORMAT_VERSION: u16 = 2;
 
 /// Why bytes could not be understood.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]

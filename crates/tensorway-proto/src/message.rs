@@ -75,8 +75,8 @@ pub enum Request {
     Confirm(Vec<ObjectId>),
     /// Counts one reader of each value as finished: [`Reply::Ok`].
     Done(Vec<ObjectId>, CallId),
-    /// Releases a value: [`Reply::Ok`].
-    Release(ObjectId),
+    /// Releases values: [`Reply::Ok`].
+    Release(Vec<ObjectId>),
     /// Asks for [`Reply::Released`] once the value is.
     Watch(ObjectId),
     /// In place of `Introduce`: hands the connection to a unit of a [store](crate::store).
@@ -99,6 +99,19 @@ pub enum Request {
     /// Asks to read values where they lie on GPUs: [`Reply::Exported`], and [`Reply::Released`] once
     /// one of them is. The reader then closes what it has opened, and after that the connection.
     Export(Vec<ObjectId>),
+    /// Keeps values until they are released, even if their source drops its own refs:
+    /// [`Reply::Ok`].
+    Pin(Vec<ObjectId>),
+    /// Releases those of the values that are lent: [`Reply::Ok`].
+    Recall(Vec<ObjectId>),
+    /// Asks for a value's metadata: [`Reply::Meta`]. The source keeps what belongs to that metadata
+    /// until the next such request, or the end of the connection.
+    Subscribe {
+        /// The value.
+        object: ObjectId,
+        /// How far the reader has come, if the source is to know.
+        reached: Option<u64>,
+    },
 }
 
 /// From a source.
@@ -133,6 +146,8 @@ pub enum Reply {
     Behind(u64),
     /// The work that was queued before the puts has ended, and here are the buffers.
     Exported(Box<Exported>),
+    /// Answers [`Request::Subscribe`].
+    Meta(#[serde(with = "serde_bytes")] Vec<u8>),
 }
 
 /// How the bytes of a read travel.
@@ -225,7 +240,7 @@ mod tests {
     proptest! {
         #[test]
         fn noise_decodes_to_an_error_or_to_a_message_no_longer_than_itself(
-            kind in 0..16u8, noise in prop::collection::vec(any::<u8>(), 0..64),
+            kind in 0..20u8, noise in prop::collection::vec(any::<u8>(), 0..64),
         ) {
             let body = [&[kind][..], &noise].concat();
             let mut frames = Vec::new();

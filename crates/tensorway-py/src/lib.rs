@@ -7,11 +7,13 @@ mod call;
 mod device;
 mod exit;
 mod group;
+mod lifetime;
 mod mailbox;
 mod merged;
 mod node;
 mod operands;
 mod plan;
+mod read_only;
 mod store;
 mod ticket;
 
@@ -42,11 +44,15 @@ mod _native {
     #[pymodule_export]
     use crate::group::{Group, Work};
     #[pymodule_export]
+    use crate::lifetime::{Kept, Owner, Positions, Subscription};
+    #[pymodule_export]
     use crate::merged::Merged;
     #[pymodule_export]
     use crate::node::{Node, Watch};
     #[pymodule_export]
     use crate::parse_size;
+    #[pymodule_export]
+    use crate::read_only::ReadOnly;
     #[pymodule_export]
     use crate::store::Store;
     #[pymodule_export]

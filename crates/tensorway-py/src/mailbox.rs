@@ -56,6 +56,14 @@ impl Mailbox {
         }
     }
 
+    /// Drops the objects at once, for a caller that has the GIL.
+    pub fn drop_objects(&self, py: Python<'_>) {
+        if self.has_mail.load(Ordering::Relaxed) {
+            let objects = std::mem::take(&mut self.mail.lock().1);
+            objects.into_iter().for_each(|object| object.drop_ref(py));
+        }
+    }
+
     pub fn collect(&self) -> Option<Mail> {
         self.has_mail.load(Ordering::Relaxed).then(|| {
             let mut mail = self.mail.lock();

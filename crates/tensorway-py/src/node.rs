@@ -11,8 +11,10 @@ use tensorway::{Config, Counters, PutOptions, Value};
 
 use crate::buffer::{Block, Keeper};
 use crate::call::{Call, Cancel, duration, raise};
+use crate::lifetime::{Kept, Owner, Positions};
 use crate::mailbox::{Mail, Mailbox};
 use crate::plan;
+use crate::read_only::{Protection, ReadOnly};
 use crate::ticket::{Ticket, refs};
 
 type Tickets<'py> = Vec<Bound<'py, Ticket>>;
@@ -68,30 +70,48 @@ impl Node {
         self.mailbox.collect()
     }
 
+    /// `guards` are given for a lent value: the addresses of its tensors' version counters, which
+    /// `keep` holds in place, and its arrays' write protections.
     #[allow(clippy::too_many_arguments)]
+    #[pyo3(signature = (meta, memory, keep, *, guards=None, device_copies=false, readers=None, ttl=None, label=None))]
     fn put(
         &self,
         py: Python<'_>,
         meta: &[u8],
         memory: Vec<Bound<'_, PyTuple>>,
         keep: Py<PyAny>,
-        lend: bool,
+        guards: Option<(Vec<Bound<'_, PyTuple>>, Vec<Py<ReadOnly>>)>,
+        device_copies: bool,
         readers: Option<usize>,
         ttl: Option<f64>,
         label: Option<String>,
-    ) -> PyResult<Ticket> {
+    ) -> PyResult<Owner> {
         let (call, keeper) = (Call::default(), Keeper::new(keep, &self.mailbox));
         let buffers = memory.iter().map(|memory| keeper.source(memory)).collect::<PyResult<_>>()?;
         let mut options = PutOptions::default();
-        (options.lend, options.readers, options.ttl) = (lend, readers, ttl.map(duration));
+        (options.readers, options.ttl) = (readers, ttl.map(duration));
         (options.label, options.wait) = (label, call.wait(None, None));
-        let reference = call.run(py, || self.node.put(meta.to_vec(), buffers, options));
+        (options.lend, options.device_copies) = (guards.is_some(), device_copies);
+        if let Some((counters, arrays)) = guards {
+            let counters = counters.iter().map(|counter| Ok(keeper.region(counter)?.into()));
+            options.write_counters = counters.collect::<PyResult<_>>()?;
+            options.kept = Some(Arc::new(Protection::start(arrays, &self.mailbox)));
+        }
+        // The owner exists before a signal handler can raise, and so releases the value if one does.
+        let owner =
+            call.run(py, || Ok(Owner::new(self, self.node.put(meta.to_vec(), buffers, options)?)));
         keeper.finish(py);
-        reference.map(Ticket)
+        owner
     }
 
-    fn amend(&self, ticket: &Ticket, meta: Vec<u8>) -> PyResult<()> {
-        self.node.amend(&ticket.0, meta).map_err(raise)
+    fn amend(&self, ticket: &Ticket, meta: Vec<u8>, keep: Py<PyAny>) -> PyResult<Kept> {
+        let keeper = Keeper::new(keep, &self.mailbox);
+        let kept = Kept(Arc::downgrade(&keeper));
+        self.node.amend(&ticket.0, meta, keeper).map(|()| kept).map_err(raise)
+    }
+
+    fn track(&self, ticket: &Ticket) -> PyResult<Positions> {
+        self.node.track(&ticket.0).map(Positions).map_err(raise)
     }
 
     /// Without a plan it gives nothing if a value is on a device, as that needs one.
@@ -124,9 +144,25 @@ impl Node {
         call.run(py, || self.node.release_all(&refs, call.wait(timeout, None)))
     }
 
-    fn done(&self, py: Python<'_>, tickets: Tickets, timeout: Option<f64>) -> PyResult<()> {
+    fn recall(&self, py: Python<'_>, tickets: Tickets, timeout: Option<f64>) -> PyResult<()> {
         let (call, refs) = (Call::default(), refs(&tickets));
-        call.run(py, || self.node.done_all(&refs, call.wait(timeout, None)))
+        call.run(py, || self.node.recall_all(&refs, call.wait(timeout, None)))
+    }
+
+    fn pin(&self, py: Python<'_>, tickets: Tickets, timeout: Option<f64>) -> PyResult<()> {
+        let (call, refs) = (Call::default(), refs(&tickets));
+        call.run(py, || self.node.pin_all(&refs, call.wait(timeout, None)))
+    }
+
+    fn done(
+        &self,
+        py: Python<'_>,
+        id: [u8; 16],
+        tickets: Tickets,
+        timeout: Option<f64>,
+    ) -> PyResult<()> {
+        let (call, refs) = (Call::default(), refs(&tickets));
+        call.run(py, || self.node.done_all(&refs, id, call.wait(timeout, None)))
     }
 
     #[pyo3(signature = (tickets, timeout, cancel=None))]

@@ -13,7 +13,7 @@ import torch
 from tensorway import _native, _process
 from tensorway._devices import placement, worker
 from tensorway._errors import CapacityError, ConfigError
-from tensorway._values.lending import as_bits
+from tensorway._values.lending import as_bits, words
 
 _CPU = torch.device("cpu")
 # Of Ascend's formats, these keep elements where the strides say: NCHW, NHWC, ND and NCDHW.
@@ -108,10 +108,10 @@ def witness(storage: torch.UntypedStorage) -> int | None:
     Nothing can keep those in place without breaking CUDA graphs, which hold addresses. By this word
     the core sees, without the GIL, that they have been freed, and fails the get.
     """
-    words = list((ctypes.c_size_t * 8).from_address(storage._cdata))
-    if (address := storage.data_ptr()) not in words:
+    start = words(storage._cdata)
+    if (address := storage.data_ptr()) not in start:
         return None
-    return int(storage._cdata) + words.index(address) * ctypes.sizeof(ctypes.c_size_t)
+    return int(storage._cdata) + start.index(address) * ctypes.sizeof(ctypes.c_size_t)
 
 
 def resident(tensor: torch.Tensor, nbytes: int) -> _native.Resident | int:

@@ -12,8 +12,9 @@ from typing import Any, TypeGuard
 from tensorway import _native, _process
 from tensorway._errors import DeadlineError
 from tensorway._ref import Ref
-from tensorway._transfer import fetch, put
+from tensorway._transfer import put
 from tensorway._values.pack import pack
+from tensorway._values.unpack import unpack
 
 
 class Limit:
@@ -34,20 +35,27 @@ class Board:
 
     def __init__(self, text: object, label: str) -> None:
         self._label, self.pid = label, os.getpid()
-        self._news = put(None, label=label)
-        self.ref = put((text, self._news), label=label)
+        self._news: Ref | None = None
+        self.ref = put(None, label=label)
+        self.write(text)
 
-    def write(self, text: object) -> None:
+    def write(self, text: object, keep: object = None) -> _native.Kept:
+        """`keep` lives as long as this text is the latest, or the last that some reader has read.
+
+        The result is true for that long. Refs in `text` should be unheld, or they will be pinned.
+        """
         news = put(None, label=self._label)
-        try:
-            _process.node().amend(self.ref._tickets[0], pack((text, news), lend=False)[0])
-            news, self._news = self._news, news
-        finally:
-            news.release()
+        meta = pack((text, news._unheld()), lend=False)[0]
+        kept = _process.node().amend(self.ref._tickets[0], meta, (keep, news))
+        old, self._news = self._news, news
+        if old is not None:
+            old.release()
+        return kept
 
     def close(self) -> None:
         self.ref.release()
-        self._news.release()
+        if self._news is not None:
+            self._news.release()
 
 
 def is_writable(board: Board | None) -> TypeGuard[Board]:
@@ -55,15 +63,36 @@ def is_writable(board: Board | None) -> TypeGuard[Board]:
     return board is not None and board.pid == os.getpid()
 
 
-def read(board: Ref, will_do: Callable[[Any], bool], awaited: str, limit: Limit) -> Any:
-    """The first text that will do."""
-    while True:
+class Reader:
+    """A reader's side. The writer can tell when it has been dropped, or its process has died."""
+
+    def __init__(self, board: Ref) -> None:
+        self._board = board
+        self._subscription = _native.Subscription(board._tickets[0])
+
+    def close(self) -> None:
+        """A traceback may keep this object alive for long after its reader has failed."""
+        del self._subscription
+
+    def read(self, limit: Limit, reached: int | None = None) -> tuple[Any, Ref]:
+        """The text, and the value that is released when it changes. Tells the writer `reached`."""
         # A moment to ask is allowed even when no time is left to wait.
-        text, news = fetch(board, None, max(limit.left, 1), False, limit.cancel)
-        if will_do(text):
-            return text
-        try:
-            _process.node().wait(news._tickets, limit.left, limit.cancel)
-        except DeadlineError:
-            message = f"wait for {awaited} of {board._source}: timed out after {limit.timeout:g}s"
-            raise DeadlineError(message) from None
+        meta = self._subscription.read(_process.node(), reached, max(limit.left, 1), limit.cancel)
+        text, news = unpack(meta, [])
+        return text, news
+
+    def wait_for(
+        self, will_do: Callable[[Any], bool], awaited: str, limit: Limit, reached: int | None = None
+    ) -> Any:
+        """The first text that will do."""
+        while True:
+            text, news = self.read(limit, reached)
+            if will_do(text):
+                return text
+            try:
+                _process.node().wait(news._tickets, limit.left, limit.cancel)
+            except DeadlineError:
+                raise DeadlineError(
+                    f"wait for {awaited} of {self._board._source}: timed out after "
+                    f"{limit.timeout:g}s"
+                ) from None

@@ -10,12 +10,13 @@ from typing import Any, final
 import numpy as np
 
 from tensorway import _native, _process
-from tensorway._errors import ConfigError, Error, MismatchError, ReleasedError
+from tensorway._errors import ConfigError, DeadlineError, Error, MismatchError, ReleasedError
 from tensorway._reading import cast_of, listed
 from tensorway._ref import Ref
 from tensorway._settings import Seconds, seconds
 from tensorway._sync import board
 from tensorway._sync.board import Board, Limit, is_writable
+from tensorway._sync.readers import Readers
 from tensorway._transfer import fetch, put
 from tensorway._values import shards
 from tensorway._values.places import find_tensors
@@ -29,7 +30,8 @@ class _Bucket:
     number: int
     names: list[Hashable] = dataclasses.field(default_factory=list)
     refs: list[Ref] = dataclasses.field(default_factory=list)
-    """One for each name. The last bucket has one more, so that even an empty one is waited for."""
+    """One for each name."""
+    is_last: bool = False
     nbytes: int = 0
     announced: list[Hashable] | None = None
     """In the first bucket of a mapping: every name that is to come."""
@@ -62,9 +64,10 @@ class Stream:
             raise ConfigError(f"readers is {readers}, but must be at least 1")
         if not (size := _native.parse_size(str(bucket))):
             raise ConfigError(f"bucket is {bucket!r}, but must be a size such as '128MiB'")
-        self._readers, self._size = readers, size
+        self._size = size
         self._board: Board | None = Board([], label)
         self._ref = self._board.ref
+        self._readers = Readers(self._ref, readers)
 
     def send(
         self,
@@ -74,13 +77,17 @@ class Stream:
     ) -> None:
         """Returns once every reader has every tensor. The iterator may reuse a tensor's memory.
 
+        If a reader dies, fails or is too late, the others still get everything before this raises.
+
         Raises:
-            DeadlineError: One bucket was not read within `timeout`. It says who did read it.
+            PeerLostError: A reader died or failed. The message says which, and which have finished.
+            DeadlineError: The same, for one that did not read a bucket within `timeout`.
         """
         limit, (notice, self._board) = seconds("timeout", timeout), (self._board, None)
         if not is_writable(notice):
             raise ConfigError("a Stream sends once, from the process that made it")
         node, live = _process.node(), [_Bucket(0)]
+        limit = node.timeout if limit is None else limit
 
         sent, count = 0, None
         if isinstance(tensors, Mapping):
@@ -88,12 +95,11 @@ class Stream:
 
         def post(keep: int) -> None:
             """Offers the bucket that was being filled, and waits until only `keep` are on offer."""
-            notice.write(live)
+            notice.write([_unheld(bucket) for bucket in live])
             live.append(_Bucket(live[-1].number + 1))
             while len(live) > keep + 1:
-                node.wait([ticket for ref in live[0].refs for ticket in ref._tickets], limit)
-                del live[0]
-            _process.collect_mail(node)
+                self._readers.wait(live[0].number + 1, limit, needed=bool(live[0].refs))
+                _release([live.pop(0)])
 
         try:
             for name, tensor in tensors.items() if isinstance(tensors, Mapping) else tensors:
@@ -102,7 +108,7 @@ class Stream:
                 if full and live[-1].refs:
                     post(keep=1)
                 label, fits = f"{self._ref.label} {name}"[:200], nbytes <= self._size
-                live[-1].refs.append(put(tensor, copy=fits, readers=self._readers, label=label))
+                live[-1].refs.append(put(tensor, copy=fits, label=label))
                 live[-1].names.append(name)
                 live[-1].nbytes += nbytes
                 del tensor
@@ -110,12 +116,12 @@ class Stream:
                 # The end goes with the last tensor, for a reader that asks for no more.
                 if not fits and sent != count:
                     post(keep=0)
-            live[-1].refs.append(put(None, readers=self._readers, label=self._ref.label))
+            last, last.is_last = live[-1], True
             post(keep=0)
+            self._readers.check(max(last.number + bool(last.refs), 1))
         finally:
             notice.close()
-            node.release([t for bucket in live for ref in bucket.refs for t in ref._tickets], None)
-            _process.collect_mail(node)
+            _release(live)
 
     def items(
         self,
@@ -172,10 +178,23 @@ class Stream:
     def _buckets(
         self, out: Mapping[Any, Any] | None, timeout: Seconds | None, options: dict[str, Any]
     ) -> Iterator[tuple[list[Hashable], list[Any]]]:
+        reader = board.Reader(self._ref)
+        try:
+            yield from self._read(reader, out, seconds("timeout", timeout), options)
+        finally:
+            reader.close()
+
+    def _read(
+        self,
+        reader: board.Reader,
+        out: Mapping[Any, Any] | None,
+        timeout: float | None,
+        options: dict[str, Any],
+    ) -> Iterator[tuple[list[Hashable], list[Any]]]:
         for number in itertools.count():
-            limit = Limit(seconds("timeout", timeout))
-            bucket = self._await(number, limit)
-            names, extra = bucket.names, len(bucket.refs) - len(bucket.names)
+            limit = Limit(timeout)
+            bucket = self._await(reader, number, limit)
+            names = bucket.names
             outs: list[object] | None = None
             if out is not None:
                 coming = names if bucket.announced is None else bucket.announced
@@ -193,26 +212,33 @@ class Stream:
                 outs = [None] * len(bucket.refs)
                 for at in last.values():
                     outs[at] = out[names[at]]
-            called = [f"out[{name!r}]" for name in names] + ["out"] * extra
-            yield (
-                names,
-                fetch(bucket.refs, outs, limit.left, True, None, called, **options)[: len(names)],
-            )
-            if extra:
+            called = [f"out[{name!r}]" for name in names]
+            values = fetch(bucket.refs, outs, limit.left, False, None, called, **options)
+            # If the sender has gone, the next bucket will say so.
+            with contextlib.suppress(Error):
+                reader.read(limit, number + 1)
+            yield names, values
+            if bucket.is_last:
                 return
 
-    def _await(self, number: int, limit: Limit) -> _Bucket:
+    def _await(self, reader: board.Reader, number: int, limit: Limit) -> _Bucket:
         try:
-            live: list[_Bucket] = board.read(
-                self._ref, lambda live: bool(live) and live[-1].number >= number, "a bucket", limit
+            live: list[_Bucket] = reader.wait_for(
+                lambda live: bool(live) and live[-1].number >= number, "a bucket", limit, number
             )
             if live[0].number <= number:
                 return live[number - live[0].number]
         except ReleasedError:
             pass
+        except DeadlineError:
+            # A reader that gives up before the sender has begun may come back at any time.
+            if number == 0:
+                with contextlib.suppress(Error):
+                    reader.read(limit, None)
+            raise
         raise ReleasedError(
-            f"{self._ref._source} has moved on: its sender has finished or failed, or it has more "
-            "readers than it was made for"
+            f"{self._ref._source} has moved on: its sender has finished or failed, has stopped "
+            "waiting for this reader, or has more readers than it was made for"
         )
 
     def __getstate__(self) -> dict[str, object]:
@@ -220,6 +246,16 @@ class Stream:
 
     def __repr__(self) -> str:
         return f"<tensorway.Stream {self._ref._source}>"
+
+
+def _unheld(bucket: _Bucket) -> _Bucket:
+    return dataclasses.replace(bucket, refs=[ref._unheld() for ref in bucket.refs])
+
+
+def _release(buckets: list[_Bucket]) -> None:
+    node = _process.node()
+    node.release([t for bucket in buckets for ref in bucket.refs for t in ref._tickets], None)
+    _process.collect_mail(node)
 
 
 def _left_out(out: Mapping[Any, Any], names: set[Hashable]) -> list[str]:

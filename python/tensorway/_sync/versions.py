@@ -2,18 +2,41 @@
 
 import functools
 import operator
-import threading
+import time
 from collections.abc import Callable
 from typing import Any, Self, final
 
 from tensorway import _process, _threads
 from tensorway._errors import ConfigError, DeadlineError, Error, ReleasedError
+from tensorway._holds import Hold
 from tensorway._reading import cast_of
 from tensorway._ref import Ref
 from tensorway._settings import Seconds, seconds
 from tensorway._sync import board
-from tensorway._sync.board import Board, Limit, is_writable
-from tensorway._transfer import fetch, put
+from tensorway._sync.board import Limit, is_writable
+from tensorway._sync.publisher import Publisher
+from tensorway._transfer import count_reader, fetch
+
+_handed_on: dict[Ref, tuple[float, Hold]] = {}
+"""For each board, the hold of the last version whose ref has left as a token or a plain pickle."""
+
+
+class _VersionHold(Hold):
+    """Keeps the version that `reader` was last told of."""
+
+    __slots__ = ("_board",)
+
+    def __init__(self, notice: Ref, reader: board.Reader) -> None:
+        super().__init__(None, reader)
+        self._board = notice._unheld()
+
+    def on_pin(self) -> None:
+        """Nobody will say when the other ranks have read it, so it stays until the next one."""
+        now = time.monotonic()
+        _handed_on[self._board] = now + _process.node().timeout, self
+        for notice, (expires, _) in list(_handed_on.items()):
+            if expires < now:
+                _handed_on.pop(notice, None)
 
 
 @final
@@ -26,8 +49,8 @@ class Versions:
         version, _ = versions.get(out=model.state_dict(), after=version)   # in a replica
 
     Args:
-        keep: How many of the latest versions stay live. More than one lets a replica finish
-            although the trainer has published again.
+        keep: How many of the latest versions stay live. An older one lives only while a replica
+            that has been told of it is still using it.
         label: A name for errors and :func:`stats`.
     """
 
@@ -36,10 +59,8 @@ class Versions:
     def __init__(self, *, keep: int = 1, label: str = "versions") -> None:
         if operator.index(keep) < 1:
             raise ConfigError(f"keep is {keep}, but must be at least 1")
-        self._keep, self._lock = keep, threading.Lock()
-        self._live: list[tuple[int, Ref]] = []
-        self._board: Board | None = Board(None, label)
-        self._ref = self._board.ref
+        self._publisher: Publisher | None = Publisher(keep, label)
+        self._ref = self._publisher.board.ref
 
     def publish(self, value: object, *, version: int | None = None, copy: bool = True) -> int:
         """Makes `value` the latest version, and releases the one that is no longer kept.
@@ -54,40 +75,30 @@ class Versions:
         Returns:
             Its number.
         """
-        if not is_writable(self._board):
+        if self._publisher is None or not is_writable(self._publisher.board):
             raise ConfigError("only the process that made a Versions can publish, until it closes")
-        with self._lock:
-            last = self._live[-1][0] if self._live else None
-            number = (
-                operator.index(version) if version is not None else 0 if last is None else last + 1
-            )
-            if last is not None and number <= last:
-                raise ConfigError(f"version is {number}, but {last} has been published already")
-            if isinstance(value, list | tuple) and value and all(type(v) is Ref for v in value):
-                raise TypeError("publish takes one Ref, not a list of them; see tensorway.merge")
-            if not isinstance(value, Ref):
-                value = put(value, copy=copy, label=f"{self._ref.label} {number}")
-            self._board.write((number, value))
-            live = [*self._live, (number, value)]
-            self._live = live[-self._keep :]
-            kept = {ticket for _, ref in self._live for ticket in ref._tickets}
-        _release([ref for _, ref in live[: -self._keep]], kept)
-        return number
+        if isinstance(value, list | tuple) and value and all(type(v) is Ref for v in value):
+            raise TypeError("publish takes one Ref, not a list of them; see tensorway.merge")
+        return self._publisher.publish(value, version, copy)
 
     def latest(
         self, *, after: int | None = None, timeout: Seconds | None = None
     ) -> tuple[int, Ref]:
-        """The latest version's number and its ref. Waits for the first, or one past `after`."""
+        """The latest version's number and its ref. Waits for the first, or one past `after`.
+
+        Unless it is lent, the version outlives later ones for as long as the ref is in use.
+        """
         return self._latest(after, Limit(seconds("timeout", timeout)))
 
     def _latest(self, after: int | None, limit: Limit) -> tuple[int, Ref]:
-        latest: tuple[int, Ref] = board.read(
-            self._ref,
+        reader = board.Reader(self._ref)
+        number, ref = reader.wait_for(
             lambda latest: latest is not None and (after is None or latest[0] > after),
             "the first version" if after is None else f"a version after {after}",
             limit,
         )
-        return latest
+        ref._value.holds = (_VersionHold(self._ref, reader),)
+        return number, ref
 
     def get(
         self,
@@ -102,14 +113,14 @@ class Versions:
     ) -> tuple[int, Any]:
         """The number of the :meth:`latest` version and its value, all of that one version.
 
-        If the version is released in mid-read, this starts again on the newer one. `out`, `done`,
-        `dtype`, `device` and `relay` are as for :func:`tensorway.get`.
+        If a lent version is released in mid-read, this starts again on the newer one. `out`,
+        `done`, `dtype`, `device` and `relay` are as for :func:`tensorway.get`.
 
         Raises:
             Error: If its ``out_touched`` is true, `out` may hold a mix of versions.
         """
         get = functools.partial(fetch, device=device, dtype=cast_of(dtype), relay=relay)
-        return self._get(get, out, after, done, Limit(seconds("timeout", timeout)))
+        return _finish(*self._get(get, out, after, Limit(seconds("timeout", timeout))), done)
 
     async def get_async(
         self,
@@ -124,21 +135,22 @@ class Versions:
     ) -> tuple[int, Any]:
         """Like :meth:`get`, without blocking the event loop."""
         get = functools.partial(fetch, device=device, dtype=cast_of(dtype), relay=relay)
-        return await _threads.run(
-            lambda left, cancel: self._get(get, out, after, done, Limit(left, cancel)),
+        got = await _threads.run(
+            lambda left, cancel: self._get(get, out, after, Limit(left, cancel)),
             Limit(seconds("timeout", timeout)).timeout,
             "versions",
         )
+        return _finish(*got, done)
 
     def _get(
-        self, get: Callable[..., Any], out: object, after: int | None, done: bool, limit: Limit
-    ) -> tuple[int, Any]:
+        self, get: Callable[..., Any], out: object, after: int | None, limit: Limit
+    ) -> tuple[int, Ref, Any]:
         touched, missed = False, 0
         try:
             while True:
                 number, ref = self._latest(after, limit)
                 try:
-                    return number, get(ref, out, limit.left, done, limit.cancel)
+                    return number, ref._unheld(), get(ref, out, limit.left, False, limit.cancel)
                 except ReleasedError as error:
                     after, touched, missed = number, touched or error.out_touched, missed + 1
         except Error as error:
@@ -151,11 +163,9 @@ class Versions:
 
     def close(self) -> None:
         """Releases every version. In another process than the publisher it does nothing."""
-        if is_writable(self._board):
-            with self._lock:
-                self._board.close()
-                live, self._live, self._board = self._live, [], None
-            _release([ref for _, ref in live], set())
+        if self._publisher is not None and is_writable(self._publisher.board):
+            publisher, self._publisher = self._publisher, None
+            publisher.close()
 
     def __enter__(self) -> Self:
         return self
@@ -164,14 +174,13 @@ class Versions:
         self.close()
 
     def __getstate__(self) -> dict[str, object]:
-        return {"_ref": self._ref, "_board": None}
+        return {"_ref": self._ref, "_publisher": None}
 
     def __repr__(self) -> str:
         return f"<tensorway.Versions {self._ref._source}>"
 
 
-def _release(refs: list[Ref], kept: set[Any]) -> None:
-    """A frozen part of a model may be a shard of one version after another."""
-    node = _process.node()
-    node.release([ticket for ref in refs for ticket in ref._tickets if ticket not in kept], None)
-    _process.collect_mail(node)
+def _finish(number: int, ref: Ref, value: Any, done: bool) -> tuple[int, Any]:
+    if done:
+        count_reader(ref)
+    return number, value

@@ -18,6 +18,7 @@ from tensorway._values.dense import (
     packed_strides,
     row_major,
 )
+from tensorway._values.guards import Lent
 
 if TYPE_CHECKING:
     from tensorway._native import Block
@@ -63,12 +64,12 @@ def shortest(kind: np.dtype[Any]) -> str | np.dtype[Any]:
     return kind.str if origin == 1 or is_number else kind
 
 
-def _hold(array: Array) -> object:
+def _hold(array: Array) -> Lent:
     """An array that has a weak reference refuses to be resized, even without its own check."""
     owner = array
     while isinstance(owner.base, np.ndarray):
         owner = owner.base
-    return array, weakref.ref(owner)
+    return Lent(weakref.ref(owner), array=array)
 
 
 def build(spec: Spec, block: "Block") -> Array:

@@ -125,7 +125,9 @@ def _meta(buffers: Buffers, skeleton: bytes | list[int] | None, places: bytes | 
     return pickle.dumps((*fields, buffers.shards) if buffers.shards else fields, 5)
 
 
-def pack(value: object, lend: bool, snapshot: bool = False) -> tuple[bytes, list[Memory], object]:
+def pack(
+    value: object, lend: bool, snapshot: bool = False
+) -> tuple[bytes, list[Memory], list[object]]:
     """The metadata, the memory of each buffer, and what keeps that memory in place.
 
     With `snapshot`, the memory of a tensor on a device is that of a copy there.

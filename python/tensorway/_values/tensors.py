@@ -86,16 +86,15 @@ def add(tensor: torch.Tensor, buffers: "Buffers") -> int:
     _check_storage(held, storage, form)
     if not held.is_cpu:
         return _add_on_device(tensor, held, form, buffers)
-    address = lending.address(held)
+    address = held.data_ptr()
     view = (address, form.spec, held.stride() if form.dims else None)
     index = buffers.find(tensor, view)
     if index is not None:
         return index
     keep: object = storage
-    if buffers.lend and held is tensor:
-        held, keep = lending.lend(tensor, storage)
-        if (moved := lending.address(held)) != address:
-            address, form = moved, _form(held.dtype, held.shape, held.stride())
+    if buffers.lend and held is tensor and (keep := lending.lend(tensor, storage)) is None:
+        keep = held = lending.as_bits(tensor.detach()).clone().view(tensor.dtype)
+        address, form = held.data_ptr(), _form(held.dtype, held.shape, held.stride())
     memory = (address, form.reach) if form.dims is None else (address, form.itemsize, form.dims)
     return buffers.add(tensor, view, form.spec, memory, keep)
 
@@ -119,7 +118,10 @@ def _add_on_device(
         held = devices.copy(devices.allocate(held.device, held.dtype, *spec[2:]), held.detach())
     memory = devices.resident(held, held.nbytes), held.nbytes
     # A temporary must keep its address, by which later tensors are compared with it.
-    return buffers.add(tensor, view, spec, memory, None if original is tensor else original)
+    keep: object = None if original is tensor else original
+    if buffers.lend and held is tensor:
+        keep = lending.watch(tensor, tensor.untyped_storage(), None)
+    return buffers.add(tensor, view, spec, memory, keep)
 
 
 def add_all(items: list[Any], buffers: "Buffers") -> list[int] | None:
@@ -176,7 +178,6 @@ def _writable_address(out: Any, spec: Spec) -> Address:
     _check_storage(out, out.untyped_storage(), form)
     # Autograd must notice if this overwrites something that it saved.
     torch.autograd.graph.increment_version(out)
-    # Asking for the writable address also ends any sharing with a lent value.
     return out.data_ptr() if out.is_cpu else devices.resident(out, form.reach)
 
 

@@ -58,7 +58,8 @@ fn relay_in_order(carrier: &Carrier, deadline: &Deadline) -> Result<()> {
     let (source, nbytes) = (parts.contact()?.clone(), into.len() as u64);
     let member = Ticket { source, object: id, nbytes, label: label.clone() };
     let entry = Entry { object: legs[0].object, digest: digest(legs), member, gone: None };
-    parts.objects.insert(id, Object::offered(into.read_only(), offer.clone()), label, None);
+    let options = crate::PutOptions { label, ..Default::default() };
+    parts.objects.insert(id, Object::offered(into.read_only(), offer.clone()), options);
 
     let mut relay = Relay { carrier, deadline, entry, offer, has: 0 };
     let result = relay.run();

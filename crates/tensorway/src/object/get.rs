@@ -3,6 +3,7 @@
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use tensorway_proto::cut::Cut;
+use tensorway_proto::identity::CallId;
 use tensorway_proto::message::MAX_COUNT;
 
 use super::batch::{Batch, Placed};
@@ -326,7 +327,8 @@ impl Get<'_> {
             let unread = self.spread.unread(&self.wanted);
             let batch = &mut self.batch;
             let counted = batch.share_out(unread).and_then(|_| {
-                batch.for_each_source("get", |_, share| share.done(batch.parts, &batch.deadline))
+                let call = CallId(crate::random::bytes());
+                batch.for_each_source("get", |_, it| it.done(call, batch.parts, &batch.deadline))
             });
             batch.shares.truncate(opened);
             counted?;

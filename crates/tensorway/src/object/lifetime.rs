@@ -5,13 +5,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags};
-use tensorway_proto::identity::CallId;
+use tensorway_proto::identity::{CallId, ObjectId};
 use tensorway_proto::message::{Reply, Request};
 use tensorway_sys::fork::{Fd, Local};
 use tensorway_sys::sync::Mutex;
 
+use super::batch::Batch;
 use super::open::Share;
-use super::table::OnRelease;
+use super::table::{Objects, OnRelease};
 use crate::deadline::Deadline;
 use crate::node::Parts;
 use crate::peer::Connection;
@@ -50,8 +51,7 @@ fn unless_gone(result: Result<()>) -> Result<()> {
 
 impl Share<'_> {
     /// Counts a reader as finished with those of the values that are still live.
-    pub fn done(&self, parts: &Parts, deadline: &Deadline) -> Result<()> {
-        let call = CallId(random::bytes());
+    pub fn done(&self, call: CallId, parts: &Parts, deadline: &Deadline) -> Result<()> {
         let Some(remote) = &self.remote else {
             parts.objects.done(&self.ids(), call, &host::name());
             return Ok(());
@@ -82,13 +82,19 @@ impl Share<'_> {
         Some(format!("; {count} of {all} readers have finished{colon}{}", names.join(", ")))
     }
 
-    fn release(&self, parts: &Parts, deadline: &Deadline) -> Result<()> {
-        let id = self.refs[0].0.object;
+    /// Has the source make a change to each of the values.
+    fn apply(
+        &self,
+        request: fn(Vec<ObjectId>) -> Request,
+        change: fn(&Objects, ObjectId),
+        parts: &Parts,
+        deadline: &Deadline,
+    ) -> Result<()> {
         let Some(remote) = &self.remote else {
-            parts.objects.release(id);
+            self.ids().into_iter().for_each(|id| change(&parts.objects, id));
             return Ok(());
         };
-        unless_gone(self.tell(remote, &Request::Release(id), parts, deadline))
+        unless_gone(self.tell(remote, &request(self.ids()), parts, deadline))
     }
 
     fn wait(&self, parts: &Parts, deadline: &Deadline) -> Result<()> {
@@ -145,7 +151,7 @@ impl Node {
         call(&share, parts, &parts.deadline(wait)).map_err(|error| share.blame(verb, error))
     }
 
-    /// Calls on many values at once. One that fails does not keep the call from the others.
+    /// Calls on each source of `refs`, all at once. One that fails does not keep the call from the others.
     fn about_all(
         &self,
         verb: &str,
@@ -154,10 +160,10 @@ impl Node {
         call: impl Fn(&Share, &Parts, &Deadline) -> Result<()> + Sync,
     ) -> Result<()> {
         let (parts, failure) = (self.parts()?, Mutex::new(None));
-        let deadline = parts.deadline(wait);
-        parts.workers.each_on(parts.workers.streams(), refs.len(), &deadline, |index| {
-            let share = Share::new(parts, refs[index])?;
-            if let Err(error) = call(&share, parts, &deadline) {
+        let mut batch = Batch::new(parts, parts.deadline(wait));
+        batch.share_out(refs.iter().copied())?;
+        batch.for_each_source(verb, |_, share| {
+            if let Err(error) = call(share, parts, &batch.deadline) {
                 failure.lock().get_or_insert(share.blame(verb, error));
             }
             Ok(())
@@ -174,19 +180,45 @@ impl Node {
     #[doc(hidden)]
     pub fn release_all(&self, refs: &[&Ref], wait: Wait) -> Result<()> {
         self.about_all("release", refs, wait, |share, parts, deadline| {
-            share.release(parts, deadline)
+            share.apply(Request::Release, Objects::release, parts, deadline)
         })
+    }
+
+    /// Releases those of the values that are lent.
+    #[doc(hidden)]
+    pub fn recall_all(&self, refs: &[&Ref], wait: Wait) -> Result<()> {
+        self.about_all("release", refs, wait, |share, parts, deadline| {
+            share.apply(Request::Recall, Objects::release_if_lent, parts, deadline)
+        })
+    }
+
+    /// Keeps [`Self::abandon`] from releasing the values.
+    #[doc(hidden)]
+    pub fn pin_all(&self, refs: &[&Ref], wait: Wait) -> Result<()> {
+        self.about_all("pin", refs, wait, |share, parts, deadline| {
+            share.apply(Request::Pin, Objects::pin, parts, deadline)
+        })
+    }
+
+    /// Releases one of this node's values, unless it has been pinned.
+    #[doc(hidden)]
+    pub fn abandon(&self, reference: &Ref) -> Result<()> {
+        self.parts()?.objects.release_unless_pinned(reference.0.object);
+        Ok(())
     }
 
     /// Counts one of the value's [readers](crate::PutOptions::readers) as finished. The last
     /// releases it.
     pub fn done(&self, reference: &Ref, wait: Wait) -> Result<()> {
-        self.done_all(&[reference], wait)
+        self.done_all(&[reference], random::bytes(), wait)
     }
 
+    /// Repeating it with the same `call` counts no further reader.
     #[doc(hidden)]
-    pub fn done_all(&self, refs: &[&Ref], wait: Wait) -> Result<()> {
-        self.about_all("done", refs, wait, |share, parts, deadline| share.done(parts, deadline))
+    pub fn done_all(&self, refs: &[&Ref], call: [u8; 16], wait: Wait) -> Result<()> {
+        self.about_all("done", refs, wait, |share, parts, deadline| {
+            share.done(CallId(call), parts, deadline)
+        })
     }
 
     /// Blocks until the value has been released or its source has exited. If the time runs out,

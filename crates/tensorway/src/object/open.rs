@@ -141,7 +141,7 @@ impl<'a> Share<'a> {
         Error::new(
             ErrorKind::Released,
             format!(
-                "{which} has been released, by a call, its last reader or its ttl, or its memory on a device has been freed"
+                "{which} has been released, by a call, its last reader or its ttl, or because its source had dropped it, or had lent it and then written or freed it"
             ),
         )
     }
@@ -191,6 +191,7 @@ impl<'a> Share<'a> {
 
     pub fn open(&self, parts: &Parts, detail: Detail, deadline: &Deadline) -> Result<Vec<Opened>> {
         let Some(remote) = &self.remote else {
+            self.confirm(parts, deadline)?;
             let objects = parts.objects.find(self.ids()).map_err(|id| self.released(id))?;
             let opened = objects.iter().map(|object| Opened {
                 meta: if detail == Detail::Lens { Vec::new() } else { object.meta.clone() },

@@ -7,7 +7,9 @@ use tensorway_proto::identity::ObjectId;
 use tensorway_proto::message::{MAX_COUNT, MAX_META};
 use tensorway_proto::ticket::Ticket;
 use tensorway_proto::units::Size;
+use tensorway_sys::region::Owner;
 
+use super::fingerprint::Fingerprint;
 use super::table::{Object, OnRelease};
 use crate::deadline::FOR_EVER;
 use crate::memory::Chain;
@@ -23,7 +25,7 @@ const MAX_LABEL: usize = 1024;
 #[non_exhaustive]
 pub struct PutOptions {
     /// Serves the buffers where they are instead of copying them. The caller must not change
-    /// them until the value is released.
+    /// them until the value is released. A change that is noticed releases the value.
     pub lend: bool,
     /// Releases the value once this many readers are [done](Node::done).
     pub readers: Option<usize>,
@@ -33,18 +35,29 @@ pub struct PutOptions {
     pub label: Option<String>,
     /// The limits of the copy.
     pub wait: Wait,
+    /// Host memory that changes whenever a lent buffer is written.
+    #[doc(hidden)]
+    pub write_counters: Vec<Region>,
+    /// Says that the buffers on devices are copies already, to be served where they are.
+    #[doc(hidden)]
+    pub device_copies: bool,
+    /// Dropped when the value is released.
+    #[doc(hidden)]
+    pub kept: Option<Owner>,
 }
 
 impl Node {
     /// Holds a value until it is released, and serves it to anyone with the ref.
-    pub fn put(&self, meta: Vec<u8>, buffers: Vec<Source>, options: PutOptions) -> Result<Ref> {
+    pub fn put(&self, meta: Vec<u8>, buffers: Vec<Source>, mut options: PutOptions) -> Result<Ref> {
         let parts = self.parts()?;
         let nbytes = check(&meta, &buffers, &options)?;
-        let PutOptions { lend, readers, ttl, label, wait } = options;
-        let source = parts.contact()?;
+        let (source, label, ttl) = (parts.contact()?, options.label.clone(), options.ttl);
         let mut object = Object::lent(meta, buffers);
-        if !lend {
-            copy_to_pool(parts, &mut object, wait).map_err(|error| match &label {
+        if options.lend {
+            let counters = std::mem::take(&mut options.write_counters);
+            object.fingerprint = Some(Fingerprint::new(&object.bytes, counters));
+        } else {
+            copy_to_pool(parts, &mut object, &options).map_err(|error| match &label {
                 Some(label) => error.during(format_args!(
                     "put of '{}' ({})",
                     label.escape_debug(),
@@ -54,26 +67,16 @@ impl Node {
             })?;
         }
         let id = ObjectId(random::bytes());
-        parts.objects.insert(id, object, label.clone(), readers);
+        parts.objects.insert(id, object, options);
         if let Some(ttl) = ttl {
             expire(parts, id, Instant::now() + ttl.min(FOR_EVER))?;
         }
         Ok(Ref(Ticket { source: source.clone(), object: id, nbytes, label }))
     }
-
-    /// Replaces the metadata of one of this node's values that has no buffers.
-    #[doc(hidden)]
-    pub fn amend(&self, reference: &Ref, meta: Vec<u8>) -> Result<()> {
-        check(&meta, &[], &PutOptions::default())?;
-        if self.parts()?.objects.amend(reference.0.object, meta) {
-            return Ok(());
-        }
-        Err(Error::new(ErrorKind::Released, format!("{reference} is not held by this process")))
-    }
 }
 
 /// Gives the value's size.
-fn check(meta: &[u8], buffers: &[Source], options: &PutOptions) -> Result<u64> {
+pub(super) fn check(meta: &[u8], buffers: &[Source], options: &PutOptions) -> Result<u64> {
     let too_much = |what: String| {
         Err(Error::new(ErrorKind::Capacity, format!("a value may have at most {what}")))
     };
@@ -102,26 +105,26 @@ fn check(meta: &[u8], buffers: &[Source], options: &PutOptions) -> Result<u64> {
     }
 }
 
-fn copy_to_pool(parts: &Parts, object: &mut Object, wait: Wait) -> Result<()> {
-    let deadline = parts.deadline(wait);
+fn copy_to_pool(parts: &Parts, object: &mut Object, options: &PutOptions) -> Result<()> {
+    let deadline = parts.deadline(options.wait.clone());
     let (whole, mut host) = (std::mem::take(&mut object.bytes), Chain::default());
     let views = || whole.parts(0..whole.len());
-    if whole.is_on_device() {
+    let host_only = options.device_copies && whole.is_on_device();
+    if host_only {
         views()
             .filter(|(view, ..)| !view.is_on_device())
             .for_each(|(view, ..)| host.push(view.clone()));
     }
-    let from = if whole.is_on_device() { &host } else { &whole };
+    let from = if host_only { &host } else { &whole };
     let (block, segment) = parts.pool.shared(from.len(), &parts.workers, &deadline)?;
     let offset = block.as_ptr().addr() - segment.file.bytes().span().as_ptr().addr();
     let copy = RegionMut::from(block);
     parts.workers.copy(&Chain::of([copy.clone().into()]), from, &deadline)?;
-    if !whole.is_on_device() {
+    if !host_only {
         object.bytes = Chain::of([Region::from(copy).into()]);
         object.pooled = Some((segment, offset));
         return Ok(());
     }
-    // What is on a device is the caller's own copy already.
     let mut end = 0;
     object.bytes = Chain::of(views().map(|(view, ..)| match view.is_on_device() {
         true => view.clone(),

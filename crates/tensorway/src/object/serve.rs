@@ -13,6 +13,7 @@ use tensorway_sys::ring::End;
 
 use super::export::Loan;
 use super::offer::Offer;
+use super::subscription::Subscriber;
 use super::table::{Object, Objects, OnRelease};
 use crate::deadline::{FOR_EVER, Spin};
 use crate::memory::{Chain, Feed, Pins, files_dropped};
@@ -78,6 +79,7 @@ pub(crate) struct Service {
     watching: Option<(ObjectId, OnRelease)>,
     /// A follower that waits for more bytes than it has.
     awaiting: Option<(ObjectId, u64)>,
+    subscriber: Subscriber,
     last_progress: Instant,
     /// The offers among what is being sent or granted. Last, so that they outlive those bytes.
     offers: Vec<Offer>,
@@ -104,6 +106,7 @@ impl Service {
             loan: None,
             watching: None,
             awaiting: None,
+            subscriber: Subscriber::default(),
             offers: Vec::new(),
             last_progress: Instant::now(),
         }
@@ -154,6 +157,13 @@ impl Service {
         waker.wake_on(self.link.socket(), EventFlags::IN)?;
         if self.channel.is_some() || self.granted.is_some() {
             return self.stalled();
+        }
+        if self.subscriber.kept.is_some() {
+            let due = self.last_progress + self.objects.stall_limit().min(FOR_EVER);
+            if Instant::now() < due {
+                return Ok(Next::Sleep(Some(due)));
+            }
+            self.subscriber.kept = None;
         }
         let recalled = self.loan.as_ref().and_then(|loan| loan.recalled);
         match recalled.map(|at| at + self.objects.stall_limit().min(FOR_EVER)) {
@@ -292,9 +302,12 @@ impl Service {
                 self.objects.done(&objects, call, &self.reader);
                 return Ok(Some(Reply::Ok));
             }
-            Request::Release(id) => {
-                self.objects.release(id);
-                return Ok(Some(Reply::Ok));
+            Request::Release(ids) => return Ok(Some(self.apply(ids, Objects::release))),
+            Request::Pin(ids) => return Ok(Some(self.apply(ids, Objects::pin))),
+            Request::Recall(ids) => return Ok(Some(self.apply(ids, Objects::release_if_lent))),
+            Request::Subscribe { object, reached } => {
+                let meta = self.subscriber.read(&self.objects, object, &self.reader, reached)?;
+                return Ok(Some(Reply::Meta(meta)));
             }
             Request::Watch(id) => {
                 let (_, watcher) = self.watching.insert((id, Arc::new(waker.alarm())));
@@ -314,6 +327,11 @@ impl Service {
             }
         }
         Ok(None)
+    }
+
+    fn apply(&self, ids: Vec<ObjectId>, change: fn(&Objects, ObjectId)) -> Reply {
+        ids.into_iter().for_each(|id| change(&self.objects, id));
+        Reply::Ok
     }
 
     fn offer(&self, id: ObjectId) -> Result<Offer, ObjectId> {
@@ -346,8 +364,9 @@ impl Service {
             };
             manifests.push(Manifest { meta: meta.to_vec(), lens: object.lens.clone(), place });
         }
-        if inline {
-            // The owner may have released a lent value and changed it while we copied.
+        // The owner may have changed a lent value while we copied it. If it did so earlier, the
+        // reader should hear before it writes its output.
+        if inline || objects.iter().any(|object| object.fingerprint.is_some()) {
             self.objects.confirm(ids)?;
         }
         Ok(Reply::Opened { manifests, files_dropped: files_dropped() })

@@ -8,12 +8,15 @@ use tensorway_proto::identity::{CallId, Name, ObjectId};
 use tensorway_proto::relay::{self, Digest, Roster};
 use tensorway_proto::ticket::Ticket;
 use tensorway_proto::units::Size;
+use tensorway_sys::region::Owner;
 use tensorway_sys::sync::Mutex;
 
+use super::fingerprint::Fingerprint;
 use super::offer::Offer;
+use super::subscription::Positions;
 use crate::memory::{Chain, Pins, Resident, Segment};
 use crate::transport::shm::Rings;
-use crate::{Config, LiveRef, Region, Source};
+use crate::{Config, LiveRef, PutOptions, Region, Source};
 
 /// More live values than any one batch has, so most likely a leak.
 const SUSPICIOUS_COUNT: usize = 10_000;
@@ -23,6 +26,8 @@ const SUSPICIOUS_FEW: usize = 8;
 /// Called once when a value is released. It is forgotten if its owner drops it first.
 pub(crate) type OnRelease = Arc<dyn Fn() + Send + Sync>;
 
+type Subscribed = (Vec<u8>, Option<Owner>, Option<Arc<Positions>>);
+
 /// The part of a value that never changes.
 pub(crate) struct Object {
     pub meta: Vec<u8>,
@@ -30,6 +35,8 @@ pub(crate) struct Object {
     pub bytes: Chain<Region>,
     /// Where a copied value lies.
     pub pooled: Option<(Arc<Segment>, usize)>,
+    /// What a lent value was like at its put.
+    pub fingerprint: Option<Fingerprint>,
     /// The RDMA registrations of a lent value.
     pub pins: OnceLock<Arc<Pins>>,
     /// How much there is of bytes that are still arriving. Last, so that it outlives them.
@@ -45,16 +52,19 @@ impl Object {
             lens,
             bytes: Chain::of(buffers),
             pooled: None,
+            fingerprint: None,
             pins: OnceLock::new(),
             offer: None,
         }
     }
 
-    /// False once the owner has freed memory of a device, which nothing can keep in place.
+    /// False once the owner has written lent memory, or has freed it on a device, where nothing can
+    /// keep it in place.
     fn is_intact(&self) -> bool {
         let views =
             self.bytes.parts(0..if self.bytes.is_on_device() { self.bytes.len() } else { 0 });
         views.filter_map(|(view, ..)| Resident::of(view.region())).all(Resident::is_intact)
+            && self.fingerprint.as_ref().is_none_or(|then| then.matches(&self.bytes))
     }
 
     pub fn offered(bytes: Chain<Region>, offer: Offer) -> Self {
@@ -69,6 +79,11 @@ struct Entry {
     created: Instant,
     /// False for the memory of a store, which is no ref that anyone could forget to release.
     listed: bool,
+    /// Whether a ref to it may exist that nobody counts.
+    pinned: bool,
+    /// Dropped at the release, although a reader may hold `object` for a moment longer.
+    kept: Option<Owner>,
+    positions: Option<Arc<Positions>>,
     readers: Option<usize>,
     finished: HashMap<(CallId, usize), Name>,
     rosters: HashMap<Digest, Roster>,
@@ -108,30 +123,20 @@ impl Objects {
         self.state.lock().stall_limit
     }
 
-    pub fn insert(
-        &self,
-        id: ObjectId,
-        object: Object,
-        label: Option<String>,
-        readers: Option<usize>,
-    ) {
+    pub fn insert(&self, id: ObjectId, object: Object, options: PutOptions) {
+        let PutOptions { label, readers, kept, .. } = options;
         let mut state = self.state.lock();
         state.bytes = state.bytes.saturating_add(object.bytes.len());
-        state.entries.insert(id, Entry { label, readers, listed: true, ..Entry::new(object) });
+        let entry = Entry { label, readers, kept, listed: true, ..Entry::new(object) };
+        state.entries.insert(id, entry);
         state.warn_of_leak();
     }
 
     /// Serves a whole segment as one value, which statistics leave out.
     pub fn insert_segment(&self, id: ObjectId, segment: &Arc<Segment>) {
         let bytes = Region::from(segment.file.bytes().clone());
-        let object = Object {
-            meta: Vec::new(),
-            lens: vec![bytes.len() as u64],
-            bytes: Chain::of([bytes.into()]),
-            pooled: Some((segment.clone(), 0)),
-            pins: OnceLock::new(),
-            offer: None,
-        };
+        let pooled = Some((segment.clone(), 0));
+        let object = Object { pooled, ..Object::lent(Vec::new(), vec![bytes.into()]) };
         self.state.lock().entries.insert(id, Entry::new(object));
     }
 
@@ -146,15 +151,24 @@ impl Objects {
             .collect()
     }
 
-    /// Fails with the first value that has been released.
+    /// Fails with the first value that has been released, or that its owner has changed.
     pub fn confirm(&self, ids: &[ObjectId]) -> Result<(), ObjectId> {
-        let state = self.state.lock();
-        let is_whole = |id| state.entries.get(id).is_some_and(|entry| entry.object.is_intact());
-        let Some(&gone) = ids.iter().find(|id| !is_whole(*id)) else { return Ok(()) };
-        drop(state);
-        // Or it would pass for whole again once the owner had new memory at the same address.
-        self.release(gone);
-        Err(gone)
+        let objects = self.find(ids.iter().copied())?;
+        let Some(changed) = objects.iter().position(|object| !object.is_intact()) else {
+            return Ok(());
+        };
+        drop(objects);
+        // Release now: a new allocation at the same address would look valid.
+        let id = ids[changed];
+        self.release_if(id, |entry| {
+            log::warn!(
+                "a lent value ({:?}) was written or freed before its release, so its readers get \
+                 an error; release it first, or copy it",
+                entry.label.as_deref().unwrap_or("no label"),
+            );
+            true
+        });
+        Err(id)
     }
 
     /// Counts one reader of each value that is still live as finished, once for each call.
@@ -192,16 +206,49 @@ impl Objects {
         Ok(other)
     }
 
-    /// Replaces the metadata of a value that has no buffers. False if there is no such value.
-    pub fn amend(&self, id: ObjectId, meta: Vec<u8>) -> bool {
+    /// Replaces the metadata of a value that has no buffers.
+    pub fn amend(&self, id: ObjectId, meta: Vec<u8>, kept: Owner) -> Result<(), ObjectId> {
         let mut state = self.state.lock();
-        let entry = state.entries.get_mut(&id).filter(|entry| entry.object.lens.is_empty());
-        entry.map(|entry| entry.object = Arc::new(Object::lent(meta, Vec::new()))).is_some()
+        let entry = state.entries.get_mut(&id).filter(|it| it.object.lens.is_empty()).ok_or(id)?;
+        (entry.object, entry.kept) = (Arc::new(Object::lent(meta, Vec::new())), Some(kept));
+        Ok(())
+    }
+
+    pub fn track(&self, id: ObjectId, positions: Arc<Positions>) -> Result<(), ObjectId> {
+        self.state.lock().entries.get_mut(&id).ok_or(id)?.positions = Some(positions);
+        Ok(())
+    }
+
+    /// A value's metadata and what belongs to it, as of one moment.
+    pub fn subscribed(&self, id: ObjectId) -> Result<Subscribed, ObjectId> {
+        let state = self.state.lock();
+        let Entry { object, kept, positions, .. } = state.entries.get(&id).ok_or(id)?;
+        Ok((object.meta.clone(), kept.clone(), positions.clone()))
+    }
+
+    pub fn pin(&self, id: ObjectId) {
+        if let Some(entry) = self.state.lock().entries.get_mut(&id) {
+            entry.pinned = true;
+        }
     }
 
     pub fn release(&self, id: ObjectId) {
-        let entry = self.state.lock().remove(&id);
-        entry.into_iter().for_each(Entry::end);
+        self.release_if(id, |_| true);
+    }
+
+    pub fn release_unless_pinned(&self, id: ObjectId) {
+        self.release_if(id, |entry| !entry.pinned);
+    }
+
+    pub fn release_if_lent(&self, id: ObjectId) {
+        self.release_if(id, |entry| entry.object.fingerprint.is_some());
+    }
+
+    fn release_if(&self, id: ObjectId, condition: impl FnOnce(&Entry) -> bool) {
+        let mut state = self.state.lock();
+        let entry = state.entries.get(&id).is_some_and(condition).then(|| state.remove(&id));
+        drop(state);
+        entry.flatten().into_iter().for_each(Entry::end);
     }
 
     /// False if the value has been released already.
@@ -219,7 +266,7 @@ impl Objects {
             label: entry.label.clone(),
             age: now.saturating_duration_since(entry.created),
             nbytes: entry.object.bytes.len(),
-            lent: entry.object.pooled.is_none(),
+            lent: entry.object.fingerprint.is_some(),
             readers_left: entry.readers.map(|readers| readers - entry.finished.len()),
         };
         let mut live: Vec<_> = self.state.lock().listed().map(describe).collect();
@@ -235,6 +282,9 @@ impl Entry {
             label: None,
             created: Instant::now(),
             listed: false,
+            pinned: false,
+            kept: None,
+            positions: None,
             readers: None,
             finished: HashMap::new(),
             rosters: HashMap::new(),
@@ -244,7 +294,7 @@ impl Entry {
 
     /// Lets go of the memory first, so that whoever is woken finds it free.
     fn end(self) {
-        drop(self.object);
+        drop((self.object, self.kept));
         self.watchers.iter().filter_map(Weak::upgrade).for_each(|watcher| watcher());
     }
 }
@@ -275,7 +325,7 @@ impl State {
             self.warned_at = (count, bytes);
             log::warn!(
                 "unreleased refs keep growing: {count} hold {}, and the oldest ({:?}) is {:.0?} old; \
-                 dropping a ref frees nothing, so release it or put it with readers= or ttl=",
+                 drop them, and release those that have left as a token or a plain pickle",
                 Size(bytes as u64),
                 oldest.label.as_deref().unwrap_or("no label"),
                 oldest.created.elapsed(),

@@ -96,7 +96,8 @@ class Input:
     def copy(self) -> Parcel:
         node, elsewhere = _process.node(), self._on_devices
         memory = [(0, 0) if at in elsewhere else each for at, each in enumerate(self._memory)]
-        ticket = node.put(self._meta, memory, self._keep, True, None, None, "a collective")
+        owner = node.put(self._meta, memory, self._keep, guards=([], []), label="a collective")
+        ticket = owner.ticket
         blocks: list[Any]
         try:
             ((_, blocks),) = node.get([ticket], None, None, False, None)
@@ -119,8 +120,7 @@ class Input:
         return len(set(starts)) == len(starts) and all(len(memory) == 2 for memory in self._memory)
 
     def view(self) -> Parcel:
-        """To be read while this object lives. It goes by address, since asking a lent torch
-        tensor for its memory would make it copy itself."""
+        """To be read while this object lives."""
         if not self.can_view():
             return self.copy()
         blocks = [

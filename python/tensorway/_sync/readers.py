@@ -1,0 +1,77 @@
+"""How a stream's sender follows its readers, and goes on without those that fail."""
+
+import time
+
+from tensorway import _process
+from tensorway._errors import DeadlineError, Error, PeerLostError
+from tensorway._reading import listed
+from tensorway._ref import Ref
+
+_RETRY_TIME = 5.0
+"""How long a reader that has left before taking anything has to start again, or be replaced."""
+_LAGGARD_SHARE = 0.9
+"""Readers that are ahead wait with the same timeout, so the rest are left behind before it ends."""
+
+
+class Readers:
+    def __init__(self, board: Ref, expected: int) -> None:
+        self._board, self._expected = board, expected
+        self._positions = _process.node().track(board._tickets[0])
+        self._known: dict[int, tuple[str, int, bool]] = {}
+        """Each reader's name, the buckets that it has had, and whether it is still there."""
+        self._late: set[int] = set()
+        self._absent = 0
+        """How many had not come by the time that the sender went on without them."""
+        self._timeout = 0.0
+
+    def wait(self, count: int, timeout: float, *, needed: bool = True) -> None:
+        """Waits until each reader has had `count` buckets, has failed, or has been left behind.
+
+        Unless the last of those buckets is `needed`, a reader may do without it.
+        """
+        started, left_at, longest = time.monotonic(), dict[int, float](), 0.0
+        while True:
+            polled = enumerate(self._positions.poll(longest))
+            self._known = {at: position for at, position in polled if position}
+            now, ahead, behind = time.monotonic(), 0, list[int]()
+            for at, (_, had, connected) in self._known.items():
+                if had >= count:
+                    ahead += 1
+                elif at not in self._late:
+                    may_return = had == 0 and now < left_at.setdefault(at, now) + _RETRY_TIME
+                    if connected:
+                        left_at.pop(at, None)
+                    behind += [at] * (connected or may_return)
+            absent = max(self._expected - self._absent - len(self._known), 0)
+            if ahead >= self._expected or not (behind or absent):
+                break
+            left = started + timeout * (_LAGGARD_SHARE if ahead else 1) - now
+            if left <= 0:
+                self._late.update(behind)
+                self._absent, self._timeout = self._absent + absent, timeout
+                break
+            longest = min(left, 0.5)
+        if needed and not ahead:
+            raise self._error(count)
+
+    def check(self, count: int) -> None:
+        """Raises unless as many readers as were expected have had `count` buckets."""
+        if sum(had >= count for _, had, _ in self._known.values()) < self._expected:
+            raise self._error(count)
+
+    def _error(self, count: int) -> Error:
+        finished = sorted(name for name, had, _ in self._known.values() if had >= count)
+        failed = {at: known[:2] for at, known in self._known.items() if known[1] < count}
+        problems = [
+            f"{name} {'timed out' if at in self._late else 'died or failed'} at bucket {had}"
+            for at, (name, had) in failed.items()
+        ]
+        if (absent := self._expected - len(self._known)) > 0:
+            problems.append(f"{absent} never came")
+        timed_out = absent > 0 or not self._late.isdisjoint(failed)
+        return (DeadlineError if timed_out else PeerLostError)(
+            f"send of {self._board._source}: "
+            + f"timed out after {self._timeout:g}s; " * timed_out
+            + f"{listed(problems)}; {len(finished)} of {self._expected} readers have finished"
+            + f": {listed(finished)}" * bool(finished)
+        )
