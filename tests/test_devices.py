@@ -66,6 +66,26 @@ def test_a_value_that_mixes_devices_arrives_as_it_was(source, reader, copy):
     ref.release()
 
 
+def put_expanded(copy):
+    return tw.put(up(sample(500)).expand(300, -1), copy=copy)
+
+
+def check_expanded(ref):
+    expected = sample(500).expand(300, -1)
+    got = tw.get(ref)
+    assert (got.device.type, got.stride(), ref.nbytes) == (gear.DEVICE, (0, 1), 2000)
+    same(got, expected)
+    for out in up(torch.zeros(300, 500)), torch.zeros(300, 500):
+        same(tw.get(ref, out=out), expected)
+
+
+@pytest.mark.parametrize("copy", [True, False])
+def test_an_expanded_tensor_on_a_device_stays_small(source, reader, copy):
+    with source(put_expanded, copy) as ref:
+        reader(check_expanded, ref)
+        assert torch.equal(tw.get(ref, out=torch.zeros(300, 500))[-1], sample(500))
+
+
 def check_all_on_device(ref):
     check_assorted(ref, gear.DEVICE, gear.DEVICE)
 

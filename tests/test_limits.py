@@ -6,7 +6,7 @@ import os
 import resource
 import sys
 import threading
-from types import SimpleNamespace
+from collections import deque
 
 import numpy as np
 import pytest
@@ -43,7 +43,10 @@ BEYOND = {
     "metadata": (lambda: [bytes(600 * MIB) for _ in "ab"], "at most 1 GiB outside its tensors"),
     "lists": (lambda: nested(201, lambda x: [x], np.ones(1)), "at most 200 levels of nesting"),
     "dicts": (lambda: nested(100_000, lambda x: {"a": x}, 0), r"200 levels.* value\['a'\]"),
-    "objects": (lambda: nested(5000, lambda x: SimpleNamespace(a=x), 0), "recursion limit of 1000"),
+    "objects": (
+        lambda: nested(5000, lambda x: deque([x]), 0),
+        "recursion limit of 1000",
+    ),
 }
 
 

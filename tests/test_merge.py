@@ -1,12 +1,14 @@
 """Shards in, any shards out."""
 
+import argparse
 import itertools
 import pickle
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 import torch
-from processes import Process, kept
+from processes import Process, eventually, kept
 from ranks import free_address, outcome
 from samples import endless, landing_for_endless
 
@@ -92,24 +94,152 @@ def test_a_merged_value_has_the_keys_of_all_and_travels_as_any_ref(sources, spaw
         tw.get(merged["expert 3"])
 
 
-def test_load_is_spread_over_replicas(sources):
-    def put():
-        return tw.put({number: whole(number, 1 << 16) for number in range(16)})
+def test_replicas_that_may_differ_give_every_tensor_and_every_reader_the_same_one(sources):
+    def put(number):
+        return tw.put({key: np.full(3 << 20, number, np.float32) for key in "abc"})
 
-    with tw.merge([source(put) for source in sources]) as merged:
-        before = tw.stats().transfers
-        value = tw.get(merged)
-    assert [transfer.nbytes for transfer in moved(before)] == [4 << 18] * 4
-    assert all(np.array_equal(value[number], whole(number, 1 << 16)) for number in range(16))
+    with tw.merge([source(put, number) for number, source in enumerate(sources)]) as merged:
+        assert not any(tensor.any() for tensor in tw.get(merged).values())
+        assert not sources[2](lambda: tw.get(merged["b"][-9:]).any())
 
 
-def test_one_large_tensor_is_spread_over_its_replicas_too(sources):
-    shape = 4100, 1100
-    with tw.merge([source(lambda: tw.put(whole(0, shape))) for source in sources]) as merged:
-        out, before = np.zeros(shape, np.float32, "F")[::-1], tw.stats().transfers
-        tw.get(merged, out=out)
-    assert [transfer.nbytes for transfer in moved(before)] == [out.nbytes // 4] * 4
-    assert np.array_equal(out, whole(0, shape))
+class Config:
+    def __init__(self, lr):
+        self.lr, self.limit, self.me = lr, float("nan"), self
+
+
+def merge_halves(*extras, labels=(None, None)):
+    halves = [tw.Shard(np.full(2, rank), (2 * rank,), (4,)) for rank in range(2)]
+    with (
+        tw.put({"w": halves[0], **extras[0]}, label=labels[0]) as first,
+        tw.put({"w": halves[1], **extras[1]}, label=labels[1]) as second,
+    ):
+        return tw.get(tw.merge([first, second]))
+
+
+DIFFERENT = {
+    "number": (lambda n: 7 + n, r"\['x'\] is 7 in refs\[0\] and 8 in refs\[1\]"),
+    "nested": (lambda n: {"rank": n, "run": {"step": n}}, r": value\['x'\]\['run'\]\['step'\] is"),
+    "list": (lambda n: [1] * (n + 1), r"is \[1\] in refs\[0\] and \[1, 1\]"),
+    "object": (Config, r"\['x'\] is <"),
+    "namespace": (lambda n: argparse.Namespace(step=n), r"\['x'\] is Namespace"),
+    "scalar tensor": (lambda n: torch.tensor(7.0 + n), r"is 7.0 in refs\[0\] and 8.0 in refs\[1\]"),
+    "counters": (lambda n: [{"at": np.array([3, n])}], r"\[0\]\['at'\] is \[3, 0\] .* \[3, 1\]"),
+    "tensor or number": (lambda n: n or np.ones(3), r"is 1 in refs\[1\], and a tensor"),
+    "expanded or not": (lambda n: torch.ones(1 + 9999 * n).expand(10000), "not expanded in the"),
+}
+
+
+@pytest.mark.parametrize(("make", "message"), DIFFERENT.values(), ids=DIFFERENT)
+def test_refs_whose_other_entries_differ_are_refused_by_key(make, message):
+    with pytest.raises(tw.MismatchError, match=message):
+        merge_halves({"x": make(0)}, {"x": make(1)})
+    assert merge_halves({"x": make(0)}, {"x": make(0)})["w"].tolist() == [0, 0, 1, 1]
+
+
+def test_entries_that_say_nothing_of_the_step_may_differ():
+    def extras(rank):
+        return {
+            "rank": rank,
+            "tp_rank": torch.tensor(rank),
+            "args": argparse.Namespace(lr=0.1, local_rank=rank),
+            "config": Config(0.1) if rank else None,
+            "losses": {f"rank {rank}": 0.5 * rank},
+            "running_mean": torch.full((4,), float(rank)),
+            "step": torch.tensor(7),
+        }
+
+    got = merge_halves(extras(0), extras(1))
+    assert (got["rank"], got["config"].lr, got["step"]) == (0, 0.1, 7)
+    assert got["losses"] == {"rank 0": 0, "rank 1": 0.5} and not got["running_mean"].any()
+
+
+def test_labels_may_differ_only_in_the_number_of_a_rank():
+    for labels in [
+        ("rank 0", "rank 1"),
+        ("step 7, tp0/2", "step 7, tp1/2"),
+        ("trainer-9", "trainer-10"),
+        ("step 7", None),
+    ]:
+        assert merge_halves({}, {}, labels=labels)["w"].tolist() == [0, 0, 1, 1]
+    for labels in [
+        ("step 7", "step 8"),
+        ("rank 0 step 7", "rank 1 step 8"),
+        ("v1", "v2"),
+        ("policy", "reference"),
+    ]:
+        with pytest.raises(tw.MismatchError, match=f"{labels[0]}' in .* '{labels[1]}' in"):
+            merge_halves({}, {}, labels=labels)
+
+
+def test_pipeline_stages_may_have_names_of_their_own_but_not_steps():
+    with (
+        tw.put({"a": np.ones(2)}, label="encoder, step 7") as encoder,
+        tw.put({"b": np.ones(2)}, label="decoder, step 7") as decoder,
+        tw.put({"b": np.ones(2)}, label="decoder, step 8") as later,
+    ):
+        assert tw.merge([encoder, decoder]).keys() == ["a", "b"]
+        with pytest.raises(tw.MismatchError, match="step 8"):
+            tw.merge([encoder, later])
+
+
+def put_copy(rank, **options):
+    """Ranks 0 and 1 hold the halves of one copy, and ranks 2 and 3 those of another."""
+    copy, half = divmod(rank, 2)
+    rows = tw.Shard(np.full((2, 3), copy), (2 * half, 0), (4, 3))
+    return tw.put({"w": rows, "in": {"bias": np.full(3, copy, "f4")}, "step": 7}, **options)
+
+
+def test_a_get_turns_to_one_other_replica_when_ranks_die(spawn):
+    ranks = [spawn(transports=path) for path in ("shm", "tcp", "tcp", "shm")]
+    refs = [rank(put_copy, number, readers=2) for number, rank in enumerate(ranks)]
+    token = tw.merge(refs).to_token()
+    ranks[0].kill()
+    assert tw.Ref.from_token(token).keys() == ["w", "in", "step"]
+    got = tw.get(tw.Ref.from_token(token), done=True)
+    assert got["w"].all() and got["in"]["bias"].all() and got["step"] == 7
+    with pytest.raises(tw.DeadlineError, match="1 of 2 readers"):
+        refs[3].wait(0)
+    ranks[2].kill()
+    merged = tw.Ref.from_token(token)
+    assert merged["w"].shape == (4, 3) and tw.get(merged["w"][2:]).shape == (2, 3)
+    with pytest.raises(tw.PeerLostError, match=f"pid ({ranks[0].pid}|{ranks[2].pid})"):
+        tw.get(merged)
+    merged.release()
+    merged.wait(0)
+
+
+def test_a_dead_rank_with_keys_of_its_own_fails_only_the_gets_that_need_those(spawn):
+    ranks = [spawn(), spawn()]
+    refs = [rank(put_box, np.s_[0:1001, 0:403], number) for number, rank in enumerate(ranks)]
+    merged = tw.merge(refs)
+    ranks[0].kill()
+    assert merged["w"].shape == SHAPE and np.array_equal(tw.get(merged["w"]), whole())
+    assert np.array_equal(tw.get(merged["expert 1"][0]), whole(1, 5))
+    for needs in merged.keys, lambda: tw.get(merged), lambda: tw.get(merged["expert 0"][0]):
+        with pytest.raises(tw.PeerLostError, match=f"pid {ranks[0].pid}"):
+            needs()
+
+
+def test_a_get_passes_over_a_replica_that_is_frozen_or_unreachable(spawn):
+    frozen, unreachable, well = spawn(), spawn(transports="tcp"), spawn()
+    merged = tw.merge([rank(tw.put, np.arange(5.0)) for rank in (unreachable, frozen, well)])
+    frozen.freeze()
+    got = spawn(transports="shm")(tw.get, merged, timeout=20)
+    assert got.tolist() == [0, 1, 2, 3, 4]
+
+
+def test_a_get_starts_again_when_its_replica_dies_in_mid_read(spawn):
+    size, first = 1 << 29, spawn()
+    with tw.put(np.zeros(size, np.uint8), copy=False) as zeros:
+        merged = tw.merge([first(lambda: tw.put(endless()[:size], copy=False)), zeros])
+        out = np.zeros(size, np.uint8)
+        with ThreadPoolExecutor() as pool:
+            getting = pool.submit(tw.get, merged, out=out)
+            eventually(lambda: out[0])
+            first.kill()
+            getting.result()
+    assert not out.any()
 
 
 def test_tensors_of_one_shape_may_be_cut_and_held_differently(sources):
@@ -197,15 +327,65 @@ def test_missing_and_extra_keys_are_listed_before_any_byte_is_written(sources):
     assert not out["w"].any() and not caught.value.out_touched
 
 
-def test_a_shard_that_was_not_merged_is_its_local_tensor():
+def test_a_shard_that_was_not_merged_is_never_taken_for_the_whole():
     box = next(itertools.islice(boxes(2, 2), 3, None))
+    local, message = (
+        whole()[box],
+        r"outside the one shard .* \[501:1001, 202:403\] of \[1001, 403\]",
+    )
     with put_box(box, 0) as ref:
-        assert np.array_equal(tw.get(ref)["w"], whole()[box])
-        out = tw.Shard(np.zeros((2, 2), np.float32), (600, 300), SHAPE)
-        assert np.array_equal(tw.get(ref["w"], out=out).tensor, whole()[600:602, 300:302])
-        for offset in (500, 300), (0, 0):
+        assert (ref["w"].shape, ref["w"].nbytes) == (SHAPE, local.nbytes)
+        for part, options in [
+            (ref, {}),
+            (ref, {"dtype": "float16"}),
+            (ref["w"], {}),
+            (ref["w"][0], {}),
+            (ref["w"][500:, 202:], {}),
+            (ref["w"], {"out": np.zeros_like(local)}),
+            (ref["w"], {"out": np.zeros(SHAPE, np.float32)}),
+            (ref["w"], {"out": tw.Shard(np.zeros_like(local), (0, 0), SHAPE)}),
+        ]:
+            with pytest.raises(tw.MismatchError, match=message):
+                tw.get(part, **options)
+        assert np.array_equal(tw.get(ref["bias"]), whole(1, 403))
+        assert np.array_equal(tw.get(ref["w"][box]), local)
+        assert np.array_equal(tw.get(ref["w"][-1, 300::7]), whole()[-1, 300::7])
+        for within in box, np.s_[600:602, 300:302]:
+            out = shard(np.zeros_like(whole()[within]), within)
+            assert np.array_equal(tw.get(ref["w"], out=out).tensor, whole()[within])
+    with tw.put(tw.Shard(np.ones(3), (0,), (3,))) as covering:
+        assert tw.get(covering).tolist() == [1, 1, 1]
+
+
+def test_a_store_gives_back_a_shard_as_a_shard():
+    rows = tw.Shard(torch.ones(2, 3), (2, 0), (4, 3))
+    with tw.Store("1MiB") as store:
+        store.put({"alone": rows, "within": {"w": rows, "tied": rows}})
+        alone, within = store.get(["alone", "within"])
+        for got in alone, *within.values():
+            assert (got.offset, got.global_shape) == ((2, 0), (4, 3)) and got.tensor.all()
+        out = tw.Shard(torch.zeros(3, 2).t(), (2, 0), (4, 3))
+        for wrong in out.tensor, tw.Shard(out.tensor, (0, 0), (4, 3)):
             with pytest.raises(tw.MismatchError, match="outside the one shard"):
-                tw.get(ref["w"], out=tw.Shard(out.tensor, offset, SHAPE))
+                store.get("alone", out=wrong)
+        with pytest.raises(tw.MismatchError, match="not a plain tensor"):
+            store.get(["alone"], batch="dense")
+        assert not out.tensor.any() and store.get("alone", out=out).tensor.all()
+
+
+def test_a_stream_lands_a_shard_only_in_a_shard():
+    rows = tw.Shard(np.ones((2, 3)), (2, 0), (4, 3))
+    out = tw.Shard(np.zeros((2, 3)), (2, 0), (4, 3))
+    with ThreadPoolExecutor() as pool:
+        for read in lambda it: list(it.items()), lambda it: it.receive({"w": out.tensor}):
+            stream = tw.Stream()
+            pool.submit(stream.send, {"w": rows}, timeout=1)
+            with pytest.raises(tw.MismatchError, match="outside the one shard"):
+                read(pickle.loads(pickle.dumps(stream)))
+        stream = tw.Stream()
+        pool.submit(stream.send, {"w": rows})
+        pickle.loads(pickle.dumps(stream)).receive({"w": out})
+    assert out.tensor.all()
 
 
 def test_the_death_of_a_trainer_says_whether_out_was_touched(spawn):
@@ -219,8 +399,6 @@ def test_the_death_of_a_trainer_says_whether_out_was_touched(spawn):
     def kill_in_mid_read():
         import os
         import threading
-
-        from processes import eventually
 
         out = landing_for_endless()
         kill = lambda: eventually(lambda: out[0] or out[size // 2]) and os.kill(pid, 9)  # noqa: E731
@@ -284,6 +462,14 @@ def test_dtensors_in_any_layout_land_in_dtensors_of_any_other(spawn):
             tw.get([merged[name] for name in out], out=list(out.values()))
             for name, tensor in out.items():
                 assert np.array_equal(tensor.full_tensor(), whole(0, tensor.shape)), (seed, name)
+        mine, out = _dtensors(0), _dtensors(0)
+        for tensor in out.values():
+            tensor.to_local().zero_()
+        with tw.put(mine) as ref:
+            tw.get(ref, out=out)
+            with pytest.raises(tw.MismatchError, match="outside the one shard"):
+                tw.get(ref)
+        assert all(torch.equal(out[name].to_local(), mine[name].to_local()) for name in mine)
         partial = DTensor.from_local(torch.ones(2), kept["meshes"][0], [Partial()])
         with pytest.raises(TypeError, match=r"value\['grad'\], a DTensor, which is a partial sum"):
             tw.put({"grad": partial})
@@ -297,6 +483,19 @@ def test_dtensors_in_any_layout_land_in_dtensors_of_any_other(spawn):
     for rank in ranks:
         rank.start(check, merged)
     assert [outcome(rank) for rank in ranks] == [None] * 4
+
+    def replicate():
+        from torch.distributed.tensor import DTensor, Replicate
+
+        large = torch.tensor(whole(0, (4100, 1100)))
+        return tw.put(DTensor.from_local(large, kept["meshes"][1], [Replicate()] * 2))
+
+    refs, out = [rank(replicate) for rank in ranks], torch.zeros(1100, 4100).t()
+    for replicas, readers in (refs, 4), ([*refs, ranks[0](replicate)], 1):
+        before = tw.stats().transfers
+        tw.get(tw.merge(replicas), out=out.zero_())
+        assert [transfer.nbytes for transfer in moved(before)] == [out.nbytes // readers] * readers
+        assert np.array_equal(out, whole(0, out.shape))
 
 
 def test_a_merged_value_has_the_keys_of_every_rank_whatever_they_hold():

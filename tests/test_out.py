@@ -1,6 +1,8 @@
 """`out=` lands in the caller's memory, and is checked before the first write."""
 
+import collections
 import gc
+import types
 
 import numpy as np
 import pytest
@@ -131,7 +133,7 @@ def test_targets_that_overlap_are_refused_before_the_first_write(views):
         tw.get(ref, out=views(memory))
     with tw.Store("1MiB") as store:
         store.put({"a": value})
-        with pytest.raises(tw.MismatchError, match=r"share mem.*untouched"):
+        with pytest.raises(tw.MismatchError, match=r"^out\[\d\] .*share mem.*untouched"):
             store.get("a", out=views(memory))
         store.get("a", out=list(apart := torch.zeros(3, 3)))
     assert torch.equal(apart, torch.stack(value))
@@ -147,6 +149,88 @@ def test_the_result_holds_each_target_of_a_tied_tensor():
     assert got["a"].tolist() == got["b"][1].tolist() == [1.5] * 3
 
 
-def test_an_out_in_which_nothing_would_land_is_refused():
-    with tw.put(model(1)) as ref, pytest.raises(tw.MismatchError, match="state_dict"):
+def test_a_module_and_a_namespace_are_filled():
+    value = {"model": model(1), "state": types.SimpleNamespace(ema=torch.ones(3))}
+    with tw.put(value) as ref, tw.Store("8MiB") as store:
+        store.put({"a": value})
+        for get in lambda out: tw.get(ref, out=out), lambda out: store.get("a", out=out):
+            out = {
+                "model": model(2, tied=False),
+                "state": types.SimpleNamespace(ema=torch.zeros(3)),
+            }
+            get(out)
+            assert torch.equal(out["model"](torch.arange(900)), model(1)(torch.arange(900)))
+            assert out["state"].ema.all()
+        assert torch.equal(tw.get(ref["model"]["2"]["bias"]), model(1)[2].bias)
+    with tw.put(model(1).state_dict()) as ref, pytest.raises(tw.MismatchError, match="state_dict"):
         tw.get(ref, out=model(2))
+
+
+class Box:
+    def __init__(self, held):
+        self.held = held
+
+
+class Slotted:
+    __slots__ = ("held",)
+    __init__ = Box.__init__
+
+
+def _as_attribute(holder, held):
+    holder.held = held
+    return holder
+
+
+HIDDEN = {
+    "object": Box,
+    "slot": lambda held: Slotted([{"deep": held}]),
+    "deque": lambda held: collections.deque([held]),
+    "optimizer": lambda held: torch.optim.SGD([held]),
+    "attribute of a tensor": lambda held: _as_attribute(torch.ones(1), held),
+    "attribute of a dict": lambda held: _as_attribute(collections.OrderedDict(), held),
+}
+
+
+@pytest.mark.parametrize("hide", HIDDEN.values(), ids=HIDDEN)
+def test_an_out_with_a_tensor_that_would_be_left_stale_is_refused(hide):
+    value = {"w": torch.ones(2), "x": hide(torch.ones(3))}
+    out = {"w": torch.zeros(2), "x": hide(torch.zeros(3))}
+    with tw.put(value) as ref, tw.Store("1MiB") as store:
+        store.put({"a": value})
+        for get in lambda: tw.get(ref, out=out), lambda: store.get("a", out=out):
+            with pytest.raises(tw.MismatchError, match=r"left as it is.*untouched"):
+                get()
+    assert not out["w"].any()
+
+
+def test_objects_and_attributes_that_hide_nothing_of_the_value_are_let_be():
+    out = {"w": _as_attribute(torch.zeros(2), torch.zeros(9)), "config": Box(Box)}
+    with tw.put({"w": torch.ones(2), "config": Box(7)}) as ref:
+        assert tw.get(ref, out=out)["config"].held == 7 and out["w"].all()
+
+
+def test_one_shared_element_is_found_among_any_number_of_rows():
+    rows = 300_000
+    table = np.zeros((2 * rows, 4), np.uint8)
+    with tw.put({"a": np.ones((rows, 2), np.uint8), "b": np.full((rows, 2), 2, np.uint8)}) as ref:
+        with pytest.raises(tw.MismatchError, match=r"out\['a'\] and out\['b'\] share memory"):
+            tw.get(ref, out={"a": table[:rows, :2], "b": table[-2 : rows - 2 : -1, 1:3]})
+        assert not table.any()
+        tw.get(ref, out={"a": table[::2, :2], "b": table[1::2, 1:3]})
+    assert table.sum() == 6 * rows
+
+
+def test_an_error_about_a_list_names_the_key_or_the_label():
+    good, memory = torch.zeros(2), torch.zeros(3)
+    with tw.put({"q": torch.ones(2), "k": torch.ones(2)}, label="step 7") as ref:
+        for refs, out, message in [
+            ([ref["q"], ref["k"][:]], [good, memory], r"^out for ref\['k'\]\[:\] is torch.float32"),
+            ([ref["q"], ref["k"]], [memory[:2], memory[1:]], r"\['q'\] and .*\['k'\] share"),
+            ([ref], [{"q": good}], r"^out for 'step 7'\['k'\] is missing"),
+        ]:
+            with pytest.raises(tw.MismatchError, match=message):
+                tw.get(refs, out=out)
+    with tw.Store("1MiB") as store:
+        store.put({"q": torch.ones(2), "k": torch.ones(2)})
+        with pytest.raises(tw.MismatchError, match=r"^out for 'q' and out for 'k' share memory"):
+            store.get(["q", "k"], out=[memory[:2], memory[1:]])

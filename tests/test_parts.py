@@ -1,5 +1,6 @@
 """Refs to parts of a value, and casts on the way."""
 
+import argparse
 import dataclasses
 import pickle
 import random
@@ -230,6 +231,76 @@ def test_a_part_brings_the_tensors_that_are_attributes_within_it(holder):
     holder.extra = torch.full((2,), 7.0)
     with tw.put({"part": [holder], "tied": holder.extra}) as ref:
         assert tw.get(ref["part"])[0].extra.tolist() == [7, 7]
+
+
+class Derived:
+    """It is pickled without what it can compute."""
+
+    def __init__(self, weight):
+        self.__setstate__(weight)
+
+    def __getstate__(self):
+        return self.weight
+
+    def __setstate__(self, weight):
+        self.weight, self.total = weight, weight.sum()
+
+
+@dataclasses.dataclass
+class Cached:
+    weight: torch.Tensor
+    cache: dict
+
+    def __setstate__(self, state):
+        vars(self).update(state)
+        self.cache["total"] = self.weight.sum()
+
+
+def _with_attribute():
+    tensor = torch.ones(2)
+    tensor.scale = torch.full((3,), 2.0)
+    return [tensor]
+
+
+# How to make each, the bytes in its tensors, and a number that depends on all of those.
+HOLDERS = {
+    "namespace": (lambda: argparse.Namespace(lr=3), 0, lambda got: got.lr),
+    "class": (lambda: {"kind": Step, "dtype": torch.int8, "ids": {1}}, 0, len),
+    "module": (lambda: torch.nn.LayerNorm(3), 24, lambda got: got.weight.sum()),
+    "attribute": (_with_attribute, 20, lambda got: got[0].sum() + got[0].scale.sum()),
+    "object": (lambda: Derived(torch.ones(5)), 20, lambda got: got.total),
+    "sparse": (lambda: torch.eye(3).to_sparse(), 60, lambda got: got.to_dense().trace()),
+    "quantized": (
+        lambda: torch.quantize_per_tensor(torch.ones(8), 0.5, 0, torch.qint8),
+        8,
+        lambda got: got.dequantize().sum(),
+    ),
+    "jagged": (
+        lambda: torch.nested.nested_tensor([torch.ones(2), torch.ones(3)], layout=torch.jagged),
+        44,
+        lambda got: got.unbind()[1].sum(),
+    ),
+    "tensordict": (
+        lambda: TensorDict({"a": torch.ones(2), "in": {"b": torch.ones(2), "text": "x"}}, [2]),
+        16,
+        lambda got: got["in", "b"].sum(),
+    ),
+}
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_part_costs_its_own_bytes_whatever_it_and_its_neighbours_hold():
+    sent = {name: make() for name, (make, _, _) in HOLDERS.items()}
+    with tw.put(Step(sent, torch.ones(1 << 16))) as ref:
+        for name, (_, nbytes, digest) in HOLDERS.items():
+            assert digest(tw.get(ref["number"][name])) == digest(sent[name]), name
+            assert moved() == ref["number"][name].nbytes == nbytes, name
+
+
+def test_a_part_that_its_holder_computes_brings_the_tensors_of_that_holder():
+    with tw.put({"a": Cached(torch.ones(5), {}), "b": torch.ones(99)}) as ref:
+        assert tw.get(ref["a"]["cache"])["total"] == 5 and moved() == 20
+        assert tw.get(ref["a"]["cache"]["total"]) == 5 and moved() == 20
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -155,7 +155,7 @@ def test_values_land_in_the_callers_memory(store):
         (["a", "a"], {"out": torch.zeros(2, 3)}, r"out is .*\[2, 3\].*untouched"),
         (["a", "a"], {"out": torch.zeros(2).expand(2, 2)}, "share memory.*untouched"),
         (["a", "a"], {"out": [torch.zeros(2)] * 2}, "share memory.*untouched"),
-        (["a", "a"], {"out": [torch.zeros(2), torch.zeros(3)]}, r"out\[1\] is.*untouched"),
+        (["a", "a"], {"out": [torch.zeros(2), torch.zeros(3)]}, r"out for 'a' is.*untouched"),
         (["a", "a"], {"out": [torch.zeros(2)]}, "a list of 2"),
         (["a", "long"], {"out": torch.zeros(4), "batch": "jagged"}, "needs 5.*untouched"),
         ("text", {"out": torch.zeros(2)}, "has no tensor.*untouched"),

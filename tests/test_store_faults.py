@@ -11,13 +11,11 @@ import traceback
 import numpy as np
 import pytest
 from processes import eventually, is_napping, kept, on_host
-from samples import MIB
+from samples import MIB, endless
 from stores import filled, is_intact, joined, mapped_stores, sealed_noise, used
 
 import tensorway as tw
 from tensorway._store import reading
-
-ROW = np.arange(256, dtype=np.uint8)
 
 
 def test_a_full_store_gives_its_numbers_and_keeps_all_that_it_had_and_none_of_the_batch():
@@ -179,7 +177,7 @@ def test_a_frozen_reader_does_not_keep_a_writer_out_and_then_reads_the_new_value
 def freeze_in_a_put(writer, store):
     """Stops `writer` while it has room reserved. Its bytes are scattered, so that they are slow."""
     before = sum(used(store))
-    writer.start(lambda: store.put({"a": np.broadcast_to(ROW[::-1], (MIB, 256)), "b": "new"}))
+    writer.start(lambda: store.put({"a": endless()[: 256 * MIB], "b": "new"}))
     while sum(used(store)) == before:
         pass
     writer.freeze()
@@ -202,7 +200,7 @@ def test_a_frozen_writer_holds_up_nobody_and_its_put_ends_whole(peer):
         store.put({"other": filled(1, 40 * MIB)})
         peer.thaw()
         peer.result()
-        assert (store.get("a") == ROW[::-1]).all()
+        assert np.array_equal(store.get("a"), np.ones(256 * MIB, np.uint8))
         assert (store.get("other") == 1).all()
 
 

@@ -23,16 +23,29 @@ _Window: TypeAlias = tuple[
 ]
 # What lands; the named memory that Python will copy to afterwards; and what keeps it all alive.
 _Targets: TypeAlias = tuple[list[_Whole], list[_Window], list[tuple[_Memory, str]], object]
-# Tensor, buffer, (dtype, shape, strides), and (offset, global shape) unless it is whole.
+# Tensor, buffer, (dtype, shape, strides), (offset, global shape) unless it is whole, and which
+# replica of a DTensor it is.
 _Shard: TypeAlias = tuple[
-    int, int, tuple[str, Sequence[int], Sequence[int]], tuple[Sequence[int], Sequence[int]] | None
+    int,
+    int,
+    tuple[str, Sequence[int], Sequence[int]],
+    tuple[Sequence[int], Sequence[int]] | None,
+    int | None,
 ]
+
+class _Failover(Protocol):
+    avoided: set[int]
+    lost: set[int]
+    hasty: bool
+    culprit: int | None
 
 class _Plan(Protocol):
     @property
     def merged(self) -> list[Merged]: ...
     @property
     def passed_over(self) -> list[int]: ...
+    @property
+    def failover(self) -> _Failover | None: ...
     @property
     def relay(self) -> bool: ...
     def targets(self, metas: list[bytes]) -> _Targets: ...
@@ -122,13 +135,16 @@ class ReadOnly:
 class Merged:
     @staticmethod
     def build(
-        tickets: list[Ticket], describers: list[int], tensors: int, shards: Iterable[list[_Shard]]
+        tickets: list[Ticket], groups: list[list[int]], tensors: int, shards: Iterable[list[_Shard]]
     ) -> Merged | list[tuple[int, str]]: ...
     @staticmethod
     def from_bytes(bytes: bytes) -> Merged: ...
     def to_bytes(self) -> bytes: ...
     def tickets(self) -> list[Ticket]: ...
-    def describers(self) -> list[Ticket]: ...
+    def describers(self, failover: _Failover) -> list[tuple[int, Ticket, int]]: ...
+    @property
+    def tensors(self) -> int: ...
+    def buffers(self, source: int) -> list[tuple[int, int]]: ...
     def count_reads(self, windows: list[_Window]) -> int: ...
 
 @final
@@ -208,7 +224,9 @@ class Store:
         node: Node,
         keys: list[str],
         fields: list[str],
-        land: Callable[[list[_Column]], tuple[list[list[_Memory]], list[_Memory], object]],
+        land: Callable[
+            [list[_Column]], tuple[list[list[_Memory]], list[_Memory], list[str], object]
+        ],
         timeout: float | None,
         cancel: Cancel | None,
     ) -> None: ...

@@ -5,20 +5,21 @@ from collections.abc import Iterator, Sequence
 from types import FrameType
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from tensorway import _native, _process, _ray_refs
+from tensorway import _failover, _native, _process, _ray_refs
 from tensorway._errors import ConfigError, MismatchError
+from tensorway._failover import Failover, UndescribedError
 from tensorway._holds import Hold
-from tensorway._values.dense import framework
+from tensorway._values.dense import Spec, framework
 from tensorway._values.landing import Aimed, Landing, Want
-from tensorway._values.outline import Outline, Single, Union
+from tensorway._values.landing import listed as listed
+from tensorway._values.outline import Fragment, Outline, Single, Union
 from tensorway._values.parts import Part, Path
+from tensorway._values.places import spell
 
 if TYPE_CHECKING:
     from tensorway._native import _Targets, _Whole, _Window
 
 Source: TypeAlias = _native.Ticket | _native.Merged
-
-_MAX_LISTED = 20
 
 
 def cast_of(dtype: object) -> str | None:
@@ -30,46 +31,86 @@ def cast_of(dtype: object) -> str | None:
     return name
 
 
-def listed(problems: list[str]) -> str:
-    more = len(problems) - _MAX_LISTED
-    return "; ".join(problems[:_MAX_LISTED] + [f"and {more} more"] * (more > 0))
-
-
 class _Describing:
-    """The plan of a get that wants nothing but metadata."""
+    """The plan of a get that wants metadata, and at most a few buffers as they are."""
 
     relay = False
 
-    def __init__(self, count: int) -> None:
+    def __init__(
+        self, count: int, failover: Failover | None = None, wholes: "Sequence[_Whole]" = ()
+    ) -> None:
         self.merged: list[_native.Merged] = []
         self.passed_over = list(range(count))
+        self.failover, self._wholes = failover, list(wholes)
 
     def targets(self, metas: list[bytes]) -> "_Targets":
-        return [], [], [], None
+        return self._wholes, [], [], None
 
 
-def outlines(tickets: list[_native.Ticket], timeout: float | None = None) -> list[Single]:
-    described = _process.node().get(tickets, _Describing(len(tickets)), timeout, False, None)
-    return [Single(meta) for meta, _ in described]
+def outlines(
+    tickets: list[_native.Ticket], timeout: float | None = None, failover: Failover | None = None
+) -> list[Single]:
+    plan = _Describing(len(tickets), failover)
+    return [Single(meta) for meta, _ in _process.node().get(tickets, plan, timeout, False, None)]
+
+
+def peek(
+    tickets: list[_native.Ticket], wanted: list[tuple[int, int, Spec]], timeout: float | None
+) -> list[_native.Block]:
+    """The bytes of some buffers. Each is named by its value's index and its own, with its spec."""
+    node = _process.node()
+    blocks = node.allocate([Want(at, None, None, "", spec).nbytes for _, at, spec in wanted])
+    pairs = zip(wanted, blocks, strict=True)
+    wholes = [(value, at, block.memory, "a replica") for (value, at, _), block in pairs]
+    node.get(tickets, _Describing(len(tickets), None, wholes), timeout, False, None)
+    return blocks
+
+
+def _joined(merged: _native.Merged, members: dict[int, Single], missing: int | None) -> Outline:
+    """`members` are sources by number. They lack the keys of the process `missing`, if any."""
+    if missing is None:
+        return Union(list(members.values()))
+    held = ((member, merged.buffers(source)) for source, member in members.items())
+    return Fragment(held, merged.tensors, UndescribedError(missing))
+
+
+def _part(outline: Outline, path: Path, root: str) -> Part:
+    part = Part(outline, path, root)
+    if isinstance(outline, Fragment) and part.tensor is None:
+        raise outline.lack
+    return part
 
 
 class Value:
     """What the refs to a value and to its parts share, in a pickle too."""
 
-    __slots__ = ("holds", "outline", "source")
+    __slots__ = ("avoided", "holds", "outline", "source")
 
     def __init__(self, source: Source, holds: tuple[Hold, ...] = ()) -> None:
         self.source, self.holds = source, holds
         self.outline: Outline | None = None
         """Kept, or getting the parts one by one would take quadratic time."""
+        self.avoided: set[int] = set()
+        """The sources of a merged value that have failed a get, or been slow to answer it."""
 
-    def describe(self) -> Outline:
-        if self.outline is None:
-            if isinstance(self.source, _native.Ticket):
-                self.outline = outlines([self.source])[0]
-            else:
-                self.outline = Union(outlines(self.source.describers()))
-        return self.outline
+    def part(self, path: Path) -> Part:
+        """Asks the source what the value holds, unless that is known."""
+        source = self.source
+        if self.outline is not None:
+            return Part(self.outline, path, "ref")
+        if isinstance(source, _native.Ticket):
+            self.outline = outlines([source])[0]
+            return Part(self.outline, path, "ref")
+
+        def attempt(failover: Failover, timeout: float | None) -> Part:
+            asked, missing = _failover.describers(source, failover)
+            singles = outlines(list(asked.values()), timeout, failover)
+            outline = _joined(source, dict(zip(asked, singles, strict=True)), missing)
+            if missing is None:
+                self.outline = outline
+            return _part(outline, path, "ref")
+
+        return _failover.run(attempt, [self.avoided], None)
 
     @property
     def tickets(self) -> list[_native.Ticket]:
@@ -91,6 +132,40 @@ def _value_from_bytes(data: bytes, merged: bool) -> Value:
     return Value((_native.Merged if merged else _native.Ticket).from_bytes(data))
 
 
+def read(
+    refs: Sequence[tuple[Value, Path]],
+    outs: list[tuple[str, object]],
+    cast: str | None,
+    relay: bool,
+    timeout: float | None,
+    cancel: _native.Cancel | None,
+) -> list[Any]:
+    """Gets each of `refs`. `outs` has a name and an entry for each."""
+
+    def attempt(failover: Failover | None, limit: float | None) -> list[Any]:
+        reading = Reading(refs, outs, cast, relay, failover)
+        return reading.finish(_process.node().get(reading.tickets, reading, limit, False, cancel))
+
+    merged = {value for value, _ in refs if isinstance(value.source, _native.Merged)}
+    if not merged:
+        return attempt(None, timeout)
+    return _failover.run(attempt, [value.avoided for value in merged], timeout)
+
+
+def out_names(refs: Sequence[tuple[Value, Path]]) -> list[str]:
+    """What errors call the entries of a list ``out``: by the key of each part, or by its label."""
+    several = len({value for value, _ in refs}) > 1
+    names = []
+    for at, (value, path) in enumerate(refs):
+        if path:
+            names.append(spell(f"out for refs[{at}]" if several else "out for ref", path))
+        elif isinstance(value.source, _native.Ticket) and (label := value.source.label):
+            names.append(f"out for {label!r}" if not several else f"out for {label!r} (refs[{at}])")
+        else:
+            names.append(f"out[{at}]")
+    return names
+
+
 class Reading:
     """The plan that the core asks for. `outs` has a name and an entry for each ref."""
 
@@ -100,6 +175,7 @@ class Reading:
         outs: list[tuple[str, object]],
         cast: str | None,
         relay: bool,
+        failover: Failover | None = None,
     ) -> None:
         self._refs = [(value.source, path) for value, path in refs]
         self._shared = [value for value, _ in refs]
@@ -109,6 +185,8 @@ class Reading:
         self.passed_over: list[int] = []
         # However many parts of a value are wanted, it is opened once and counts one reader.
         self._opened: dict[_native.Ticket, int] = {}
+        self.failover = failover
+        self._describers: list[tuple[dict[int, _native.Ticket], int | None]] = []
         self._values = [self._open(source, path) for source, path in self._refs]
         self._landings: list[Landing] = []
 
@@ -117,7 +195,9 @@ class Reading:
         if isinstance(source, _native.Merged):
             if source not in self.merged:
                 self.merged.append(source)
-                for ticket in source.describers():
+                asked, missing = _failover.describers(source, self.failover or Failover(set()))
+                self._describers.append((asked, missing))
+                for ticket in asked.values():
                     self._share(ticket)
             return self.merged.index(source)
         if path:
@@ -141,12 +221,15 @@ class Reading:
             merged = isinstance(source, _native.Merged)
             if (outline := shared.outline or made.get(source)) is None:
                 if isinstance(source, _native.Merged):
-                    describers = (self._opened[ticket] for ticket in source.describers())
-                    outline = Union([Single(metas[at]) for at in describers])
+                    asked, missing = self._describers[value]
+                    members = {at: Single(metas[self._opened[t]]) for at, t in asked.items()}
+                    outline = _joined(source, members, missing)
                 else:
                     outline = Single(metas[value])
             if path or merged:
-                shared.outline = made[source] = outline
+                made[source] = outline
+                if not isinstance(outline, Fragment):
+                    shared.outline = outline
             yield outline
 
     def targets(self, metas: list[bytes]) -> "_Targets":
@@ -157,7 +240,7 @@ class Reading:
             self._refs, described, self._outs, strict=True
         ):
             merged = isinstance(source, _native.Merged)
-            part = Part(outline, path, name.replace("out", "refs" if "[" in name else "ref", 1))
+            part = _part(outline, path, "ref")
             landing = Landing(part, self._cast, merged, problems)
             if out is not None:
                 landing.match(name, out, aimed.setdefault(source, {}) if path or merged else {})

@@ -60,7 +60,7 @@ class Ref:
         return Ref(self._source, self._path)
 
     def _part(self) -> Part:
-        return Part(self._value.describe(), self._path, "ref")
+        return self._value.part(self._path)
 
     def __getitem__(self, key: Any) -> "Ref":
         return Ref(self._value, (*self._path, key))

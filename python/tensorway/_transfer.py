@@ -10,7 +10,7 @@ from tensorway import _native, _process, _requests, _threads
 from tensorway._devices import placement
 from tensorway._errors import CapacityError, ConfigError, MismatchError
 from tensorway._holds import Hold
-from tensorway._reading import Reading, Value, cast_of
+from tensorway._reading import Value, cast_of, out_names, read
 from tensorway._ref import Ref, as_refs
 from tensorway._settings import Seconds, seconds
 from tensorway._values import guards
@@ -58,7 +58,9 @@ def put(
     if readers is not None and operator.index(readers) < 1:
         raise ConfigError(f"readers is {readers}, but must be at least 1")
     node, ttl, owner = _process.node(), seconds("ttl", ttl), None
-    meta, memory, keep, device_copies = _pack_copy(value) if copy else (*pack(value, True), False)
+    meta, memory, keep, device_copies = (
+        _pack_copy(value) if copy else (*pack(value, lend=True, compact=True), False)
+    )
     try:
         owner = node.put(
             meta,
@@ -82,10 +84,10 @@ def put(
 def _pack_copy(value: object) -> tuple[bytes, list[Memory], list[object], bool]:
     """Copies tensors on devices there. Where there is no room, the core copies them to the host."""
     try:
-        return *pack(value, lend=False, snapshot=True), True
+        return *pack(value, lend=False, snapshot=True, compact=True), True
     except CapacityError:
         pass  # Leaving the handler drops the copies that have been made so far.
-    return *pack(value, lend=False), False
+    return *pack(value, lend=False, compact=True), False
 
 
 @overload
@@ -204,12 +206,11 @@ def fetch(
     ):
         values = [unpack(*value) for value in got]
     else:
-        names = names or (["out"] if single else [f"out[{at}]" for at in range(len(listed))])
-        outs = [out] if single else _one_each(out, len(listed))
         sources = [(ref._value, ref._path) for ref in listed]
-        reading = Reading(sources, list(zip(names, outs, strict=True)), cast_of(dtype), relay)
+        names = names or (["out"] * len(listed) if single or out is None else out_names(sources))
+        outs = list(zip(names, [out] if single else _one_each(out, len(listed)), strict=True))
         with placement.placing(device):
-            values = reading.finish(node.get(reading.tickets, reading, timeout, False, cancel))
+            values = read(sources, outs, cast_of(dtype), relay, timeout, cancel)
     if done:
         count_reader(listed)
     _process.collect_mail(node)

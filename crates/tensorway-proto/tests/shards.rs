@@ -53,7 +53,8 @@ fn index(whole: &[usize], pieces: &[Piece]) -> Result<Index, Vec<Refusal>> {
     let mut builder = Builder::new(1);
     for Piece { offset, shape, transposed } in pieces {
         let strides = &strides(shape, *transposed);
-        builder.add(Shard { tensor: 0, buffer: 7, dtype: "u16", whole, offset, shape, strides });
+        let (dtype, replica) = ("u16", None);
+        builder.add(Shard { tensor: 0, buffer: 7, dtype, whole, offset, shape, strides, replica });
         builder.end_source();
     }
     builder.finish()
@@ -124,7 +125,7 @@ proptest! {
                 assert_eq!((buffer, from.len()), (7, to.len()));
                 from.into_iter().zip(to).for_each(|(from, to)| written[to].push(bytes[from]));
             };
-            index.plan(0, &slab, |owners, _| owners[turn % owners.len()], carry_out).unwrap();
+            index.plan(0, &slab, |owners, _, _| owners[turn % owners.len()], carry_out).unwrap();
         }
         prop_assert_eq!(written, expected);
     }

@@ -9,11 +9,11 @@ use pyo3::pybacked::PyBackedStr;
 use tensorway_proto::shards::{Builder, Refusal, Shard};
 
 use crate::call::raise;
-use crate::plan::{Windowed, window};
+use crate::plan::{Failover, Windowed, window};
 use crate::ticket::{Ticket, refs};
 
 type Sizes = Vec<usize>;
-type Described = (u32, u32, (PyBackedStr, Sizes, Sizes), Option<(Sizes, Sizes)>);
+type Described = (u32, u32, (PyBackedStr, Sizes, Sizes), Option<(Sizes, Sizes)>, Option<u32>);
 
 #[pyclass(frozen, eq, hash, str, module = "tensorway._native")]
 pub struct Merged(pub tensorway::Merged);
@@ -29,25 +29,35 @@ impl Merged {
     #[staticmethod]
     fn build(
         tickets: Vec<Bound<'_, Ticket>>,
-        describers: Vec<usize>,
+        groups: Vec<Vec<usize>>,
         tensors: usize,
         shards: &Bound<'_, PyAny>,
     ) -> PyResult<Built> {
         let mut builder = Builder::new(tensors);
         for source in shards.try_iter()? {
             for described in source?.try_iter()? {
-                let (tensor, buffer, (dtype, shape, strides), position): Described =
+                let (tensor, buffer, (dtype, shape, strides), position, replica): Described =
                     described?.extract()?;
                 let (offset, whole) =
                     position.unwrap_or_else(|| (vec![0; shape.len()], shape.clone()));
                 let (whole, offset, shape, strides) = (&whole, &offset, &shape, &strides);
-                builder.add(Shard { tensor, buffer, dtype: &dtype, whole, offset, shape, strides });
+                let dtype = &*dtype;
+                builder.add(Shard {
+                    tensor,
+                    buffer,
+                    dtype,
+                    whole,
+                    offset,
+                    shape,
+                    strides,
+                    replica,
+                });
             }
             builder.end_source();
         }
         let refs = refs(&tickets).into_iter().cloned().collect();
         Ok(match shards.py().detach(|| builder.finish()) {
-            Ok(index) => Built::Merged(Self(tensorway::Merged { refs, describers, index })),
+            Ok(index) => Built::Merged(Self(tensorway::Merged { refs, groups, index })),
             Err(refusals) => Built::Refused(refusals),
         })
     }
@@ -65,8 +75,22 @@ impl Merged {
         self.0.refs.iter().cloned().map(Ticket).collect()
     }
 
-    fn describers(&self) -> Vec<Ticket> {
-        self.0.describers.iter().map(|&source| Ticket(self.0.refs[source].clone())).collect()
+    /// For each group: its best source by number, that one's ticket, and its process.
+    fn describers(&self, failover: Failover) -> Vec<(usize, Ticket, u128)> {
+        let describe = |source: usize| {
+            let reference = &self.0.refs[source];
+            (source, Ticket(reference.clone()), u128::from_le_bytes(reference.process().0))
+        };
+        self.0.describers(&failover.into()).into_iter().map(describe).collect()
+    }
+
+    #[getter]
+    fn tensors(&self) -> usize {
+        self.0.index.tensors()
+    }
+
+    fn buffers(&self, source: usize) -> Vec<(u32, u32)> {
+        self.0.index.buffers(source).unwrap_or_default()
     }
 
     /// Plans as a get would, and moves nothing: for the benchmark.

@@ -1,5 +1,6 @@
 //! A get for which Python says where each tensor or window is to land.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 
 use pyo3::exceptions::PyValueError;
@@ -8,6 +9,7 @@ use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyTuple};
 use tensorway::{Get, Ref, Value, Wait};
 use tensorway_proto::cut::Cast;
+use tensorway_proto::identity::PeerId;
 use tensorway_proto::shards::{Axis, Window};
 
 use crate::buffer::Keeper;
@@ -20,6 +22,35 @@ pub type Windowed<'py> =
     (Bound<'py, PyTuple>, Vec<(usize, usize)>, Bound<'py, PyTuple>, Option<String>, String);
 type Targets<'py> =
     (Vec<Whole<'py>>, Vec<Windowed<'py>>, Vec<(Bound<'py, PyTuple>, String)>, Py<PyAny>);
+
+/// Python's `Failover`, which knows a process by its id as a number.
+#[derive(FromPyObject)]
+pub struct Failover {
+    avoided: HashSet<u128>,
+    lost: HashSet<u128>,
+    hasty: bool,
+}
+
+impl From<Failover> for tensorway::Failover {
+    fn from(Failover { avoided, lost, hasty }: Failover) -> Self {
+        let ids = |set: HashSet<u128>| set.into_iter().map(|id| PeerId(id.to_le_bytes())).collect();
+        Self { avoided: ids(avoided), lost: ids(lost), hasty }
+    }
+}
+
+/// Runs one step of a get. If a source fails it, `failover` is told which.
+fn step<T: Send>(
+    (py, call): (Python<'_>, &Call),
+    failover: &Option<Bound<'_, PyAny>>,
+    work: impl FnOnce() -> tensorway::Result<T> + Send,
+) -> PyResult<T> {
+    let mut culprit = None;
+    let result = call.run(py, || work().inspect_err(|error| culprit = error.culprit()));
+    if let (Some(failover), Some(PeerId(id))) = (failover, culprit) {
+        failover.setattr(intern!(py, "culprit"), u128::from_le_bytes(id))?;
+    }
+    result
+}
 
 pub fn window((_, steps, memory, cast, _): &Windowed<'_>) -> PyResult<Window> {
     let (_, landed, dims): (Bound<PyAny>, usize, Vec<(usize, isize)>) = memory.extract()?;
@@ -45,8 +76,12 @@ pub fn get(
     let held: Vec<Bound<Merged>> = plan.getattr(intern!(py, "merged"))?.extract()?;
     let merged: Vec<_> = held.iter().map(|merged| &merged.get().0).collect();
     let passed: Vec<usize> = plan.getattr(intern!(py, "passed_over"))?.extract()?;
-    let open = || if passed.is_empty() { core.open(refs, wait) } else { core.describe(refs, wait) };
-    let mut get = call.run(py, open)?;
+    let failover: Option<Bound<PyAny>> = plan.getattr(intern!(py, "failover"))?.extract()?;
+    let known = failover.as_ref().map(|known| known.extract::<Failover>()).transpose()?;
+    let mut get = step((py, call), &failover, || match known {
+        None if passed.is_empty() => core.open(refs, wait),
+        known => core.describe(refs, known.map(Into::into).unwrap_or_default(), wait),
+    })?;
     if plan.getattr(intern!(py, "relay"))?.is_truthy()? {
         get.relay();
     }
@@ -62,7 +97,7 @@ pub fn get(
         for (memory, name) in copies {
             get.add_target(keeper.target(&memory)?, name).map_err(raise)?;
         }
-        call.run(py, || get.finish(done))
+        step((py, call), &failover, || get.finish(done))
     };
     let values = run();
     keeper.finish(py);

@@ -130,16 +130,14 @@ impl Store {
             // What an earlier attempt has landed in makes room first.
             keeper.take().into_iter().for_each(|earlier| earlier.finish(py));
             let columns: Vec<_> = columns.iter().map(|column| description(py, column)).collect();
-            let (memory, copies, keep): (Vec<Memory>, Memory, _) =
+            let (memory, own, names, keep): (Vec<Memory>, Memory, Vec<String>, _) =
                 land.bind(py).call1((columns,))?.extract()?;
             let keeper = keeper.insert(Keeper::new(keep, &node.mailbox));
             let aim_at = |parts: &Memory| parts.iter().map(|part| keeper.target(part)).collect();
             let targets: Vec<Vec<_>> = memory.iter().map(aim_at).collect::<PyResult<_>>()?;
-            if !copies.is_empty() {
-                let copies = aim_at(&copies)?;
-                let all = targets.iter().flatten().chain(&copies);
-                tensorway::check_apart(all).map_err(raise)?;
-            }
+            // The core checks the targets again, but knows neither their names nor the copies.
+            let own: Vec<_> = aim_at(&own)?;
+            tensorway::check_apart(own.iter(), &names).map_err(raise)?;
             Ok(targets)
         };
         let land = |columns: &[Column]| {

@@ -5,6 +5,7 @@ use std::io;
 
 use rustix::io::Errno;
 use tensorway_proto::DecodeError;
+use tensorway_proto::identity::PeerId;
 
 /// The result of anything in Tensorway that can fail.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -51,6 +52,7 @@ enum About {
     Keys(Vec<String>),
     Room(Room),
     Descriptors,
+    Source(PeerId),
 }
 
 /// The bytes in a store that was too full for a put.
@@ -86,6 +88,16 @@ impl Error {
     /// The numbers, if a store was full.
     pub fn room(&self) -> Option<Room> {
         if let Some(About::Room(room)) = self.about.as_deref() { Some(*room) } else { None }
+    }
+
+    /// The source that failed a get, so that the get can be tried again without it.
+    #[doc(hidden)]
+    pub fn culprit(&self) -> Option<PeerId> {
+        if let Some(About::Source(source)) = self.about.as_deref() { Some(*source) } else { None }
+    }
+
+    pub(crate) fn with_culprit(self, source: PeerId) -> Self {
+        Self { about: self.about.or_else(|| Some(About::Source(source).into())), ..self }
     }
 
     pub(crate) fn about_keys(self, keys: Vec<String>) -> Self {

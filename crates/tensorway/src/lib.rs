@@ -57,7 +57,7 @@ pub use memory::{Source, Target, View};
 pub use node::Node;
 pub use object::{Get, PutOptions, Ref, Value, Watch};
 #[doc(hidden)]
-pub use object::{Merged, Position, Positions, Subscription};
+pub use object::{Failover, Merged, Position, Positions, Subscription};
 pub use stats::{Counters, LiveRef, PoolStats, Stats, Transfer};
 #[doc(hidden)]
 pub use store::check_apart;

@@ -1,5 +1,6 @@
 """Lands the tensors that a get has found in one dense or jagged batch, with no further copy."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -8,8 +9,8 @@ import numpy.typing as npt
 from tensorway._errors import MismatchError
 from tensorway._store import memory
 from tensorway._store.forms import Dense
-from tensorway._store.reading import Found, Plan
-from tensorway._values.dense import Memory, packed_strides
+from tensorway._store.reading import Found, Plan, separately
+from tensorway._values.dense import Memory, framework, packed_strides
 
 
 def _refuse(kind: str, found: Found, *culprits: int) -> MismatchError:
@@ -31,7 +32,24 @@ def _common_form(kind: str, found: Found) -> tuple[Dense, bool]:
     raise _refuse(kind, found, 0, [form[:2] == each[0][:2] for form in each].index(False))
 
 
+def _by_copying(batch: Callable[[Found, Any], Plan], found: Found, whole: Found, out: Any) -> Plan:
+    """Expanded tensors are stored as their bases, so these land apart and are then copied."""
+    planned, rows = batch(whole, out), separately(found)
+
+    def finish() -> Any:
+        result = planned.finish()
+        owner = framework("numpy" if isinstance(result, np.ndarray) else "torch")
+        targets = result if isinstance(result, np.ndarray) else result.unbind()
+        for to, row in zip(targets, rows.finish(), strict=True):
+            owner.copy(to, row)
+        return result
+
+    return Plan(rows.memory, finish, [(part, "out") for part in planned.memory])
+
+
 def dense(found: Found, out: Any = None) -> Plan:
+    if whole := found.expanded():
+        return _by_copying(dense, found, whole, out)
     form, alike = _common_form("dense", found)
     if not alike or (found.lens != found.lens[0]).any():
         shapes = found.shapes()
@@ -45,6 +63,8 @@ def dense(found: Found, out: Any = None) -> Plan:
 
 def jagged(found: Found, out: Any = None) -> Plan:
     """`out` is a jagged tensor with these very lengths, or a dense one with at least these rows."""
+    if whole := found.expanded():
+        return _by_copying(jagged, found, whole, out)
     form, alike = _common_form("jagged", found)
     if form.framework != "torch":
         raise MismatchError(

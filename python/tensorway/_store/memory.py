@@ -28,8 +28,11 @@ class Source(NamedTuple):
     keep: object
 
 
-def source(value: Any) -> Source | None:
-    """``None`` unless a `Dense` form says all that there is to say about `value`."""
+def source(value: Any, compact: bool = False) -> Source | None:
+    """``None`` unless a `Dense` form says all that there is to say about `value`.
+
+    With `compact`, that includes that it is expanded.
+    """
     if type(value) is np.ndarray:
         name, dtype = "numpy", shortest(value.dtype)
     elif type(value) is getattr(sys.modules.get("torch"), "Tensor", None) and not value.__dict__:
@@ -40,12 +43,21 @@ def source(value: Any) -> Source | None:
         if name == "torch" and not value.is_cpu:
             from tensorway._values import tensors
 
+            if compact and _is_expanded(name, value):
+                return None
             memory, dtype = tensors.device_operand(value)
             return Source(name, dtype, value.itemsize, value.device.type, memory, None)
         memory, dtype_name, keep = framework(name).operand(value, False)
     except ValueError:
         return None
+    if compact and len(memory) == 3 and _is_expanded(name, value):
+        return None
     return Source(name, dtype_name if dtype is None else dtype, value.itemsize, "", memory, keep)
+
+
+def _is_expanded(name: str, value: Any) -> bool:
+    """One that requires grad is stored in full, as a batch could not be made of it otherwise."""
+    return not getattr(value, "requires_grad", False) and framework(name).is_expanded(value)
 
 
 def of_bytes(data: bytes) -> int:

@@ -1,5 +1,7 @@
 """Says where the values that a get has found are to land: each by itself, or in one batch."""
 
+import copy
+import math
 import pickle
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -7,11 +9,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tensorway._errors import MismatchError
-from tensorway._reading import allocate, listed
+from tensorway._reading import allocate
 from tensorway._store import forms, memory
 from tensorway._store.forms import Dense, Form, Packed, Pickled
-from tensorway._values.dense import Memory
-from tensorway._values.landing import Landing
+from tensorway._values.dense import Memory, framework
+from tensorway._values.landing import Landing, listed
 from tensorway._values.outline import Single
 from tensorway._values.parts import Part
 from tensorway._values.unpack import unpack
@@ -37,6 +39,24 @@ class Found:
         pairs = zip(self.each_form(), self.lens.tolist(), strict=True)
         return [form.shape(nbytes) for form, nbytes in pairs if isinstance(form, Dense)]
 
+    def expanded(self) -> "Found | None":
+        """As if expanded tensors had been stored in full. ``None`` if there is none."""
+        if not any(isinstance(form, Packed) for form in self.forms):
+            return None
+        whole, lens = copy.copy(self), self.lens.copy()
+        whole.forms, whole.lens = self.forms.copy(), lens
+        for index, form in enumerate(self.forms):
+            if not isinstance(form, Packed) or len(form.lens) != 1:
+                continue
+            if (outline := Single(form.meta)).skeleton is None and outline.expansions:
+                (spec,), shape = outline.specs, outline.shape(0)
+                name, _, device = spec[0].partition(":")
+                size = framework(name).in_elements(spec)[0]
+                encoded = forms.of_dense(name, spec[1], size, device, shape, False)
+                whole.forms[index] = forms.decode(encoded)
+                lens[[each is form for each in self.each_form()]] = size * math.prod(shape)
+        return None if whole.forms == self.forms else whole
+
     def describe(self, index: int) -> str:
         form, key = self.each_form()[index], self.keys[index]
         if not isinstance(form, Dense):
@@ -50,11 +70,11 @@ class Plan(NamedTuple):
     """Where the values are to lie, end to end."""
     finish: Callable[[], Any]
     """Gives the result once they do. Until then it keeps that memory alive."""
-    copies: Sequence[Memory] = ()
-    """What `finish` writes: the further targets of a tied tensor."""
+    own: Sequence[tuple[Memory, str]] = ()
+    """The caller's memory that the get or `finish` writes, by name, to be checked for overlap."""
 
 
-def separately(found: Found, outs: Sequence[Any] | None = None, name: str = "out[{}]") -> Plan:
+def separately(found: Found, outs: Sequence[Any] | None = None, name: str | None = None) -> Plan:
     """A list of the values. An entry of `outs` that is not ``None`` is where one is to land."""
     lens = found.lens.tolist()
     if outs is None and all(isinstance(form, Pickled) for form in found.forms):
@@ -64,12 +84,12 @@ def separately(found: Found, outs: Sequence[Any] | None = None, name: str = "out
         values = list(map(_tensor, found.each_form(), lens, blocks))
         return Plan([block.memory for block in blocks], lambda: (blocks, values)[1])
     plans = [
-        _one(form, nbytes, outs[index] if outs else None, name.format(index))
+        _one(form, nbytes, outs[index] if outs else None, name or f"out for {found.keys[index]!r}")
         for index, (form, nbytes) in enumerate(zip(found.each_form(), lens, strict=True))
     ]
     parts = [part for plan in plans for part in plan.memory]
-    copies = [part for plan in plans for part in plan.copies]
-    return Plan(parts, lambda: [plan.finish() for plan in plans], copies)
+    own = [target for plan in plans for target in plan.own]
+    return Plan(parts, lambda: [plan.finish() for plan in plans], own)
 
 
 def _tensor(form: Any, nbytes: int, block: Any) -> Any:
@@ -102,23 +122,27 @@ def _one(form: Form, nbytes: int, out: Any, name: str) -> Plan:
         return Plan([block.memory], lambda: _unpickle(form, memoryview(block)))
     if isinstance(form, Pickled):
         raise MismatchError(f"{name} is given, but the value has no tensor")
-    return Plan([memory.target(form, form.shape(nbytes), out, name)], lambda: out)
+    place = memory.target(form, form.shape(nbytes), out, name)
+    return Plan([place], lambda: out, [(place, name)])
 
 
 def _packed(form: Packed, out: Any, name: str) -> Plan:
     outline, problems = Single(form.meta), list[str]()
-    if (on_host := outline.stays_on_host()) and out is None:
+    if (on_host := outline.stays_on_host()) and out is None and not outline.shards:
         blocks = memory.allocate(form.lens)
         return Plan([block.memory for block in blocks], lambda: unpack(form.meta, blocks))
-    landing = Landing(Part(outline, (), name), None, False, problems)
+    landing = Landing(Part(outline, (), name), None, False, problems, as_shards=True)
     if out is not None:
         landing.match(name, out, {})
     landing.add_rest(name, pooled=on_host)
-    problems += [f"{want.name} is a shard" for want in landing.wants if want.crop is not None]
+    cropped = (want.name for want in landing.wants if want.crop is not None)
+    problems += [f"{name} is a shard, but not the one that was stored" for name in cropped]
     if problems:
         raise MismatchError(f"{listed(problems)}; the output is untouched")
+    targets = [want for want in landing.wants if want.into is not None]
+    own = [(to.memory, to.name) for to in targets + [to for to, _ in landing.copies]]
     allocate([want for want in landing.wants if want.into is None])
     given = {want.tensor: want.memory for want in landing.wants}
     blocks = memory.allocate([0 if at in given else n for at, n in enumerate(form.lens)])
     parts = [given.get(at) or block.memory for at, block in enumerate(blocks)]
-    return Plan(parts, lambda: landing.finish(blocks), [to.memory for to, _ in landing.copies])
+    return Plan(parts, lambda: landing.finish(blocks), own)

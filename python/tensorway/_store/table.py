@@ -56,11 +56,12 @@ def get(
 
     def land(
         columns: list[tuple[list[bytes], bytes, bytes]],
-    ) -> tuple[list[list[Memory]], list[Memory], object]:
+    ) -> tuple[list[list[Memory]], list[Memory], list[str], object]:
         plans.clear()  # Those of an earlier attempt.
         plans.extend(plan(Found(keys, column)) for column in columns)
-        copies = [part for each in plans for part in each.copies]
-        return [each.memory for each in plans], copies, plans.copy()
+        own = [target for each in plans for target in each.own]
+        names = [name for _, name in own]
+        return [each.memory for each in plans], [part for part, _ in own], names, plans.copy()
 
     try:
         with placement.placing(device):

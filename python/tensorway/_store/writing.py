@@ -72,7 +72,7 @@ def _of_values(keys: Sequence[str], values: Iterable[Any]) -> Column:
             form, data = forms.PICKLE, pickle.dumps(value, 5)
             nbytes = len(data)
             parts.append(data)
-        elif source := memory.source(value):
+        elif source := memory.source(value, compact=True):
             requires_grad = getattr(value, "requires_grad", False)
             form = forms.of_dense(*source[:4], value.shape, requires_grad)
             nbytes = value.nbytes
@@ -90,7 +90,7 @@ def _pack(
     key: str, value: object, parts: list[Memory | bytes], keep: list[object]
 ) -> tuple[bytes, int]:
     try:
-        meta, buffers, owner = pack(value, lend=False)
+        meta, buffers, owner = pack(value, lend=False, compact=True)
     except UnsendableError as error:
         raise UnsendableError(f"put of {key!r}: {error}") from error.__cause__
     if not buffers:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 import numpy.typing as npt
 
+from tensorway._values import expansion
 from tensorway._values.dense import (
     Memory,
     Spec,
@@ -45,6 +46,9 @@ def _as_subclass(array: Array, kind: type[Array]) -> Array:
 
 def add(array: Array, buffers: "Buffers") -> int:
     address, shape, strides, kind = array.ctypes.data, array.shape, array.strides, array.dtype
+    if 0 in strides and buffers.compacts and (base := _base(array)):
+        distinct = array[tuple(map(slice, base.shape))]
+        return buffers.add_base(array, distinct, base.expansion, add)
     view = (address, kind, shape, strides)
     index = buffers.find(array, view)
     if index is not None:
@@ -55,6 +59,20 @@ def add(array: Array, buffers: "Buffers") -> int:
         memory, strides = in_order(address, array.itemsize, shape, strides, packed), packed
     spec = ("numpy", shortest(kind), shape, strides)
     return buffers.add(array, view, spec, memory, _hold(array) if buffers.lend else array)
+
+
+def _base(array: Array) -> expansion.Base | None:
+    """Overlapping windows have none, as in numpy's own pickles."""
+    return expansion.of_broadcast(array.shape, array.strides, array.itemsize)
+
+
+def is_expanded(array: Array) -> bool:
+    return _base(array) is not None
+
+
+def expand(base: Array, how: expansion.Expansion) -> Array:
+    """It is read-only, as numpy would let a write to one element change the others."""
+    return base if base.shape == how.shape else np.broadcast_to(base, how.shape)
 
 
 def shortest(kind: np.dtype[Any]) -> str | np.dtype[Any]:

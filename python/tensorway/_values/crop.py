@@ -28,6 +28,17 @@ class Crop:
     def box(self, offset: Sequence[int], shape: Sequence[int]) -> "Crop":
         return _box(self, tuple(offset), tuple(shape))
 
+    def within(self, offset: Sequence[int], shape: Sequence[int]) -> "Crop | None":
+        """The same elements, counted from a box's start. ``None`` unless all are in the box."""
+        if not all(self.axes):
+            return Crop(tuple(range(len(axis)) for axis in self.axes), self.kept)
+        axes = []
+        for axis, at, count in zip(self.axes, offset, shape, strict=True):
+            if axis[0] < at or axis[-1] >= at + count:
+                return None
+            axes.append(range(axis.start - at, axis.stop - at, axis.step))
+        return Crop(tuple(axes), self.kept)
+
     def __getitem__(self, key: Any) -> "Crop":
         """Raises `LookupError` with the end of a sentence."""
         items = list(key) if isinstance(key, tuple) else [key]

@@ -9,6 +9,7 @@ import numpy as np
 
 if TYPE_CHECKING:
     from tensorway._native import Block, Resident
+    from tensorway._values.expansion import Expansion
 
 Address: TypeAlias = "int | Resident"
 Strided: TypeAlias = tuple[Address, int, list[tuple[int, int]]]
@@ -33,6 +34,12 @@ class Framework(Protocol):
 
     def alias(self, tensor: Any) -> Any:
         """Another object for the same memory."""
+
+    def is_expanded(self, tensor: Any) -> bool:
+        """Whether it can travel as a smaller base."""
+
+    def expand(self, base: Any, expansion: "Expansion") -> Any:
+        """The view of `base` that it has travelled for."""
 
     def target(self, out: Any, spec: Spec) -> Memory:
         """The memory of `out`, in travelling order. Raises `ValueError` if it does not fit."""

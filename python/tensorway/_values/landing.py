@@ -5,17 +5,35 @@ import math
 from collections.abc import Hashable
 from typing import TYPE_CHECKING, Any, TypeAlias
 
+from tensorway._devices import placement
+from tensorway._errors import MismatchError
 from tensorway._values import shards
 from tensorway._values.crop import Crop
 from tensorway._values.dense import Memory, Spec, framework
+from tensorway._values.expansion import Expansion
+from tensorway._values.outline import Single
 from tensorway._values.parts import Part
-from tensorway._values.places import Place, find_tensors, replace, spell
+from tensorway._values.places import (
+    Place,
+    find_tensors,
+    is_module,
+    reachable_tensors,
+    replace,
+    spell,
+)
 from tensorway._values.unpack import Leaves
 
 if TYPE_CHECKING:
     from tensorway._native import Block
 
 _FLOAT32 = ("float32", "<f4")
+_MAX_LISTED = 20
+_SEARCHED = "dicts, lists, tuples, dataclasses, namespaces and modules"
+
+
+def listed(problems: list[str]) -> str:
+    more = len(problems) - _MAX_LISTED
+    return "; ".join(problems[:_MAX_LISTED] + [f"and {more} more"] * (more > 0))
 
 
 @dataclasses.dataclass(slots=True)
@@ -29,8 +47,16 @@ class Want:
     name: str
     spec: Spec
     """What is to land."""
+    expansion: Expansion | None = None
+    """If what lands is only the base of what is wanted."""
     into: Any = None
     memory: Memory = (0, 0)
+
+    @property
+    def result(self) -> Any:
+        if self.expansion is None:
+            return self.into
+        return framework(self.spec[0]).expand(self.into, self.expansion)
 
     @property
     def nbytes(self) -> int:
@@ -50,40 +76,44 @@ Aimed: TypeAlias = dict[Hashable, list[Want]]
 class Landing:
     """One entry of a get. Those of its `wants` that have no `into` are for the get to allocate."""
 
-    def __init__(self, part: Part, cast: str | None, merged: bool, problems: list[str]) -> None:
+    def __init__(
+        self,
+        part: Part,
+        cast: str | None,
+        merged: bool,
+        problems: list[str],
+        as_shards: bool = False,
+    ) -> None:
+        """With `as_shards`, a shard that has no target arrives as a `Shard`, and is no problem."""
         self._part, self._outline, self._problems = part, part.outline, problems
-        self._cast, self._merged = cast, merged
+        self._cast, self._merged, self._as_shards = cast, merged, as_shards
         self.wants: list[Want] = []
         self._given: dict[int, Any] = {}
         self._fresh: dict[int, Want] = {}
         self._out: object = None
-        # For tensors that are tied in the value but not in `out`.
+        self._has_out = False
+        # For tensors that are tied or expanded in the value but not in `out`.
         self.copies: list[tuple[Want, Want]] = []
         self._others: dict[Place, Any] = {}
 
     def _want(self, tensor: int, crop: Crop | None, casts: bool, name: str) -> Want:
-        spec = self._outline.specs[tensor]
+        """Raises `ValueError` with the end of a sentence."""
+        spec, how = self._outline.specs[tensor], None
+        if self._outline.shards or self._outline.expansions:
+            crop, how = self._part.source(tensor, crop)
         cast = self._cast if casts and isinstance(spec[1], str) and spec[1] in _FLOAT32 else None
         if crop is None and (cast or self._merged):
             crop = Crop.whole(spec[2])
         if crop is not None:
             spec = framework(spec[0]).respec(spec, crop.shape, cast)
-        return Want(tensor, crop, cast, name, spec)
+        return Want(tensor, crop, cast, name, spec, how)
 
     def match(self, root: str, out: object, aimed: Aimed) -> None:
         """Aims at the tensors of `out`, and adds them to `aimed`."""
-        tensors, places = find_tensors(out), self._part.places
-        if not (tensors or places or (isinstance(out, dict) and not out)) and self._part.nbytes:
-            self._problems.append(
-                f"{root} has no tensor in a dict, list, tuple or dataclass, so nothing would land "
-                "in it; for a module, put and get its state_dict()"
-            )
-        self._problems += [
-            f"{spell(root, place)} has no dense tensor in the value"
-            for place in tensors
-            if place not in places
-        ]
-        self._out = out if () in tensors else None
+        opaque: list[tuple[Place, Any]] = []
+        tensors, places = find_tensors(out, opaque), self._part.places
+        self._check_coverage(root, out, tensors, opaque)
+        self._out, self._has_out = out if () in tensors else None, True
         for place, tensor in places.items():
             name = spell(root, place)
             try:
@@ -91,74 +121,137 @@ class Landing:
                     raise ValueError("is missing, or is not a tensor")
                 local, position = shards.split(tensors[place])
                 crop = self._part.crop if position is None else self._box(tensor, local, position)
-                want = self._want(tensor, crop, local.itemsize == 2, name)
+                want = source = self._want(tensor, crop, local.itemsize == 2, name)
+                if source.expansion is not None:
+                    want = _expanded(source)
                 want.aim(local)
             except ValueError as error:
                 self._problems.append(f"{name} {error}")
                 continue
             if self._given.setdefault(tensor, local) is not local:
                 self._others[place] = local
-            twins = aimed.setdefault((tensor, want.crop, want.cast), [])
+            twins = aimed.setdefault((tensor, source.crop, source.cast, source.expansion), [])
             if not twins:
-                self.wants.append(want)
-            elif any(twin.memory == want.memory for twin in twins):
-                continue
-            else:
+                self.wants.append(source)
+                twins.append(source)
+                if want is source:
+                    continue
+                _place_beside(source, local)
+            if all(twin.memory != want.memory for twin in twins):
                 self.copies.append((want, twins[0]))
-            twins.append(want)
+                twins.append(want)
+
+    def _check_coverage(
+        self, root: str, out: object, tensors: dict[Place, Any], opaque: list[tuple[Place, Any]]
+    ) -> None:
+        """Refuses an ``out`` that has a tensor which the get would leave as it is."""
+        part, places, problems = self._part, self._part.places, self._problems
+        if not (tensors or places or (isinstance(out, dict) and not out)) and part.nbytes:
+            problems.append(f"{root} has no tensor in {_SEARCHED}, so nothing would land in it")
+            return
+        if extra := [place for place in tensors if place not in places]:
+            if is_module(out):
+                problems.append(f"{root} is a module; for a state_dict, give its state_dict()")
+            problems += [
+                f"{spell(root, place)} has no dense tensor in the value" for place in extra
+            ]
+        # The attributes of tensors and containers matter only if the value has tensors in such
+        # places too: a parameter may well carry its gradient buffer.
+        if part.tensor is None and sum(1 for _ in part.needed) > len(set(places.values())):
+            opaque = [*opaque, ((), out)]
+        filled = set(map(id, tensors.values())) if opaque else set()
+        for place, holder in opaque:
+            if any(id(tensor) not in filled for tensor in reachable_tensors(holder)):
+                problems.append(
+                    f"{spell(root, place)}, a {type(holder).__name__}, holds a tensor that would "
+                    f"be left as it is: a get fills only those in {_SEARCHED}"
+                )
+                break
 
     def _box(self, tensor: int, local: Any, position: shards.Position) -> Crop:
         """The elements of `tensor` that a shard in ``out`` stands for."""
         (offset, whole), shape = position, tuple(local.shape)
-        crop = self._part.crop or Crop.whole(self._outline.specs[tensor][2])
-        start, has = (0,) * len(crop.shape), crop.shape
-        if self._part.crop is None:
-            start, has = self._outline.shards.get(tensor, (start, has))
-        if whole != has:
-            raise ValueError(f"is a shard of {list(whole)}, but the value has {list(has)}")
-        within = [at - first for at, first in zip(offset, start, strict=True)]
-        box = crop.box([0] * len(shape) if 0 in shape else within, shape)
-        if box.shape != shape or (min(within, default=0) < 0 and 0 not in shape):
-            raise ValueError("lies outside the one shard that this ref has; see tensorway.merge")
+        crop = self._part.crop or Crop.whole(self._outline.shape(tensor))
+        if whole != crop.shape:
+            raise ValueError(f"is a shard of {list(whole)}, but the value has {list(crop.shape)}")
+        box = crop.box([0] * len(shape) if 0 in shape else offset, shape)
+        if box.shape != shape:
+            raise ValueError(f"is a shard of {list(shape)}, which is more than {list(whole)}")
         return box
 
     def add_rest(self, root: str, pooled: bool) -> None:
         """Wants the tensors that ``out`` has not. With `pooled`, the core allocates plain ones."""
-        if pooled and self._cast is None:
+        outline, part = self._outline, self._part
+        if pooled and self._cast is None and not outline.shards:
             return
-        for tensor in self._part.needed:
-            if tensor not in self._given:
-                try:
-                    want = self._want(tensor, self._part.crop, True, root)
-                except ValueError as error:
-                    places = [place for place, at in self._part.places.items() if at == tensor]
-                    self._problems.append(f"{spell('value', (*places, ())[0])} {error}")
-                    continue
-                if want.crop is not None or not pooled:
-                    self.wants.append(want)
-                    self._fresh[tensor] = want
+        aimed = set(part.places.values()) if self._has_out else ()
+        for tensor in part.needed:
+            if tensor in aimed:
+                continue
+            try:
+                if self._as_shards and tensor in outline.shards:
+                    want = Want(tensor, None, None, root, outline.specs[tensor])
+                else:
+                    want = self._want(tensor, part.crop, True, root)
+            except ValueError as error:
+                self._problems.append(f"{part.name(tensor)} {error}")
+                continue
+            if want.crop is not None or not pooled:
+                self.wants.append(want)
+                self._fresh[tensor] = want
 
     def finish(self, blocks: "list[Block] | None") -> Any:
         """`blocks` has what the core has allocated, if this is a whole value of one source."""
         for to, source in self.copies:
-            framework(to.spec[0]).copy(to.into, source.into)
+            framework(to.spec[0]).copy(to.into, source.result)
         if self._out is not None:
             return self._out
         outline, part = self._outline, self._part
 
         def first(tensor: int) -> Any:
             if tensor in self._fresh:
-                return self._fresh[tensor].into
-            spec = outline.specs[tensor]
-            return (
-                outline.blank(tensor)
-                if blocks is None
-                else framework(spec[0]).build(spec, blocks[tensor])
-            )
+                made = self._fresh[tensor].result
+            elif blocks is None:
+                return outline.blank(tensor)
+            else:
+                spec = outline.specs[tensor]
+                made = framework(spec[0]).build(spec, blocks[tensor])
+                if tensor in outline.expansions:
+                    made = framework(spec[0]).expand(made, outline.expansions[tensor])
+            if self._as_shards and tensor in outline.shards:
+                # It is given as it is wherever the value has it, since a `Shard` has no aliases.
+                made = self._given[tensor] = shards.Shard(made, *outline.shards[tensor])
+            return made
 
-        if part.tensor is not None and (part.place or part.crop):
+        if part.tensor is not None and (part.place or part.crop or self._merged):
             return first(part.tensor)
         value = part.within(outline.assemble(Leaves(outline.specs, first, self._given).make))
         for place, tensor in self._others.items():
             value = replace(value, place, tensor)
         return value
+
+
+def _expanded(base: Want) -> Want:
+    """What `base` is to be copied into once it has landed."""
+    assert base.expansion is not None
+    spec = framework(base.spec[0]).respec(base.spec, base.expansion.shape, None)
+    return Want(base.tensor, None, None, base.name, spec)
+
+
+def _place_beside(base: Want, target: Any) -> None:
+    """Has `base` land on the device of `target`, as the reader may have no other."""
+    if base.spec[0] != "numpy":
+        base.spec = ("torch", *base.spec[1:])
+        with placement.placing(target.device):
+            if (tensor := framework("torch").on_device(base.spec)) is not None:
+                base.aim(tensor)
+
+
+def unpack(meta: bytes, blocks: "list[Block]") -> Any:
+    """The whole value of one source that has shards or expanded tensors, from its `blocks`."""
+    problems: list[str] = []
+    landing = Landing(Part(Single(meta), (), "ref"), None, False, problems)
+    landing.add_rest("ref", pooled=True)
+    if problems:
+        raise MismatchError(listed(problems))
+    return landing.finish(blocks)

@@ -4,14 +4,16 @@ import copy
 import functools
 import pickle
 from collections import UserDict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from tensorway._devices import placement
 from tensorway._errors import MismatchError
 from tensorway._values.dense import Spec, framework
+from tensorway._values.expansion import Expansion
 from tensorway._values.places import Place, children, spell
 from tensorway._values.shards import Position
+from tensorway._values.tracing import Trace
 from tensorway._values.unpack import Leaves, Make, assemble
 
 
@@ -19,13 +21,16 @@ class Outline:
     """Tensors are numbered, and tied ones have one number."""
 
     specs: list[Spec]
+    """Of what travels, which for an expanded tensor is its base."""
     shards: dict[int, Position]
+    expansions: dict[int, Expansion]
 
     @property
     def places(self) -> dict[Place, int]:
         raise NotImplementedError
 
-    def _holders(self) -> set[Place]:
+    @functools.cached_property
+    def holders(self) -> set[Place]:
         """The places of the containers that lead to a tensor."""
         return {place[:depth] for place in self.places for depth in range(len(place))}
 
@@ -35,8 +40,19 @@ class Outline:
     def assemble(self, make: Make) -> Any:
         raise NotImplementedError
 
+    def trace(self) -> Trace | None:
+        """``None`` if the value has tensors only at its `places`."""
+        return None
+
+    def shape(self, tensor: int) -> tuple[int, ...]:
+        """That of the whole tensor, of which a shard or a base is less."""
+        if tensor in self.shards:
+            return self.shards[tensor][1]
+        return self.expansions[tensor].shape if tensor in self.expansions else self.specs[tensor][2]
+
     def blank(self, tensor: int) -> Any:
-        return framework(self.specs[tensor][0]).blank(self.specs[tensor])
+        spec = self.specs[tensor]
+        return framework(spec[0]).blank((spec[0], spec[1], self.shape(tensor), spec[3]))
 
     @functools.cached_property
     def hollow(self) -> Any:
@@ -47,9 +63,13 @@ class Outline:
 class Single(Outline):
     """A tensor's number is that of its buffer."""
 
+    replicas: dict[int, int]
+
     def __init__(self, meta: bytes) -> None:
         self.specs, self._skeleton, self._places, *rest = pickle.loads(meta)
-        self.shards = rest[0] if rest else {}
+        self.shards, expansions, self.replicas = [*rest, {}, {}, {}][:3]
+        self.expansions = {buffer: Expansion(*how) for buffer, how in expansions.items()}
+        self._trace: Trace | None = None
 
     @property
     def layout(self) -> object:
@@ -71,27 +91,71 @@ class Single(Outline):
         """Equal for values that differ only in their tensors."""
         return tuple(self._skeleton) if isinstance(self._skeleton, list) else self._skeleton
 
-    def keys_beside_tensors(self) -> frozenset[Place]:
-        """The places of all that lies in a dict which leads to a tensor."""
-        holders = self._holders()
-        found: list[Place] = []
-        open_: list[tuple[Place, Any]] = [((), self.hollow)]
-        while open_:
-            place, holder = open_.pop()
-            entries = [((*place, key), child) for key, child in children(holder)]
-            found += [at for at, _ in entries]
-            open_ += [entry for entry in entries if entry[0] in holders]
-        return frozenset(found)
+    def entries(self) -> dict[Place, Any]:
+        """All that is no tensor, within dicts and within whatever leads to a tensor."""
+        found: dict[Place, Any] = {}
+        waiting: list[tuple[Place, Any, tuple[int, ...]]] = [((), self.hollow, ())]
+        while waiting:
+            place, value, above = waiting.pop()
+            if place in self.places or id(value) in above:
+                continue
+            if place in self.holders or (isinstance(value, dict | UserDict) and value):
+                above = (*above, id(value))
+                waiting += [((*place, key), child, above) for key, child in children(value)][::-1]
+            else:
+                found[place] = value
+        return found
 
     def assemble(self, make: Make) -> Any:
         return assemble(self._skeleton, make)
+
+    def trace(self) -> Trace | None:
+        if self._trace is None and isinstance(self._skeleton, bytes):
+            self._trace = Trace(self._skeleton, Leaves(self.specs, self.blank, {}).make)
+        return self._trace
+
+
+def _whole(member: Single, buffer: int) -> Spec:
+    spec = member.specs[buffer]
+    shape = member.shards[buffer][1] if buffer in member.shards else spec[2]
+    return framework(spec[0]).respec(spec, shape, None)
+
+
+class Fragment(Outline):
+    """The tensors of a merged value that some of its sources have, when others cannot be asked."""
+
+    def __init__(
+        self, members: Iterable[tuple[Single, list[tuple[int, int]]]], count: int, lack: Exception
+    ) -> None:
+        """Each member comes with its tensors and their buffers. All else raises `lack`."""
+        self.specs, self.shards, self.expansions = [("numpy", "u1", (0,), (1,))] * count, {}, {}
+        self._places: dict[Place, int] = {}
+        self.lack = lack
+        for member, held in members:
+            tensors: dict[int, list[int]] = {}
+            for tensor, buffer in held:
+                tensors.setdefault(buffer, []).append(tensor)
+            for place, buffer in member.places.items():
+                # Two tensors that only this source has tied cannot be told apart.
+                if len(tensors.get(buffer, ())) == 1:
+                    self._places[place] = tensor = tensors[buffer][0]
+                    self.specs[tensor] = _whole(member, buffer)
+                    if buffer in member.expansions:
+                        self.expansions[tensor] = member.expansions[buffer]
+
+    @property
+    def places(self) -> dict[Place, int]:
+        return self._places
+
+    def assemble(self, make: Make) -> Any:
+        raise self.lack
 
 
 class Union(Outline):
     """Whole tensors, from the outline of one source for each layout among those merged."""
 
     def __init__(self, members: Sequence[Single]) -> None:
-        self._members, self.specs, self.shards = members, [], {}
+        self._members, self.specs, self.shards, self.expansions = members, [], {}, {}
         holders: dict[Place, list[tuple[int, int]]] = {}
         for index, member in enumerate(members):
             for place, buffer in member.places.items():
@@ -104,33 +168,43 @@ class Union(Outline):
             self._places[place] = numbers.setdefault(tuple(solid or held), len(numbers))
             if len(numbers) > len(self.specs):
                 member, buffer = members[held[0][0]], held[0][1]
-                spec = member.specs[buffer]
-                shape = member.shards[buffer][1] if buffer in member.shards else spec[2]
-                self.specs.append(framework(spec[0]).respec(spec, shape, None))
+                ways = {members[index].expansions.get(at) for index, at in held}
+                if len(ways) > 1:
+                    raise MismatchError(
+                        f"cannot merge {spell('value', place)}: it is not expanded in the same way "
+                        "on every rank; make it contiguous"
+                    )
+                if how := ways.pop():
+                    self.expansions[len(self.specs)] = how
+                self.specs.append(_whole(member, buffer))
 
     @property
     def places(self) -> dict[Place, int]:
         return self._places
 
     def assemble(self, make: Make) -> Any:
-        holders = self._holders()
+        holders = self.holders
 
-        def join(place: Place, values: list[Any]) -> Any:
-            first = values[0]
+        def join(place: Place, values: list[Any], above: tuple[int, ...] = ()) -> Any:
             if place in self._places and place not in holders:
                 return make(self._places[place])
-            if place not in holders:
+            values = [value for value in values if value is not None] or [None]
+            first = values[0]
+            are_dicts = all(isinstance(value, dict | UserDict) for value in values)
+            if place not in holders and (len(values) == 1 or id(first) in above or not are_dicts):
                 return first
-            if all(isinstance(value, dict | UserDict) for value in values):
+            above = (*above, id(first))
+            if are_dicts:
                 keyed: dict[Any, list[Any]] = {}
                 for value in values:
                     for key, child in value.items():
                         keyed.setdefault(key, []).append(child)
                 joined = copy.copy(first)
-                joined.update({key: join((*place, key), found) for key, found in keyed.items()})
+                joined.update({key: join((*place, key), at, above) for key, at in keyed.items()})
                 return joined
             if all(isinstance(v, list | tuple) and len(v) == len(first) for v in values):
-                items = [join((*place, at), [v[at] for v in values]) for at in range(len(first))]
+                columns = enumerate(zip(*values, strict=True))
+                items = [join((*place, at), list(column), above) for at, column in columns]
                 return getattr(type(first), "_make", type(first))(items)
             kinds = " and ".join(sorted({type(value).__name__ for value in values}))
             raise MismatchError(

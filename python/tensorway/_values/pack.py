@@ -12,6 +12,7 @@ import numpy as np
 from tensorway._errors import Error, UnsendableError
 from tensorway._values import arrays, shards
 from tensorway._values.dense import Memory, Spec, leaf
+from tensorway._values.expansion import Expansion
 from tensorway._values.places import Place, children, find_tensors, spell, too_much
 
 _T = TypeVar("_T")
@@ -25,8 +26,10 @@ _MANY = 50_000
 class Buffers:
     """The distinct dense tensors of one value."""
 
-    def __init__(self, lend: bool, snapshot: bool = False) -> None:
+    def __init__(self, lend: bool, snapshot: bool = False, compacts: bool = False) -> None:
         self.lend, self.snapshot = lend, snapshot
+        self.compacts = compacts
+        """Whether an expanded tensor is added as its base."""
         self.specs: list[Spec] = []
         self.memory: list[Memory] = []
         self.keep: list[object] = []
@@ -34,23 +37,43 @@ class Buffers:
         self.by_id: dict[int, tuple[int, object]] = {}
         """Each tensor's buffer, and the tensor, so that its id is not used again."""
         self.shards: dict[int, shards.Position] = {}
-        self.position: Hashable = None
-        """While a shard is added: where it lies. Only shards that lie alike can be tied."""
+        self.expansions: dict[int, Expansion] = {}
+        self.replicas: dict[int, int] = {}
+        self._role: Hashable = None
         self._by_view: dict[Hashable, int] = {}
 
     def find(self, tensor: object, view: Hashable) -> int | None:
         """The buffer of an identical view, if there has been one."""
-        index = self._by_view.get((view, self.position))
+        index = self._by_view.get((view, self._role))
         if index is not None:
             self.by_id[id(tensor)] = index, tensor
         return index
 
     def add(self, tensor: object, view: Hashable, spec: Spec, memory: Memory, keep: object) -> int:
-        index = self._by_view[view, self.position] = len(self.specs)
+        index = self._by_view[view, self._role] = len(self.specs)
         self.by_id[id(tensor)] = index, tensor
         self.specs.append(spec)
         self.memory.append(memory)
         self.keep.append(keep)
+        return index
+
+    def add_as(
+        self, role: Hashable, original: object, plain: _T, add: Callable[[_T, "Buffers"], int]
+    ) -> int:
+        """Adds the shard or base `plain` for `original`. It is tied only to those in its `role`."""
+        compacts, self.compacts, self._role = self.compacts, False, role
+        try:
+            index = add(plain, self)
+        finally:
+            self.compacts, self._role = compacts, None
+        self.by_id[id(original)] = index, original
+        return index
+
+    def add_base(
+        self, original: object, base: _T, how: Expansion, add: Callable[[_T, "Buffers"], int]
+    ) -> int:
+        index = self.add_as(("base", how), original, base, add)
+        self.expansions[index] = how
         return index
 
     def stand_in(self, original: object, plain: _T, add: Callable[[_T, "Buffers"], int]) -> _T:
@@ -122,24 +145,28 @@ def _add_list(items: Any, buffers: Buffers) -> list[int] | None:
 
 def _meta(buffers: Buffers, skeleton: bytes | list[int] | None, places: bytes | None) -> bytes:
     fields = (buffers.specs, skeleton, places)
-    return pickle.dumps((*fields, buffers.shards) if buffers.shards else fields, 5)
+    if not (buffers.shards or buffers.expansions or buffers.replicas):
+        return pickle.dumps(fields, 5)
+    expansions = {buffer: tuple(how) for buffer, how in buffers.expansions.items()}
+    return pickle.dumps((*fields, buffers.shards, expansions, buffers.replicas), 5)
 
 
 def pack(
-    value: object, lend: bool, snapshot: bool = False
+    value: object, lend: bool, snapshot: bool = False, compact: bool = False
 ) -> tuple[bytes, list[Memory], list[object]]:
     """The metadata, the memory of each buffer, and what keeps that memory in place.
 
-    With `snapshot`, the memory of a tensor on a device is that of a copy there.
+    With `snapshot`, the memory of a tensor on a device is that of a copy there. With `compact`,
+    the buffer of an expanded tensor is its base.
     """
-    buffers = Buffers(lend, snapshot)
+    buffers = Buffers(lend, snapshot, compact)
     kind: Any = type(value)
     paused = False
     try:
         reduce = _reducer_for(kind)
         if reduce is not None and reduce(value, buffers) in ((leaf, (0,)), (leaf, (0, False))):
             return _meta(buffers, None, None), buffers.memory, buffers.keep
-        buffers = Buffers(lend, snapshot)
+        buffers = Buffers(lend, snapshot, compact)
         if kind is list and (indices := _add_list(value, buffers)) is not None:
             return _meta(buffers, indices, None), buffers.memory, buffers.keep
         found = find_tensors(value).items()
@@ -165,14 +192,6 @@ def pack(
         if paused:
             gc.enable()
     return meta, buffers.memory, buffers.keep
-
-
-def has_only_placed_tensors(value: object) -> bool:
-    """Whether `find_tensors` finds all that pickling does, which also reaches attributes."""
-    buffers = Buffers(lend=False)
-    _dump(value, buffers)
-    placed = (buffers.by_id.get(id(tensor)) for tensor in find_tensors(value).values())
-    return len({entry[0] for entry in placed if entry}) == len(buffers.specs)
 
 
 def _blame(

@@ -7,11 +7,13 @@ from numbers import Integral
 from typing import Any, TypeAlias
 
 from tensorway._errors import MismatchError
+from tensorway._values import shards
 from tensorway._values.crop import Crop
 from tensorway._values.dense import framework
+from tensorway._values.expansion import Expansion
 from tensorway._values.outline import Outline
-from tensorway._values.pack import has_only_placed_tensors
 from tensorway._values.places import ATOMS, Place, children, spell
+from tensorway._values.tracing import PLAIN
 
 Path: TypeAlias = tuple[Any, ...]
 """What stood between each pair of brackets."""
@@ -33,6 +35,10 @@ def _entries(value: Any) -> dict[Any, Any]:
     return dict(enumerate(value) if isinstance(value, list | tuple) else children(value))
 
 
+def _child(value: Any, key: Any) -> Any:
+    return value[key] if isinstance(value, dict | list | tuple) else _entries(value)[key]
+
+
 class Part:
     """One dense tensor or a crop of it, or else whatever lies at a place."""
 
@@ -40,19 +46,21 @@ class Part:
         self.outline, self._root, self._path = outline, root, path
         self.place: Place = ()
         self.crop: Crop | None = None
+        """It counts the elements of the whole tensor, even if the value has only a shard."""
         while self.place not in outline.places and len(self.place) < len(path):
             self.place = (*self.place, self._step(path[len(self.place)]))
         self.tensor = outline.places.get(self.place)
         for depth in range(len(self.place), len(path)):
             assert self.tensor is not None
             try:
-                self.crop = (self.crop or Crop.whole(outline.specs[self.tensor][2]))[path[depth]]
+                self.crop = (self.crop or Crop.whole(outline.shape(self.tensor)))[path[depth]]
             except LookupError as error:
                 raise NoPartError(f"{spell(root, path[: depth + 1])} {error}") from None
 
     def _step(self, key: Any) -> Any:
         hashable = isinstance(key, Hashable) and not isinstance(key, slice | tuple)
-        if hashable and (*self.place, key) in self.outline.places:
+        place = (*self.place, key)
+        if hashable and (place in self.outline.places or place in self.outline.holders):
             return key
         holder = self.within(self.outline.hollow)
         entries = _entries(holder)
@@ -68,12 +76,17 @@ class Part:
         has = f"has the keys {', '.join(listed)}" if listed else f"is a {type(holder).__name__}"
         raise NoPartError(f"{spell(name, (key,))} does not exist: {name} {has}")
 
+    def name(self, tensor: int) -> str:
+        """What errors call one of its tensors."""
+        return spell("value", (*self._path, *self._first_places.get(tensor, ())))
+
+    @functools.cached_property
+    def _first_places(self) -> dict[int, Place]:
+        return {tensor: place for place, tensor in reversed(self.places.items())}
+
     def within(self, value: Any) -> Any:
         """This part of the whole value, before any crop."""
-        key: Any
-        for key in self.place:
-            value = value[key] if isinstance(value, dict | list | tuple) else _entries(value)[key]
-        return value
+        return functools.reduce(_child, self.place, value)
 
     @functools.cached_property
     def places(self) -> dict[Place, int]:
@@ -88,23 +101,49 @@ class Part:
     @functools.cached_property
     def needed(self) -> Iterable[int]:
         """The tensors that it takes to make this part."""
-        if self.tensor is not None or (self.place and self._hides_nothing()):
-            return dict.fromkeys(self.places.values())
-        return range(len(self.outline.specs))
+        if self.tensor is None and not self.place:
+            return range(len(self.outline.specs))
+        needed = dict.fromkeys(self.places.values())
+        if self.tensor is None and not self._is_plain() and (trace := self.outline.trace()):
+            needed |= dict.fromkeys(trace.buffers(self.place, _child))
+        return needed
 
-    def _hides_nothing(self) -> bool:
-        value = self.within(self.outline.hollow)
-        return self._is_plain(value, (), set()) and has_only_placed_tensors(value)
+    def _is_plain(self) -> bool:
+        """Whether it is only atoms and tensors without attributes, in plain dicts and lists."""
+        value = self.outline.hollow
+        for key in self.place:
+            if type(value) not in PLAIN:
+                return False
+            value = value[key]
+        waiting, seen = [(self.place, value)], set[int]()
+        while waiting:
+            place, value = waiting.pop()
+            if type(value) in ATOMS:
+                continue
+            if place in self.outline.places and not getattr(value, "__dict__", None):
+                continue
+            if type(value) not in (dict, list, tuple) or id(value) in seen:
+                return False
+            if type(value) is dict and not ATOMS.issuperset(map(type, value)):
+                return False
+            seen.add(id(value))
+            waiting += [((*place, key), child) for key, child in children(value)]
+        return True
 
-    def _is_plain(self, value: Any, place: Place, above: set[int]) -> bool:
-        """Whether `value` is made of containers, tensors and atoms, attributes aside."""
-        if type(value) in ATOMS or place in self.places:
-            return True
-        entries = _entries(value)
-        if id(value) in above or not (entries or isinstance(value, dict | list | tuple)):
-            return False
-        inner = above | {id(value)}
-        return all(self._is_plain(child, (*place, key), inner) for key, child in entries.items())
+    def source(self, tensor: int, crop: Crop | None) -> tuple[Crop | None, Expansion | None]:
+        """What a crop of a tensor needs of its buffer, and how it is then to be expanded.
+
+        Raises:
+            ValueError: The buffer is a shard that does not have all those elements.
+        """
+        outline, has = self.outline, self.outline.specs[tensor][2]
+        if (how := outline.expansions.get(tensor)) is not None:
+            return (None, how) if crop is None else how.crop(crop, has)
+        if (position := outline.shards.get(tensor)) is None or position[1] == has:
+            return crop, None
+        if crop is None or (within := crop.within(position[0], has)) is None:
+            raise ValueError(shards.unmerged(has, position))
+        return None if within == Crop.whole(has) else within, None
 
     def keys(self) -> list[Hashable]:
         value = None if self.tensor is not None else self.within(self.outline.hollow)
@@ -129,7 +168,7 @@ class Part:
     def shape(self) -> tuple[int, ...]:
         if self.tensor is None:
             return tuple(self._as_tensor("shape"))
-        return self.outline.specs[self.tensor][2] if self.crop is None else self.crop.shape
+        return self.outline.shape(self.tensor) if self.crop is None else self.crop.shape
 
     @property
     def dtype(self) -> Any:
@@ -137,9 +176,10 @@ class Part:
 
     @property
     def nbytes(self) -> int:
-        specs = [self.outline.specs[tensor] for tensor in self.needed]
-        return sum(
-            framework(spec[0]).in_elements(spec)[0]
-            * math.prod(self.crop.shape if self.crop else spec[2])
-            for spec in specs
-        )
+        return sum(map(self._nbytes, self.needed))
+
+    def _nbytes(self, tensor: int) -> int:
+        spec, crop = self.outline.specs[tensor], self.crop
+        if crop is not None and tensor in self.outline.expansions:
+            crop = self.source(tensor, crop)[0]
+        return framework(spec[0]).in_elements(spec)[0] * math.prod(crop.shape if crop else spec[2])

@@ -1,12 +1,17 @@
 """Where the tensors are within a value."""
 
+import argparse
 import dataclasses
+import functools
+import gc
+import sys
+import types
 from collections import UserDict
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Iterator
 from typing import Any, NamedTuple, TypeAlias
 
 from tensorway._errors import CapacityError
-from tensorway._values.shards import leaf_types
+from tensorway._values.shards import Shard, leaf_types
 
 Place: TypeAlias = tuple[Hashable, ...]
 """The keys, indices and field names that lead to something."""
@@ -27,18 +32,65 @@ def children(value: Any) -> Iterable[tuple[Hashable, Any]]:
         return () if ATOMS.issuperset(map(type, value)) else enumerate(value)
     if (entries := getattr(value, "__dict__", {}).get("_tensordict")) is not None:
         return children(entries)
+    if is_module(value):
+        own = _attributes_of_every_module()
+        return [item for held in _tables(value) for item in held.items() if item[0] not in own]
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return ((f.name, getattr(value, f.name, None)) for f in dataclasses.fields(value))
+    if isinstance(value, types.SimpleNamespace | argparse.Namespace):
+        return vars(value).items()
     return ()
 
 
-def find_tensors(value: object) -> dict[Place, Any]:
-    types = leaf_types()
-    if isinstance(value, types):
+def is_module(value: object) -> bool:
+    return isinstance(value, getattr(sys.modules.get("torch.nn"), "Module", ()))
+
+
+def _tables(module: Any) -> list[Any]:
+    """Where a module keeps its attributes."""
+    return [module._parameters, module._buffers, module._modules, vars(module)]
+
+
+@functools.cache
+def _attributes_of_every_module() -> frozenset[str]:
+    return frozenset(vars(sys.modules["torch.nn"].Module()))
+
+
+def find_tensors(value: object, opaque: list[tuple[Place, Any]] | None = None) -> dict[Place, Any]:
+    """Adds to `opaque` the objects that it cannot look into."""
+    leaves = leaf_types()
+    if isinstance(value, leaves):
         return {(): value}
-    search = _Search(types)
+    search = _Search(leaves, opaque)
     search.enter((), value)
     return search.places()
+
+
+_CODE = (
+    type,
+    types.ModuleType,
+    types.FunctionType,
+    types.BuiltinFunctionType,
+    types.MethodType,
+    types.FrameType,
+    types.GeneratorType,
+)
+"""What refers to much of the program, and holds no data of its own."""
+
+
+def reachable_tensors(value: object) -> Iterator[Any]:
+    """Every tensor that `value` holds, in any attribute, slot or collection."""
+    leaves, seen, waiting = leaf_types(), set[int](), [value]
+    while waiting:
+        if type(each := waiting.pop()) in ATOMS or id(each) in seen or isinstance(each, _CODE):
+            continue
+        seen.add(id(each))
+        if not isinstance(each, leaves):
+            waiting += gc.get_referents(each)
+            continue
+        yield each
+        if not isinstance(each, Shard):
+            waiting += getattr(each, "__dict__", {}).values()
 
 
 def replace(value: Any, place: Place, new: object) -> Any:
@@ -55,6 +107,9 @@ def replace(value: Any, place: Place, new: object) -> Any:
         holder[key] = replace(holder[key], place[1:], new)
     elif holder is not value:
         replace(holder, place, new)
+    elif is_module(holder):
+        table = next(table for table in _tables(holder) if key in table)
+        table[key] = replace(table[key], place[1:], new)
     else:
         object.__setattr__(holder, key, replace(getattr(holder, key), place[1:], new))
     return value
@@ -71,20 +126,23 @@ class _Again(NamedTuple):
 class _Search:
     """Looks into each container once, since a few shared ones can make countless places."""
 
-    def __init__(self, types: tuple[type, ...]) -> None:
-        self._types, self._count = types, 0
+    def __init__(self, leaves: tuple[type, ...], opaque: list[tuple[Place, Any]] | None) -> None:
+        self._types, self._opaque, self._count = leaves, opaque, 0
         self._found: list[tuple[Place, Any]] = []
         self._met: dict[int, _Again | None] = {}
         """``None`` while the search is inside."""
 
     def enter(self, place: Place, container: object) -> None:
-        first, types, met = self._count, self._types, self._met
+        first, leaves, met = self._count, self._types, self._met
         met[id(container)] = None
-        for key, child in children(container):
+        entries = children(container)
+        if self._opaque is not None and entries == () and not isinstance(container, list | tuple):
+            self._opaque.append((place, container))
+        for key, child in entries:
             if len(place) >= MAX_DEPTH:
                 where = spell("value", place[:3])
                 raise too_much(f"{MAX_DEPTH} levels of nesting, and this has more, in {where}")
-            if isinstance(child, types):
+            if isinstance(child, leaves):
                 self._found.append(((*place, key), child))
                 self._count += 1
             elif type(child) in ATOMS:

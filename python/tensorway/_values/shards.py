@@ -131,13 +131,32 @@ def reduce(value: Any, buffers: "Buffers") -> Any:
     local, position = split(value)
     assert position is not None
     # Empty tensors all look alike, but the tensors that they are shards of are not tied.
-    buffers.position = position if 0 not in local.shape else (position, id(value))
-    try:
-        index = _add(local, buffers)
-    finally:
-        buffers.position = None
-    buffers.by_id[id(value)], buffers.shards[index] = (index, value), position
+    role = position if 0 not in local.shape else (position, id(value))
+    index = buffers.add_as(role, value, local, _add)
+    if local.shape != position[1]:
+        buffers.shards[index] = position
+    if not isinstance(value, Shard) and (replica := _replica(value)) is not None:
+        buffers.replicas[index] = replica
     return leaf, (index,)
+
+
+def _replica(dtensor: Any) -> int | None:
+    """Which of the ranks that hold the same box this one is, unless it is the only one."""
+    number, mesh = None, dtensor.device_mesh
+    for dim, placement in enumerate(dtensor.placements):
+        if placement.is_replicate() and (coordinate := mesh.get_coordinate()):
+            number = (number or 0) * mesh.size(dim) + coordinate[dim]
+    return number
+
+
+def unmerged(local: Sequence[int], position: Position) -> str:
+    """Why a shard of the shape `local` cannot be had as its whole, as the end of a sentence."""
+    box = ", ".join(f"{at}:{at + count}" for at, count in zip(position[0], local, strict=True))
+    return (
+        f"needs elements outside the one shard that the value has, [{box}] of {list(position[1])} "
+        "(join the refs of all ranks with tensorway.merge, or ask for that shard by a slice, or "
+        "with a Shard or DTensor as out)"
+    )
 
 
 def _add(local: Any, buffers: "Buffers") -> int:

@@ -9,7 +9,7 @@ import torch
 from tensorway import _versions
 from tensorway._devices import memory as devices
 from tensorway._devices import placement
-from tensorway._values import lending
+from tensorway._values import expansion, lending
 from tensorway._values.dense import (
     Address,
     Memory,
@@ -33,7 +33,7 @@ _HAS_NAMES = hasattr(torch.Tensor, "names")  # Newer releases have no named tens
 class _Form:
     """What follows from a dtype, a shape and strides. Most tensors share theirs with others."""
 
-    __slots__ = ("dims", "itemsize", "reach", "spec")
+    __slots__ = ("base", "dims", "itemsize", "reach", "spec")
 
     def __init__(self, dtype: torch.dtype, shape: Sequence[int], strides: tuple[int, ...]) -> None:
         shape, size = tuple(shape), dtype.itemsize
@@ -43,7 +43,9 @@ class _Form:
         """The bytes from the first element to the end of the last."""
         self.dims: list[tuple[int, int]] | None = None
         """How to walk the memory, unless it is contiguous."""
+        self.base: expansion.Base | None = None
         if self.reach and not _is_contiguous(shape, strides):
+            self.base = expansion.of_strided(shape, strides, size)
             in_bytes = [size * stride for stride in strides]
             strides = packed_strides(shape, strides, 1)
             self.dims = in_order(0, size, shape, in_bytes, strides)[2]
@@ -79,10 +81,15 @@ def _check_storage(tensor: torch.Tensor, storage: torch.UntypedStorage, form: _F
 
 
 def add(tensor: torch.Tensor, buffers: "Buffers") -> int:
-    held = tensor
+    held, form = tensor, _form(tensor.dtype, tensor.shape, tensor.stride())
+    if form.base and buffers.compacts and not tensor._is_zerotensor():
+        _check_storage(tensor, tensor.untyped_storage(), form)
+        base = tensor.detach().as_strided(form.base.shape, form.base.strides)
+        return buffers.add_base(tensor, base, form.base.expansion, add)
     if _has_lazy_values(tensor):
         held = torch.empty_like(tensor, requires_grad=False).copy_(tensor.detach())
-    storage, form = held.untyped_storage(), _form(held.dtype, held.shape, held.stride())
+        form = _form(held.dtype, held.shape, held.stride())
+    storage = held.untyped_storage()
     _check_storage(held, storage, form)
     if not held.is_cpu:
         return _add_on_device(tensor, held, form, buffers)
@@ -162,6 +169,18 @@ def on_device(spec: Spec) -> torch.Tensor | None:
 
 def alias(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.detach()
+
+
+def is_expanded(tensor: torch.Tensor) -> bool:
+    return is_dense(tensor) and _form(tensor.dtype, tensor.shape, tensor.stride()).base is not None
+
+
+def expand(base: torch.Tensor, how: expansion.Expansion) -> torch.Tensor:
+    steps = zip(base.shape, how.shape, base.stride(), strict=True)
+    strides = how.strides
+    if strides is None:
+        strides = tuple(step if has == count else 0 for has, count, step in steps)
+    return base.as_strided(how.shape, strides).detach()
 
 
 def _writable_address(out: Any, spec: Spec) -> Address:

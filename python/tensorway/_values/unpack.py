@@ -55,7 +55,11 @@ def assemble(skeleton: bytes | list[int] | None, make: Make) -> Any:
 
 def unpack(meta: bytes, blocks: "list[Block]", landed: dict[int, Any] | None = None) -> Any:
     """`landed` has the caller's own tensor for each buffer that went into one."""
-    specs, skeleton, *_ = pickle.loads(meta)
+    specs, skeleton, _, *rest = pickle.loads(meta)
+    if rest:  # It has shards or expanded tensors.
+        from tensorway._values import landing
+
+        return landing.unpack(meta, blocks)
     if not landed:
         if skeleton is None:
             return framework(specs[0][0]).build(specs[0], blocks[0])

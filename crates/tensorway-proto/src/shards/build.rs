@@ -1,6 +1,6 @@
 //! Checks that shards fit together, and makes the index of them.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::hash::Hash;
 use std::ops::Range;
 
@@ -24,6 +24,8 @@ pub struct Shard<'a> {
     pub shape: &'a [usize],
     /// Its strides within the buffer.
     pub strides: &'a [usize],
+    /// Which copy of its box it is, if its framework keeps those copies equal.
+    pub replica: Option<u32>,
 }
 
 /// A tensor whose shards do not fit together, and why. Sources are called `refs[N]`.
@@ -57,7 +59,8 @@ struct Pile {
     whole: Vec<usize>,
     /// The offset and then the shape of each.
     boxes: Vec<usize>,
-    sources: Vec<u32>,
+    /// The source of each, and its [`Shard::replica`].
+    sources: Vec<(u32, Option<u32>)>,
 }
 
 #[derive(Default)]
@@ -161,7 +164,7 @@ impl Tensor {
             ));
         }
         self.pile.boxes.extend(offset.iter().chain(shape));
-        self.pile.sources.push(source);
+        self.pile.sources.push((source, shard.replica));
         Ok(())
     }
 }
@@ -203,13 +206,20 @@ impl Pile {
         let mut shards: Vec<_> =
             self.sources.iter().enumerate().map(|(at, &source)| (block(at), source)).collect();
         shards.sort_unstable();
-        let mut tiling = Tiling { rank, boxes: Vec::new(), owners: Vec::new(), ends: Vec::new() };
-        let mut distinct = Vec::new();
+        let (boxes, owners, ends) = Default::default();
+        let (mut tiling, mut distinct) =
+            (Tiling { rank, boxes, owners, ends, equal: true }, vec![]);
         for replicas in shards.chunk_by(|a, b| a.0 == b.0) {
-            distinct.push(replicas[0]);
-            tiling.boxes.extend(replicas[0].0.0);
-            tiling.owners.extend(replicas.iter().map(|&(_, source)| source));
+            let (block, (first, _)) = replicas[0];
+            distinct.push((block, first));
+            tiling.boxes.extend(block.0);
+            tiling.owners.extend(replicas.iter().map(|&(_, (source, _))| source));
             tiling.ends.push(tiling.owners.len() as u32);
+            if tiling.equal && replicas.len() > 1 {
+                // Two that claim to be the same copy come from different jobs or steps.
+                let copies: HashSet<_> = replicas.iter().filter_map(|(_, (_, n))| *n).collect();
+                tiling.equal = copies.len() == replicas.len();
+            }
         }
         if let Some([(a, in_a), (b, in_b)]) = find_overlap(&mut distinct, rank) {
             return Err(format!(
@@ -231,9 +241,8 @@ impl Pile {
 
 /// Sweeps along the dimension that is cut most finely, so that few boxes are compared.
 fn find_overlap<'a>(blocks: &mut [(Block<'a>, u32)], rank: usize) -> Option<[(Block<'a>, u32); 2]> {
-    let cuts = |&dim: &usize| {
-        blocks.iter().map(|(block, _)| block.0[dim]).collect::<std::collections::HashSet<_>>().len()
-    };
+    let cuts =
+        |&dim: &usize| blocks.iter().map(|(block, _)| block.0[dim]).collect::<HashSet<_>>().len();
     let dim = (0..rank).max_by_key(cuts)?;
     blocks.sort_by_key(|(block, _)| block.0[dim]);
     blocks.iter().enumerate().find_map(|(at, &a)| {

@@ -3,6 +3,8 @@
 //! Most tensors of a model are tiled alike and most ranks hold theirs alike, so each distinct
 //! tiling and each distinct way of holding is kept once.
 
+use std::collections::HashSet;
+
 use serde::{Deserialize, Serialize};
 
 use super::window::{Copy, Tile, Window};
@@ -19,6 +21,8 @@ pub(super) struct Tiling {
     pub owners: Vec<u32>,
     /// Where each box's owners end.
     pub ends: Vec<u32>,
+    /// Whether the owners of each box are known to hold the same bytes.
+    pub equal: bool,
 }
 
 /// How a source holds its tile of a tensor.
@@ -70,18 +74,25 @@ impl Tiling {
         let both = self.boxes.get(2 * self.rank * number..2 * self.rank * (number + 1))?;
         Some(both.split_at(self.rank))
     }
+
+    /// The owners of each box that has more than one.
+    fn replicas(&self) -> impl Iterator<Item = &[u32]> {
+        let bounds = [0].iter().chain(&self.ends).zip(&self.ends);
+        let owners = bounds.filter_map(|(&start, &end)| self.owners.get(start as _..end as usize));
+        owners.filter(|owners| owners.len() > 1)
+    }
 }
 
 impl Index {
     /// Calls `pick` so that each element of `window` on `tensor` is copied exactly once.
     ///
-    /// Where several sources hold a tile, `choose` picks one of them for the bytes given. The
-    /// result is `None` if the window is not one on that tensor.
+    /// Where several sources hold a tile, `choose` picks one of them, given whether they are known
+    /// to be equal and the bytes. The result is `None` if the window is not one on that tensor.
     pub fn plan(
         &self,
         tensor: usize,
         window: &Window,
-        mut choose: impl FnMut(&[u32], usize) -> u32,
+        mut choose: impl FnMut(&[u32], bool, usize) -> u32,
         mut pick: impl FnMut(Pick),
     ) -> Option<()> {
         let (tiling, wanted) = (self.tiling(tensor)?, window.layout()?.len());
@@ -98,7 +109,7 @@ impl Index {
                 _ if bytes == 0 => continue,
                 [] => return None,
                 [only] => *only,
-                several => choose(several, bytes),
+                several => choose(several, tiling.equal, bytes),
             };
             planned = planned.checked_add(bytes)?;
             pick(Pick { tile, source });
@@ -126,10 +137,35 @@ impl Index {
         Some(Read { buffer: held.buffer as usize, copy: &memo.0.as_ref()?.1 })
     }
 
-    /// How many shards of `tensor` the sources hold, if any of those are replicas.
+    /// How many shards of `tensor` the sources hold, if there are replicas and those are known to
+    /// be equal.
     pub fn replicated(&self, tensor: usize) -> Option<usize> {
-        let Tiling { owners, ends, .. } = self.tiling(tensor)?;
-        (owners.len() > ends.len()).then_some(owners.len())
+        let Tiling { owners, ends, equal, .. } = self.tiling(tensor)?;
+        (*equal && owners.len() > ends.len()).then_some(owners.len())
+    }
+
+    /// The sources that hold the same copy of a tensor as one that has `failed`, where the copies
+    /// may differ. The nth copy of a tensor is made of the nth owner of each of its tiles.
+    pub fn companions(&self, failed: impl Fn(u32) -> bool) -> Vec<u32> {
+        let mut found = Vec::new();
+        for tiling in self.tilings.iter().filter(|tiling| !tiling.equal) {
+            let owners = || tiling.replicas().flat_map(|owners| owners.iter().copied().enumerate());
+            let broken: HashSet<_> =
+                owners().filter_map(|(copy, owner)| failed(owner).then_some(copy)).collect();
+            found.extend(owners().filter_map(|(copy, owner)| broken.get(&copy).map(|_| owner)));
+        }
+        found
+    }
+
+    /// How many tensors there are.
+    pub fn tensors(&self) -> usize {
+        self.tensors.len()
+    }
+
+    /// Each tensor that `source` has, with its buffer there.
+    pub fn buffers(&self, source: usize) -> Option<Vec<(u32, u32)>> {
+        let holding = self.holdings.get(*self.sources.get(source)? as usize)?;
+        Some(holding.iter().map(|&(tensor, held)| (tensor, held.buffer)).collect())
     }
 
     fn tiling(&self, tensor: usize) -> Option<&Tiling> {
@@ -152,8 +188,8 @@ impl Index {
 pub struct Merged {
     /// The value of each source of the index.
     pub tickets: Vec<Ticket>,
-    /// The sources whose metadata together describe the whole.
-    pub describers: Vec<usize>,
+    /// The sources, in groups whose metadata is alike. One of each describes the whole.
+    pub groups: Vec<Vec<usize>>,
     /// Where the tiles are.
     pub index: Index,
 }
@@ -169,8 +205,8 @@ impl Merged {
         let merged: Self = unseal(bytes)?;
         let count = merged.tickets.len();
         let sound = merged.index.sources.len() == count
-            && !merged.describers.is_empty()
-            && merged.describers.iter().all(|&source| source < count)
+            && !merged.groups.is_empty()
+            && merged.groups.iter().all(|group| group.iter().max().is_some_and(|&at| at < count))
             && merged.index.tilings.iter().all(|tiling| {
                 tiling.rank <= super::window::MAX_DIMS
                     && tiling.owners.iter().all(|&owner| (owner as usize) < count)

@@ -8,14 +8,19 @@ use tensorway_proto::message::MAX_COUNT;
 use tensorway_sys::sync::Mutex;
 
 use super::open::{Detail, Opened, Share};
+use super::replicas::Failover;
 use crate::deadline::Deadline;
 use crate::node::Parts;
 use crate::{Error, ErrorKind, Ref, Result};
+
+/// How long a source may take to answer before a hasty get looks for another that has its shards.
+const PATIENCE: Duration = Duration::from_secs(2);
 
 pub(super) struct Batch<'a> {
     pub parts: &'a Parts,
     pub deadline: Deadline,
     pub shares: Vec<Share<'a>>,
+    pub failover: Failover,
     open_time: Duration,
 }
 
@@ -24,7 +29,8 @@ pub(super) type Placed<'a> = (usize, &'a Ref);
 
 impl<'a> Batch<'a> {
     pub fn new(parts: &'a Parts, deadline: Deadline) -> Self {
-        Self { parts, deadline, shares: Vec::new(), open_time: Duration::ZERO }
+        let (shares, failover) = Default::default();
+        Self { parts, deadline, shares, failover, open_time: Duration::ZERO }
     }
 
     /// Adds a share for each source among `refs`.
@@ -68,7 +74,10 @@ impl<'a> Batch<'a> {
             self.shares.iter().map(|_| Mutex::new(Vec::new().into_iter())).collect();
         let result = self.for_each_source("get", |index, share| {
             if index >= first {
-                *opened[index].lock() = share.open(self.parts, detail, &self.deadline)?.into_iter();
+                let hasty = self.failover.hasty && !self.failover.avoids(share.refs[0]);
+                let brief = hasty.then(|| self.deadline.within(PATIENCE));
+                let deadline = brief.as_ref().unwrap_or(&self.deadline);
+                *opened[index].lock() = share.open(self.parts, detail, deadline)?.into_iter();
             }
             Ok(())
         });

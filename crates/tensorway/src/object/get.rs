@@ -10,6 +10,7 @@ use super::batch::{Batch, Placed};
 use super::course::{Carrier, Course};
 use super::follow;
 use super::open::{Detail, Opened};
+use super::replicas::Failover;
 use super::windows::Spread;
 use crate::memory::find_overlap;
 use crate::{Block, Error, ErrorKind, Node, Ref, RegionMut, Result, Target, Wait};
@@ -37,7 +38,7 @@ impl Node {
         refs: impl IntoIterator<Item = &'a Ref>,
         wait: Wait,
     ) -> Result<Get<'a>> {
-        self.start(refs, Detail::Whole, wait)
+        self.start(refs, Detail::Whole, Failover::default(), wait)
     }
 
     /// Like [`Self::open`], for a caller that may want few of the bytes or none.
@@ -45,19 +46,22 @@ impl Node {
     pub fn describe<'a>(
         &'a self,
         refs: impl IntoIterator<Item = &'a Ref>,
+        failover: Failover,
         wait: Wait,
     ) -> Result<Get<'a>> {
-        self.start(refs, Detail::Meta, wait)
+        self.start(refs, Detail::Meta, failover, wait)
     }
 
     fn start<'a>(
         &'a self,
         refs: impl IntoIterator<Item = &'a Ref>,
         detail: Detail,
+        failover: Failover,
         wait: Wait,
     ) -> Result<Get<'a>> {
         let parts = self.parts()?;
         let mut batch = Batch::new(parts, parts.deadline(wait));
+        batch.failover = failover;
         let opened = batch.open(refs, detail).inspect_err(|error| batch.record(Some(error)))?;
         Ok(Get {
             batch,

@@ -7,9 +7,10 @@ use tensorway_proto::shards::{self, Copy, Index, Memo, Pick, Read, Tile, Window}
 
 use super::get::{Get, Order, Wanted};
 use super::open::Detail;
-use crate::{Error, Ref, RegionMut, Result, Target, View, host, random};
+use super::replicas::{Chooser, Failover};
+use crate::{Error, ErrorKind, Ref, RegionMut, Result, Target, View};
 
-/// A window on replicas is cut into slabs of at least this size, so that one large tensor too
+/// A window on equal replicas is cut into slabs of at least this size, so that one large tensor too
 /// comes from many of them.
 const MIN_SLAB: usize = 4 << 20;
 
@@ -18,8 +19,8 @@ const MIN_SLAB: usize = 4 << 20;
 pub struct Merged {
     /// The value of each source of the index.
     pub refs: Vec<Ref>,
-    /// The sources whose metadata together describe the whole.
-    pub describers: Vec<usize>,
+    /// The sources, in groups whose metadata is alike.
+    pub groups: Vec<Vec<usize>>,
     /// Where the tiles are.
     pub index: Index,
 }
@@ -27,21 +28,21 @@ pub struct Merged {
 impl Merged {
     /// The byte form.
     pub fn to_bytes(&self) -> Vec<u8> {
-        let Self { refs, describers, index } = self.clone();
+        let Self { refs, groups, index } = self.clone();
         let tickets = refs.into_iter().map(|reference| reference.0).collect();
-        shards::Merged { tickets, describers, index }.encode()
+        shards::Merged { tickets, groups, index }.encode()
     }
 
     /// Reads what [`Self::to_bytes`] gave.
     pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
-        let shards::Merged { tickets, describers, index } = shards::Merged::decode(bytes)
+        let shards::Merged { tickets, groups, index } = shards::Merged::decode(bytes)
             .map_err(|error| Error::from(error).during("not a valid ref"))?;
-        Ok(Self { refs: tickets.into_iter().map(Ref).collect(), describers, index })
+        Ok(Self { refs: tickets.into_iter().map(Ref).collect(), groups, index })
     }
 
     /// Makes the plan that a get of these windows on these tensors would, and counts its reads.
     pub fn count_reads(&self, windows: &[(usize, Window)]) -> Option<usize> {
-        let (mut plan, mut count) = (Plan::new(self, false), 0);
+        let (mut plan, mut count) = (Plan::new(self, &Failover::default(), false), 0);
         windows.iter().try_for_each(|(tensor, window)| plan.add(*tensor, window, drop))?;
         for source in 0..self.refs.len() {
             plan.for_each_read(source, |_, read| {
@@ -51,26 +52,6 @@ impl Merged {
             })?;
         }
         Some(count)
-    }
-}
-
-/// Chooses among the sources that hold the same tile.
-struct Chooser {
-    /// Whether each is on this host.
-    near: Vec<bool>,
-    /// The bytes planned for each.
-    load: Vec<usize>,
-    /// Settles ties, so that readers start on different sources.
-    turn: usize,
-}
-
-impl Chooser {
-    fn choose(&mut self, owners: &[u32], bytes: usize) -> u32 {
-        let from_turn = owners.iter().cycle().skip(self.turn % owners.len()).take(owners.len());
-        let cost = |&&owner: &&u32| (!self.near[owner as usize], self.load[owner as usize]);
-        let chosen = from_turn.min_by_key(cost).map_or(owners[0], |&owner| owner);
-        self.load[chosen as usize] += bytes;
-        chosen
     }
 }
 
@@ -87,15 +68,9 @@ struct Plan<'a> {
 }
 
 impl<'a> Plan<'a> {
-    fn new(merged: &'a Merged, relays: bool) -> Self {
-        // Readers that relay must all choose alike, to want the same sequence of bytes.
-        let (here, refs) = (host::id(), &merged.refs);
-        let chooser = Chooser {
-            near: refs.iter().map(|each| !relays && each.0.source.host == here).collect(),
-            load: vec![0; refs.len()],
-            turn: if relays { 0 } else { usize::from_ne_bytes(random::bytes()) },
-        };
-        let (distinct, tiles) = (Default::default(), vec![Vec::new(); refs.len()]);
+    fn new(merged: &'a Merged, failover: &Failover, relays: bool) -> Self {
+        let chooser = Chooser::new(merged, failover, relays);
+        let (distinct, tiles) = (Default::default(), vec![Vec::new(); merged.refs.len()]);
         Self { merged, chooser, distinct, windows: Vec::new(), tiles }
     }
 
@@ -107,7 +82,7 @@ impl<'a> Plan<'a> {
         let slabs = window.slabs(count)?;
         for (number, (_, slab)) in (self.windows.len()..).zip(&slabs) {
             let number = u32::try_from(number).ok()?;
-            let choose = |owners: &[u32], bytes| self.chooser.choose(owners, bytes);
+            let choose = |owners: &[u32], equal, bytes| self.chooser.choose(owners, equal, bytes);
             index.plan(tensor, slab, choose, |pick| picks.push((number, pick)))?;
         }
         for (number, Pick { tile, source }) in picks {
@@ -152,10 +127,10 @@ struct Planned<'a> {
 pub(super) struct Spread<'a>(Vec<Planned<'a>>);
 
 impl<'a> Spread<'a> {
-    fn of(&mut self, merged: &'a Merged, relays: bool) -> &mut Planned<'a> {
+    fn of(&mut self, merged: &'a Merged, failover: &Failover, relays: bool) -> &mut Planned<'a> {
         let known = self.0.iter().position(|planned| std::ptr::eq(planned.plan.merged, merged));
         let place = known.unwrap_or_else(|| {
-            self.0.push(Planned { plan: Plan::new(merged, relays), targets: Vec::new() });
+            self.0.push(Planned { plan: Plan::new(merged, failover, relays), targets: Vec::new() });
             self.0.len() - 1
         });
         &mut self.0[place]
@@ -214,7 +189,7 @@ impl<'a> Get<'a> {
 
     /// Makes `merged` one of this get's values, so that all its sources count this reader.
     pub fn include(&mut self, merged: &'a Merged) {
-        self.spread.of(merged, self.relays);
+        self.spread.of(merged, &self.batch.failover, self.relays);
     }
 
     /// Like [`Self::land_window`], for a tensor of a merged value.
@@ -225,7 +200,7 @@ impl<'a> Get<'a> {
         name: String,
     ) -> Result<()> {
         let memory = self.memory(window, &whole, &name)?;
-        let Planned { plan, targets } = self.spread.of(merged, self.relays);
+        let Planned { plan, targets } = self.spread.of(merged, &self.batch.failover, self.relays);
         let origin = whole.layout().origin();
         let aim = |at| targets.push((memory.clone(), origin.wrapping_add_signed(at)));
         if plan.add(tensor, window, aim).is_none() {
@@ -258,6 +233,10 @@ impl<'a> Get<'a> {
                     self.wanted.len() + unopened.len() - 1
                 });
             }
+        }
+        if let Some(lost) = unopened.iter().find(|each| self.batch.failover.has_lost(each)) {
+            let error = Error::new(ErrorKind::PeerLost, format!("only {lost} has these shards"));
+            return Err(error.with_culprit(lost.process()));
         }
         self.wanted.extend(self.batch.open(unopened, Detail::Lens)?.into_iter().map(Wanted::new));
 

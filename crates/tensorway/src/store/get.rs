@@ -146,19 +146,27 @@ fn chain_of(columns: &[Column], targets: Vec<Vec<Target>>) -> Result<Chain<Regio
     if columns.len() != targets.len() || !columns.iter().zip(&targets).all(fits) {
         return unfit("the output does not have as many bytes as what is to land there");
     }
-    check_apart(targets.iter().flatten())?;
+    check_apart(targets.iter().flatten(), &[])?;
     Ok(Chain::of(targets.into_iter().flatten()))
 }
 
 /// Refuses targets that share memory. A caller that will fill some by itself passes those too.
-pub fn check_apart<'a>(targets: impl Iterator<Item = &'a Target> + Clone) -> Result<()> {
-    if targets.clone().any(|target| target.layout().may_overlap_itself()) {
-        return unfit("the output has elements that share memory, as an expanded tensor does");
+/// Errors call the targets by their `names`, if they have any.
+pub fn check_apart<'a>(
+    targets: impl Iterator<Item = &'a Target> + Clone,
+    names: &[String],
+) -> Result<()> {
+    if let Some(at) = targets.clone().position(|target| target.layout().may_overlap_itself()) {
+        let name = names.get(at).map_or("the output", String::as_str);
+        return unfit(&format!(
+            "{name} has elements that share memory, as an expanded tensor does"
+        ));
     }
-    if find_overlap(targets).is_some() {
-        return unfit("two parts of the output share memory");
+    match find_overlap(targets).map(|(a, b)| (names.get(a), names.get(b))) {
+        Some((Some(a), Some(b))) => unfit(&format!("{a} and {b} share memory")),
+        Some(_) => unfit("two parts of the output share memory"),
+        None => Ok(()),
     }
-    Ok(())
 }
 
 fn unfit<T>(why: &str) -> Result<T> {

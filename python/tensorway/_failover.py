@@ -1,0 +1,96 @@
+"""Runs a get of merged values again, without a source that has failed it."""
+
+import time
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+from tensorway import _native, _process
+from tensorway._errors import DeadlineError, Error, PeerLostError, UnreachableError
+
+_T = TypeVar("_T")
+
+_MAX_SLOW = 3
+"""When this many sources have been slow, the cause is more likely the network or this process."""
+
+
+class Failover:
+    """What the attempts at one get have learnt. The core reads it, and knows sources by process."""
+
+    def __init__(self, avoided: set[int]) -> None:
+        self.avoided = avoided
+        """Sources that are asked only for what no other has."""
+        self.lost: set[int] = set()
+        """Those of them that are not asked again."""
+        self.hasty = True
+        """Whether to give up early on any other source that does not answer."""
+        self.needs_every_key = False
+        """Whether a source that is avoided must be asked for the keys that only it has."""
+        self.culprit: int | None = None
+        """Set by the core, if a source has failed the latest attempt."""
+
+
+class UndescribedError(Exception):
+    """An attempt needs the metadata of a source that it has not asked."""
+
+    def __init__(self, process: int) -> None:
+        self.process = process
+
+
+def describers(
+    merged: _native.Merged, failover: Failover
+) -> tuple[dict[int, _native.Ticket], int | None]:
+    """The sources to ask what `merged` holds, by number, and a process whose keys they lack."""
+    best = merged.describers(failover)
+    passed = failover.lost if failover.needs_every_key else failover.avoided
+    asked = {source: ticket for source, ticket, process in best if process not in passed}
+    missing = [process for _, _, process in best if process in passed]
+    if not asked:
+        raise UndescribedError(missing[0])
+    return asked, missing[0] if missing else None
+
+
+def run(
+    attempt: Callable[[Failover, float | None], _T],
+    remembered: Sequence[set[int]],
+    timeout: float | None,
+) -> _T:
+    """Each attempt starts afresh, so no result has bytes of two replicas that may differ.
+
+    `remembered` has what earlier gets of each merged value have avoided, and is added to.
+    """
+    ends = time.monotonic() + (_process.node().timeout if timeout is None else timeout)
+    failover, causes = Failover(set().union(*remembered)), dict[int, Error]()
+    touched, slow = False, 0
+    while True:
+        failover.culprit = None
+        try:
+            return attempt(failover, timeout)
+        except UndescribedError as lacking:
+            if failover.needs_every_key:
+                raise _marked(causes.pop(lacking.process), touched) from None
+            failover.needs_every_key = True
+        except Error as error:
+            culprit, touched = failover.culprit, touched or error.out_touched
+            if culprit is not None and culprit in causes:
+                raise _marked(causes.pop(culprit), touched) from None
+            is_lost = isinstance(error, PeerLostError | UnreachableError)
+            is_slow = isinstance(error, DeadlineError) and failover.hasty
+            if culprit is None or not (is_lost or is_slow) or time.monotonic() >= ends:
+                _marked(error, touched)
+                raise
+            for avoided in (failover.avoided, *remembered):
+                avoided.add(culprit)
+            if is_lost:
+                failover.lost.add(culprit)
+                # The traceback would keep the attempt's memory.
+                causes[culprit] = error.with_traceback(None)
+            slow += is_slow
+            failover.hasty = slow < _MAX_SLOW
+        timeout = max(ends - time.monotonic(), 0)
+
+
+def _marked(error: Error, touched: bool) -> Error:
+    if touched and not error.out_touched:
+        message = error.args[0].removesuffix("; the output is untouched")
+        error.out_touched, error.args = True, (f"{message}; the output was partly written",)
+    return error
