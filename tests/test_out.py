@@ -101,11 +101,13 @@ def test_a_read_only_array_is_refused():
         tw.get(ref, out=np.frombuffer(bytes(8)))
 
 
-def test_landing_in_a_lent_tensor_leaves_its_readers_the_old_bytes():
+def test_landing_in_a_lent_tensor_fails_its_readers():
     tensor = torch.zeros(1000)
     with tw.put(tensor, copy=False) as old, tw.put(torch.ones(1000)) as new:
         tw.get(new, out=tensor)
-        assert tensor.all() and not tw.get(old).any()
+        with pytest.raises(tw.ReleasedError, match="written"):
+            tw.get(old)
+    assert tensor.all()
 
 
 def test_autograd_notices_that_a_saved_tensor_was_overwritten():
