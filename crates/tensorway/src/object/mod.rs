@@ -24,6 +24,7 @@ mod replicas;
 mod serve;
 mod subscription;
 mod table;
+mod view;
 mod windows;
 
 pub use get::{Get, Value};
