@@ -34,11 +34,11 @@ class Worker:
     def call(self, function, *args):
         return function(*args)
 
-    @ray.method(tensor_transport="tensorway")
+    @ray.method(tensor_transport="tensorway_lend")
     def lend(self, function, *args):
         return function(*args)
 
-    @ray.method(tensor_transport="tensorway_copy")
+    @ray.method(tensor_transport="tensorway")
     def copy(self, function, *args):
         return function(*args)
 

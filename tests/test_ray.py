@@ -1,8 +1,9 @@
-"""The transports "tensorway" and "tensorway_copy" in unmodified Ray."""
+"""The transports "tensorway", "tensorway_copy" and "tensorway_lend" in unmodified Ray."""
 
 import os
 import signal
 import time
+import weakref
 
 import numpy as np
 import pytest
@@ -61,7 +62,7 @@ def test_a_result_needs_no_tensor(actors):
     assert run(actors[1], lambda text: text * 2, actors[0].lend.remote(str, 7)) == "77"
 
 
-@pytest.mark.parametrize("transport", ["tensorway", "tensorway_copy"])
+@pytest.mark.parametrize("transport", ["tensorway", "tensorway_copy", "tensorway_lend"])
 def test_ray_put_works_in_an_actor_and_on_the_driver(actors, transport):
     def put(seed):
         return ray.put(tensor(seed), _tensor_transport=transport)
@@ -105,33 +106,44 @@ def test_a_ray_get_that_has_failed_is_not_carried_out_by_the_next(actors):
 
 @both_transports
 def test_rays_reference_count_releases_the_value(actors, how):
-    def make():
-        kept["tensor"] = tensor(9)
-        return kept["tensor"]
-
-    def is_freed(name, timeout):
-        try:
-            wait_tensor_freed(kept["tensor"], timeout)
-        except TimeoutError:
-            assert holds(name)
-            return False
-        return not holds(name)
-
-    ref = getattr(actors[0], how).remote(make)
+    ref = getattr(actors[0], how).remote(tensor, 9)
     name = ref.hex()
-    assert run(actors[1], is_tensor, ref, 9)
-    assert not run(actors[0], is_freed, name, 0.01)
+    assert run(actors[1], is_tensor, ref, 9) and run(actors[0], holds, name)
     del ref
-    assert run(actors[0], is_freed, name, 60)
+    eventually(lambda: not run(actors[0], holds, name))
 
 
-def test_tensorway_copy_lets_the_actor_write_at_once(actors):
+def test_wait_tensor_freed_waits_for_lent_memory_under_any_name_and_not_for_a_snapshot(actors):
     def make():
-        kept["array"] = noise(10, MIB)
-        return torch.from_numpy(kept["array"])
+        kept["model"], kept["rows"] = torch.nn.Linear(2, 2), torch.ones(2, 4)
+        return kept["model"].state_dict(), kept["rows"][0]
+
+    def are_freed(timeout=0):
+        def is_freed(tensor):
+            try:
+                wait_tensor_freed(tensor, timeout)
+            except TimeoutError:
+                return False
+            return True
+
+        return list(map(is_freed, [kept["model"].weight, kept["rows"], kept["rows"][1]]))
 
     ref = actors[0].copy.remote(make)
-    run(actors[0], lambda: kept["array"].fill(0))
+    assert run(actors[0], are_freed) == [True, True, True]
+    ref = actors[0].lend.remote(make)
+    assert run(actors[0], are_freed) == [False, False, True]
+    del ref
+    assert run(actors[0], are_freed, 60) == [True, True, True]
+
+
+def test_a_snapshot_does_not_keep_the_original_alive(actors):
+    def make():
+        made = tensor(10)
+        kept["weak"] = weakref.ref(made)
+        return made
+
+    ref = actors[0].copy.remote(make)
+    assert run(actors[0], lambda: kept.pop("weak")() is None)
     assert run(actors[1], is_tensor, ref, 10)
 
 
@@ -181,7 +193,7 @@ def test_what_cannot_be_sent_fails_its_readers_and_not_its_actor(actors, how):
     assert run(actors[1], is_tensor, actors[0].lend.remote(tensor, 11), 11)
 
 
-def test_a_ref_goes_where_an_rdt_ref_cannot(actors):
+def test_a_tw_ref_is_an_ordinary_value_to_ray(actors):
     @ray.remote(num_cpus=0)
     def plain_task(*, weights):
         return int(tw.get(weights, done=True).sum())

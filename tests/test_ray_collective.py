@@ -65,13 +65,13 @@ def call(kind, refs, actors, root):
     return getattr(collective, kind)(refs, actors, **rooted)
 
 
-def lend(actors, function, *args):
-    return [actor.lend.remote(function, rank, *args) for rank, actor in enumerate(actors)]
+def returned(actors, function, *args):
+    return [actor.copy.remote(function, rank, *args) for rank, actor in enumerate(actors)]
 
 
 def assert_sums(actors):
     total = sum(rows(rank) for rank in range(len(actors)))
-    for result in get(collective.allreduce(lend(actors, rows), actors)):
+    for result in get(collective.allreduce(returned(actors, rows), actors)):
         assert torch.equal(result, total)
 
 
@@ -96,7 +96,7 @@ def group_of(actors):
 
 @pytest.mark.parametrize("kind", collective.__all__)
 def test_each_collective_gives_what_one_process_computes_and_changes_no_input(actors, kind):
-    inputs = lend(actors, rows)
+    inputs = returned(actors, rows)
     wanted = expected(kind, [rows(rank) for rank in range(3)], 1)
     for rank, result in enumerate(get(call(kind, inputs, actors, 1))):
         assert torch.equal(result, wanted(rank))
@@ -107,7 +107,7 @@ def test_each_collective_gives_what_one_process_computes_and_changes_no_input(ac
 @pytest.mark.parametrize("kind", collective.__all__)
 def test_a_whole_state_dict_keeps_its_structure_types_and_ties(actors, kind):
     states = [state(rank) for rank in range(3)]
-    for rank, result in enumerate(get(call(kind, lend(actors, state), actors, 2))):
+    for rank, result in enumerate(get(call(kind, returned(actors, state), actors, 2))):
         assert result.keys() == states[0].keys()
         assert result["head"].data_ptr() == result["embed"].data_ptr()
         for key, tensor in result.items():
@@ -120,7 +120,7 @@ def test_large_values_are_reduced_exactly_whatever_their_length(actors):
     def make(rank):
         return [torch.arange(n) * (rank + 1) for n in (600_000, 600_001, 5)]
 
-    for result in get(collective.allreduce(lend(actors, make), actors)):
+    for result in get(collective.allreduce(returned(actors, make), actors)):
         assert all(map(torch.equal, result, make(5)))
 
 
@@ -128,12 +128,12 @@ def test_large_values_are_reduced_exactly_whatever_their_length(actors):
     ("op", "wanted"), [("avg", 3.0), (ReduceOp.MAX, 4.0), (ReduceOp.PRODUCT, 24.0), ("min", 2.0)]
 )
 def test_op_takes_names_and_rays_own(actors, op, wanted):
-    refs = lend(actors, lambda rank: torch.tensor(rank + 2.0))
+    refs = returned(actors, lambda rank: torch.tensor(rank + 2.0))
     assert [t.item() for t in get(collective.allreduce(refs, actors, op=op))] == [wanted] * 3
 
 
 def test_scalars_gather_into_a_vector_and_one_actor_is_a_group(actors):
-    refs = lend(actors, torch.tensor)
+    refs = returned(actors, torch.tensor)
     assert get(collective.allgather(refs, actors)[2]).tolist() == [0, 1, 2]
     assert_sums(actors[:1])
 
@@ -153,10 +153,36 @@ def test_results_stay_on_the_actors_until_their_refs_are_dropped(actors, make):
 
 
 def test_a_result_is_its_actors_own_even_on_the_root(actors):
-    source = actors[0].lend.remote(lambda: kept.setdefault("weights", rows(0)))
+    source = actors[0].copy.remote(lambda: kept.setdefault("weights", rows(0)))
     copies = collective.broadcast(source, actors)
     run(actors[0], lambda copy: copy.zero_().numel(), copies[0])
     assert torch.equal(run(actors[0], lambda: kept.pop("weights")), rows(0))
+
+
+@pytest.mark.parametrize("how", ["copy", "lend"])
+def test_a_reader_of_a_result_changes_nothing_for_the_next(actors, how):
+    pair = actors[:2]
+    inputs = [getattr(actor, how).remote(rows, rank) for rank, actor in enumerate(pair)]
+    results = collective.reduce(inputs, pair)
+    for _ in range(2):
+        for actor, ref, expected in zip(pair, results, [rows(0) + rows(1), rows(1)], strict=True):
+            assert run(actor, lambda got, want: got.sub_(want).eq(0).all().item(), ref, expected)
+    assert torch.equal(get(inputs[1]), rows(1))
+
+
+@pytest.mark.parametrize("odd", [0, 1])
+def test_a_snapshot_or_a_result_is_read_where_it_lies_unless_it_is_misaligned(actors, odd):
+    def make(rank):
+        return [torch.ones(8 + odd, dtype=torch.uint8), rows(rank)]
+
+    def local_gets():
+        return getattr(tw.stats().paths.get("local"), "transfers", 0)
+
+    pair = actors[:2]
+    before = run(pair[0], local_gets)
+    twice = collective.allreduce(collective.allreduce(returned(pair, make), pair), pair)
+    assert torch.equal(get(twice[1])[1], 2 * (rows(0) + rows(1)))
+    assert run(pair[0], local_gets) - before == odd
 
 
 def test_broadcast_takes_any_value_from_an_outsider_the_driver_or_the_store(actors):
@@ -164,7 +190,7 @@ def test_broadcast_takes_any_value_from_an_outsider_the_driver_or_the_store(acto
         return {"step": 7, "layer": torch.nn.Linear(2, 2).requires_grad_(False), "rows": rows(0)}
 
     refs = [
-        actors[2].lend.remote(make),
+        actors[2].copy.remote(make),
         actors[2].call.remote(make),
         ray.put(make(), _tensor_transport="tensorway"),
     ]
@@ -179,8 +205,8 @@ def test_broadcast_takes_any_value_from_an_outsider_the_driver_or_the_store(acto
 
 def test_a_call_returns_before_its_inputs_exist_and_results_chain(actors, tmp_path):
     os.mkfifo(gate := tmp_path / "gate")
-    late = actors[1].lend.remote(lambda: (gate.read_bytes(), rows(1))[1])
-    refs = [actors[0].lend.remote(rows, 0), late]
+    late = actors[1].copy.remote(lambda: (gate.read_bytes(), rows(1))[1])
+    refs = [actors[0].copy.remote(rows, 0), late]
     refs = collective.allgather(collective.reducescatter(refs, actors[:2]), actors[:2])
     gate.write_bytes(b"")
     assert all(torch.equal(result, rows(0) + rows(1)) for result in get(refs))
@@ -193,7 +219,7 @@ def test_a_group_is_reused_and_replaced_once_it_has_failed(actors):
     assert_sums(actors)
     assert first is not None and group_of(actors) == first
     with pytest.raises(tw.MismatchError, match="op=band means nothing for"):
-        get(collective.allreduce(lend(actors, rows), actors, op="band")[0])
+        get(collective.allreduce(returned(actors, rows), actors, op="band")[0])
     assert_sums(actors)
     assert group_of(actors) not in (first, None)
 
@@ -204,7 +230,7 @@ class Async:
         self.gate = asyncio.Event()
 
     @ray.method(tensor_transport="tensorway")
-    async def lend(self, function, *args):
+    async def copy(self, function, *args):
         await asyncio.sleep(random.random() / 100)
         return function(*args)
 
@@ -226,7 +252,7 @@ def test_threads_over_overlapping_and_async_actors_do_not_deadlock(actors):
         start.wait(TIMEOUT)
         for step in range(8):
             members = chooser.sample(everyone, chooser.randint(2, 4)) if step % 2 else everyone[2:]
-            refs = lend(members, lambda rank, n: torch.full((8,), n + rank), 100 * seed + step)
+            refs = returned(members, lambda rank, n: torch.full((8,), n + rank), 100 * seed + step)
             total = sum(100 * seed + step + rank for rank in range(len(members)))
             calls.append((collective.allreduce(refs, members), total))
         return [[t.tolist() for t in get(refs)] == [[n] * 8] * len(refs) for refs, n in calls]
@@ -236,14 +262,14 @@ def test_threads_over_overlapping_and_async_actors_do_not_deadlock(actors):
 
     # The first call's input waits for the second call's result.
     pair = everyone[2:]
-    first = collective.allreduce([pair[0].once_opened.remote(), *lend(pair, rows)[1:]], pair)
-    pair[0].open.remote(collective.allreduce(lend(pair, rows), pair)[0])
+    first = collective.allreduce([pair[0].once_opened.remote(), *returned(pair, rows)[1:]], pair)
+    pair[0].open.remote(collective.allreduce(returned(pair, rows), pair)[0])
     assert torch.equal(get(first[1]), rows(0) + rows(1))
 
 
 def test_actors_on_two_hosts_take_part(actors, far_actor):
     assert_sums([actors[0], far_actor, actors[1]])
-    copies = collective.broadcast(far_actor.lend.remote(rows, 3, 500_000), actors)
+    copies = collective.broadcast(far_actor.copy.remote(rows, 3, 500_000), actors)
     assert all(torch.equal(copy, rows(3, 500_000)) for copy in get(copies))
 
 
@@ -282,7 +308,7 @@ def test_a_failed_input_fails_every_rank_and_the_next_call_is_right(actors):
         return rows(rank) if rank != 1 else {}["the missing batch"]
 
     assert_sums(actors)
-    group, failed = group_of(actors), collective.allreduce(lend(actors, make), actors)
+    group, failed = group_of(actors), collective.allreduce(returned(actors, make), actors)
     for actor, ref in zip(actors, failed, strict=True):
         with pytest.raises(KeyError, match="the missing batch"):
             get(ref)
@@ -306,7 +332,7 @@ def test_a_failed_input_fails_every_rank_and_the_next_call_is_right(actors):
     ],
 )
 def test_values_that_do_not_fit_fail_every_rank_by_name(actors, kind, make, error, words):
-    for ref in call(kind, lend(actors[:2], make), actors[:2], 0):
+    for ref in call(kind, returned(actors[:2], make), actors[:2], 0):
         with pytest.raises(error, match=words) as caught:
             get(ref)
         assert isinstance(caught.value, tw.Error)

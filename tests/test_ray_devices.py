@@ -52,7 +52,6 @@ def test_rays_targets_override_that(pair):
         assert get(refs[0])["device"] is targets[0]
         return places({"device": targets[0], "host": targets[1]})[:2]
 
-    # Ray lends out a ref only once it has the metadata: `get` waits for that, `ray.wait` does not.
     assert run(pair[1], into_the_device, [ref]) == ("toy", "toy")
 
 

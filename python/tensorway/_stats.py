@@ -4,6 +4,9 @@ from dataclasses import dataclass
 
 from tensorway import _process
 
+late_labels: dict[str | None, str] = {}
+"""For a value that was put under a stand-in label, the one that became known afterwards."""
+
 
 @dataclass(frozen=True)
 class LiveRef:
@@ -82,7 +85,7 @@ def stats() -> Stats:
     """
     fields = _process.node().stats()
     return Stats(
-        refs=[LiveRef(*ref) for ref in fields["refs"]],
+        refs=[LiveRef(late_labels.get(label, label), *rest) for label, *rest in fields["refs"]],
         pool=Pool(*fields["pool"]),
         transfers=[Transfer(*transfer) for transfer in fields["transfers"]],
         threads=fields["threads"],

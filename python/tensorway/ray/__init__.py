@@ -12,8 +12,8 @@
         def weights(self):
             return self.model.state_dict()
 
-``"tensorway"`` lends the returned tensors, like Ray's own transports. ``"tensorway_copy"``
-copies them on return, so that the actor may change them at once.
+``"tensorway"`` takes a snapshot on return, so the actor may change its tensors at once, and so does
+``"tensorway_copy"``. ``"tensorway_lend"`` serves them where they are, like Ray's own transports.
 """
 
 from tensorway import _versions

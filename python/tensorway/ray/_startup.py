@@ -4,9 +4,9 @@ Ray tells an actor of a custom transport only once, from the process that calls 
 actor would miss that, so each worker registers by itself, from a setup hook.
 """
 
-import importlib
+import copy
+import functools
 import os
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -14,16 +14,11 @@ import ray
 
 from tensorway import _process
 from tensorway._imports import when_imported
-from tensorway.ray import _metrics
+from tensorway.ray import _internals, _metrics, _rdt  # noqa: F401
 
-_ENV_HOOK = "RAY_RUNTIME_ENV_HOOK"
-_OUR_ENV_HOOK = f"{__name__}.add_to_runtime_env"
 _SETUP_HOOK = "worker_process_setup_hook"
 _OUR_SETUP_HOOK = "tensorway.ray.setup"
-# Where Ray notes a setup hook that it has already exported.
-_EXPORTED_HOOK = "__RAY_WORKER_PROCESS_SETUP_HOOK_ENV_VAR"
-# Hooks that were there before ours. Variables, so that child processes find them too.
-_NEXT_ENV_HOOK = "_TENSORWAY_NEXT_RUNTIME_ENV_HOOK"
+# The variable that names the user's own hook, which runs after ours.
 _NEXT_SETUP_HOOK = "_TENSORWAY_NEXT_SETUP_HOOK"
 
 
@@ -34,17 +29,11 @@ def enable() -> None:
     :func:`tensorway.configure` by the time of ``ray.init``. A setup hook of your own still runs.
     """
     _process.node()  # A wrong setting should fail here, and not in every worker.
+    _internals.require("enable")
     _register()
-    if os.environ.get(_ENV_HOOK) != _OUR_ENV_HOOK:
-        os.environ[_NEXT_ENV_HOOK] = os.environ.get(_ENV_HOOK, "")
-        os.environ[_ENV_HOOK] = _OUR_ENV_HOOK
+    _wrap_connect()
     if ray.is_initialized():
         _warn_if_workers_lack_the_hook()
-    else:
-        # Ray skips the hook above under `uv run`, and for a submitted job.
-        hooks = getattr(sys.modules.get("ray._private.worker"), "_post_init_hooks", [])
-        if _warn_if_workers_lack_the_hook not in hooks:
-            hooks.append(_warn_if_workers_lack_the_hook)
 
 
 def setup() -> None:
@@ -53,9 +42,10 @@ def setup() -> None:
     ray.init(runtime_env={"worker_process_setup_hook": "tensorway.ray.setup"})
     tensorway.ray.enable()
     """
-    # Loading this module has seen to the registration.
-    if next_hook := os.environ.get(_NEXT_SETUP_HOOK):
-        _load(next_hook)()
+    # Loading this module has seen to the registration. The variable is removed because the user's
+    # hook may itself call this function.
+    if next_hook := os.environ.pop(_NEXT_SETUP_HOOK, None):
+        _internals.run_setup_hook(next_hook)
 
 
 def _register() -> None:
@@ -66,46 +56,58 @@ def _register_groups() -> None:
     import tensorway.ray._group  # noqa: F401
 
 
-def _load(path: str) -> Any:
-    module, _, name = path.rpartition(".")
-    return getattr(importlib.import_module(module), name)
-
-
 def _warn_if_workers_lack_the_hook() -> None:
     context = ray.get_runtime_context()
     is_driver = context.worker.mode == ray.SCRIPT_MODE
-    if is_driver and not context.runtime_env.get(_SETUP_HOOK):
+    hook = context.runtime_env.get(_SETUP_HOOK)
+    if is_driver and hook not in (_OUR_SETUP_HOOK, setup.__name__, "set_up_tensorway_first"):
         _process.logger.warning(
-            "Ray started without Tensorway's worker hook, so restarted actors will lack the "
-            "transport and workers will not get this process's settings; call enable() before "
-            "ray.init, or add %r: %r to the runtime_env",
-            _SETUP_HOOK,
+            "Ray started without Tensorway's worker hook, so plain tasks and restarted actors will "
+            "lack the transport and workers will not get this process's settings; call enable() "
+            "before ray.init, or make %r the runtime_env's %r",
             _OUR_SETUP_HOOK,
+            _SETUP_HOOK,
         )
 
 
-def add_to_runtime_env(runtime_env: dict[str, Any] | None) -> dict[str, Any]:
-    """Ray calls this from ``ray.init``."""
-    if next_hook := os.environ.get(_NEXT_ENV_HOOK):
-        runtime_env = _load(next_hook)(runtime_env)
-    runtime_env = dict(runtime_env or {})
+@functools.cache
+def _wrap_connect() -> None:
+    _internals.wrap("connect", _connect)
+
+
+def _connect(original: Callable[..., Any], *args: Any, **options: Any) -> Any:
+    """``ray.init`` calls this last, when it has merged the runtime environments of its argument,
+    a `JobConfig`, a submitted job, ``uv run`` and ``RAY_RUNTIME_ENV_HOOK``."""
+    if options.get("mode") == ray.SCRIPT_MODE:
+        # The user's own object stays as it is, so that it can start another job.
+        config = options["job_config"] = copy.copy(options["job_config"])
+        config.set_runtime_env(_with_hook_and_settings(config.runtime_env))
+    return original(*args, **options)
+
+
+def _with_hook_and_settings(runtime_env: dict[str, Any]) -> dict[str, Any]:
     variables = {name: text for name, text in os.environ.items() if name.startswith("TENSORWAY_")}
     variables |= {f"TENSORWAY_{name.upper()}": text for name, text in _process.settings.items()}
     variables |= runtime_env.get("env_vars") or {}
+    # In a submitted job, Ray has exported the job's hook already.
+    exported = variables.pop(_internals.EXPORTED_HOOK, None)
     theirs = runtime_env.get(_SETUP_HOOK)
-    if _EXPORTED_HOOK not in variables and theirs is not setup:
-        if isinstance(theirs, str) and theirs != _OUR_SETUP_HOOK:
-            variables[_NEXT_SETUP_HOOK] = theirs
-        runtime_env[_SETUP_HOOK] = _before(theirs) if callable(theirs) else _OUR_SETUP_HOOK
-    return runtime_env | {"env_vars": variables}
+    hook: object = _OUR_SETUP_HOOK
+    if callable(theirs):
+        hook = _before(theirs)
+    elif not isinstance(theirs, str | None):
+        hook = theirs  # Ray says what is wrong with it.
+    elif (exported or theirs) not in (None, _OUR_SETUP_HOOK):
+        variables[_NEXT_SETUP_HOOK] = exported or theirs or ""
+    return {**runtime_env, _SETUP_HOOK: hook, "env_vars": variables}
 
 
 def _before(theirs: Callable[[], object]) -> Callable[[], None]:
-    def set_up_worker() -> None:
+    def set_up_tensorway_first() -> None:
         setup()
         theirs()
 
-    return set_up_worker
+    return set_up_tensorway_first
 
 
 # On import, because `@ray.method` checks the transport's name, often before `enable` has run.

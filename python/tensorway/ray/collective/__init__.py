@@ -24,6 +24,7 @@ import ray
 from tensorway._collective.operands import op_name
 from tensorway._errors import ConfigError
 from tensorway.ray import _internals
+from tensorway.ray._rdt import caller
 from tensorway.ray._steering import checks
 from tensorway.ray._steering.kinds import Call, Kind
 from tensorway.ray.collective._submit import submit
@@ -57,7 +58,7 @@ def broadcast(
     if not isinstance(ref, ray.ObjectRef):
         raise TypeError(f"ref must be an ObjectRef, not {type(ref).__name__}")
     if root is None:
-        holder = _internals.holder(ref)
+        holder = caller.holder(ref)
         # The caller's own tasks could not start until it has returned.
         if holder is not None and holder not in members and not _internals.is_caller(holder):
             refs = [None] * len(members) + [ref]

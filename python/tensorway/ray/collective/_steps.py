@@ -24,6 +24,7 @@ from tensorway._native import Cancel
 from tensorway._ref import Ref
 from tensorway._transfer import put
 from tensorway._values.dense import Spec
+from tensorway.ray._rdt.source import ReadOnly, Unshared
 from tensorway.ray._steering import kinds
 from tensorway.ray._steering.parcel import Input, Parcel
 from tensorway.ray._steering.team import Team
@@ -71,7 +72,7 @@ class _Job:
         self, key: str, call: kinds.Call, members: tuple[str, ...], rank: int, value: Any
     ) -> None:
         self._key, self._call, self._members, self._rank = key, call, members, rank
-        self._given = Input(value, lend=True) if call.reads(rank) else None
+        self._given = Input(value, lend=False) if call.reads(rank) else None
         self._context = placement.context()
         """The actor's current device and streams, which the job's own thread would not have."""
         self._pulse = put(None, label=f"a rank of {call.kind}")
@@ -189,7 +190,13 @@ _jobs: dict[str, _Job] = {}
 
 
 def stage(
-    actor: object, key: str, call: kinds.Call, members: tuple[str, ...], rank: int, value: Any
+    actor: object,
+    key: str,
+    call: kinds.Call,
+    members: tuple[str, ...],
+    rank: int,
+    value: Any,
+    access: type[ReadOnly],
 ) -> Staged:
     job = _jobs[key] = _Job(key, call, members, rank, value)
     return job.staged
@@ -201,7 +208,7 @@ def launch(actor: object, key: str, keep: bool, *everyone: Staged) -> None:
 
 def finish(actor: object, key: str, *launches: None) -> Any:
     try:
-        return _job(actor, key).result()
+        return Unshared(_job(actor, key).result())
     finally:
         discard(actor, key)
 

@@ -12,6 +12,7 @@ from ray.exceptions import RayError
 
 from tensorway._errors import ConfigError
 from tensorway.ray import _internals
+from tensorway.ray._rdt.source import ReadOnly
 from tensorway.ray._steering.kinds import Call
 
 # An ordinary actor runs a caller's tasks in order, so two calls must not interleave theirs.
@@ -43,11 +44,12 @@ def submit(call: Call, refs: list[Any], actors: list[Any], helper: Any = None) -
     try:
         with _submitting:
             for rank, (actor, ref) in enumerate(zip(ranks, refs, strict=True)):
-                stages.append(task(actor, _steps.stage, call, members, rank, ref))
+                stages.append(task(actor, _steps.stage, call, members, rank, ref, ReadOnly))
             for actor in ranks:
                 launches.append(task(actor, _steps.launch, actor is not helper, *stages))
+            # Nothing else writes a result and every reader gets a copy, so it needs no snapshot.
             results = [
-                task(actor, _steps.finish, *launches, tensor_transport="tensorway")
+                task(actor, _steps.finish, *launches, tensor_transport="tensorway_lend")
                 for actor in actors
             ]
             if helper is not None:
