@@ -25,7 +25,7 @@ class Learner:
         self.model = nn.Sequential(nn.Linear(16, 64), nn.Tanh(), nn.Linear(64, 1))
 
     def weights(self) -> Tensors:
-        return {name: tensor.clone() for name, tensor in self.model.state_dict().items()}
+        return self.model.state_dict()
 
     def load(self, weights: Tensors) -> None:
         self.model.load_state_dict(weights)

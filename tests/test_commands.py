@@ -81,7 +81,7 @@ def test_the_benchs_check_notices_stale_misplaced_and_changed_bytes():
 
 def test_the_bench_measures_gets_and_memory_on_one_host_and_two(hosts, tmp_path):
     remote = "--remote=ip netns exec h2", "--address=198.18.0.1"
-    peers = "--peers=tensorway,tensorway_copy,memcpy,memcpy_threads,unix_socket"
+    peers = "--peers=tensorway,tensorway_lend,memcpy,memcpy_threads,unix_socket"
     plot = tmp_path / "bench.png"
     text, report = bench(
         tmp_path, "get", "memory", "--sizes=8x1MiB", peers, *remote, "--plot", plot
@@ -89,10 +89,10 @@ def test_the_bench_measures_gets_and_memory_on_one_host_and_two(hosts, tmp_path)
     warm = [timing for timing in report["suites"]["get"]["timings"] if timing["state"] == "warm"]
     assert {(timing["hosts"], timing["peer"], timing["note"]) for timing in warm} >= {
         (1, "tensorway", "shm"),
-        (1, "tensorway_copy", "shm"),
+        (1, "tensorway_lend", "shm"),
         (1, "memcpy", "1 thread"),
         (2, "tensorway", "tcp"),
-        (2, "tensorway_copy", "tcp"),
+        (2, "tensorway_lend", "tcp"),
     }
     readings = report["suites"]["memory"]["readings"]
     growth = [(r["source"], r["reader"]) for r in readings if "descriptor" in r["quantity"]]

@@ -7,10 +7,12 @@ import tensorway as tw
 from tensorway.cli._bench._case import Case
 from tensorway.cli._bench._payload import array_rotation, check, pack, unpack
 from tensorway.cli._bench._process import Process
+from tensorway.cli._bench._suite import SYNONYMS
 from tensorway.cli._paths import last_path
 
 # The names of the Ray transports, and whether each puts a copy or lends.
-COPIES = {"tensorway": False, "tensorway_copy": True}
+COPIES = {"tensorway": True, "tensorway_lend": False, "tensorway_copy": True}
+DISTINCT = tuple(peer for peer in COPIES if peer not in SYNONYMS)
 
 Offer = tuple[tw.Ref, int]
 

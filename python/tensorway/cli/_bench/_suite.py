@@ -8,6 +8,9 @@ from tensorway.cli._bench._hosts import Host, Link
 from tensorway.cli._bench._results import Result
 from tensorway.cli._bench._targets import Target, Verdict
 
+SYNONYMS = ("tensorway_copy",)
+"""Peers that are another name for one, and so are measured only if ``--peers`` names them."""
+
 
 @dataclass(frozen=True)
 class Options:
@@ -67,9 +70,10 @@ class Suite:
     needs: tuple[str, ...] = ()
 
     def plan(self, options: Options, say: Callable[[str], None]) -> Plan:
+        wanted = options.peers or set(self.peers).difference(SYNONYMS)
         return Plan(
             cases=options.sizes or (self.quick_sizes if options.quick else self.sizes),
-            peers=tuple(peer for peer in self.peers if peer in (options.peers or self.peers)),
+            peers=tuple(peer for peer in self.peers if peer in wanted),
             repeats=options.repeats,
             quick=options.quick,
             host_counts=options.hosts,

@@ -48,7 +48,7 @@ class Trainer(_Replica):
         return len(self._weights), sum(tensor.nbytes for tensor in self._weights.values())
 
     def step(self) -> float:
-        """Takes an optimizer step, once the last sync has let go of the weights."""
+        """Takes an optimizer step, once gloo, which lends them, has let go of the weights."""
         for tensor in self._weights.values():
             wait_tensor_freed(tensor, _FREED_SECONDS)
         loss = self._model(self._tokens, labels=self._tokens).loss

@@ -10,7 +10,8 @@ from tensorway.cli._bench._output._machine import Machine
 from tensorway.cli._bench._results import Reading, Skipped, Timing
 from tensorway.cli._bench._suite import Options, Outcome
 
-_FORMAT = 1
+_FORMAT = 2
+"""Format 1 has the same fields. In its get, memory, ray and sync suites, "tensorway" lent."""
 
 
 def write(path: Path, machine: Machine, options: Options, outcomes: Sequence[Outcome]) -> None:

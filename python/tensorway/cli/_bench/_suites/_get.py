@@ -7,7 +7,7 @@ from functools import partial
 
 import tensorway as tw
 from tensorway.cli._bench._case import Case, cases
-from tensorway.cli._bench._ends import COPIES, Reader, Source, transfer
+from tensorway.cli._bench._ends import COPIES, DISTINCT, Reader, Source, transfer
 from tensorway.cli._bench._hosts import Link, host_count, start_reader, start_source
 from tensorway.cli._bench._ib_read_bw import ib_read_bw
 from tensorway.cli._bench._iperf import iperf
@@ -74,16 +74,16 @@ def _limits(
 
 SUITE = Suite(
     name="get",
-    summary="tw.get between two processes: lent (tensorway) and copied (tensorway_copy)",
+    summary="tw.get between two processes: copied (tensorway) and lent (tensorway_lend)",
     peers=(*COPIES, "memcpy", "memcpy_threads", "unix_socket", "iperf3", "ib_read_bw"),
     sizes=cases("1KiB", "32KiB", "1MiB", "32MiB", "1GiB", "64x1MiB", "2048x32KiB"),
     quick_sizes=cases("1KiB", "16MiB", "64x32KiB"),
     targets=(
-        Speed(1, Case(GIB), "tensorway_copy", ("memcpy_threads",), 0.85),
-        Speed(1, Case(GIB), "tensorway", ("memcpy",), 0.75),
-        *(Speed(1, Case(GIB), peer, ("memcpy",), 0.6, state="cold") for peer in COPIES),
-        *(Speed(2, Case(GIB), peer, ("iperf3",), 0.9) for peer in COPIES),
-        *(Speed(1, Case(KIB), peer, ("unix_socket",), 3, as_time=True) for peer in COPIES),
+        Speed(1, Case(GIB), "tensorway", ("memcpy_threads",), 0.85),
+        Speed(1, Case(GIB), "tensorway_lend", ("memcpy",), 0.75),
+        *(Speed(1, Case(GIB), peer, ("memcpy",), 0.6, state="cold") for peer in DISTINCT),
+        *(Speed(2, Case(GIB), peer, ("iperf3",), 0.9) for peer in DISTINCT),
+        *(Speed(1, Case(KIB), peer, ("unix_socket",), 3, as_time=True) for peer in DISTINCT),
     ),
     run=_run,
 )

@@ -18,6 +18,7 @@ class Peer:
 # its ordinary tensors a second time, and loses the zero-copy path.
 PEERS = {
     "tensorway": Peer("tensorway", "tensorway"),
+    "tensorway_lend": Peer("tensorway", "tensorway_lend"),
     "tensorway_copy": Peer("tensorway", "tensorway_copy"),
     "gloo": Peer("gloo", "gloo"),
     "nixl": Peer("nixl", "nixl"),

@@ -94,6 +94,7 @@ def series(
         end("reset_peak")
     warm = [reader(method, field, order(case, field.count, run + 1)) for run in range(repeats)]
     note = f"{field.count} distinct keys" if field.count < case.count else ""
+    note = ", ".join(filter(None, (like.note, note)))
     yield Timing(like.hosts, case, like.peer, "cold", (cold,), note, work=like.work)
     yield Timing(like.hosts, case, like.peer, "warm", tuple(warm), note, work=like.work)
     if reading:

@@ -6,7 +6,7 @@ from tensorway.cli._units import GIB, KIB
 RIVALS = ("simple", "yuanrong", "mooncake")
 BACKENDS = ("tensorway", *RIVALS)
 """Of TransferQueue."""
-TRANSPORTS = {"rdt": "tensorway", "nixl": "nixl"}
+TRANSPORTS = {"rdt": "tensorway_lend", "nixl": "nixl"}
 """Of Ray."""
 DIRECT = ("get", "store", "by_key", "merged")
 """With neither of them."""

@@ -1,6 +1,7 @@
 """`ray.get` of a direct transport's refs: one for each key, and one for them all."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import ray
@@ -91,8 +92,7 @@ def _run_peer(plan: Plan, hosts: int, peer: str, ends: tuple[Call, Call]) -> Ite
             with blame(peer, case):
                 together = work == names.ONE_REF
                 reader("hold", source("offer", field, case.count, names.TRANSPORTS[peer], together))
-                yield from series(
-                    labels(hosts, case, peer, work), field, ends, method, plan.repeats, ""
-                )
+                like = replace(labels(hosts, case, peer, work), note=names.TRANSPORTS[peer])
+                yield from series(like, field, ends, method, plan.repeats, "")
                 reader("hold", [])
                 source("withdraw")

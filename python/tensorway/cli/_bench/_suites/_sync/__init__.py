@@ -22,7 +22,7 @@ def _run(plan: Plan) -> Iterator[Result]:
 
 SUITE = Suite(
     name="sync",
-    summary="a model to two actors (the first three peers), and each feature of weight sync",
+    summary="a model to two actors (tensorway*, nixl), and each feature of weight sync",
     peers=(*COPIES, "nixl", *_ON_ONE_HOST, "relay"),
     # Each feature has a value of its own, unless --sizes names others.
     sizes=(),

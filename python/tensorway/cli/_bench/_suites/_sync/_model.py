@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from tensorway.cli._bench._case import Case
-from tensorway.cli._bench._ends import COPIES
+from tensorway.cli._bench._ends import COPIES, DISTINCT
 from tensorway.cli._bench._results import Result, Skipped
 from tensorway.cli._bench._sampling import Contender, take_turns
 from tensorway.cli._bench._suite import Plan
@@ -17,7 +17,7 @@ from tensorway.cli._errors import CommandError, one_line, why_missing
 
 _WORK = "distilgpt2 to 2 actors"
 
-TARGETS = tuple(Beside(_WORK, peer, "nixl", 2.5) for peer in COPIES)
+TARGETS = tuple(Beside(_WORK, peer, "nixl", 2.5) for peer in DISTINCT)
 
 
 def run(plan: Plan) -> Iterator[Result]:
