@@ -136,6 +136,20 @@ def test_wait_tensor_freed_waits_for_lent_memory_under_any_name_and_not_for_a_sn
     assert run(actors[0], are_freed, 60) == [True, True, True]
 
 
+def test_a_write_to_a_lent_result_fails_its_reader(actors):
+    ref = actors[0].lend.remote(lambda: kept.setdefault("lent", tensor(24)))
+    run(actors[0], lambda: kept.pop("lent").add_(1).numel())
+    with pytest.raises(tw.ReleasedError):
+        get(ref)
+
+
+def test_ray_counts_a_tw_ref_within_a_direct_result(actors):
+    ref = actors[0].copy.remote(lambda: (tensor(25), tw.put(tensor(26), label="within")))
+    assert run(actors[1], lambda pair: is_tensor(tw.get(pair[1]), 26), ref)
+    del ref
+    eventually(lambda: not run(actors[0], holds, "within"))
+
+
 def test_a_snapshot_does_not_keep_the_original_alive(actors):
     def make():
         made = tensor(10)

@@ -67,14 +67,11 @@ class Parcel:
 
 
 class Input:
-    """One rank's value, which is only ever read.
+    """One rank's value, which is only ever read."""
 
-    With `lend`, what the owner does to its torch tensors from now on does not show.
-    """
-
-    def __init__(self, value: Any, lend: bool) -> None:
+    def __init__(self, value: Any) -> None:
         self.value = value
-        self._meta, self._memory, self._keep = pack(value, lend)
+        self._meta, self._memory, self._keep = pack(value, lend=False)
         self.specs: list[Spec]
         self.specs, self.skeleton, self._places, *_ = pickle.loads(self._meta)
         self._on_devices = {

@@ -72,7 +72,7 @@ class _Job:
         self, key: str, call: kinds.Call, members: tuple[str, ...], rank: int, value: Any
     ) -> None:
         self._key, self._call, self._members, self._rank = key, call, members, rank
-        self._given = Input(value, lend=False) if call.reads(rank) else None
+        self._given = Input(value) if call.reads(rank) else None
         self._context = placement.context()
         """The actor's current device and streams, which the job's own thread would not have."""
         self._pulse = put(None, label=f"a rank of {call.kind}")

@@ -82,7 +82,7 @@ class _Operation(_internals.operation_base()):  # type: ignore[misc]
         if isinstance(value, _Failed):
             return value.error
         try:
-            return Input(value, lend=False) if self._call.reads(rank) else None
+            return Input(value) if self._call.reads(rank) else None
         except Exception as error:
             return error
 
