@@ -58,7 +58,7 @@ pub fn merged(bytes: &[u8]) -> bool {
     let axis = |dim| Axis { start, count, step, stride: (4 * count.pow(dim)) as isize };
     let window = Window { item: 4, axes: (0..u32::from(rank % 6)).map(axis).collect(), cast: None };
     let room = window.layout().unwrap().len();
-    let choose = |owners: &[u32], _| owners[owners.len() - 1];
+    let choose = |owners: &[u32], _, _| owners[owners.len() - 1];
     let mut memo = Memo::default();
     for tensor in 0..3 {
         merged.index.plan(tensor, &window, choose, |pick| {
@@ -87,6 +87,7 @@ pub fn shards(bytes: &[u8]) -> bool {
         let (whole, dtype) = (&whole, "");
         let (tensor, buffer) = (0, 0);
         let shard = Shard {
+            replica: None,
             tensor,
             buffer,
             dtype,
@@ -139,7 +140,7 @@ fn read(
     let planned = index.plan(
         0,
         &window,
-        |owners, _| owners[0],
+        |owners, _, _| owners[0],
         |pick| {
             let read = index.read(0, (&window, &mut memo), pick).unwrap();
             let (cut, cells) = (&read.copy.from, &held[pick.source as usize]);

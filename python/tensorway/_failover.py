@@ -14,36 +14,36 @@ _MAX_SLOW = 3
 
 
 class Failover:
-    """What the attempts at one get have learnt. The core reads it, and knows sources by process."""
+    """What the attempts at one get have learnt. The core reads it too."""
 
-    def __init__(self, avoided: set[int]) -> None:
+    def __init__(self, avoided: set[bytes]) -> None:
         self.avoided = avoided
         """Sources that are asked only for what no other has."""
-        self.lost: set[int] = set()
+        self.lost: set[bytes] = set()
         """Those of them that are not asked again."""
         self.hasty = True
         """Whether to give up early on any other source that does not answer."""
         self.needs_every_key = False
         """Whether a source that is avoided must be asked for the keys that only it has."""
-        self.culprit: int | None = None
+        self.culprit: bytes | None = None
         """Set by the core, if a source has failed the latest attempt."""
 
 
 class UndescribedError(Exception):
     """An attempt needs the metadata of a source that it has not asked."""
 
-    def __init__(self, process: int) -> None:
-        self.process = process
+    def __init__(self, source_id: bytes) -> None:
+        self.source_id = source_id
 
 
 def describers(
     merged: _native.Merged, failover: Failover
-) -> tuple[dict[int, _native.Ticket], int | None]:
-    """The sources to ask what `merged` holds, by number, and a process whose keys they lack."""
+) -> tuple[dict[int, _native.Ticket], bytes | None]:
+    """The sources to ask what `merged` holds, by number, and the id of one whose keys they lack."""
     best = merged.describers(failover)
     passed = failover.lost if failover.needs_every_key else failover.avoided
-    asked = {source: ticket for source, ticket, process in best if process not in passed}
-    missing = [process for _, _, process in best if process in passed]
+    asked = {source: ticket for source, ticket in best if ticket.source_id not in passed}
+    missing = [ticket.source_id for _, ticket in best if ticket.source_id in passed]
     if not asked:
         raise UndescribedError(missing[0])
     return asked, missing[0] if missing else None
@@ -51,7 +51,7 @@ def describers(
 
 def run(
     attempt: Callable[[Failover, float | None], _T],
-    remembered: Sequence[set[int]],
+    remembered: Sequence[set[bytes]],
     timeout: float | None,
 ) -> _T:
     """Each attempt starts afresh, so no result has bytes of two replicas that may differ.
@@ -59,7 +59,7 @@ def run(
     `remembered` has what earlier gets of each merged value have avoided, and is added to.
     """
     ends = time.monotonic() + (_process.node().timeout if timeout is None else timeout)
-    failover, causes = Failover(set().union(*remembered)), dict[int, Error]()
+    failover, causes = Failover(set().union(*remembered)), dict[bytes, Error]()
     touched, slow = False, 0
     while True:
         failover.culprit = None
@@ -67,7 +67,7 @@ def run(
             return attempt(failover, timeout)
         except UndescribedError as lacking:
             if failover.needs_every_key:
-                raise _marked(causes.pop(lacking.process), touched) from None
+                raise _marked(causes.pop(lacking.source_id), touched) from None
             failover.needs_every_key = True
         except Error as error:
             culprit, touched = failover.culprit, touched or error.out_touched

@@ -66,8 +66,8 @@ def peek(
     return blocks
 
 
-def _joined(merged: _native.Merged, members: dict[int, Single], missing: int | None) -> Outline:
-    """`members` are sources by number. They lack the keys of the process `missing`, if any."""
+def _joined(merged: _native.Merged, members: dict[int, Single], missing: bytes | None) -> Outline:
+    """`members` are sources by number. They lack the keys of the source `missing`, if any."""
     if missing is None:
         return Union(list(members.values()))
     held = ((member, merged.buffers(source)) for source, member in members.items())
@@ -90,7 +90,7 @@ class Value:
         self.source, self.holds = source, holds
         self.outline: Outline | None = None
         """Kept, or getting the parts one by one would take quadratic time."""
-        self.avoided: set[int] = set()
+        self.avoided: set[bytes] = set()
         """The sources of a merged value that have failed a get, or been slow to answer it."""
 
     def part(self, path: Path) -> Part:
@@ -186,7 +186,7 @@ class Reading:
         # However many parts of a value are wanted, it is opened once and counts one reader.
         self._opened: dict[_native.Ticket, int] = {}
         self.failover = failover
-        self._describers: list[tuple[dict[int, _native.Ticket], int | None]] = []
+        self._describers: list[tuple[dict[int, _native.Ticket], bytes | None]] = []
         self._values = [self._open(source, path) for source, path in self._refs]
         self._landings: list[Landing] = []
 

@@ -75,12 +75,9 @@ impl Merged {
         self.0.refs.iter().cloned().map(Ticket).collect()
     }
 
-    /// For each group: its best source by number, that one's ticket, and its process.
-    fn describers(&self, failover: Failover) -> Vec<(usize, Ticket, u128)> {
-        let describe = |source: usize| {
-            let reference = &self.0.refs[source];
-            (source, Ticket(reference.clone()), u128::from_le_bytes(reference.process().0))
-        };
+    /// The best source of each group, by number, with its ticket.
+    fn describers(&self, failover: Failover) -> Vec<(usize, Ticket)> {
+        let describe = |source: usize| (source, Ticket(self.0.refs[source].clone()));
         self.0.describers(&failover.into()).into_iter().map(describe).collect()
     }
 

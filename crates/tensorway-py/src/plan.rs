@@ -23,17 +23,17 @@ pub type Windowed<'py> =
 type Targets<'py> =
     (Vec<Whole<'py>>, Vec<Windowed<'py>>, Vec<(Bound<'py, PyTuple>, String)>, Py<PyAny>);
 
-/// Python's `Failover`, which knows a process by its id as a number.
+/// Python's `Failover`.
 #[derive(FromPyObject)]
 pub struct Failover {
-    avoided: HashSet<u128>,
-    lost: HashSet<u128>,
+    avoided: HashSet<[u8; 16]>,
+    lost: HashSet<[u8; 16]>,
     hasty: bool,
 }
 
 impl From<Failover> for tensorway::Failover {
     fn from(Failover { avoided, lost, hasty }: Failover) -> Self {
-        let ids = |set: HashSet<u128>| set.into_iter().map(|id| PeerId(id.to_le_bytes())).collect();
+        let ids = |set: HashSet<_>| set.into_iter().map(PeerId).collect();
         Self { avoided: ids(avoided), lost: ids(lost), hasty }
     }
 }
@@ -47,7 +47,7 @@ fn step<T: Send>(
     let mut culprit = None;
     let result = call.run(py, || work().inspect_err(|error| culprit = error.culprit()));
     if let (Some(failover), Some(PeerId(id))) = (failover, culprit) {
-        failover.setattr(intern!(py, "culprit"), u128::from_le_bytes(id))?;
+        failover.setattr(intern!(py, "culprit"), id)?;
     }
     result
 }

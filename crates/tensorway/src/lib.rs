@@ -55,9 +55,9 @@ pub use error::{Error, ErrorKind, Result, Room};
 pub use memory::{Device, Job, Resident};
 pub use memory::{Source, Target, View};
 pub use node::Node;
-pub use object::{Get, PutOptions, Ref, Value, Watch};
 #[doc(hidden)]
 pub use object::{Failover, Merged, Position, Positions, Subscription};
+pub use object::{Get, PutOptions, Ref, Value, Watch};
 pub use stats::{Counters, LiveRef, PoolStats, Stats, Transfer};
 #[doc(hidden)]
 pub use store::check_apart;

@@ -130,7 +130,7 @@ impl<'a> Share<'a> {
             .and(self.path().0)
             .map(|path| format!(" over {path}"))
             .unwrap_or_default();
-        let error = error.with_culprit(self.refs[0].process());
+        let error = error.with_culprit(self.refs[0].0.source.id);
         error.during(format_args!("{verb} of {}{others}{path}", self.refs[0]))
     }
 

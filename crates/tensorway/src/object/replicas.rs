@@ -21,11 +21,11 @@ pub struct Failover {
 impl Failover {
     /// Whether the source of `reference` is among [`Self::avoided`].
     pub fn avoids(&self, reference: &Ref) -> bool {
-        self.avoided.contains(&reference.process())
+        self.avoided.contains(&reference.0.source.id)
     }
 
     pub(super) fn has_lost(&self, reference: &Ref) -> bool {
-        self.lost.contains(&reference.process())
+        self.lost.contains(&reference.0.source.id)
     }
 
     fn health(&self, reference: &Ref) -> Health {
@@ -45,14 +45,6 @@ enum Health {
     Incomplete,
     Avoided,
     Lost,
-}
-
-impl Ref {
-    /// The process that holds the value.
-    #[doc(hidden)]
-    pub fn process(&self) -> PeerId {
-        self.0.source.id
-    }
 }
 
 impl Merged {

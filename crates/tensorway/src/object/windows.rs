@@ -236,7 +236,7 @@ impl<'a> Get<'a> {
         }
         if let Some(lost) = unopened.iter().find(|each| self.batch.failover.has_lost(each)) {
             let error = Error::new(ErrorKind::PeerLost, format!("only {lost} has these shards"));
-            return Err(error.with_culprit(lost.process()));
+            return Err(error.with_culprit(lost.0.source.id));
         }
         self.wanted.extend(self.batch.open(unopened, Detail::Lens)?.into_iter().map(Wanted::new));
 
