@@ -62,6 +62,16 @@ def test_the_bindings_match_the_systems_header(programs):
     assert passed(subprocess.check_output(command, shell=True, text=True)) == [1]
 
 
+def test_a_tiny_read_into_a_gpu_is_not_copied_by_the_cpu_as_mlx5_can_have_it(programs, tmp_path):
+    if not Path("/usr/include/infiniband/verbs.h").exists():
+        pytest.skip("needs libibverbs-dev")
+    source, library = ROOT / "tests/doubles/libibverbs.c", tmp_path / "libibverbs.so.1"
+    subprocess.run(["gcc", "-shared", "-fPIC", "-Werror", source, "-o", library], check=True)
+    command = f"{programs['verbs']} --ignored a_tiny_read"
+    env = os.environ | {"LD_LIBRARY_PATH": str(tmp_path)}
+    assert passed(subprocess.check_output(command, shell=True, text=True, env=env)) == [1]
+
+
 @pytest.mark.timeout(900)
 def test_the_verbs_and_the_conformance_suite_pass_over_soft_roce(vm, programs):
     output = vm(f"""

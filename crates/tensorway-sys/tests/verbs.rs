@@ -146,6 +146,22 @@ fn a_peer_that_has_gone_is_an_error_and_not_a_hang() {
     assert_eq!(next(&mut reader).unwrap_err().to_string(), "the peer's port does not answer");
 }
 
+/// Also run on `tests/doubles/libibverbs.c`, where the CPU faults on the target as on a GPU's memory.
+#[test]
+#[ignore = "needs Soft-RoCE"]
+fn a_tiny_read_completes_and_only_the_device_writes_its_target() {
+    let [(near, mut reader), (far, _source)] = connected(Depths::default());
+    let source = far.expose(pattern(64, 1).into(), true).unwrap();
+    for len in [1, 4, 32, 33] {
+        let memory = private(4096).unwrap();
+        let target = near.pin(memory.clone(), true).unwrap();
+        reader.read(target.slice(0, len), source.slice(0, len).remote()).unwrap();
+        assert_eq!(next(&mut reader).unwrap(), Completion::Done);
+        drop(target);
+        assert_eq!(memory.slice(0, len).to_vec(), pattern(len, 1));
+    }
+}
+
 /// Also run with `RDMAV_FORK_SAFE=1`, under which the library hides pinned pages from children.
 #[test]
 #[ignore = "needs Soft-RoCE"]

@@ -93,7 +93,9 @@ impl QueuePair {
                 max_inline_data: 0,
             },
             qp_type: ffi::QPT_RC,
-            sq_sig_all: 1,
+            // With this set, mlx5 returns a read of up to 32 bytes inside its completion, and the CPU
+            // copies it to the target, which faults on a GPU. So each request asks to be signalled.
+            sq_sig_all: 0,
         };
         let domain = device.domain()?;
         // SAFETY: the domain and the completion queue are live, and outlive the pair.
@@ -236,7 +238,7 @@ impl QueuePair {
             num_sge: (entry.length > 0).into(),
             sg_list: &mut entry,
             opcode,
-            send_flags: 0,
+            send_flags: ffi::SEND_SIGNALED,
             imm_data: word.to_be(),
             remote_addr: at.address,
             rkey: at.key,
