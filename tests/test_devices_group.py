@@ -235,6 +235,41 @@ def test_a_call_follows_its_stream_and_earlier_calls_and_its_result_is_good_on_a
     run(ranks, in_order)
 
 
+def after_an_unfinished_call(group):
+    size, grid = group.world_size, up(numbers(group.rank, 12).view(3, 4))
+    out = up(torch.zeros(size, 4, 3))
+    gear.delay()
+    group.allreduce(grid, async_op=True)
+    group.allgather(out, grid.t())
+    total = sum(numbers(rank, 12) for rank in range(size)).view(3, 4)
+    same(out, torch.stack([total.t()] * size))
+
+
+def test_a_strided_input_has_what_an_earlier_call_wrote(ranks):
+    run(ranks, after_an_unfinished_call)
+
+
+def extreme_averages(group):
+    cases = [
+        ([60000, 2**-24], torch.float16),
+        ([2.0**127, 1], torch.bfloat16),
+        ([127, -128], torch.int8),
+    ]
+    for pair, dtype in cases:
+        for repeats in 1, 70_001:
+            mine = torch.tensor(pair, dtype=dtype).repeat(repeats)
+            group.allreduce(everywhere := up(mine), "avg")
+            group.reduce(at_root := up(mine), 1, "avg")
+            parts = up(mine.repeat(group.world_size))
+            group.reducescatter(part := up(torch.zeros_like(mine)), parts, "avg")
+            for got in everywhere, at_root, part:
+                same(got, mine)
+
+
+def test_an_average_neither_overflows_nor_loses_small_values(ranks):
+    run(ranks, extreme_averages)
+
+
 def disagree(group):
     with pytest.raises(tw.MismatchError, match=r"\b4 x float32.*\b5 x float32"):
         group.allreduce(up(torch.ones(4 + (group.rank == 1))))
@@ -347,6 +382,40 @@ def test_where_nccl_cannot_work_the_group_stages_and_says_why(processes, reason)
     run(ranks, every_collective, 5)
     assert all(path == "staged" and reason in why for path, why in run(ranks, way))
     assert {name for calls in run(ranks, nccl_calls) for name, _ in calls} <= {"abort"}
+
+
+def on_the_first_gpu(group):
+    from doubles import device as toy
+
+    toy.selected.clear()
+    every_collective(group, 5)
+    return way(group), toy.selected
+
+
+def test_nccl_binds_the_gpu_of_the_tensors_whatever_the_rank(processes):
+    assert run(on_own_gpus(processes), on_the_first_gpu) == [(("nccl", None), {0})] * 3
+
+
+def stall(group):
+    set_trouble("stall")
+    kept["stalled"] = group, group.allreduce(up(torch.ones(5)), async_op=True)
+    eventually(nccl_calls)
+    set_trouble(None)
+
+
+def abort_the_stalled(group):
+    stalled, work = kept.pop("stalled")
+    stalled.abort()
+    with pytest.raises(tw.PeerLostError):
+        work.wait()
+    assert ("abort", 0) in nccl_calls()
+
+
+def test_a_set_up_of_nccl_that_is_stuck_holds_up_no_other_and_can_be_aborted(processes):
+    run(on_own_gpus(processes[:2]), stall)
+    run(ranks := Ranks(processes[:2]), every_collective, 5)
+    assert run(ranks, way) == [("nccl", None)] * 2
+    run(ranks, abort_the_stalled)
 
 
 def buckets(group):

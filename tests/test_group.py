@@ -90,6 +90,52 @@ def test_an_average_is_divided_once_by_every_algorithm(ranks):
     ranks(check)
 
 
+def averages(group, mine):
+    """What each collective makes of `mine`, on the ranks that get a result."""
+    everywhere, at_root, part = mine.copy(), mine.copy(), np.zeros_like(mine)
+    group.allreduce(everywhere, "avg")
+    group.reduce(at_root, root := group.world_size // 2, "avg")
+    group.reducescatter(part, [mine] * group.world_size, "avg")
+    return [everywhere, part, *([at_root] if group.rank == root else [])]
+
+
+def test_an_average_of_integers_is_exact_up_to_their_limits(ranks):
+    def check(group):
+        for dtype in map(np.dtype, ("i1", "u1", "i2", "u2", "i4", "u4", "i8", "u8")):
+            low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
+            draw = np.random.default_rng(0).integers
+            rows = draw(low, high, (group.world_size, 101), dtype, endpoint=True)
+            rows[:, :2] = low, high
+            sums = rows.astype(object).sum(0)
+            means = (np.sign(sums) * (abs(sums) // group.world_size)).astype(dtype)
+            for count in 101, 4097, 300_001 // dtype.itemsize:
+                for got in averages(group, np.resize(rows[group.rank], count)):
+                    assert np.array_equal(got, np.resize(means, count))
+
+    ranks(check)
+
+
+def test_an_average_of_floats_neither_overflows_nor_loses_small_values(ranks):
+    def check(group):
+        size, bits = group.world_size, []
+        for dtype, count in ((d, count) for d in ("f2", "f4", "f8") for count in COUNTS[3:6]):
+            info = np.finfo(dtype)
+            equal = [info.max, -info.max, info.tiny, 8 * info.smallest_subnormal, 0, np.inf, np.nan]
+            rows = np.random.default_rng(0).uniform(0.5, 1, (size, 50)) * float(info.max)
+            rows = np.hstack([[equal] * size, rows]).astype(dtype)
+            means = np.resize(rows.astype(np.longdouble).mean(0), count)
+            # Only float16 is summed exactly. The others are rounded once for each rank.
+            relative = info.eps / 2 if dtype == "f2" else size * info.eps / 2
+            absolute = 0 if dtype == "f2" else info.smallest_subnormal
+            for got in (results := averages(group, np.resize(rows[group.rank], count))):
+                assert np.allclose(got, means, relative, absolute, equal_nan=True), (dtype, count)
+            bits.append(results[0].tobytes())
+        return bits
+
+    first, *others = ranks(check)
+    assert all(other == first for other in others)
+
+
 def test_broadcast_and_reduce_take_any_root_and_change_no_other_input(ranks):
     def check(group):
         for count, root in ((count, root) for count in COUNTS for root in roots(group)):
@@ -199,6 +245,16 @@ def test_an_input_may_lie_anywhere_within_the_output(ranks):
             assert np.array_equal(table, [values(me, count)] * size)
             group.reducescatter(table[slot], table)
             assert np.array_equal(table[slot], sum(everyones(group, count)))
+
+    ranks(check)
+
+
+def test_an_input_within_the_output_has_what_an_earlier_call_wrote(ranks):
+    def check(group):
+        table = np.ones((group.world_size, 300_001), np.float32)
+        group.allreduce(table, async_op=True)
+        group.alltoall(table, table)
+        assert (table == group.world_size).all()
 
     ranks(check)
 

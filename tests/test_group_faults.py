@@ -1,7 +1,9 @@
 """A group that cannot go on says why on every rank, and its processes can form another."""
 
 import contextlib
+import mmap
 import os
+import pickle
 import signal
 import sys
 import threading
@@ -128,6 +130,7 @@ WRONG_CALLS = [
     (lambda g: g.reducescatter(zeros(2), [zeros(4)]), tw.MismatchError, "1 entries"),
     (lambda g: g.alltoall(zeros(3), zeros(3)), tw.MismatchError, "split 2 ways"),
     (lambda g: g.send(zeros(1), g.rank), tw.ConfigError, "this rank"),
+    (lambda g: g.send(zeros(1), 1 - g.rank, -(2**63)), tw.ConfigError, "tag is"),
 ]
 
 
@@ -163,9 +166,9 @@ def timed(call):
     [
         lambda group: group.allreduce(zeros(2_000_000)),
         lambda group: group.broadcast(zeros(1), 1),
-        lambda group: group.recv(zeros(1), 1 if group.rank == 3 else 3),
+        lambda group: group.recv(zeros(1), (group.rank + 1) % 4),
     ],
-    ids=["in a large allreduce", "in small broadcasts", "in a receive from another"],
+    ids=["in a large allreduce", "in small broadcasts", "in a ring of receives"],
 )
 def test_a_killed_rank_is_named_on_every_other_within_two_seconds(processes, victim, call):
     ranks = Ranks(processes)
@@ -186,6 +189,187 @@ def test_a_killed_rank_is_named_although_the_rank_that_needs_it_is_late(processe
     processes[3].kill()
     errors, _ = zip(*ranks.outcomes([0, 1]), strict=True)
     assert all_are([*errors, *ranks.attempt(count_ranks, ranks=[2])], tw.PeerLostError, "rank 3 (")
+
+
+def test_a_killed_rank_is_named_by_a_rank_that_waits_only_for_a_late_one(nearby):
+    for victim, waiting in (3, 0), (0, 3):
+        ranks = Ranks(members := [*nearby[:victim], Process(), *nearby[victim:3]])
+        ranks(count_ranks)
+        ranks.start(timed(count_ranks), ranks=[waiting])
+        time.sleep(0.05)
+        members[victim].close()
+        killed_at, ((error, failed_at),) = time.monotonic(), ranks.outcomes([waiting])
+        assert all_are([error], tw.PeerLostError, f"rank {victim} (") and failed_at - killed_at < 2
+
+
+LEAVINGS = {
+    "closes": lambda ranks, rank: ranks(tw.Group.close, ranks=[rank]),
+    "is killed": lambda ranks, rank: ranks.processes[rank].kill(),
+}
+
+
+@pytest.mark.parametrize(("leaver", "how"), [(0, "closes"), (0, "is killed"), (1, "is killed")])
+def test_a_rank_that_has_gone_fails_only_those_who_need_it(processes, leaver, how):
+    def listen(group):
+        kept["idle"] = group.irecv(zeros(1), leaver), group.isend(zeros(100_000), leaver)
+        kept["any"] = group.irecv(kept.setdefault("out", zeros(3)))
+        with pytest.raises(tw.DeadlineError, match="wait for"):
+            kept["any"].wait(1.2)
+
+    ranks, other = Ranks(processes), 1 - leaver
+    ranks.start(listen, ranks=[2])
+    LEAVINGS[how](ranks, leaver)
+    assert ranks.outcomes([2]) == [None]
+    ranks(lambda group: group.send(np.ones(3, np.float32), 2), ranks=[other])
+    assert ranks(lambda _: (kept["any"].wait(), kept["out"].sum()), ranks=[2]) == [(other, 3)]
+    assert ranks(lambda _: all(work.is_completed() for work in kept["idle"]), ranks=[2]) == [True]
+    # Rank 3 has opened no channel, so only news of it can end these waits.
+    ranks.start(timed(lambda group: group.recv(zeros(1), 3)), ranks=[2])
+    ranks.start(timed(lambda group: group.recv(zeros(1), 2)), ranks=[other])
+    processes[3].kill()
+    killed_at, (errors, times) = time.monotonic(), zip(*ranks.outcomes([2, other]), strict=True)
+    assert all_are(errors, tw.PeerLostError, f"pid {processes[3].pid}) has exited")
+    assert max(times) - killed_at < 2
+
+
+def test_a_receive_from_any_rank_goes_on_until_the_last_has_left(nearby):
+    def listen(group):
+        kept["any"] = group.irecv(zeros(1))
+        kept["any"].wait(1.2)
+
+    ranks = Ranks(nearby)
+    for rank in 0, 1:
+        ranks(tw.Group.close, ranks=[rank])
+    assert all_are(ranks.attempt(listen, ranks=[2]), tw.DeadlineError, "wait for")
+    ranks(tw.Group.close, ranks=[3])
+    errors = ranks.attempt(lambda _: kept["any"].wait(2), ranks=[2])
+    assert all_are(errors, tw.PeerLostError, "rank 3 (", "has left")
+
+
+@pytest.mark.parametrize(("leaver", "ending"), [(0, "thaw"), (0, "kill"), (2, "thaw")])
+def test_a_collective_outlasts_a_rank_that_has_finished_it(nearby, leaver, ending):
+    receiver, slow, count = 2 - leaver, 1, 32 << 20
+
+    def start(group):
+        sizes = [count if rank == slow else 1 for rank in range(3)]
+        gives = [sizes[group.rank] * (rank == receiver) for rank in range(3)]
+        takes = sizes if group.rank == receiver else [0] * 3
+        out, mine = zeros(sum(takes), "u1"), np.ones(sum(gives), "u1")
+        # Bytes that lie apart move slowly, so the receiver can stop their sender midway.
+        mine = np.repeat(mine, 2)[::2]
+        kept["call"] = out, group.alltoall(out, mine, takes, gives, async_op=True)
+        while group.rank == receiver and not out[1]:
+            pass
+        if group.rank == receiver:
+            os.kill(pids[slow], signal.SIGSTOP)
+
+    def finish(group, timeout=None):
+        out, work = kept["call"]
+        work.wait(timeout)
+        return out.all()
+
+    ranks, pids = Ranks(nearby[:3]), [process.pid for process in nearby]
+    ranks.start(start)
+    ranks.outcomes([receiver, leaver])
+    ranks(finish, ranks=[leaver])
+    nearby[leaver].kill()
+    assert all_are(ranks.attempt(finish, 1.2, ranks=[receiver]), tw.DeadlineError, "wait for")
+    getattr(nearby[slow], ending)()
+    if ending == "kill":
+        errors = ranks.attempt(finish, 2, ranks=[receiver])
+        assert all_are(errors, tw.PeerLostError, f"pid {pids[slow]}) has exited")
+    else:
+        ranks.outcomes([slow])
+        assert ranks(finish, ranks=[receiver]) == [True]
+
+
+def test_a_message_that_times_out_unmatched_fails_alone_and_never_arrives(processes):
+    def give_up(group):
+        works = [
+            group.isend(np.ones(100_000), 1, timeout=0.2),
+            group.irecv(out := np.zeros(1), 1, timeout=0.2),
+        ]
+        for call in [work.wait for work in works] + [lambda: group.recv(out, timeout=0.1)]:
+            with pytest.raises(tw.DeadlineError) as caught:
+                call()
+            assert not caught.value.out_touched
+        return out
+
+    def exchange(group):
+        count = 100_000 if group.rank == 0 else 1
+        sending = group.isend(np.full(count, 2.0), 1 - group.rank)
+        group.recv(out := np.zeros(100_001 - count))
+        sending.wait()
+        return (out == 2).all() and count_ranks(group)
+
+    ranks = Ranks(processes[:2])
+    ranks(give_up, ranks=[0])
+    assert ranks(exchange) == [2, 2]
+
+
+def test_the_groups_timeout_counts_for_a_message_only_while_it_is_waited_for(nearby):
+    def idle(group):
+        group._group.set_timeout(0.3)
+        out, peer = np.zeros(100_000), 1 - group.rank
+        works = [group.irecv(out, peer, 1), group.isend(np.ones(100_000), peer, 2)]
+        with pytest.raises(tw.DeadlineError, match="wait for"):
+            works[0].wait(0.6)
+        with pytest.raises(tw.DeadlineError, match="timed out after 300"):
+            group.irecv(zeros(1), peer, 3).wait()
+        group._group.set_timeout(60)
+        works += [group.isend(np.ones(100_000), peer, 1), group.irecv(np.zeros(100_000), peer, 2)]
+        assert [work.wait() for work in works[::-1][:2]] == [peer, None]
+        group.barrier()
+        assert all(work.is_completed() for work in works) and out.all()
+
+    Ranks(nearby[:2])(idle)
+
+
+def test_a_first_message_to_a_stopped_rank_delays_no_other(nearby):
+    def send(group):
+        kept["stuck"] = group.isend(zeros(1), 1)
+        group.send(np.ones(1), 2, timeout=10)
+
+    ranks = Ranks(nearby[:3])
+    nearby[1].freeze()
+    ranks(send, ranks=[0])
+    assert ranks(lambda group: group.recv(np.zeros(1)), ranks=[2]) == [0]
+
+
+@pytest.mark.parametrize("calls", [["recv"], ["recv", "recv", "wait"]], ids=["one", "three"])
+def test_a_process_that_exits_while_its_threads_listen_fails_nobody(nearby, calls):
+    def listen(group):
+        waits = {"recv": lambda: group.recv(zeros(1)), "wait": lambda: group.irecv(zeros(1)).wait()}
+        for call in calls:
+            threading.Thread(target=waits[call], daemon=True).start()
+        # Keeps the exiting process alive while those calls are stopped.
+        sys.lingering = type("Lingering", (), {"__del__": lambda _, nap=time.sleep: nap(0.3)})()
+
+    with contextlib.closing(Process()) as leaving:
+        ranks = Ranks([*nearby[:2], leaving])
+        ranks(listen, ranks=[2])
+        leaving.popen.stdin.close()
+        assert leaving.popen.wait(20) == 0
+    ranks(lambda g: g.recv(zeros(1)) if g.rank else g.send(zeros(1), 1), ranks=[0, 1])
+
+
+def test_a_read_only_array_is_written_only_if_nobody_else_can_see_its_memory(nearby, tmp_path):
+    def check(group):
+        (ones := np.ones(4)).flags.writeable = False
+        unpickled = pickle.loads(pickle.dumps(ones, 5))
+        group.allreduce(unpickled[::2])
+        assert unpickled.tolist() == [2, 1, 2, 1] and not unpickled.flags.writeable
+        held = ones.tobytes()
+        (protected := np.frombuffer(bytearray(held))).flags.writeable = False
+        with (tmp_path / "file").open("rb") as file:
+            mapped = np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+        for array in ones, ones[1:], protected, np.frombuffer(held), mapped:
+            with pytest.raises(TypeError, match=r"read-only.*array\.copy\(\)"):
+                group.allreduce(array)
+            assert (array == 1).all()
+
+    np.ones(4).tofile(tmp_path / "file")
+    Ranks(nearby[:2])(check)
 
 
 def test_a_deadline_names_the_late_rank_and_the_stopped_one(processes):
@@ -356,6 +540,25 @@ def test_one_rendezvous_serves_group_after_group_whatever_became_of_the_last(
     c.freeze()
     a.start(join, *both[1])
     assert [d(join, *both[0]), a.result()] == [2, 2]
+
+
+@pytest.mark.parametrize("place", [Folder, lambda _: free_address()], ids=["store", "address"])
+def test_two_groups_that_form_under_one_name_fail_rather_than_cross(nearby, tmp_path, place):
+    rendezvous = place(tmp_path)
+    for process in nearby:
+        process(tw.stats)
+    errors = meet(nearby[:2], [(0, 2, rendezvous)] * 2, timeout=10)
+    assert all_are(errors, tw.MismatchError, "rank 0", "need different names")
+
+    def two_were_waiting():
+        for process in nearby[1:3]:
+            process.start(join, 1, 2, rendezvous, timeout=3)
+        time.sleep(0.5)  # Nothing shows that a rank is waiting for an invitation.
+        errors = [*meet(nearby[:1], [(0, 2, rendezvous)], timeout=3), *map(outcome, nearby[1:3])]
+        return all("both claim to be rank 1" in str(error) for error in errors)
+
+    # On a busy machine, one of them can miss the invitation altogether.
+    eventually(two_were_waiting)
 
 
 def test_forming_names_who_is_missing_or_at_odds(nearby):

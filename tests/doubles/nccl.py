@@ -2,7 +2,9 @@
 
 Gloo does the work, so arguments go through the same binding as NCCL's do, and the store is used
 from C++. Like NCCL it takes only contiguous tensors of some types on its own device, works late and
-in the order of the stream, and waits for a lost peer until it is aborted.
+in the order of the stream, and waits for a lost peer until it is aborted. As in torch 2.16, the
+constructor binds a device, which by default follows from the rank, and connects at once unless the
+options say otherwise. An average divides floats before it adds them, and integers after.
 """
 
 import contextlib
@@ -22,20 +24,40 @@ TYPES |= {torch.int8, torch.uint8, torch.int32, torch.int64}
 calls = []
 """The name of each call, and the bytes of its first tensor."""
 trouble = None
-"""``"refuse"`` to fail to connect, or ``"hang"`` to start calls and never end them."""
+"""``"refuse"`` to fail to connect, ``"hang"`` to start calls and never end them, or ``"stall"``
+to wait for an abort while connecting."""
 
 
 class Backend:
     Options = REAL.Options
 
-    def __init__(self, store, rank, size, options):
+    def __init__(self, store, rank, size, options, device_id=None):
         assert os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] == "2", "torch would end the process"
         self._arguments, self._aborted = (store, rank, size), threading.Event()
+        self._device = device_id or torch.device("toy", rank % toy.device_count())
+        self._gloo = None
+        toy.selected.add(self._device.index)
+        if not options.lazy_init:
+            self._connect()
+
+    @property
+    def bound_device_id(self):
+        return self._device
+
+    @bound_device_id.setter
+    def bound_device_id(self, device):
+        if device != self._device:
+            raise RuntimeError(f"the backend is bound to {self._device}, not {device}")
 
     def eager_connect_single_device(self, device):
-        if trouble == "refuse":
+        self.bound_device_id = device
+
+    def _connect(self):
+        if trouble == "stall":
+            calls.append(("stall", 0))
+            self._aborted.wait()
+        if trouble in ("refuse", "stall"):
             raise dist.DistBackendError("unhandled system error")
-        assert device == self.bound_device_id and device.index == toy.current_device()
         self._gloo = dist.ProcessGroupGloo(*self._arguments)
 
     def __getattr__(self, name):
@@ -43,6 +65,8 @@ class Backend:
         return lambda *args: self._start(name, args)
 
     def _start(self, name, args):
+        if self._gloo is None:
+            self._connect()
         seen = []
 
         def on_host(arg):
@@ -62,9 +86,18 @@ class Backend:
                 args[0] = [args[0][0].clone()]
             elif name in ("_allgather_base", "_reduce_scatter_base"):
                 args[1] = args[1].clone()
+            is_average = getattr(args[-1], "reduceOp", None) == dist.ReduceOp.AVG
+            if is_average:
+                args[-1].reduceOp = dist.ReduceOp.SUM
+                out, given = args[:2] if name == "_reduce_scatter_base" else args[0] * 2
+                if given.is_floating_point():
+                    given.div_(self._gloo.size())
             if trouble != "hang":
                 with contextlib.suppress(RuntimeError):
-                    return getattr(self._gloo, name)(*args).wait()
+                    getattr(self._gloo, name)(*args).wait()
+                    if is_average and not out.is_floating_point():
+                        out.div_(self._gloo.size(), rounding_mode="trunc")
+                    return
             self._aborted.wait()
 
         toy.current_stream().queue(run)

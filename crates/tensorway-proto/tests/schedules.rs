@@ -1,7 +1,7 @@
 //! Runs every rank's schedule on simulated channels that hold little and move at random.
 //!
-//! A cell stands for a byte. Combining adds cells, and the last combine also triples the sum, so
-//! a contribution that is lost, doubled, misplaced or averaged twice shows.
+//! A cell stands for a byte. Combining adds cells, and marks the sum with its count of ranks, so a
+//! contribution that is lost, doubled, misplaced or miscounted shows.
 
 use std::collections::{HashMap, HashSet, VecDeque};
 
@@ -22,6 +22,10 @@ fn mix(mut x: u64) -> u64 {
 
 fn cell(rank: usize, at: usize) -> u64 {
     mix((rank as u64) << 32 | at as u64)
+}
+
+fn mark(count: u32) -> u64 {
+    if count == 1 { 0 } else { mix(count.into()) }
 }
 
 #[derive(Clone, Debug)]
@@ -56,7 +60,7 @@ impl Case {
         };
         let sums = |from: usize| -> Vec<u64> {
             let sum = |at| (0..n).fold(0u64, |sum, rank| sum.wrapping_add(cell(rank, at)));
-            (from..from + len).map(|at| sum(at).wrapping_mul(if n > 1 { 3 } else { 1 })).collect()
+            (from..from + len).map(|at| sum(at).wrapping_add(mark(n as u32))).collect()
         };
         let total = sums(0);
         let gathered = || (0..n).flat_map(|rank| cells(rank, 0, len)).collect();
@@ -184,12 +188,11 @@ impl Case {
                     continue;
                 }
                 Action::Receive { into, .. } => (into, arrival()),
-                Action::Combine { with, into, last, .. } => {
+                Action::Combine { with, into, counts: [ours, theirs], .. } => {
                     assert_eq!((with.offset % self.item, into.offset % self.item), (0, 0));
-                    (
-                        into,
-                        read(with).wrapping_add(arrival()).wrapping_mul(if last { 3 } else { 1 }),
-                    )
+                    let sum = read(with).wrapping_add(arrival());
+                    let unmarked = sum.wrapping_sub(mark(ours)).wrapping_sub(mark(theirs));
+                    (into, unmarked.wrapping_add(mark(ours + theirs)))
                 }
                 Action::Copy { from, into } => (into, read(from)),
             };

@@ -40,6 +40,10 @@ impl KeyValueStore for Store<'_> {
     fn get(&self, key: &str) -> io::Result<Option<Vec<u8>>> {
         self.ask(|store| store.call_method1("get", (key,))?.extract())
     }
+
+    fn has_unique_names(&self) -> bool {
+        self.ask(|store| store.getattr("has_unique_names")?.extract()).unwrap_or(false)
+    }
 }
 
 #[pyclass(frozen, module = "tensorway._native")]
@@ -113,6 +117,10 @@ impl Group {
         let sender = call.run(py, || group.run(operation, call.wait(timeout, None)));
         operands.keepers.into_iter().for_each(|keeper| keeper.finish(py));
         sender?.into_py_any(py)
+    }
+
+    fn set_timeout(&self, seconds: f64) {
+        self.group.set_timeout(duration(seconds));
     }
 
     fn skip(&self) {

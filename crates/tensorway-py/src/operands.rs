@@ -50,6 +50,14 @@ fn rank(role: &str, rank: &Any<'_>) -> PyResult<usize> {
     rank.extract().or_else(|_| helper(rank.py(), "rank_number")?.call1((role, rank))?.extract())
 }
 
+/// Python checks any tag but a plain one, since the two lowest are kept for setting NCCL up.
+fn tag(tag: &Any<'_>) -> PyResult<i64> {
+    match tag.extract::<i64>() {
+        Ok(tag) if tag > i64::MIN + 1 => Ok(tag),
+        _ => helper(tag.py(), "tag_number")?.call1((tag,))?.extract(),
+    }
+}
+
 /// Reads tensors, and collects what keeps their memory alive.
 pub struct Operands<'a> {
     pub mailbox: &'a Arc<Mailbox>,
@@ -125,13 +133,14 @@ impl Operands<'_> {
     ) -> PyResult<Operation> {
         let (me, all) = (group.rank(), Some(group.size()));
         let (op, root) = (|| reduce_op(op_or_tag), || rank("root", peer));
+        // Inputs are read first, so that only earlier calls count as writing them.
         Ok(match kind {
             "allreduce" if out.is_none() => {
                 Operation::AllReduce { output: self.outputs(tensor, "tensor", None)?, op: op()? }
             }
             "allreduce" => Operation::AllReduceInto {
-                output: self.outputs(out, "out", None)?,
                 input: self.inputs(tensor, None)?,
+                output: self.outputs(out, "out", None)?,
                 op: op()?,
             },
             "broadcast" => {
@@ -143,43 +152,43 @@ impl Operands<'_> {
                 Operation::Reduce { output, input, root: root()?, op: op()? }
             }
             "allgather" => Operation::AllGather {
-                output: self.outputs(out, "out", all)?,
                 input: self.inputs(tensor, None)?,
+                output: self.outputs(out, "out", all)?,
             },
             "reducescatter" => Operation::ReduceScatter {
-                output: self.outputs(out, "out", None)?,
                 input: self.inputs(tensor, all)?,
+                output: self.outputs(out, "out", None)?,
                 op: op()?,
             },
             "gather" => Operation::Gather {
-                output: if me == root()? { self.outputs(out, "out", all)? } else { Vec::new() },
                 input: self.inputs(tensor, None)?,
+                output: if me == root()? { self.outputs(out, "out", all)? } else { Vec::new() },
                 root: root()?,
             },
             "scatter" => Operation::Scatter {
-                output: self.outputs(out, "out", None)?,
                 input: if me == root()? { self.inputs(tensor, all)? } else { Vec::new() },
+                output: self.outputs(out, "out", None)?,
                 root: root()?,
             },
             "alltoall" => Operation::AllToAll {
-                outputs: out
-                    .try_iter()?
-                    .map(|part| self.outputs(&part?, "out", None))
-                    .collect::<PyResult<_>>()?,
                 inputs: tensor
                     .try_iter()?
                     .map(|part| self.inputs(&part?, None))
+                    .collect::<PyResult<_>>()?,
+                outputs: out
+                    .try_iter()?
+                    .map(|part| self.outputs(&part?, "out", None))
                     .collect::<PyResult<_>>()?,
             },
             "send" => Operation::Send {
                 input: self.inputs(tensor, None)?,
                 to: rank("dst", peer)?,
-                tag: op_or_tag.extract()?,
+                tag: tag(op_or_tag)?,
             },
             "recv" => Operation::Receive {
                 output: self.outputs(tensor, "tensor", None)?,
                 from: (!peer.is_none()).then(|| rank("src", peer)).transpose()?,
-                tag: op_or_tag.extract()?,
+                tag: tag(op_or_tag)?,
             },
             _ => Operation::Barrier,
         })

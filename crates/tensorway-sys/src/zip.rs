@@ -24,7 +24,7 @@ macro_rules! plain {
     )*};
 }
 
-plain!(u8, u16, u32, u64, i8, i16, i32, i64, f32, f64);
+plain!(u8, u16, u32, u64, i8, i16, i32, i64, i128, f32, f64);
 
 /// What is worked on at a time.
 pub type Lanes<T> = [T; LANES];

@@ -99,7 +99,7 @@ class Bypass:
             thread.join(_PATIENCE)
 
     def leave(self) -> None:
-        """Says goodbye, or a rank that is still within NCCL would take this exit for a death."""
+        """Closes the group first, which ends any call that is within NCCL."""
         if self._group and self._pid == os.getpid():
             self._group.close()
         self.close()

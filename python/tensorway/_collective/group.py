@@ -24,6 +24,7 @@ class Group:
     another accelerator: the call then follows what is queued on the current stream.
 
     A call that fails breaks the group for good, on every rank. The processes can form another.
+    Only a message that times out before it has been matched fails alone.
 
     Args:
         rank: This process's number, from 0.
@@ -59,7 +60,7 @@ class Group:
     ) -> None:
         self._rank, self._name = rank_number("rank", rank), name
         self._world_size = rank_number("world_size", world_size)
-        place = rendezvous if isinstance(rendezvous, str) else Store(rendezvous)
+        place = rendezvous if isinstance(rendezvous, str | Store) else Store(rendezvous)
         limit = seconds("timeout", timeout)
         self._bypass = Bypass(self._rank, self._world_size)
         self._group = _native.Group(
@@ -218,13 +219,17 @@ class Group:
         return sender
 
     def isend(self, tensor: Any, dst: int, tag: int = 0, *, timeout: Seconds | None = None) -> Work:
-        """Starts a :meth:`send` in the background."""
+        """Starts a :meth:`send` in the background. Its timeout counts as in :meth:`irecv`."""
         return Work(self._call("send", None, tensor, tag, dst, True, timeout), self)
 
     def irecv(
         self, tensor: Any, src: int | None = None, tag: int = 0, *, timeout: Seconds | None = None
     ) -> Work:
-        """Starts a :meth:`recv` in the background."""
+        """Starts a :meth:`recv` in the background.
+
+        ``timeout`` counts from now. Without one, the group's counts from :meth:`Work.wait`, so a
+        receive can stay posted for as long as it is not needed.
+        """
         return Work(self._call("recv", None, tensor, tag, src, True, timeout), self)
 
     def abort(self, reason: str = "") -> None:

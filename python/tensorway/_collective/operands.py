@@ -5,22 +5,46 @@ import itertools
 import math
 import operator
 import sys
+import weakref
 from collections.abc import Hashable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 
+from tensorway._collective import readonly
 from tensorway._errors import ConfigError, MismatchError, UnsendableError
 from tensorway._settings import seconds
 from tensorway._values.dense import Memory, framework, tensor_types
 
-__all__ = ["describe", "op_name", "plain_tensor", "rank_number", "seconds", "split", "tie_key"]
+__all__ = [
+    "describe",
+    "op_name",
+    "plain_tensor",
+    "rank_number",
+    "seconds",
+    "split",
+    "tag_number",
+    "tie_key",
+]
 
 Operand: TypeAlias = tuple[Memory, str, int]
 """Where the elements are in row-major order, their type's name, and their size."""
 
 _OPS = ("sum", "product", "min", "max", "avg", "band", "bor", "bxor")
 _OTHER_NAMES = {"prod": "product", "mean": "avg", "average": "avg"}
+_LOWEST_TAG = -(2**63) + 2
+
+
+class ReservedTag(int):
+    """One of the two lowest tags, which only Tensorway itself may use."""
+
+
+class _Writing:
+    """Lives as long as a call that writes to a storage on a device."""
+
+
+_writings: weakref.WeakValueDictionary[int, _Writing] = weakref.WeakValueDictionary()
+_writers: weakref.WeakKeyDictionary[object, _Writing] = weakref.WeakKeyDictionary()
 
 
 def op_name(op: Any) -> str:
@@ -36,6 +60,12 @@ def rank_number(role: str, rank: Any) -> int:
     if not hasattr(rank, "__index__") or not 0 <= operator.index(rank) < 2**32:
         raise ConfigError(f"{role} is {rank!r}, but must be a whole number, zero or more")
     return operator.index(rank)
+
+
+def tag_number(tag: Any) -> int:
+    if not (isinstance(tag, ReservedTag) or _LOWEST_TAG <= operator.index(tag) < 2**63):
+        raise ConfigError(f"tag is {tag!r}, but must be from -2**63 + 2 to 2**63 - 1")
+    return operator.index(tag)
 
 
 def describe(
@@ -123,8 +153,7 @@ def _add(
         kind = type(value).__name__
         raise UnsendableError(f"{name} must be a tensor, an array or a list of them, not {kind}")
     try:
-        owner = framework("numpy" if isinstance(value, np.ndarray) else "torch")
-        memory, dtype, held = owner.operand(value, writable)
+        memory, dtype, held = _operand(value, writable)
     except ValueError as error:
         raise UnsendableError(f"{name} {error}") from None
     if not (writable or isinstance(memory[0], int)):
@@ -133,6 +162,32 @@ def _add(
         memory = keep.setdefault((tie_key(value), lazy), memory)
     keep[len(operands)] = held
     operands.append((memory, dtype, value.itemsize))  # type: ignore[attr-defined]
+
+
+def _operand(value: Any, writable: bool) -> tuple[Memory, str, object]:
+    if isinstance(value, np.ndarray):
+        if writable and not value.flags.writeable:
+            readonly.check_writable(value)
+        return framework("numpy").operand(value, False)
+    tensors = framework("torch")
+    if value.is_cpu or value.layout is not sys.modules["torch"].strided:
+        return tensors.operand(value, writable)
+    key = value.untyped_storage()._cdata
+    if writable:
+        memory, dtype, storage = tensors.operand(value, True)
+        if not isinstance(memory[0], int):
+            # The core holds the event for exactly as long as it may write to the memory.
+            _writers[memory[0].origin()[0].event] = _writings.setdefault(key, _Writing())
+        return memory, dtype, storage
+    if key not in _writings:
+        return tensors.operand(value, False)
+    # Packing it now would miss what an unfinished call has yet to write. So it is read where it
+    # lies when its turn comes, as an output is.
+    if value.is_conj() or value.is_neg():
+        raise ValueError(
+            "is a lazy conjugate or negation of an unfinished call's output; wait first"
+        )
+    return tensors.operand(value, True)
 
 
 def split(value: Any, name: str, splits: Sequence[int] | None, ranks: int) -> Sequence[object]:

@@ -12,15 +12,18 @@ class KeyValueStore(Protocol):
 
 
 class Store:
-    """Evens out the ways in which stores say that a key is not there yet."""
+    """Evens out the ways in which stores say that a key is not there yet.
 
-    def __init__(self, store: KeyValueStore) -> None:
+    If no two groups can have one name in it, forming spends no time looking for a second group.
+    """
+
+    def __init__(self, store: KeyValueStore, *, has_unique_names: bool = False) -> None:
         if not (hasattr(store, "set") and hasattr(store, "get")):
             raise TypeError(
                 "the rendezvous must be 'host:port' or a store with set and get, "
                 f"not {type(store).__name__}"
             )
-        self._store = store
+        self._store, self.has_unique_names = store, has_unique_names
 
     def set(self, key: str, value: bytes) -> None:
         self._store.set(key, value)

@@ -1,6 +1,7 @@
 """Forms groups through Ray's key-value store, and leaves no key behind."""
 
 from tensorway._collective.group import Group
+from tensorway._collective.rendezvous import Store
 from tensorway._native import Cancel
 from tensorway.ray import _internals
 
@@ -14,10 +15,10 @@ def join(
     timeout: float | None = None,
     cancel: Cancel | None = None,
 ) -> Group:
-    """Groups of one name meet only within one `scope`."""
+    """Groups of one name meet only within one `scope`. Names in the empty one must be unique."""
     store, group = _Store(scope), Group.__new__(Group)
     try:
-        group._form(rank, size, store, name, timeout, cancel)
+        group._form(rank, size, Store(store, has_unique_names=not scope), name, timeout, cancel)
     except BaseException:
         # On every rank, since rank 0 may be the one that has died.
         store.clear()

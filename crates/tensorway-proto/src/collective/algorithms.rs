@@ -1,34 +1,36 @@
 //! The building blocks of schedules. Each writes one rank's moves.
 //!
 //! Costs are for `n` members and `b` bytes: the steps that follow one another, and the bytes that
-//! the busiest member sends.
+//! the busiest member sends. In a reduction, a member's weight is the number of ranks whose elements
+//! it has combined when the algorithm starts.
 
 use std::ops::Range;
 
 use super::Rank;
 use super::schedule::Buffer::{Input, Output, Scratch};
 use super::schedule::{Action, Spot};
-use super::topology::{Butterfly, position};
+use super::topology::{Butterfly, Partner, position};
 
 /// A rank's place in a tree.
 #[derive(Default)]
 pub(super) struct Branch {
     pub parent: Option<Rank>,
-    pub children: Vec<Rank>,
+    /// Each with the weight of its subtree.
+    pub children: Vec<(Rank, u32)>,
 }
 
 impl Branch {
     /// The first member is the root. With one child each, the tree is a chain.
-    pub fn of(members: &[Rank], me: Rank, children_each: usize) -> Self {
-        let at = position(members, me);
+    pub fn of(members: &[Rank], weights: &[u32], me: Rank, children_each: usize) -> Self {
+        let (at, parent) = (position(members, me), |child: usize| (child - 1) / children_each);
+        let mut subtrees = weights.to_vec();
+        for child in (1..members.len()).rev() {
+            subtrees[parent(child)] += subtrees[child];
+        }
+        let everyone = members.iter().copied().zip(subtrees);
         Self {
-            parent: at.checked_sub(1).map(|before| members[before / children_each]),
-            children: members
-                .iter()
-                .copied()
-                .skip(at * children_each + 1)
-                .take(children_each)
-                .collect(),
+            parent: (at > 0).then(|| members[parent(at)]),
+            children: everyone.skip(at * children_each + 1).take(children_each).collect(),
         }
     }
 }
@@ -53,8 +55,8 @@ impl Writer {
         self.actions.push((Action::Copy { from, into }, len));
     }
 
-    fn combine(&mut self, from: Rank, (with, into): (Spot, Spot), len: usize, last: bool) {
-        self.actions.push((Action::Combine { from, with, into, last }, len));
+    fn combine(&mut self, from: Rank, (with, into): (Spot, Spot), len: usize, counts: [u32; 2]) {
+        self.actions.push((Action::Combine { from, with, into, counts }, len));
     }
 
     /// The `index`th of `count` nearly equal parts of `range`.
@@ -66,11 +68,12 @@ impl Writer {
     }
 
     /// Has a guest hand its bytes over and wait for the result, and its host do `rounds` for both.
+    /// Each round has a partner, and the counts of what the two combine.
     fn in_pairs(
         &mut self,
-        members: &[Rank],
+        (members, weights): (&[Rank], &[u32]),
         (at, len): (Spot, usize),
-        rounds: impl FnOnce(&mut Self, &[super::topology::Partner]),
+        rounds: impl FnOnce(&mut Self, Vec<(Partner, [u32; 2])>),
     ) {
         match Butterfly::of(members, self.me) {
             Butterfly::Guest(host) => {
@@ -78,8 +81,19 @@ impl Writer {
                 self.receive(host, at, len);
             }
             Butterfly::Member { guest, partners } => {
-                guest.into_iter().for_each(|guest| self.combine(guest, (at, at), len, false));
-                rounds(self, &partners);
+                let mut held = weights[position(members, self.me)];
+                let mut add = |more: u32| {
+                    held += more;
+                    [held - more, more]
+                };
+                if let Some(guest) = guest {
+                    self.combine(guest, (at, at), len, add(weights[position(members, guest)]));
+                }
+                let with_counts = |partner: Partner| {
+                    let counts = add(weights[partner.covers.clone()].iter().sum());
+                    (partner, counts)
+                };
+                rounds(self, partners.into_iter().map(with_counts).collect());
                 guest.into_iter().for_each(|guest| self.send(guest, at, len));
             }
         }
@@ -87,31 +101,35 @@ impl Writer {
 
     /// Allreduce by recursive doubling: `log n` steps, `b log n` bytes.
     pub fn doubling_allreduce(&mut self, members: &[Rank], at: Spot, len: usize) {
-        self.in_pairs(members, (at, len), |this, partners| {
-            for (round, partner) in partners.iter().enumerate() {
+        self.in_pairs((members, &vec![1; members.len()]), (at, len), |this, partners| {
+            for (partner, counts) in partners {
                 this.send(partner.rank, at, len);
-                this.combine(partner.rank, (at, at), len, round + 1 == partners.len());
+                this.combine(partner.rank, (at, at), len, counts);
             }
         });
     }
 
     /// Allreduce by halving and then doubling: `2 log n` steps, `2b` bytes.
-    pub fn halving_allreduce(&mut self, members: &[Rank], range: Range<usize>) {
-        self.in_pairs(members, (Output.at(range.start), range.len()), |this, partners| {
-            let (mut kept, mut rounds) = (range, Vec::new());
-            for (round, partner) in partners.iter().enumerate() {
-                let given = this.part(&kept, 2, usize::from(partner.is_above));
-                kept = this.part(&kept, 2, usize::from(!partner.is_above));
-                let at = Output.at(kept.start);
-                this.send(partner.rank, Output.at(given.start), given.len());
-                this.combine(partner.rank, (at, at), kept.len(), round + 1 == partners.len());
-                rounds.push((partner.rank, kept.clone(), given));
-            }
-            for (partner, kept, given) in rounds.into_iter().rev() {
-                this.send(partner, Output.at(kept.start), kept.len());
-                this.receive(partner, Output.at(given.start), given.len());
-            }
-        });
+    pub fn halving_allreduce(&mut self, members: &[Rank], weights: &[u32], range: Range<usize>) {
+        self.in_pairs(
+            (members, weights),
+            (Output.at(range.start), range.len()),
+            |this, partners| {
+                let (mut kept, mut rounds) = (range, Vec::new());
+                for (partner, counts) in partners {
+                    let given = this.part(&kept, 2, usize::from(partner.is_above));
+                    kept = this.part(&kept, 2, usize::from(!partner.is_above));
+                    let at = Output.at(kept.start);
+                    this.send(partner.rank, Output.at(given.start), given.len());
+                    this.combine(partner.rank, (at, at), kept.len(), counts);
+                    rounds.push((partner.rank, kept.clone(), given));
+                }
+                for (partner, kept, given) in rounds.into_iter().rev() {
+                    this.send(partner, Output.at(kept.start), kept.len());
+                    this.receive(partner, Output.at(given.start), given.len());
+                }
+            },
+        );
     }
 
     /// The next and the previous member, and the positions from this one's backwards, without end.
@@ -121,13 +139,20 @@ impl Writer {
     }
 
     /// Leaves each member with its own part of `range` reduced: `n - 1` steps, `b` bytes.
-    pub fn ring_reduce_in_place(&mut self, members: &[Rank], range: &Range<usize>, last: bool) {
+    pub fn ring_reduce_in_place(
+        &mut self,
+        members: &[Rank],
+        weights: &[u32],
+        range: &Range<usize>,
+    ) {
         let ((next, previous, behind), n) = (self.ring(members), members.len());
+        let mut arriving = 0;
         for step in 1..n {
             let [sent, got] = [step, step + 1].map(|back| self.part(range, n, behind(back)));
             let at = Output.at(got.start);
             self.send(next, Output.at(sent.start), sent.len());
-            self.combine(previous, (at, at), got.len(), last && step + 1 == n);
+            arriving += weights[behind(step)];
+            self.combine(previous, (at, at), got.len(), [weights[behind(0)], arriving]);
         }
     }
 
@@ -183,7 +208,7 @@ impl Writer {
         for step in 1..n {
             self.send(next, partial, len);
             partial = if step + 1 == n { Output.at(0) } else { Scratch.at((step + 1) % 2 * len) };
-            self.combine(previous, (part(step + 1), partial), len, step + 1 == n);
+            self.combine(previous, (part(step + 1), partial), len, [1, step as u32]);
         }
     }
 
@@ -191,7 +216,7 @@ impl Writer {
     pub fn tree_broadcast(&mut self, branch: &Branch, len: usize) {
         let at = if branch.parent.is_some() { Output.at(0) } else { Input.at(0) };
         branch.parent.into_iter().for_each(|parent| self.receive(parent, at, len));
-        branch.children.iter().for_each(|&child| self.send(child, at, len));
+        branch.children.iter().for_each(|&(child, _)| self.send(child, at, len));
     }
 
     /// Reduce up a tree, into the root's output: its depth in steps, `b` bytes.
@@ -200,9 +225,10 @@ impl Writer {
             Some(_) => (Input.at(0), Scratch.at(0)),
             None => (Output.at(0), Output.at(0)),
         };
-        for (index, &child) in branch.children.iter().rev().enumerate() {
-            let last = branch.parent.is_none() && index + 1 == branch.children.len();
-            self.combine(child, (partial, into), len, last);
+        let mut held = 1;
+        for &(child, weight) in branch.children.iter().rev() {
+            self.combine(child, (partial, into), len, [held, weight]);
+            held += weight;
             partial = into;
         }
         branch.parent.into_iter().for_each(|parent| self.send(parent, partial, len));

@@ -31,8 +31,8 @@ pub fn read_note<D: DeserializeOwned>(note: &Note) -> Result<D, DecodeError> {
 /// of a call, this may differ from rank to rank. It travels in the note's last byte.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Whereabouts {
-    /// Some rank has a tensor on a device, so all must work in windows.
-    pub any_on_device: bool,
+    /// Some rank has a tensor on a device, or one to widen, so all must work in windows.
+    pub in_windows: bool,
     /// Every rank offers to carry out the call by other means.
     pub all_offer: bool,
 }
@@ -40,14 +40,14 @@ pub struct Whereabouts {
 impl Whereabouts {
     /// Adds this to a call's note.
     pub fn stamp(self, mut note: Note) -> Note {
-        note[NOTE_LEN - 1] = u8::from(self.any_on_device) | u8::from(self.all_offer) << 1;
+        note[NOTE_LEN - 1] = u8::from(self.in_windows) | u8::from(self.all_offer) << 1;
         note
     }
 
     /// Takes in what another rank's note says, and gives the note without that.
     pub fn absorb(&mut self, mut note: Note) -> Note {
         let theirs = std::mem::take(&mut note[NOTE_LEN - 1]);
-        self.any_on_device |= theirs & 1 != 0;
+        self.in_windows |= theirs & 1 != 0;
         self.all_offer &= theirs & 2 != 0;
         note
     }
@@ -65,7 +65,7 @@ pub enum ReduceOp {
     Min,
     /// A NaN wins.
     Max,
-    /// The sum, divided by the number of ranks. Integers round towards zero.
+    /// The sum, divided by the number of ranks. It never overflows. Integers round towards zero.
     Avg,
     /// Bitwise and.
     BitAnd,
@@ -265,6 +265,8 @@ pub enum Envelope {
     Accept { id: u64 },
     /// The accepted message's bytes follow.
     Data { id: u64 },
+    /// The offered message has timed out and will not come, even if it has been accepted since.
+    Withdraw { id: u64 },
 }
 
 #[cfg(test)]
@@ -278,8 +280,8 @@ mod tests {
         let summary = Summary { first, elements, tensors: u32::MAX, digest: u32::MAX };
         let kind = Kind::Reduce(Rank(u32::MAX), ReduceOp::BitXor);
         let call = Call { kind, gives: summary, takes: summary };
-        let mut heard = Whereabouts { any_on_device: false, all_offer: true };
-        let said = Whereabouts { any_on_device: true, all_offer: false };
+        let mut heard = Whereabouts { in_windows: false, all_offer: true };
+        let said = Whereabouts { in_windows: true, all_offer: false };
         assert_eq!(read_note(&heard.absorb(said.stamp(write_note(&call)))), Ok(call));
         assert_eq!(heard, said);
         let offer = Envelope::Offer { tag: i64::MIN, summary, id: u64::MAX };

@@ -23,6 +23,8 @@ pub enum Purpose {
     Rdma { ask: rdma::Ask, len: u32 },
     /// To send bytes. The answer is an [`Answer`].
     Channel { rank: Rank, lane: Lane, way: Way },
+    /// To exchange [`Notice`]s directly, since rank 0 has gone.
+    Watch { rank: Rank },
 }
 
 /// Tagged messages have channels of their own, so that they never wait behind a collective.
@@ -76,7 +78,7 @@ pub struct Failure {
     pub completed: u64,
 }
 
-/// Between rank 0 and another member.
+/// Between rank 0 and another member, or between any two once rank 0 has gone.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[allow(missing_docs)]
 pub enum Notice {
@@ -95,4 +97,7 @@ pub enum Notice {
     RollCall,
     /// The member runs, and has entered this many collectives.
     Present { entered: u64 },
+    /// A rank has exited without leaving, and cannot have completed more collectives than this.
+    /// Whoever knows a lower bound sends that.
+    Exited { rank: Rank, completed: u64 },
 }

@@ -104,7 +104,7 @@ impl Planner<'_> {
                     load(w, len);
                     match is_small(len) {
                         true => w.doubling_allreduce(order, Output.at(0), len),
-                        false => w.halving_allreduce(order, 0..len),
+                        false => w.halving_allreduce(order, &vec![1; n], 0..len),
                     }
                 })
             }
@@ -192,7 +192,8 @@ impl Planner<'_> {
             (0..count).map(|index| w.part(range, count, index)).collect()
         };
         let parts = split(w, &(0..len), local.len());
-        w.ring_reduce_in_place(local, &(0..len), hosts.len() == 1);
+        w.ring_reduce_in_place(local, &vec![1; local.len()], &(0..len));
+        let weights: Vec<_> = hosts.iter().map(|host| host.len() as u32).collect();
         // Hosts with other counts of ranks cut the bytes elsewhere, so a part may have several sets
         // of owners.
         let all_parts: Vec<_> = hosts.iter().map(|host| split(w, &(0..len), host.len())).collect();
@@ -207,10 +208,10 @@ impl Planner<'_> {
             let owners: Vec<_> = hosts.iter().zip(&all_parts).map(owner).collect();
             left.start = range.end;
             if self.pipeline_pays(owners.len(), range.len()) {
-                w.ring_reduce_in_place(&owners, &range, true);
+                w.ring_reduce_in_place(&owners, &weights, &range);
                 w.ring_spread(&owners, &split(w, &range, owners.len()));
             } else {
-                w.halving_allreduce(&owners, range);
+                w.halving_allreduce(&owners, &weights, range);
             }
         }
         w.ring_spread(local, &parts);
@@ -218,21 +219,22 @@ impl Planner<'_> {
 
     /// A tree in two levels: one rank of each host, and under each the rest of its host.
     fn branch(&self, root: Rank, len: usize) -> Branch {
-        let root_first = |mut ranks: Vec<Rank>| {
-            let at = ranks.iter().position(|&rank| rank == root);
-            ranks.rotate_left(at.unwrap_or(0));
-            ranks
+        let among = |mut members: Vec<(Rank, u32)>| {
+            let at = members.iter().position(|&(rank, _)| rank == root);
+            members.rotate_left(at.unwrap_or(0));
+            let children_each = if self.pipeline_pays(members.len(), len) { 1 } else { 2 };
+            let (members, weights): (Vec<_>, Vec<_>) = members.into_iter().unzip();
+            Branch::of(&members, &weights, self.me, children_each)
         };
-        let among = |members: &[Rank]| {
-            Branch::of(members, self.me, if self.pipeline_pays(members.len(), len) { 1 } else { 2 })
-        };
-        let local = root_first(self.topology.neighbours(self.me).to_vec());
-        let below = among(&local);
+        let below =
+            among(self.topology.neighbours(self.me).iter().map(|&rank| (rank, 1)).collect());
         if below.parent.is_some() {
             return below;
         }
-        let leader = |host: &Vec<Rank>| if host.contains(&root) { root } else { host[0] };
-        let mut branch = among(&root_first(self.topology.hosts().iter().map(leader).collect()));
+        let leader = |host: &Vec<Rank>| {
+            (if host.contains(&root) { root } else { host[0] }, host.len() as u32)
+        };
+        let mut branch = among(self.topology.hosts().iter().map(leader).collect());
         branch.children.extend(below.children);
         branch
     }

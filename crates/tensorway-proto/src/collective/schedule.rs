@@ -53,12 +53,13 @@ pub enum Action {
         from: Rank,
         into: Spot,
     },
-    /// Reduces what arrives with the bytes at `with`. If `last`, every rank has now been counted.
+    /// Reduces what arrives with the bytes at `with`. `counts` says how many ranks' elements
+    /// have gone into the bytes at `with`, and into those that arrive.
     Combine {
         from: Rank,
         with: Spot,
         into: Spot,
-        last: bool,
+        counts: [u32; 2],
     },
     Copy {
         from: Spot,
@@ -270,8 +271,8 @@ impl Cursor {
             action: match step.action {
                 Action::Send { to, from } => Action::Send { to, from: shift(from) },
                 Action::Receive { from, into } => Action::Receive { from, into: shift(into) },
-                Action::Combine { from, with, into, last } => {
-                    Action::Combine { from, with: shift(with), into: shift(into), last }
+                Action::Combine { from, with, into, counts } => {
+                    Action::Combine { from, with: shift(with), into: shift(into), counts }
                 }
                 Action::Copy { from, into } => {
                     Action::Copy { from: shift(from), into: shift(into) }

@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::hash::Hash;
+use std::ops::Range;
 
 use super::Rank;
 
@@ -83,6 +84,8 @@ pub(super) enum Butterfly {
 pub(super) struct Partner {
     pub rank: Rank,
     pub is_above: bool,
+    /// The positions of the members whose elements it has combined before this round.
+    pub covers: Range<usize>,
 }
 
 pub(super) fn position(members: &[Rank], rank: Rank) -> usize {
@@ -99,7 +102,9 @@ impl Butterfly {
         let seat = if at < 2 * guests { at / 2 } else { at - guests };
         let partner = |round: u32| {
             let other = seat ^ (1 << round);
-            Partner { rank: members[other + other.min(guests)], is_above: other > seat }
+            let (place, first) = (|seat: usize| seat + seat.min(guests), other >> round << round);
+            let covers = place(first)..place(first + (1 << round));
+            Partner { rank: members[place(other)], is_above: other > seat, covers }
         };
         Self::Member {
             guest: (at < 2 * guests).then(|| members[at + 1]),

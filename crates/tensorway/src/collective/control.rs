@@ -1,7 +1,8 @@
 //! What a group's ranks know of each other: who has come, who has gone, and why it is broken.
 //!
 //! Every rank keeps one connection, its line, to rank 0, which passes news on to all. The reactor
-//! serves the lines, so a rank answers whatever its program is doing.
+//! serves the lines, so a rank answers whatever its program is doing. Once rank 0 has gone, a rank
+//! opens a line to each rank that it waits for, and news spreads along those.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -26,8 +27,12 @@ use crate::{Error, ErrorKind, Result};
 
 /// How long a rank has to answer a roll call before it is taken to be stopped.
 pub(super) const ROLL_CALL: Duration = Duration::from_millis(500);
+pub(super) const ONE_NAME_EACH: &str = "groups that form at the same time need different names";
 /// The most ranks that one message names.
 const MAX_NAMED: usize = 8;
+
+/// The other rank, and whether it has dialled to watch this one. Two ranks may watch each other.
+type LineKey = (Rank, bool);
 
 struct Line {
     link: Link,
@@ -61,6 +66,15 @@ pub(super) struct Departure {
     pub completed: u64,
 }
 
+impl Departure {
+    fn notice(self, rank: Rank) -> Notice {
+        match self.announced {
+            true => Notice::Gone { rank, completed: Some(self.completed) },
+            false => Notice::Exited { rank, completed: self.completed },
+        }
+    }
+}
+
 struct RollCall {
     overdue: Failure,
     until: Instant,
@@ -69,7 +83,7 @@ struct RollCall {
 
 #[derive(Default)]
 pub(super) struct State {
-    lines: BTreeMap<Rank, Line>,
+    lines: BTreeMap<LineKey, Line>,
     serials: u64,
     /// On rank 0, those who have come, until all have.
     joined: BTreeMap<Rank, Arc<Contact>>,
@@ -83,6 +97,10 @@ pub(super) struct State {
     pub has_given_up: bool,
     /// Channels that other ranks have opened, for the engine to collect.
     pub arrivals: Vec<(Lane, Rank, Pipe)>,
+    /// The same for the channels of messages that this rank has opened, or has failed to.
+    pub opened: Vec<(Rank, Result<Pipe>)>,
+    /// Whether a thread is opening lines.
+    pub is_dialling: bool,
 }
 
 impl State {
@@ -109,9 +127,25 @@ impl State {
         Error::new(ErrorKind::PeerLost, format!("{} {how}", self.name(rank)))
     }
 
-    /// A rank that has gone without a word.
-    pub fn first_dead(&self) -> Option<Rank> {
-        self.gone.iter().find(|(_, departure)| !departure.announced).map(|(&rank, _)| rank)
+    /// Adds the ranks that have exited without leaving, one of which may be the real cause.
+    pub fn noting_exits(&self, error: Error, except: Option<Rank>) -> Error {
+        let exited =
+            self.gone.iter().filter(|&(&rank, how)| !how.announced && Some(rank) != except);
+        match self.names(exited.map(|(&rank, _)| rank)) {
+            names if names.is_empty() => error,
+            names => error.noting(format_args!("; exited before: {names}")),
+        }
+    }
+
+    /// Whether `rank` could go, or fail, without this one hearing of it.
+    pub fn is_out_of_touch(&self, rank: Rank) -> bool {
+        self.gone.contains_key(&Rank::HUB)
+            && !self.gone.contains_key(&rank)
+            && !self.lines.contains_key(&(rank, false))
+    }
+
+    fn tell(&mut self, rank: Rank, notice: &Notice) {
+        self.lines.get_mut(&(rank, false)).into_iter().for_each(|line| line.say(notice));
     }
 
     fn tell_all(&mut self, notice: &Notice) {
@@ -225,7 +259,7 @@ impl Control {
     /// Breaks the group because a collective, or its forming, is late, and names who is missing.
     pub fn report_overdue(&self, error: Error) {
         let (mut state, overdue) = (self.state(), self.failure(&error));
-        match state.lines.get_mut(&Rank::HUB) {
+        match state.lines.get_mut(&(Rank::HUB, false)) {
             Some(line) => line.say(&Notice::Overdue(overdue)),
             None if self.seat.me == Rank::HUB => self.call_roll(&mut state, overdue),
             None => {}
@@ -233,19 +267,29 @@ impl Control {
         drop(state);
         let hub_has_gone = |state: &State| state.gone.contains_key(&Rank::HUB);
         self.wait_until(2 * ROLL_CALL, |state| state.failure.is_some() || hub_has_gone(state));
-        let hub = self.state().name(Rank::HUB);
-        self.fail(&error.noting(format_args!("; {hub} does not answer")));
+        let state = self.state();
+        let error = match hub_has_gone(&state) {
+            true => state.noting_exits(error, None),
+            false => error.noting(format_args!("; {} does not answer", state.name(Rank::HUB))),
+        };
+        drop(state);
+        self.fail(&error);
     }
 
     /// Says goodbye. Collectives that this rank has completed can still finish on the others.
     pub fn leave(&self) {
         let (mut state, completed) = (self.state(), self.completed.load(Ordering::Relaxed));
-        state.tell_all(&Notice::Gone { rank: self.seat.me, completed: Some(completed) });
+        let departure = Departure { announced: true, completed };
+        state.tell_all(&departure.notice(self.seat.me));
+        if state.failure.is_none() {
+            state.gone.insert(self.seat.me, departure);
+        }
         let story = "the group has been closed".to_owned();
         state.failure.get_or_insert(Failure { cause: Cause::Other, story, completed });
         state.has_given_up = true;
         state.lines.clear();
         state.arrivals.clear();
+        state.opened.clear();
         self.announce();
     }
 
@@ -263,9 +307,10 @@ impl Control {
         let twin =
             state.joined.get(&rank).filter(|known| known.id != contact.id || rank == Rank::HUB);
         let complaint = match twin {
-            Some(twin) => {
-                Some(format!("{} and {} both claim to be {rank}", twin.name, contact.name))
-            }
+            Some(twin) => Some(format!(
+                "{} and {} both claim to be {rank}; {ONE_NAME_EACH}",
+                twin.name, contact.name
+            )),
             None if size != self.seat.size || rank.index() >= size => Some(format!(
                 "rank 0 has world_size={}, but {rank} ({}) has world_size={size}",
                 self.seat.size, contact.name
@@ -282,36 +327,57 @@ impl Control {
             return None;
         }
         state.joined.insert(rank, contact);
-        let task = link.map(|link| self.add_line(&mut state, rank, link));
-        state.lines.get_mut(&rank).into_iter().for_each(|line| line.say(&Notice::Welcome));
-        if state.joined.len() == size {
-            let roster: Vec<_> = std::mem::take(&mut state.joined).into_values().collect();
-            state.tell_all(&Notice::Roster(roster.clone()));
-            state.roster = roster;
-            self.announce();
-        }
+        let task = link.map(|link| self.add_line(&mut state, (rank, false), link));
+        state.tell(rank, &Notice::Welcome);
+        self.announce();
         task
     }
 
-    /// Gives the task that serves the line to `rank`.
+    /// On rank 0: whether every rank has come.
+    pub fn is_full(&self) -> bool {
+        self.state().joined.len() == self.seat.size
+    }
+
+    /// On rank 0: forms the group, if it is full and has not failed.
+    pub fn seal(&self) {
+        let mut state = self.state();
+        if state.joined.len() == self.seat.size && state.failure.is_none() {
+            let roster: Vec<_> = std::mem::take(&mut state.joined).into_values().collect();
+            state.tell_all(&Notice::Roster(roster.clone()));
+            state.roster = roster;
+        }
+    }
+
+    /// Tells a rank that has dialled to watch this one all the news so far, and gives the task that
+    /// serves its line.
+    pub fn add_watcher(self: &Arc<Self>, rank: Rank, mut link: Link) -> impl Task + use<> {
+        let mut state = self.state();
+        // The failure that a closed group gives its own calls is no news for others.
+        let failure = state.failure.iter().filter(|_| !state.gone.contains_key(&self.seat.me));
+        failure.for_each(|failure| link.queue(&Notice::Failed(failure.clone())));
+        state.gone.iter().for_each(|(&rank, departure)| link.queue(&departure.notice(rank)));
+        self.add_line(&mut state, (rank, true), link)
+    }
+
+    /// Gives the task that serves a line.
     pub fn add_line(
         self: &Arc<Self>,
         state: &mut State,
-        rank: Rank,
+        key: LineKey,
         link: Link,
     ) -> impl Task + use<> {
         state.serials += 1;
         let (control, serial): (Weak<Self>, _) = (Arc::downgrade(self), state.serials);
-        state.lines.insert(rank, Line { link, serial, waker: None });
+        state.lines.insert(key, Line { link, serial, waker: None });
         move |waker: &Waker| {
-            Ok(control.upgrade().map_or(Next::Done, |c| c.serve(rank, serial, waker)))
+            Ok(control.upgrade().map_or(Next::Done, |c| c.serve(key, serial, waker)))
         }
     }
 
-    fn serve(&self, rank: Rank, serial: u64, waker: &Waker) -> Next {
+    fn serve(&self, key @ (rank, _): LineKey, serial: u64, waker: &Waker) -> Next {
         let mut state = self.state();
         loop {
-            let Some(line) = state.lines.get_mut(&rank).filter(|line| line.serial == serial) else {
+            let Some(line) = state.lines.get_mut(&key).filter(|line| line.serial == serial) else {
                 return Next::Done;
             };
             line.waker.get_or_insert_with(|| waker.clone());
@@ -327,10 +393,10 @@ impl Control {
                 Ok(Some(notice)) => self.hear(&mut state, rank, notice),
                 Ok(None) => break,
                 Err(_) => {
-                    state.lines.remove(&rank);
+                    state.lines.remove(&key);
                     // Until the group has formed, a rank may come again.
                     if state.joined.remove(&rank).is_none() {
-                        self.hear(&mut state, rank, Notice::Gone { rank, completed: None });
+                        self.note_exit(&mut state, rank);
                     }
                 }
             }
@@ -347,28 +413,43 @@ impl Control {
             }
             Notice::Roster(_) => {}
             Notice::Failed(failure) => self.spread(state, failure),
-            Notice::Gone { rank, .. }
-                if state.gone.contains_key(&rank) || !state.joined.is_empty() => {}
             Notice::Gone { rank, completed } => {
-                if self.seat.me == Rank::HUB {
-                    state.tell_all(&Notice::Gone { rank, completed });
-                }
-                // No rank completes a collective before every other has begun it.
-                let at_most = completed.unwrap_or_else(|| self.begun.load(Ordering::SeqCst));
-                state
-                    .gone
-                    .insert(rank, Departure { announced: completed.is_some(), completed: at_most });
+                let (announced, completed) = (completed.is_some(), completed.unwrap_or(u64::MAX));
+                self.note_departure(state, rank, Departure { announced, completed });
+            }
+            Notice::Exited { rank, completed } => {
+                self.note_departure(state, rank, Departure { announced: false, completed });
             }
             Notice::Overdue(overdue) => self.call_roll(state, overdue),
             Notice::RollCall => {
                 let present = Notice::Present { entered: self.entered.load(Ordering::Relaxed) };
-                state.lines.get_mut(&from).into_iter().for_each(|line| line.say(&present));
+                state.tell(from, &present);
             }
             Notice::Present { entered } => {
                 state.roll_call.iter_mut().for_each(|roll| _ = roll.entered.insert(from, entered));
             }
         }
         self.announce();
+    }
+
+    pub fn note_exit(&self, state: &mut State, rank: Rank) {
+        self.hear(state, rank, Notice::Gone { rank, completed: None });
+    }
+
+    fn note_departure(&self, state: &mut State, rank: Rank, heard: Departure) {
+        // No rank completes a collective before every other has begun it. So a rank that is late
+        // for one can tell the others that the rank which has gone did not finish it.
+        let completed = heard.completed.min(self.begun.load(Ordering::SeqCst));
+        let is_known = state.gone.get(&rank).is_some_and(|known| known.completed <= completed);
+        if is_known || rank == self.seat.me || !state.joined.is_empty() {
+            return;
+        }
+        let departure = Departure { completed, ..heard };
+        state.gone.insert(rank, departure);
+        let passes_news_on = self.seat.me == Rank::HUB || state.gone.contains_key(&Rank::HUB);
+        if passes_news_on || completed < heard.completed {
+            state.tell_all(&departure.notice(rank));
+        }
     }
 
     fn call_roll(&self, state: &mut State, mut overdue: Failure) {

@@ -1,7 +1,7 @@
 //! Drives a rank's calls, one collective after another and tagged messages beside them, and
 //! decides when and why they fail.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
@@ -12,18 +12,18 @@ use tensorway_proto::collective::notice::Lane;
 use tensorway_proto::collective::topology::Topology;
 use tensorway_proto::identity::GroupId;
 
-use super::control::{Control, State};
+use super::control::{Control, Departure, State};
 use super::mesh::{Mesh, host_key};
 use super::messages::Messages;
 use super::operation::{Collective, Task};
 use super::pipe::Trouble;
 use super::run::{Run, Runner};
-use super::work::{Job, Title};
+use super::work::{Job, Outcome, Title};
 use crate::deadline::{Deadline, TICK, timespec};
 use crate::{Error, ErrorKind, Node, Result, Wait};
 
-/// How long a call may stand still after bad news that need not concern it: a rank may exit, or
-/// fail in its next call, while slower ranks are finishing this one.
+/// How long a call may stand still after a failure that need not concern it: a rank may fail in its
+/// next call while slower ranks are finishing this one.
 const GRACE: Duration = Duration::from_millis(500);
 /// How long to wait to hear why a channel has closed. Its rank may only be passing a failure on.
 const INQUEST: Duration = Duration::from_millis(500);
@@ -45,7 +45,7 @@ pub(super) struct Engine {
 /// The thread that drives the engine, if it is a caller's.
 pub(super) struct Caller<'a> {
     pub deadline: &'a Deadline,
-    pub has_ended: &'a dyn Fn() -> bool,
+    pub outcome: &'a Outcome,
 }
 
 impl Engine {
@@ -94,12 +94,25 @@ impl Engine {
     /// A small message needs no receiver, so it would seem to reach one that has gone.
     fn check_receiver(&mut self, to: Rank) {
         let state = self.control.state();
-        let gone = state.gone.contains_key(&to).then(|| state.obituary(to));
-        let is_broken = state.failure.is_some();
+        let (has_gone, is_broken) = (state.gone.contains_key(&to), state.failure.is_some());
         drop(state);
-        if is_broken || gone.is_some() {
-            self.give_up(gone.unwrap_or_else(|| self.control.error()).into());
+        if is_broken {
+            self.give_up(self.control.error().into());
+        } else if has_gone {
+            self.lose(to);
         }
+    }
+
+    /// Whether all that a rank which has gone sent in messages has been taken off its channel.
+    fn is_drained(&mut self, rank: Rank) -> bool {
+        self.mesh.collect();
+        self.mesh.inlet(Lane::Messages, rank).is_none_or(|inlet| inlet.has_ended())
+    }
+
+    /// Fails the messages that need a rank which has gone, and no other call.
+    fn lose(&mut self, rank: Rank) {
+        let (is_drained, error) = (self.is_drained(rank), self.control.state().obituary(rank));
+        self.messages.lose(rank, is_drained, &error);
     }
 
     /// Runs until the caller's own call has ended, or else until all have. `collect` adds the
@@ -115,7 +128,8 @@ impl Engine {
         caller: Option<&Caller<'_>>,
         collect: &dyn Fn(&mut Self),
     ) -> Result<(), Trouble> {
-        let has_ended = |this: &Self| caller.map_or(!this.is_busy(), |caller| (caller.has_ended)());
+        let has_ended =
+            |this: &Self| caller.map_or(!this.is_busy(), |caller| caller.outcome.has_ended());
         // When anything last moved, and when the deadlines and the peers were last looked at.
         let (mut moved_at, mut checked_at) = (None, None);
         loop {
@@ -124,7 +138,7 @@ impl Engine {
                 self.read_news()?;
             }
             let moved = match self.step() {
-                Err(Trouble::Unopened(lane, to)) => self.open(lane, to, caller).map(|()| true)?,
+                Err(Trouble::Unopened(to)) => self.open(to, caller).map(|()| true)?,
                 moved => moved?,
             };
             if has_ended(self) {
@@ -147,7 +161,7 @@ impl Engine {
     }
 
     fn step(&mut self) -> Result<bool, Trouble> {
-        let mut moved = self.messages.is_busy() && self.messages.step(&mut self.mesh)?;
+        let mut moved = self.messages.is_busy() && self.step_messages()?;
         if self.running.is_none()
             && let Some((collective, job)) = self.queued.pop_front()
         {
@@ -168,22 +182,39 @@ impl Engine {
         Ok(moved)
     }
 
-    fn open(&mut self, lane: Lane, to: Rank, caller: Option<&Caller<'_>>) -> Result<(), Trouble> {
-        let (control, started) = (self.control.clone(), Instant::now());
-        let is_hopeless = move || {
-            let state = control.state();
-            started.elapsed() >= GRACE && (state.failure.is_some() || state.first_dead().is_some())
-        };
-        let wait = caller.map_or_else(Wait::default, |caller| caller.deadline.interrupt());
-        let due = self.jobs().map(|(_, job)| job.due).min().unwrap_or(started);
-        let deadline = wait.or_interrupt(is_hopeless).start(due.saturating_duration_since(started));
-        self.mesh.open(lane, to, &deadline).map_err(|error| Trouble::Link(to, error))
+    fn step_messages(&mut self) -> Result<bool, Trouble> {
+        match self.messages.step(&mut self.mesh) {
+            Err(Trouble::Link(rank, error)) => {
+                self.investigate(rank, &error);
+                let state = self.control.state();
+                if state.failure.is_some() || !state.gone.contains_key(&rank) {
+                    return Err(self.link_error(&state, rank, error).into());
+                }
+                drop(state);
+                self.lose(rank);
+                Ok(true)
+            }
+            moved => moved,
+        }
     }
 
-    fn jobs(&self) -> impl Iterator<Item = (Option<Rank>, &Job)> {
-        let running = self.running.iter().map(|(_, job)| job);
-        let collectives = running.chain(self.queued.iter().map(|(_, job)| job));
-        collectives.map(|job| (None, job)).chain(self.messages.jobs())
+    fn open(&mut self, to: Rank, caller: Option<&Caller<'_>>) -> Result<(), Trouble> {
+        let (control, started) = (self.control.clone(), Instant::now());
+        let is_hopeless = move || {
+            let (state, index) = (control.state(), control.completed.load(Ordering::Relaxed));
+            let is_missing =
+                |(&rank, how): (&Rank, &Departure)| rank == to || how.completed <= index;
+            started.elapsed() >= GRACE
+                && (state.failure.is_some() || state.gone.iter().any(is_missing))
+        };
+        let wait = caller.map_or_else(Wait::default, |caller| caller.deadline.interrupt());
+        let left = self.collectives().map(|job| job.left(started)).min().unwrap_or_default();
+        let deadline = wait.or_interrupt(is_hopeless).start(left);
+        self.mesh.open(to, &deadline).map_err(|error| Trouble::Link(to, error))
+    }
+
+    fn collectives(&self) -> impl Iterator<Item = &Job> {
+        self.running.iter().map(|(_, job)| job).chain(self.queued.iter().map(|(_, job)| job))
     }
 
     /// Fails if the running collective cannot finish, whatever is still on its way.
@@ -218,46 +249,86 @@ impl Engine {
         now: Instant,
         still_for: Duration,
     ) -> Result<Duration> {
-        if let Some(caller) = caller {
-            caller.deadline.check_interrupt().map_err(|_| interruption(&self.control))?;
+        if caller.is_some_and(|it| it.deadline.check_interrupt().is_err() && !it.outcome.cancel()) {
+            return Err(interruption(&self.control));
         }
-        // A peer may have finished and exited while this rank waits only for its own device.
+        if self.is_uneasy {
+            self.check_peers(still_for)?;
+        }
+        let is_due = |job: &Job| job.left(now).is_zero();
+        let any_is_due = self.messages.jobs().any(|(_, job)| is_due(job));
+        if any_is_due {
+            for (peer, job) in self.messages.withdraw(is_due) {
+                let error = match job.outcome.is_cancelled() {
+                    true => Error::new(ErrorKind::Interrupted, "interrupted"),
+                    false => self.overdue(peer, &job),
+                };
+                job.fail(error);
+            }
+        }
+        let jobs = self.collectives().map(|job| (None, job)).chain(self.messages.jobs());
+        match jobs.min_by_key(|(_, job)| job.left(now)) {
+            // Another thread has cancelled it just now, so it may yet be withdrawn.
+            Some((_, job)) if is_due(job) && !any_is_due && job.outcome.is_cancelled() => {
+                Ok(Duration::ZERO)
+            }
+            Some((_, job)) if job.outcome.is_cancelled() => Err(interruption(&self.control)),
+            Some((peer, job)) if is_due(job) => Err(self.overdue(peer, job)),
+            Some((_, job)) if caller.is_none_or(|caller| !caller.outcome.has_ended()) => {
+                Ok(job.left(now))
+            }
+            None if caller.is_none() && self.is_busy() => Ok(TICK),
+            _ => Ok(Duration::ZERO),
+        }
+    }
+
+    /// Fails the calls that need a rank which has gone. Where a channel is open, its end shows that.
+    fn check_peers(&mut self, still_for: Duration) -> Result<()> {
+        let (control, seat) = (self.control.clone(), self.control.seat);
+        let state = control.state();
+        let (gone, has_failed) = (state.gone.clone(), state.failure.is_some());
+        drop(state);
+        // A rank opens its channels before it goes, so all of those that have gone are here now.
+        self.mesh.collect();
         let awaits_device = self.running.as_ref().is_some_and(|(run, _)| run.awaited().is_some());
-        if self.is_uneasy && still_for >= GRACE && !awaits_device {
-            self.suspect()?;
+        if has_failed && still_for >= GRACE && !awaits_device {
+            return Err(control.error());
         }
-        let Some((_, job)) = self.jobs().min_by_key(|(_, job)| job.due) else { return Ok(TICK) };
-        if job.due <= now {
-            return Err(self.overdue());
+        let mut awaited = Vec::new();
+        if let Some((run, _)) = &self.running {
+            let is_needed =
+                |&&rank: &&Rank| self.mesh.expects(rank) || self.runner.holds_up(run, rank);
+            if let Some(&rank) = gone.keys().find(is_needed) {
+                let state = control.state();
+                return Err(state.noting_exits(state.obituary(rank), Some(rank)));
+            }
+            awaited.extend(self.mesh.awaited().filter(|_| still_for >= GRACE));
         }
-        Ok(job.due - now)
+        let needed: BTreeSet<_> = self.messages.jobs().map(|(rank, _)| rank).collect();
+        let others = Rank::all(seat.size).filter(|&rank| rank != seat.me);
+        for rank in needed {
+            match rank {
+                Some(rank) if gone.contains_key(&rank) && !has_failed => self.lose(rank),
+                Some(rank) => awaited.push(rank),
+                // A receive from any rank can go on for as long as one is left.
+                None => match others.clone().find(|rank| !gone.contains_key(rank)) {
+                    Some(rank) => awaited.push(rank),
+                    None if !has_failed && others.clone().all(|rank| self.is_drained(rank)) => {
+                        let (state, last) =
+                            (control.state(), others.clone().last().unwrap_or(seat.me));
+                        self.messages
+                            .lose_all(&state.noting_exits(state.obituary(last), Some(last)));
+                    }
+                    None => {}
+                },
+            }
+        }
+        self.mesh.dialler.watch(awaited);
+        Ok(())
     }
 
-    /// Fails if the bad news explains why nothing moves.
-    fn suspect(&mut self) -> Result<()> {
-        let needed: Vec<_> = self.messages.jobs().map(|(rank, _)| rank).collect();
-        let state = self.control.state();
-        if let Some(failure) = &state.failure {
-            return Err(Error::new(ErrorKind::System, &failure.story));
-        }
-        // What a rank sent before it left is still to come, unless its channel has ended.
-        let mut is_spent = |rank: Rank| {
-            state.gone.contains_key(&rank)
-                && self.mesh.inlet(Lane::Messages, rank).is_none_or(|inlet| inlet.has_ended())
-        };
-        let others = Rank::all(self.control.seat.size).filter(|&rank| rank != self.control.seat.me);
-        let lost = needed.into_iter().find_map(|rank| match rank {
-            Some(rank) => is_spent(rank).then_some(rank),
-            None => others.clone().next().filter(|_| others.clone().all(&mut is_spent)),
-        });
-        state.first_dead().or(lost).map_or(Ok(()), |rank| Err(state.obituary(rank)))
-    }
-
-    /// Breaks the group for the call whose time is up.
-    fn overdue(&self) -> Error {
-        let Some((peer, job)) = self.jobs().min_by_key(|(_, job)| job.due) else {
-            return self.control.error();
-        };
+    /// The error of a call whose time is up. For a collective, this breaks the group.
+    fn overdue(&self, peer: Option<Rank>, job: &Job) -> Error {
         let (me, title) = (self.control.seat.me, job.title());
         let mut story = format!("{me} timed out after {:.1?} in {title}", job.timeout);
         if let Some(device) = self.running.as_ref().and_then(|(run, _)| run.awaited()) {
@@ -267,14 +338,16 @@ impl Engine {
         if let Title::Collective(_) = title {
             self.control.report_overdue(error.clone());
         }
+        let state = self.control.state();
         let awaited = |peer| match peer == me {
             true => "earlier work on its own device".to_owned(),
-            false => self.control.state().name(peer),
+            false => state.name(peer),
         };
-        match peer.map(awaited) {
+        let error = match peer.map(awaited) {
             Some(peer) => error.noting(format_args!("; it was waiting for {peer}")),
             None => error,
-        }
+        };
+        state.noting_exits(error, None)
     }
 
     fn sleep(&mut self, longest: Duration) -> Result<()> {
@@ -313,24 +386,43 @@ impl Engine {
         self.mesh.close();
     }
 
-    /// Why the channel to or from `rank` has failed.
-    fn blame(&self, rank: Rank, error: Error) -> Error {
-        match error.kind() {
-            ErrorKind::Deadline => return self.overdue(),
-            ErrorKind::PeerLost => self.control.wait_until(INQUEST, |state| {
-                let has_gone = |rank| state.gone.contains_key(&rank);
-                state.failure.is_some() || has_gone(rank) || has_gone(Rank::HUB)
-            }),
-            _ => {}
+    /// Waits to hear why the channel to or from `rank` has closed.
+    fn investigate(&self, rank: Rank, error: &Error) {
+        let has_heard = |state: &State| state.failure.is_some() || state.gone.contains_key(&rank);
+        let started = Instant::now();
+        while error.kind() == ErrorKind::PeerLost
+            && started.elapsed() < INQUEST
+            && !has_heard(&self.control.state())
+        {
+            self.mesh.dialler.watch(vec![rank]);
+            self.control.wait_until(TICK, has_heard);
         }
+    }
+
+    /// Why the collective's channel to or from `rank` has failed.
+    fn blame(&self, rank: Rank, error: Error) -> Error {
+        let now = Instant::now();
+        if error.kind() == ErrorKind::Deadline
+            && let Some(job) = self.collectives().min_by_key(|job| job.left(now))
+        {
+            return self.overdue(None, job);
+        }
+        self.investigate(rank, &error);
         let state = self.control.state();
-        let gone = state.first_dead().or(state.gone.contains_key(&rank).then_some(rank));
-        self.doom(&state).or(gone.map(|rank| state.obituary(rank))).unwrap_or_else(|| {
-            if error.kind() == ErrorKind::Interrupted {
-                return interruption(&self.control);
-            }
-            error.during(format_args!("between {} and {}", self.control.seat.me, state.name(rank)))
+        let gone = state.gone.contains_key(&rank).then(|| state.obituary(rank));
+        self.doom(&state).unwrap_or_else(|| {
+            state.noting_exits(
+                gone.unwrap_or_else(|| self.link_error(&state, rank, error)),
+                Some(rank),
+            )
         })
+    }
+
+    fn link_error(&self, state: &State, rank: Rank, error: Error) -> Error {
+        if error.kind() == ErrorKind::Interrupted {
+            return interruption(&self.control);
+        }
+        error.during(format_args!("between {} and {}", self.control.seat.me, state.name(rank)))
     }
 }
 

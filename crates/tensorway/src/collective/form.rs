@@ -3,9 +3,12 @@
 //! Rank 0 publishes one invitation. Each other rank dials rank 0 with it, and gets the roster once
 //! all have. An invitation that an earlier group left behind is turned down, and the rank looks
 //! again, so a name or a port can be used for one group after another.
+//!
+//! Nothing tells the ranks of two groups with one name apart. So when two processes claim one rank
+//! while a group is forming, it fails, and so does the group of a second rank 0.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags};
 use tensorway_proto::collective::Rank;
@@ -15,15 +18,21 @@ use tensorway_proto::message::Request;
 use tensorway_proto::ticket::Ticket;
 
 use super::Rendezvous;
-use super::control::{Control, State};
+use super::control::{Control, ONE_NAME_EACH, State};
 use super::operation::Seat;
-use super::rendezvous::Porch;
-use crate::deadline::{Deadline, TICK};
+use crate::deadline::Deadline;
 use crate::node::Parts;
 use crate::{Error, ErrorKind, Result, random};
 
 /// How long an invitation gets at first to prove that it is not a stopped process's old one.
 const FIRST_TRY: Duration = Duration::from_secs(2);
+/// How long rank 0 gives an earlier rank 0 to say that it is still forming a group.
+const RIVAL_TIMEOUT: Duration = Duration::from_secs(1);
+/// The longest that a waiting rank goes without looking at the rendezvous.
+const POLL: Duration = Duration::from_millis(25);
+/// An invitation stays open this long even if the group is full, so that every rank which was
+/// already waiting answers it, and a second claim to a rank shows.
+const MIN_OPEN: Duration = Duration::from_millis(80);
 
 pub(super) struct Forming<'a> {
     pub parts: &'a Parts,
@@ -37,13 +46,18 @@ impl Forming<'_> {
     pub fn form(&self) -> Result<(GroupId, Arc<Control>)> {
         self.rendezvous.check()?;
         let contact = self.parts.contact()?.clone();
-        let (id, control, porch) = if self.seat.me == Rank::HUB {
-            self.invite(contact)?
+        let (id, control, waited) = if self.seat.me == Rank::HUB {
+            let (id, control) = (GroupId(random::bytes()), Control::new(self.seat, self.name)?);
+            let waited = self.invite(id, &control, &contact);
+            (id, control, waited)
         } else {
-            self.accept(&contact).map(|(id, control)| (id, control, None))?
+            let (id, control) = self.accept(&contact)?;
+            let waited = wait(&control, &self.deadline, is_settled);
+            (id, control, waited)
         };
-        match wait(&control, porch.as_ref(), &self.deadline, is_settled) {
+        match waited {
             Ok(()) if !control.state().roster.is_empty() => return Ok((id, control)),
+            Err(error) if error.kind() == ErrorKind::Mismatch => control.fail(&error),
             Ok(()) => {
                 let obituary = control.state().obituary(Rank::HUB);
                 control.fail(&obituary);
@@ -56,16 +70,69 @@ impl Forming<'_> {
         Err(control.error())
     }
 
-    fn invite(&self, contact: Arc<Contact>) -> Result<(GroupId, Arc<Control>, Option<Porch>)> {
-        let (id, control) = (GroupId(random::bytes()), Control::new(self.seat, self.name)?);
+    /// Rank 0's part. It returns once the group has formed or has failed.
+    fn invite(&self, id: GroupId, control: &Arc<Control>, contact: &Arc<Contact>) -> Result<()> {
         control.admit((Rank::HUB, self.seat.size), contact.clone(), None);
         if self.seat.size == 1 {
-            return Ok((id, control, None));
+            control.seal();
+            return Ok(());
         }
-        self.parts.groups.register(id, &control);
-        let label = Some(self.name.to_owned());
-        let invitation = Ticket { source: contact, object: ObjectId(id.0), nbytes: 0, label };
-        Ok((id, control, self.rendezvous.publish(self.name, invitation.to_token())?))
+        self.parts.groups.register(id, control);
+        let (source, label) = (contact.clone(), Some(self.name.to_owned()));
+        let invitation = Ticket { source, object: ObjectId(id.0), nbytes: 0, label }.to_token();
+        let may_clash = !self.rendezvous.has_unique_names();
+        let may_be_replaced = may_clash && matches!(self.rendezvous, Rendezvous::Store(_));
+        let challenge = || self.challenge(&invitation, contact);
+        if may_be_replaced {
+            challenge()?;
+        }
+        let mut porch =
+            self.rendezvous.publish(self.name, invitation.clone(), || challenge().map(drop))?;
+        let opened = Instant::now();
+        let least = if may_clash { MIN_OPEN.min(self.deadline.left() / 2) } else { Duration::ZERO };
+        let mut looked = opened;
+        loop {
+            control.silence_bell();
+            let is_ready = control.is_full() && opened.elapsed() >= least;
+            if may_be_replaced && (is_ready || looked.elapsed() >= POLL) {
+                if let Some(rival) = challenge()? {
+                    let story = format!("{} is also rank 0; {ONE_NAME_EACH}", rival.name);
+                    return Err(Error::new(ErrorKind::Mismatch, story));
+                }
+                looked = Instant::now();
+            }
+            if is_ready {
+                // Once the group has formed, another of its ranks may want the port for the next.
+                drop(porch.take());
+                control.seal();
+            }
+            if is_settled(&control.state()) {
+                return Ok(());
+            }
+            self.deadline.check()?;
+            let fds = [&control.bell].into_iter().chain(porch.as_ref().map(|porch| &porch.socket));
+            let mut fds: Vec<_> = fds.map(|fd| PollFd::new(fd, PollFlags::IN)).collect();
+            let nap = least.checked_sub(opened.elapsed()).map_or(POLL, |left| left.min(POLL));
+            self.deadline.poll_for(&mut fds, nap)?;
+            porch.iter().for_each(|porch| porch.serve());
+        }
+    }
+
+    /// Answers any invitation but `own` as a second rank 0. If that group is still forming, this
+    /// fails it and gives its error. Otherwise it gives whoever left the invitation.
+    fn challenge(&self, own: &str, contact: &Arc<Contact>) -> Result<Option<Arc<Contact>>> {
+        let attempt = self.deadline.within(RIVAL_TIMEOUT.min(self.deadline.left() / 2));
+        let found = self.rendezvous.look(self.name, &attempt)?;
+        let Some(found) = found.ok().filter(|found| found != own.as_bytes()) else {
+            return Ok(None);
+        };
+        match self.try_invitation(&found, contact, &attempt) {
+            Ok((_, rival)) => Err(rival.error()),
+            Err(error) if error.kind() == ErrorKind::Interrupted => Err(error),
+            Err(_) => {
+                Ok(Ticket::from_token(&String::from_utf8_lossy(&found)).ok().map(|it| it.source))
+            }
+        }
     }
 
     fn accept(&self, contact: &Arc<Contact>) -> Result<(GroupId, Arc<Control>)> {
@@ -86,7 +153,7 @@ impl Forming<'_> {
             let paused =
                 attempt.check_interrupt().and_then(|()| self.deadline.poll_for(&mut [], pause));
             paused.map_err(|error| error.noting(format_args!("; not joined: rank 0{problem}")))?;
-            pause = (2 * pause).min(TICK);
+            pause = (2 * pause).min(POLL);
         }
     }
 
@@ -128,10 +195,10 @@ impl Forming<'_> {
             &Purpose::Member { rank: me, size: size as u32, contact: contact.clone() },
             deadline,
         )?;
-        let line = control.add_line(&mut control.state(), Rank::HUB, link);
+        let line = control.add_line(&mut control.state(), (Rank::HUB, false), link);
         network.running()?.reactor.spawn(line);
         let is_answered = |state: &State| state.welcomed || state.failure.is_some();
-        wait(&control, None, deadline, |state| is_answered(state) || !state.gone.is_empty())?;
+        wait(&control, deadline, |state| is_answered(state) || !state.gone.is_empty())?;
         let answered = is_answered(&control.state());
         if answered { Ok((id, control)) } else { Err(stale()) }
     }
@@ -142,20 +209,13 @@ fn is_settled(state: &State) -> bool {
     !state.roster.is_empty() || state.failure.is_some() || !state.gone.is_empty()
 }
 
-fn wait(
-    control: &Control,
-    porch: Option<&Porch>,
-    deadline: &Deadline,
-    has_ended: impl Fn(&State) -> bool,
-) -> Result<()> {
+fn wait(control: &Control, deadline: &Deadline, has_ended: impl Fn(&State) -> bool) -> Result<()> {
     loop {
         control.silence_bell();
         if has_ended(&control.state()) {
             return Ok(());
         }
         deadline.check()?;
-        let fds = [&control.bell].into_iter().chain(porch.map(|porch| &porch.socket));
-        deadline.poll(&mut fds.map(|fd| PollFd::new(fd, PollFlags::IN)).collect::<Vec<_>>())?;
-        porch.inspect(|porch| porch.serve());
+        deadline.poll(&mut [PollFd::new(&control.bell, PollFlags::IN)])?;
     }
 }

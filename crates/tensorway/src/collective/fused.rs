@@ -50,7 +50,7 @@ impl Fused {
     pub fn new(section: &Section, me: Rank, ranks: usize, mesh: &mut Mesh) -> Option<Self> {
         let peer = Rank(me.0 ^ 1);
         let is_possible = Self::suits(section, ranks)
-            && mesh.outlet(Lane::Collectives, peer).is_ok_and(Pipe::is_ring)
+            && mesh.outlet(peer).is_ok_and(Pipe::is_ring)
             && mesh.inlet(Lane::Collectives, peer).is_some_and(Pipe::is_ring);
         let len = section.output.len();
         let middle = len / section.item / 2 * section.item;
@@ -85,7 +85,7 @@ impl Fused {
         if !self.theirs.is_empty() && self.lent.len() < depth {
             let start = self.theirs.start;
             let piece = start..self.theirs.end.min(start + len);
-            moved += mesh.outlet(Lane::Collectives, self.peer)?.send(source, piece)?;
+            moved += mesh.outlet(self.peer)?.send(source, piece)?;
             self.theirs.start += moved;
             self.lent.extend((moved > 0).then_some(start..start + moved));
             self.wide_sends = self.wide_sends.saturating_sub(usize::from(moved > 0));
@@ -103,7 +103,7 @@ impl Fused {
                     buffers,
                     (*slot, Some(slot)),
                     (own.at(at), Buffer::Output.at(at)),
-                    true,
+                    [1, 1],
                 );
                 ring.skip(len);
                 self.ours.start += len;
@@ -111,7 +111,7 @@ impl Fused {
             })?;
         }
         if let Some(oldest) = self.lent.front().cloned() {
-            moved += mesh.outlet(Lane::Collectives, self.peer)?.on_ring(|ring| {
+            moved += mesh.outlet(self.peer)?.on_ring(|ring| {
                 let Some(slot) = ring.returned(self.lent.len()) else { return Ok(0) };
                 section.output.write(oldest.start, slot.slice(0, oldest.len()), stores);
                 self.lent.pop_front();

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use tensorway_proto::collective::Rank;
@@ -19,6 +19,7 @@ use super::turn::Turn;
 use super::work::Job;
 use super::{Operation, Rendezvous, Work};
 use crate::config::CudaPaths;
+use crate::deadline::FOR_EVER;
 use crate::{Error, ErrorKind, Node, Result, Wait};
 
 /// Far beyond what rank 0's descriptors allow, and small enough for every count to fit.
@@ -47,7 +48,8 @@ impl Default for GroupOptions {
 /// One rank of a group of processes that run collectives and send each other messages.
 ///
 /// Every rank must make the same collective calls in the same order. A call that fails breaks the
-/// group for good, on every rank; the processes can then form another. Dropping a group
+/// group for good, on every rank; the processes can then form another. The exception is a message
+/// that times out, or is interrupted, before it has been matched, which fails alone. Dropping a group
 /// [closes](Self::close) it.
 ///
 /// ```
@@ -70,7 +72,8 @@ impl Default for GroupOptions {
 /// ```
 pub struct Group {
     shared: Local<Arc<Shared>>,
-    timeout: Duration,
+    /// Each call's default, in nanoseconds.
+    timeout: AtomicU64,
     /// Whether the settings let a caller carry out calls by other means.
     may_offer: bool,
 }
@@ -121,9 +124,20 @@ impl Group {
         let engine = Some(Box::new(Engine::new(node.clone(), id, control.clone())));
         let desk = Desk { engine, inbox: VecDeque::new(), has_thread: false, is_closed: false };
         let shared = Shared { control, desk: Mutex::new(desk), wanted: Condvar::default() };
-        let (timeout, may_offer) =
-            (forming.deadline.limits().0, node.config()?.cuda != CudaPaths::Staged);
-        Ok(Self { shared: Local::new(Arc::new(shared)), timeout, may_offer })
+        let (shared, may_offer) =
+            (Local::new(Arc::new(shared)), node.config()?.cuda != CudaPaths::Staged);
+        let group = Self { shared, timeout: AtomicU64::default(), may_offer };
+        group.set_timeout(forming.deadline.limits().0);
+        Ok(group)
+    }
+
+    /// Changes the default timeout of later calls.
+    pub fn set_timeout(&self, timeout: Duration) {
+        self.timeout.store(timeout.min(FOR_EVER).as_nanos() as u64, Ordering::Relaxed);
+    }
+
+    fn timeout(&self) -> Duration {
+        Duration::from_nanos(self.timeout.load(Ordering::Relaxed))
     }
 
     /// This process's rank.
@@ -157,12 +171,13 @@ impl Group {
     /// Once this has returned, with an error or without, nothing uses the tensors. A call whose
     /// arguments are wrong [skips](Self::skip) its turn.
     pub fn run(&self, operation: Operation, wait: Wait) -> Result<Option<usize>> {
-        let (shared, deadline) = (self.shared()?, wait.start(self.timeout));
+        let (shared, deadline) = (self.shared()?, wait.start(self.timeout()));
         let task = self.check(operation)?;
-        let job = Job::new(&task, &deadline, None);
+        let (timeout, due) = deadline.limits();
+        let job = Job::new(&task, timeout, Some(due), None);
         let (outcome, mut desk) = (job.outcome.clone(), shared.post(task, job));
         if let Some(engine) = desk.engine.take() {
-            let caller = Caller { deadline: &deadline, has_ended: &|| outcome.has_ended() };
+            let caller = Caller { deadline: &deadline, outcome: &outcome };
             let desk = shared.drive(desk, engine, Some(caller));
             shared.hand_over(desk);
         } else {
@@ -170,7 +185,13 @@ impl Group {
             // The engine keeps the call's time, unless a signal handler is making the call on the
             // very thread that has the engine.
             let patient = deadline.interrupt().start(deadline.left() + 4 * ROLL_CALL);
-            if let Err(error) = outcome.wait(Some(&patient)) {
+            let waited = outcome.wait(Some(&patient)).or_else(|error| {
+                if error.kind() != ErrorKind::Interrupted || !outcome.cancel() {
+                    return Err(error);
+                }
+                outcome.wait(Some(&Wait::default().start(ROLL_CALL))).map_err(|_| error)
+            });
+            if let Err(error) = waited {
                 let is_late = error.kind() == ErrorKind::Deadline;
                 shared.fail(&if is_late {
                     error.during(self.shared.control.seat.me)
@@ -184,7 +205,8 @@ impl Group {
     }
 
     /// Starts a call in the background. Leave its tensors alone until it has ended. `timeout`
-    /// counts from now.
+    /// counts from now. A message without one has the group's, which counts only while a thread
+    /// waits for it, so a receive can stay posted for as long as it is not needed.
     pub fn start(&self, operation: Operation, timeout: Option<Duration>) -> Result<Work> {
         self.shared()?;
         Ok(self.start_task(self.check(operation)?, timeout, None))
@@ -199,7 +221,10 @@ impl Group {
     }
 
     fn start_task(&self, task: Task, timeout: Option<Duration>, turn: Option<Turn>) -> Work {
-        let job = Job::new(&task, &Wait::default().start(timeout.unwrap_or(self.timeout)), turn);
+        let counts_from_now = timeout.is_some() || matches!(task, Task::Collective(_));
+        let (timeout, due) =
+            Wait::default().start(timeout.unwrap_or_else(|| self.timeout())).limits();
+        let job = Job::new(&task, timeout, counts_from_now.then_some(due), turn);
         let work = Work::new(job.outcome.clone(), self.shared.control.clone());
         self.shared.hand_over(self.shared.post(task, job));
         work

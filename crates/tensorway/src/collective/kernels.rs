@@ -1,6 +1,6 @@
 //! Which reductions mean something for which types.
 
-pub(super) use tensorway_sys::reduce::Kernel;
+pub(super) use tensorway_sys::reduce::{Kernel, Widening};
 use tensorway_sys::reduce::{Number, Op};
 
 use crate::{DType, ReduceOp};

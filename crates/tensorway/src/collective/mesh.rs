@@ -3,7 +3,8 @@
 //! A channel carries bytes one way, and its sender opens it on first use. The receiver's reactor
 //! answers, so opening one never waits for the other rank's program, and two ranks never race.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::btree_map::Entry;
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
@@ -11,13 +12,12 @@ use rustix::event::epoll::EventFlags;
 use tensorway_proto::collective::Rank;
 use tensorway_proto::collective::notice::{Answer, Lane, Purpose, Way};
 use tensorway_proto::identity::{Contact, GroupId, PeerId};
-use tensorway_proto::message::Request;
-use tensorway_sys::fork::Fd;
-use tensorway_sys::mapping::{self, HUGE_PAGE, SharedFile};
+use tensorway_sys::mapping;
 use tensorway_sys::ring::End;
 use tensorway_sys::sync::Mutex;
 
 use super::control::Control;
+use super::dialler::Dialler;
 use super::pace::Pace;
 use super::pipe::{Pipe, Trouble};
 use super::staging::Wake;
@@ -25,15 +25,11 @@ use super::turn::Verdict;
 use crate::deadline::Deadline;
 use crate::peer::Link;
 use crate::reactor::{Next, Task, Waker};
-use crate::transport::rdma::{Acceptor, Halt, Need, Rdma, open_channel};
+use crate::transport::rdma::{Acceptor, Rdma};
 use crate::transport::shm::RingChannel;
 use crate::transport::stream::Stream;
-use crate::transport::{Alarm, Channel, Direction, tcp};
+use crate::transport::{Alarm, Channel, Direction};
 use crate::{Error, Node, Result, Transfer, Transport};
-
-/// The most ring memory that a rank makes for one lane, unless its rings are down to the smallest.
-const RING_BUDGET: usize = 32 << 20;
-const MIN_RING: usize = 128 << 10;
 
 /// The groups that this node belongs to, for connections to find.
 #[derive(Default)]
@@ -68,6 +64,9 @@ impl Groups {
                     if let Some(line) = control.admit((rank, size as usize), contact, Some(taken)) {
                         waker.spawn(Box::new(line));
                     }
+                }
+                Some(Purpose::Watch { rank }) => {
+                    waker.spawn(Box::new(control.add_watcher(rank, taken)));
                 }
                 Some(Purpose::Rdma { ask, len }) => {
                     taken.queue(&acceptor.answer(&rdma, ask, len as usize, taken.socket()));
@@ -117,11 +116,6 @@ fn accept(
     })
 }
 
-/// The memory for each channel of a rank that has `peers` of that kind.
-fn ring_len(peers: usize) -> usize {
-    (1 << (RING_BUDGET / peers).max(1).ilog2()).clamp(MIN_RING, HUGE_PAGE)
-}
-
 /// Ranks with the same key exchange bytes through shared memory.
 pub(super) fn host_key(contact: &Contact) -> impl std::hash::Hash + Eq + use<> {
     let apart: Option<PeerId> =
@@ -130,27 +124,40 @@ pub(super) fn host_key(contact: &Contact) -> impl std::hash::Hash + Eq + use<> {
 }
 
 pub(super) struct Mesh {
-    node: Arc<Node>,
-    id: GroupId,
+    pub dialler: Dialler,
     control: Arc<Control>,
-    ring_len: usize,
     pub pace: Pace,
     /// By lane.
     outlets: [BTreeMap<Rank, Pipe>; 2],
     inlets: [BTreeMap<Rank, Pipe>; 2],
+    /// The ranks whose channel for collectives is needed here, and which have not opened it.
+    expected: BTreeSet<Rank>,
+    /// The channels for messages that are being opened, or why one could not be.
+    opening: BTreeMap<Rank, Option<Error>>,
 }
 
 impl Mesh {
     pub fn new(node: Arc<Node>, id: GroupId, control: Arc<Control>, neighbours: usize) -> Self {
-        let ring_len = ring_len(neighbours);
-        let (outlets, inlets) = Default::default();
-        Self { node, id, control, ring_len, pace: Pace::new(neighbours), outlets, inlets }
+        let (dialler, pace) =
+            (Dialler::new(node, id, control.clone(), neighbours), Pace::new(neighbours));
+        let (outlets, inlets, expected, opening) = Default::default();
+        Self { dialler, control, pace, outlets, inlets, expected, opening }
     }
 
-    /// Takes over the channels that other ranks have opened.
+    /// Takes over the channels that other ranks and other threads have opened.
     pub fn collect(&mut self) {
-        for (lane, rank, pipe) in self.control.state().arrivals.drain(..) {
+        let mut state = self.control.state();
+        for (lane, rank, pipe) in state.arrivals.drain(..) {
             self.inlets[lane as usize].insert(rank, pipe);
+            if lane == Lane::Collectives {
+                self.expected.remove(&rank);
+            }
+        }
+        for (rank, opened) in state.opened.drain(..) {
+            match opened {
+                Ok(pipe) => _ = self.outlets[Lane::Messages as usize].insert(rank, pipe),
+                Err(error) => _ = self.opening.insert(rank, Some(error)),
+            }
         }
     }
 
@@ -166,7 +173,7 @@ impl Mesh {
             Verdict::Done(path) => (*path, None),
             Verdict::Declined(reason) => ("staged", Some(reason.clone())),
         };
-        self.node.parts()?.journal.record(Transfer {
+        self.dialler.node.parts()?.journal.record(Transfer {
             peer: "the other ranks".to_owned(),
             path,
             fallback,
@@ -188,15 +195,56 @@ impl Mesh {
 
     /// `None` until that rank has opened it.
     pub fn inlet(&mut self, lane: Lane, from: Rank) -> Option<&mut Pipe> {
-        self.inlets[lane as usize].get_mut(&from)
+        let inlet = self.inlets[lane as usize].get_mut(&from);
+        if inlet.is_none() && lane == Lane::Collectives {
+            self.expected.insert(from);
+        }
+        inlet
+    }
+
+    /// Whether a collective waits for a channel that `rank` has not opened.
+    pub fn expects(&self, rank: Rank) -> bool {
+        self.expected.contains(&rank)
+    }
+
+    /// The ranks that a collective may be waiting for.
+    pub fn awaited(&self) -> impl Iterator<Item = Rank> {
+        let pipes = [&self.outlets, &self.inlets].map(|pipes| &pipes[Lane::Collectives as usize]);
+        let blocked = pipes.into_iter().flatten().filter(|(_, pipe)| pipe.patience().is_some());
+        blocked.map(|(rank, _)| rank).chain(&self.expected).copied()
     }
 
     pub fn inlets(&mut self, lane: Lane) -> impl Iterator<Item = (Rank, &mut Pipe)> {
         self.inlets[lane as usize].iter_mut().map(|(&rank, pipe)| (rank, pipe))
     }
 
-    pub fn outlet(&mut self, lane: Lane, to: Rank) -> Result<&mut Pipe, Trouble> {
-        self.outlets[lane as usize].get_mut(&to).ok_or(Trouble::Unopened(lane, to))
+    /// The channel for collectives to a rank.
+    pub fn outlet(&mut self, to: Rank) -> Result<&mut Pipe, Trouble> {
+        self.outlets[Lane::Collectives as usize].get_mut(&to).ok_or(Trouble::Unopened(to))
+    }
+
+    /// Opens the channel for collectives to a rank.
+    pub fn open(&mut self, to: Rank, deadline: &Deadline) -> Result<()> {
+        let outlet = self.dialler.open(Lane::Collectives, to, deadline)?;
+        self.outlets[Lane::Collectives as usize].insert(to, outlet);
+        Ok(())
+    }
+
+    /// The channel for messages to a rank, or `None` while it is being opened.
+    pub fn message_outlet(&mut self, to: Rank) -> Result<Option<&mut Pipe>, Trouble> {
+        let outlet = self.outlets[Lane::Messages as usize].get_mut(&to);
+        if outlet.is_none() {
+            match self.opening.entry(to) {
+                Entry::Vacant(entry) => {
+                    self.dialler.open_in_background(to)?;
+                    entry.insert(None);
+                }
+                Entry::Occupied(entry) => {
+                    entry.get().clone().map_or(Ok(()), |error| Err(Trouble::Link(to, error)))?;
+                }
+            }
+        }
+        Ok(outlet)
     }
 
     fn pipes(&mut self, lane: Lane) -> impl Iterator<Item = (&mut Pipe, Direction)> {
@@ -223,104 +271,5 @@ impl Mesh {
             }
         }
         may_sleep.then_some(alarms)
-    }
-
-    pub fn open(&mut self, lane: Lane, to: Rank, deadline: &Deadline) -> Result<()> {
-        let (parts, contact) =
-            (self.node.parts()?, self.control.state().roster[to.index()].clone());
-        let (mut link, mut nic, mut fallback) =
-            parts.network.remote(&contact)?.link(&parts.network, deadline)?;
-        link.send(&Request::Join(self.id), deadline)?;
-        let (channel, path) =
-            match self.try_rdma(lane, &contact, &mut link, &mut fallback, deadline)? {
-                Some((channel, port)) => {
-                    (nic, fallback) = (Some(port), None);
-                    (channel, Transport::Rdma)
-                }
-                None => self.negotiate(lane, &mut link, &mut fallback, deadline)?,
-            };
-        parts.journal.record(Transfer {
-            peer: contact.name.to_string(),
-            path: path.name(),
-            fallback,
-            label: Some(format!("channel from {} to {to}", self.control)),
-            values: 0,
-            nbytes: 0,
-            time: deadline.elapsed(),
-            open_time: deadline.elapsed(),
-            error: None,
-            nics: nic.into_iter().collect(),
-        });
-        self.outlets[lane as usize].insert(to, Pipe::new(to, channel));
-        Ok(())
-    }
-
-    /// Opens a channel over RDMA, and names its port, unless another transport is to be used.
-    fn try_rdma(
-        &self,
-        lane: Lane,
-        peer: &Contact,
-        link: &mut Link,
-        fallback: &mut Option<String>,
-        deadline: &Deadline,
-    ) -> Result<Option<(Box<dyn Channel>, String)>> {
-        let rdma = &self.node.parts()?.network.running()?.rdma;
-        let (need, seat) = (rdma.need(peer), &self.control.seat);
-        if link.transport() == Transport::Shm || need == Need::Unwanted {
-            return Ok(None);
-        }
-        let (socket, len) = (link.socket().clone(), ring_len(seat.size));
-        let mut ask = |ask| {
-            link.send(&Purpose::Rdma { ask, len: len as u32 }, deadline)?;
-            link.receive(deadline)
-        };
-        match open_channel(rdma, (&mut ask, &socket), len, need == Need::Required, deadline) {
-            Ok(opened) => {
-                link.send(&Purpose::Channel { rank: seat.me, lane, way: Way::Rdma }, deadline)?;
-                link.receive::<Answer>(deadline).map(|_| Some(opened))
-            }
-            Err(Halt::Unusable(why)) => {
-                *fallback = Some(rdma.fall_back(peer, why)?);
-                Ok(None)
-            }
-            Err(Halt::Failed(error)) => Err(error),
-        }
-    }
-
-    /// The sender's side of opening a channel over any other transport.
-    fn negotiate(
-        &self,
-        lane: Lane,
-        link: &mut Link,
-        fallback: &mut Option<String>,
-        deadline: &Deadline,
-    ) -> Result<(Box<dyn Channel>, Transport)> {
-        let (mut offer, mut way) = (None, Way::Socket);
-        if link.transport() == Transport::Shm {
-            match self.make_ring(link) {
-                Ok(ring) => (offer, way) = (Some(ring), Way::Ring),
-                Err(error) => *fallback = Some(format!("no ring to be had: {error}")),
-            }
-        } else {
-            // A rank may be minutes late for a collective, and its full window is no sign of death.
-            tcp::wait_for_slow_reader(link.socket())?;
-        }
-        link.send(&Purpose::Channel { rank: self.control.seat.me, lane, way }, deadline)?;
-        if let Answer::Socket(reason) = link.receive(deadline)? {
-            (offer, *fallback) =
-                (None, Some(format!("the other rank cannot use a ring: {reason}")));
-        }
-        Ok((
-            offer.unwrap_or_else(|| Box::new(Stream::new(link.socket().clone()))),
-            link.transport(),
-        ))
-    }
-
-    fn make_ring(&self, link: &mut Link) -> Result<Box<dyn Channel>> {
-        let file = SharedFile::create("tensorway-channel", self.ring_len)?;
-        file.commit(0, self.ring_len)?;
-        let channel = RingChannel::new(file.bytes().clone(), End::Sender, link.socket().clone())?;
-        link.attach(Fd::open(|| rustix::io::fcntl_dupfd_cloexec(file.fd(), 0))?);
-        Ok(Box::new(channel))
     }
 }

@@ -2,7 +2,8 @@
 //!
 //! A small message goes at once, and waits at the receiver if nobody has asked for it yet. A large
 //! one is only offered, and follows when it has somewhere to land. So bytes on a channel can always
-//! be taken off it, and no message holds up another.
+//! be taken off it, and no message holds up another. A message that has not been matched can fail
+//! without harm to the channel, and so without breaking the group.
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
 
@@ -25,6 +26,8 @@ const MAX_WHOLE: usize = 64 << 10;
 struct Outgoing {
     bytes: Chain<Region>,
     sent: usize,
+    /// Whether the channel may have taken some of the bytes, even if it has sent none.
+    has_begun: bool,
     feed: Feed,
     job: Option<Job>,
 }
@@ -33,7 +36,9 @@ impl Outgoing {
     fn new(envelope: Envelope, payload: &Chain<Region>, job: Option<Job>) -> Self {
         let mut bytes = Chain::of([write_note(&envelope).to_vec().into()]);
         bytes.push_range(payload, 0..payload.len());
-        Self { bytes, sent: 0, feed: Feed::default(), job }
+        // The receiver of an accepted message is already waiting for these bytes.
+        let has_begun = matches!(envelope, Envelope::Data { .. });
+        Self { bytes, sent: 0, has_begun, feed: Feed::default(), job }
     }
 
     /// Sends some more, and says how much.
@@ -45,9 +50,15 @@ impl Outgoing {
             }
             (bytes, rest) = self.feed.ready(rest);
         }
-        let more = mesh.outlet(Lane::Messages, to)?.send(bytes, rest)?;
+        let Some(outlet) = mesh.message_outlet(to)? else { return Ok(0) };
+        let more = outlet.send(bytes, rest)?;
+        self.has_begun |= more > 0 || !outlet.is_ring();
         self.sent += more;
         Ok(more)
+    }
+
+    fn into_job(self) -> Option<Job> {
+        self.job
     }
 }
 
@@ -108,6 +119,7 @@ pub(super) struct Messages {
     /// Messages that are here, and on their way to a device.
     settling: Vec<(Wanted, Rank)>,
     offers_made: u64,
+    /// The calls that have not ended, and the envelopes of no call that have yet to be sent.
     unfinished: usize,
 }
 
@@ -139,6 +151,7 @@ impl Messages {
             return peer.outgoing.push_back(Outgoing::new(whole, &bytes, Some(job)));
         }
         self.offers_made += 1;
+        self.unfinished += 1;
         let offer = Envelope::Offer { tag, summary, id: self.offers_made };
         peer.outgoing.push_back(Outgoing::new(offer, &Chain::default(), None));
         peer.offered.insert(self.offers_made, (bytes, job));
@@ -151,9 +164,13 @@ impl Messages {
         job: Job,
     ) -> Result<(), Trouble> {
         self.unfinished += 1;
-        let wanted = Wanted { from, message, sink: Sink::default(), job };
+        self.post(self.wanted.len(), Wanted { from, message, sink: Sink::default(), job })
+    }
+
+    /// Puts a receive at `index` among those that wait, and gives it any message that is here.
+    fn post(&mut self, index: usize, wanted: Wanted) -> Result<(), Trouble> {
         let found = self.arrivals.iter().position(|arrival| wanted.matches(arrival));
-        self.wanted.push_back(wanted);
+        self.wanted.insert(index, wanted);
         match found.and_then(|index| self.arrivals.remove(index)) {
             Some(arrival) => self.deliver(arrival),
             None => Ok(()),
@@ -195,7 +212,7 @@ impl Messages {
                     &Chain::default(),
                     None,
                 ));
-                wanted.job.touch();
+                self.unfinished += 1;
                 peer.accepted.insert(id, wanted);
             }
         }
@@ -208,17 +225,67 @@ impl Messages {
         job.succeed(Some(from));
     }
 
+    /// Takes out the calls that `is_due` picks, unless they have been matched.
+    pub fn withdraw(&mut self, is_due: impl Fn(&Job) -> bool) -> Vec<(Option<Rank>, Job)> {
+        let receives = take_where(&mut self.wanted, |wanted| is_due(&wanted.job));
+        let mut jobs: Vec<_> =
+            receives.into_iter().map(|wanted| (wanted.from, wanted.job)).collect();
+        for (&rank, peer) in &mut self.peers {
+            let is_unsent =
+                |each: &Outgoing| !each.has_begun && each.job.as_ref().is_some_and(&is_due);
+            let unsent = take_where(&mut peer.outgoing, is_unsent);
+            jobs.extend(unsent.into_iter().filter_map(|each| Some((Some(rank), each.into_job()?))));
+            for (id, (_, job)) in peer.offered.extract_if(|_, (_, job)| is_due(job)) {
+                peer.outgoing.push_back(Outgoing::new(
+                    Envelope::Withdraw { id },
+                    &Chain::default(),
+                    None,
+                ));
+                self.unfinished += 1;
+                jobs.push((Some(rank), job));
+            }
+        }
+        self.unfinished -= jobs.len();
+        jobs
+    }
+
+    /// Fails the sends to a rank that has gone. Once it `is_drained` of all that it sent, this also
+    /// fails the receives from it.
+    pub fn lose(&mut self, rank: Rank, is_drained: bool, error: &Error) {
+        let peer = self.peers.entry(rank).or_default();
+        let mut jobs: Vec<_> = peer.outgoing.drain(..).map(Outgoing::into_job).collect();
+        jobs.extend(peer.offered.drain().map(|(_, (_, job))| Some(job)));
+        if is_drained {
+            let mut receives = take_where(&mut self.wanted, |wanted| wanted.from == Some(rank));
+            receives.extend(peer.accepted.drain().map(|(_, wanted)| wanted));
+            if let Some((Landing::Straight(wanted), _)) = peer.landing.take() {
+                receives.push_back(wanted);
+            }
+            jobs.extend(receives.into_iter().map(|wanted| Some(wanted.job)));
+        }
+        self.unfinished -= jobs.len();
+        jobs.into_iter().flatten().for_each(|job| job.fail(error.clone()));
+    }
+
+    /// Fails the receives from any rank, once no other rank is left.
+    pub fn lose_all(&mut self, error: &Error) {
+        for Wanted { job, .. } in take_where(&mut self.wanted, |wanted| wanted.from.is_none()) {
+            self.unfinished -= 1;
+            job.fail(error.clone());
+        }
+    }
+
     /// Does what can be done without waiting, and says whether there was anything.
     pub fn step(&mut self, mesh: &mut Mesh) -> Result<bool, Trouble> {
         let mut moved = false;
         for (&rank, peer) in &mut self.peers {
             let Some(outgoing) = peer.outgoing.front_mut() else { continue };
             moved |= outgoing.send(rank, mesh)? > 0;
-            if outgoing.sent == outgoing.bytes.len()
-                && let Some(job) = peer.outgoing.pop_front().and_then(|outgoing| outgoing.job)
-            {
+            if outgoing.sent == outgoing.bytes.len() {
                 self.unfinished -= 1;
-                job.succeed(None);
+                if let Some(job) = peer.outgoing.pop_front().and_then(Outgoing::into_job) {
+                    job.succeed(None);
+                }
             }
         }
         let wake = mesh.waker();
@@ -296,13 +363,22 @@ impl Messages {
                 self.deliver(Arrival { from, tag, summary, contents: Contents::Offered(id) })?;
             }
             Envelope::Accept { id } => {
-                let (bytes, job) = peer.offered.remove(&id).ok_or_else(unknown)?;
+                // An offer may have been withdrawn while its acceptance was on the way.
+                let Some((bytes, job)) = peer.offered.remove(&id) else { return Ok(()) };
                 peer.outgoing.push_back(Outgoing::new(Envelope::Data { id }, &bytes, Some(job)));
             }
             Envelope::Data { id } => {
                 let wanted = peer.accepted.remove(&id).ok_or_else(unknown)?;
+                wanted.job.touch();
                 peer.landing = Some((Landing::Straight(wanted), 0));
             }
+            Envelope::Withdraw { id } => match peer.accepted.remove(&id) {
+                Some(wanted) => self.post(0, wanted)?,
+                None => self.arrivals.retain(|arrival| {
+                    arrival.from != from
+                        || !matches!(arrival.contents, Contents::Offered(it) if it == id)
+                }),
+            },
         }
         Ok(())
     }
@@ -312,4 +388,10 @@ impl Wanted {
     fn matches(&self, arrival: &Arrival) -> bool {
         self.message.tag == arrival.tag && self.from.is_none_or(|from| from == arrival.from)
     }
+}
+
+fn take_where<T>(queue: &mut VecDeque<T>, is_taken: impl Fn(&T) -> bool) -> VecDeque<T> {
+    let taken;
+    (taken, *queue) = std::mem::take(queue).into_iter().partition(is_taken);
+    taken
 }

@@ -5,6 +5,7 @@
 //! the `engine`: the caller's own for a blocking call, so that a small one wakes no thread.
 
 mod control;
+mod dialler;
 mod engine;
 mod form;
 mod fused;

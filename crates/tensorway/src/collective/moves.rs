@@ -70,19 +70,19 @@ impl Mover {
         let stores =
             if ready.cached { Stores::Cached } else { stores_for(buffers.section.output.len()) };
         match ready.action {
-            Action::Send { to, from } => mesh
-                .outlet(Lane::Collectives, to)?
-                .send(self.source(buffers, from.buffer), range(from)),
+            Action::Send { to, from } => {
+                mesh.outlet(to)?.send(self.source(buffers, from.buffer), range(from))
+            }
             Action::Receive { from, into } => match mesh.inlet(Lane::Collectives, from) {
                 Some(inlet) => {
                     inlet.receive(self.target(buffers, into.buffer), range(into), stores)
                 }
                 None => Ok(0),
             },
-            Action::Combine { from, with, into, last } => {
+            Action::Combine { from, with, into, counts } => {
                 let Some(inlet) = mesh.inlet(Lane::Collectives, from) else { return Ok(0) };
                 inlet.receive_elements((buffers.section.item, ready.len), &self.bounce, |arrived| {
-                    self.combine(buffers, (arrived, None), (with, into), last)
+                    self.combine(buffers, (arrived, None), (with, into), counts)
                 })
             }
             Action::Copy { from, into } => {
@@ -112,9 +112,9 @@ impl Mover {
         buffers: &Buffers,
         (arrived, echo): (Span<'_>, Option<SpanMut<'_>>),
         (with, into): (Spot, Spot),
-        last: bool,
+        counts: [u32; 2],
     ) {
-        let Some(kernel) = buffers.section.kernel else { return };
+        let Some(kernel) = &buffers.section.kernel else { return };
         let (source, target) =
             (self.source(buffers, with.buffer), self.target(buffers, into.buffer));
         let mut done = 0;
@@ -129,14 +129,8 @@ impl Mover {
             });
             let result = result.slice(0, own.len().min(result.len()));
             let results = (result, echo.map(|echo| echo.slice(done, result.len())));
-            (kernel.combine)(
-                results,
-                own.slice(0, result.len()),
-                arrived.slice(done, result.len()),
-            );
-            if let Some(divide) = kernel.divide.filter(|_| last) {
-                divide(results, self.ranks);
-            }
+            let operands = [own.slice(0, result.len()), arrived.slice(done, result.len())];
+            kernel.combine(results, operands, counts, self.ranks as u32);
             if direct.is_none() {
                 target.write(rest(into).start, *result, Stores::Cached);
             }

@@ -6,8 +6,8 @@ use tensorway_proto::collective::Rank;
 use tensorway_proto::collective::call::{Call, Kind, Summary};
 use tensorway_proto::collective::plan::Shape;
 
-use super::kernels::{self, Kernel};
-use super::overlap;
+use super::kernels::{self, Kernel, Widening};
+use super::overlap::{self, Detached};
 use crate::memory::Chain;
 use crate::{DType, Error, ErrorKind, ReduceOp, Region, RegionMut, Result, View};
 
@@ -77,11 +77,18 @@ pub(super) struct Section {
     pub output: Chain<RegionMut>,
 }
 
+impl Section {
+    pub fn widening(&self) -> Option<Widening> {
+        self.kernel.as_ref()?.widening
+    }
+}
+
 pub(super) struct Collective {
     pub call: Call,
     /// In an alltoall, the call as each rank is told it.
     pub calls: Vec<Call>,
     pub sections: Vec<Section>,
+    pub detached: Vec<Detached>,
 }
 
 pub(super) struct Message<R> {
@@ -117,11 +124,13 @@ impl Collective {
     /// One that moves no bytes.
     pub fn bare(kind: Kind) -> Self {
         let call = Call { kind, gives: Summary::default(), takes: Summary::default() };
-        Self { call, calls: Vec::new(), sections: Vec::new() }
+        Self { call, calls: Vec::new(), sections: Vec::new(), detached: Vec::new() }
     }
 
-    pub fn is_on_device(&self) -> bool {
-        self.sections.iter().any(|each| each.input.is_on_device() || each.output.is_on_device())
+    pub fn needs_windows(&self) -> bool {
+        self.sections.iter().any(|each| {
+            each.input.is_on_device() || each.output.is_on_device() || each.widening().is_some()
+        })
     }
 }
 
@@ -245,6 +254,7 @@ impl Seat {
             }
             sections.push(self.section(kind, dtype, len, output, input)?);
         }
+        let mut detached = Vec::new();
         if crossed {
             let own_part =
                 |multiple: usize, len: usize| self.me.index() * len * usize::from(multiple > 1);
@@ -257,12 +267,14 @@ impl Seat {
                 )
             };
             if !sections.iter().all(is_in_place) {
-                sections.iter_mut().try_for_each(|section| overlap::detach(&mut section.input))?;
+                for section in &mut sections {
+                    detached.extend(Detached::new(&mut section.input)?);
+                }
             }
         }
         // The root of a gather may list its types in another order than the others see them.
         sections.sort_by_key(|section| section.dtype);
-        Ok(Collective { call, calls: Vec::new(), sections })
+        Ok(Collective { call, calls: Vec::new(), sections, detached })
     }
 
     fn section(
@@ -327,9 +339,8 @@ impl Seat {
             input: chain(input),
             output: chain(output),
         };
-        if crossed {
-            overlap::detach(&mut section.input)?;
-        }
-        Ok(Task::Collective(Collective { call: own, calls, sections: vec![section] }))
+        let detached =
+            Vec::from_iter(if crossed { Detached::new(&mut section.input)? } else { None });
+        Ok(Task::Collective(Collective { call: own, calls, sections: vec![section], detached }))
     }
 }

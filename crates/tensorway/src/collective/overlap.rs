@@ -89,15 +89,28 @@ pub(super) fn coincide(
     written.is_some() && written == addresses(input, input_start..input_start + len)
 }
 
-/// Moves an input to memory of its own.
-pub(super) fn detach(input: &mut Chain<Region>) -> Result<()> {
-    if input.is_on_device() {
-        return Err(unfit("an input on a device overlaps an output; pass a clone of it"));
+/// The copy of an input that an output overlaps. It is made when the call's turn comes, since an
+/// earlier call may still be writing the input.
+pub(super) struct Detached {
+    from: Chain<Region>,
+    into: RegionMut,
+}
+
+impl Detached {
+    /// Points `input` at the memory that [`Self::fill`] will fill.
+    pub fn new(input: &mut Chain<Region>) -> Result<Option<Self>> {
+        if input.is_on_device() {
+            return Err(unfit("an input on a device overlaps an output; pass a clone of it"));
+        }
+        if input.len() == 0 {
+            return Ok(None);
+        }
+        let into = mapping::private(input.len())?;
+        let from = std::mem::replace(input, Chain::of([Region::from(into.clone()).into()]));
+        Ok(Some(Self { from, into }))
     }
-    if input.len() > 0 {
-        let copy = mapping::private(input.len())?;
-        input.read(0, copy.span_mut(), Stores::Cached);
-        *input = Chain::of([Region::from(copy).into()]);
+
+    pub fn fill(self) {
+        self.from.read(0, self.into.span_mut(), Stores::Cached);
     }
-    Ok(())
 }

@@ -5,7 +5,6 @@ use std::time::Duration;
 
 use tensorway_proto::collective::Rank;
 use tensorway_proto::collective::call::{NOTE_LEN, Note};
-use tensorway_proto::collective::notice::Lane;
 use tensorway_sys::copy::{Stores, copy};
 use tensorway_sys::region::Span;
 
@@ -20,7 +19,7 @@ pub(super) const MAX_RIDER: usize = 4096;
 /// Why a call cannot go on.
 pub(super) enum Trouble {
     /// The channel to a rank has yet to be opened. Then the call can be tried again.
-    Unopened(Lane, Rank),
+    Unopened(Rank),
     /// The channel to or from a rank has failed.
     Link(Rank, Error),
     /// Something else, in words that suit every rank.

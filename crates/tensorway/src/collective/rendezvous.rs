@@ -21,6 +21,11 @@ pub trait KeyValueStore: Sync {
 
     /// The value, or `None` if there is none yet. It should not wait for one.
     fn get(&self, key: &str) -> io::Result<Option<Vec<u8>>>;
+
+    /// Whether no two groups can have one name here. Forming then spends no time looking for another.
+    fn has_unique_names(&self) -> bool {
+        false
+    }
 }
 
 /// Where the ranks of a group meet. Whoever can read it while the group forms can join.
@@ -81,7 +86,17 @@ impl Rendezvous<'_> {
         }
     }
 
-    pub(super) fn publish(self, name: &str, invitation: String) -> Result<Option<Porch>> {
+    pub(super) fn has_unique_names(self) -> bool {
+        matches!(self, Self::Store(store) if store.has_unique_names())
+    }
+
+    /// Calls `on_taken` if another process listens at the address.
+    pub(super) fn publish(
+        self,
+        name: &str,
+        invitation: String,
+        on_taken: impl Fn() -> Result<()>,
+    ) -> Result<Option<Porch>> {
         let address = match self {
             Self::Address(address) => address,
             Self::Store(store) => {
@@ -101,7 +116,12 @@ impl Rendezvous<'_> {
             }
             match tcp::listen(place) {
                 Ok((socket, _)) => return Ok(Some(Porch { socket, invitation })),
-                Err(error) => problem = error.to_string(),
+                Err(error) => {
+                    if error.kind() == io::ErrorKind::AddrInUse {
+                        on_taken()?;
+                    }
+                    problem = error.to_string();
+                }
             }
         }
         let message = format!(

@@ -15,6 +15,7 @@ use super::fused::Fused;
 use super::mesh::Mesh;
 use super::moves::{Buffers, Mover};
 use super::operation::{Collective, Section, unfit};
+use super::overlap::Detached;
 use super::pipe::{MAX_RIDER, Trouble};
 use super::staging::{Windows, is_one_window};
 use super::turn::Verdict;
@@ -97,11 +98,12 @@ impl Runner {
         }
     }
 
-    pub fn begin(&mut self, collective: Collective, job: &Job) -> Run {
+    pub fn begin(&mut self, mut collective: Collective, job: &Job) -> Run {
+        collective.detached.drain(..).for_each(Detached::fill);
         let strangers = if collective.calls.is_empty() { &[][..] } else { &self.strangers };
         let untold: BTreeSet<_> = strangers.iter().copied().collect();
         let whereabouts = Whereabouts {
-            any_on_device: collective.is_on_device(),
+            in_windows: collective.needs_windows(),
             all_offer: job.outcome.turn.is_some(),
         };
         let (unheard, windows, active) = (untold.clone(), None, None);
@@ -114,6 +116,12 @@ impl Runner {
             && run.collective.sections.is_empty()
             && !run.whereabouts.all_offer
             && run.windows.as_ref().is_none_or(|windows| windows.is_finished())
+    }
+
+    /// Whether `rank` cannot have finished the call, since it has yet to hear from this one.
+    pub fn holds_up(&self, run: &Run, rank: Rank) -> bool {
+        run.whereabouts.all_offer && self.has_agreed(run)
+            || self.agreement[run.agreed..].contains(&Word::Tell(rank))
     }
 
     fn has_agreed(&self, run: &Run) -> bool {
@@ -159,6 +167,9 @@ impl Runner {
         }
         if let Verdict::Done(_) = verdict {
             run.collective.sections.clear();
+            // The ranks agree once more, so that none finishes while another is in its turn. A rank
+            // that exits during a turn has then surely died.
+            run.agreed = 0;
         }
         run.whereabouts.all_offer = false;
         Ok(true)
@@ -168,7 +179,7 @@ impl Runner {
     fn next_section(&self, run: &mut Run, mesh: &Mesh) -> Result<Option<Section>, Trouble> {
         let (has_agreed, ranks) = (self.has_agreed(run), self.topology.size());
         let sections = &mut run.collective.sections;
-        if !run.whereabouts.any_on_device {
+        if !run.whereabouts.in_windows {
             // Only an agreement shows what both channels are, and that no rank works in windows.
             let may_start_early =
                 |section: &Section| !Fused::suits(section, ranks) && is_one_window(section, ranks);
@@ -244,7 +255,7 @@ impl Runner {
     /// Describes the call to `rank`. A small send that is only waiting for that goes along.
     fn tell(&mut self, rank: Rank, run: &Run, mesh: &mut Mesh) -> Result<bool, Trouble> {
         let note = run.whereabouts.stamp(*self.describe(run.call_for(rank)));
-        let outlet = mesh.outlet(Lane::Collectives, rank)?;
+        let outlet = mesh.outlet(rank)?;
         let Some(Active { buffers, way: Way::Scheduled(schedule) }) = &run.active else {
             return Ok(outlet.send_note(&note, None)?.is_some());
         };

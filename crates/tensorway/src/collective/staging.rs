@@ -1,7 +1,8 @@
 //! Takes tensors on devices through bounded host buffers, a window at a time.
 //!
 //! The device fills the next window and empties the last while the ranks work on this one. Once any
-//! rank has a tensor on a device, every rank cuts the call into the same windows.
+//! rank has a tensor on a device, every rank cuts the call into the same windows. An average that is
+//! summed in a wider type goes in windows too, which bounds the memory for the wide copy.
 
 use std::ops::Range;
 
@@ -9,13 +10,16 @@ use tensorway_proto::collective::plan::Shape;
 use tensorway_sys::copy::{Stores, fence};
 use tensorway_sys::region::Span;
 
+use super::kernels::Widening;
 use super::operation::Section;
 use super::pipe::{Pipe, Trouble};
 use crate::memory::{Chain, Copies, Mirror};
-use crate::{RegionMut, Result};
+use crate::{Region, RegionMut, Result};
 
 /// The most bytes of a window's input, and of its output. Part of the wire format.
 const WINDOW: usize = 4 << 20;
+/// The same for a window that is widened, whose copies should stay in the cache.
+const WIDENED_WINDOW: usize = 256 << 10;
 /// Windows are cut at multiples of this, and so between elements.
 const GRAIN: usize = 4 << 10;
 
@@ -23,8 +27,8 @@ pub(super) trait Wake: FnOnce() + Clone + Send + 'static {}
 impl<F: FnOnce() + Clone + Send + 'static> Wake for F {}
 
 /// The longest of the parts that a call has for each rank, and how much of each is in a window.
-fn cut(shape: &Shape, ranks: usize) -> (usize, usize) {
-    let (longest, parts) = match *shape {
+fn cut(section: &Section, ranks: usize) -> (usize, usize) {
+    let (longest, parts) = match section.shape {
         Shape::AllReduce { len, .. } | Shape::Broadcast { len, .. } | Shape::Reduce { len, .. } => {
             (len, 1)
         }
@@ -36,12 +40,13 @@ fn cut(shape: &Shape, ranks: usize) -> (usize, usize) {
             (gives.iter().chain(takes).copied().max().unwrap_or(0), ranks)
         }
     };
-    (longest, (WINDOW / parts / GRAIN).max(1) * GRAIN)
+    let window = if section.widening().is_some() { WIDENED_WINDOW } else { WINDOW };
+    (longest, (window / parts / GRAIN).max(1) * GRAIN)
 }
 
 /// Whether a section runs the same way in windows as it does whole.
 pub(super) fn is_one_window(section: &Section, ranks: usize) -> bool {
-    let (longest, step) = cut(&section.shape, ranks);
+    let (longest, step) = cut(section, ranks);
     longest <= step
 }
 
@@ -52,6 +57,28 @@ fn within(lens: &[usize], window: &Range<usize>) -> Vec<Range<usize>> {
         Some(start + window.start.min(len)..start + window.end.min(len))
     };
     lens.iter().scan(0, cover).collect()
+}
+
+fn reads_output(shape: &Shape) -> bool {
+    matches!(shape, Shape::AllReduce { in_place: true, .. } | Shape::Reduce { .. })
+}
+
+/// Replaces the tensors of a reduction with wide copies, and gives the wide output.
+fn widen(section: &mut Section, Widening { factor, widen, .. }: Widening) -> RegionMut {
+    let wide = |chain: &Chain<Region>| widen(&chain.to_vec(0..chain.len()));
+    let sums = RegionMut::from(match reads_output(&section.shape) {
+        true => wide(&section.output.read_only()),
+        false => vec![0; factor * section.output.len()],
+    });
+    section.input = Chain::of([wide(&section.input).into()]);
+    section.output = Chain::of([sums.clone().into()]);
+    section.item *= factor;
+    if let Shape::AllReduce { len, .. } | Shape::Reduce { len, .. } | Shape::ReduceScatter { len } =
+        &mut section.shape
+    {
+        *len *= factor;
+    }
+    sums
 }
 
 struct Window {
@@ -87,7 +114,7 @@ impl Window {
             (Mirror::new(&whole.input, inputs), Mirror::new(&whole.output, outputs));
         let mut loads = Copies::default();
         input.load(&mut loads);
-        if matches!(shape, Shape::AllReduce { in_place: true, .. } | Shape::Reduce { .. }) {
+        if reads_output(&shape) {
             output.load(&mut loads);
         }
         let section = Section { shape, input: input.bytes, output: output.bytes.clone(), ..*whole };
@@ -105,20 +132,22 @@ pub(super) struct Windows {
     ahead: Option<Window>,
     /// The output of the window that has been handed out.
     current: Option<Mirror<RegionMut>>,
+    /// What stands in for that output if the window has been widened.
+    sums: Option<(RegionMut, Widening)>,
     stores: Copies,
 }
 
 impl Windows {
     pub fn new(sections: Vec<Section>, ranks: usize) -> Self {
-        let (ahead, current, stores) = Default::default();
-        let mut windows = Self { sections, ranks, offset: 0, ahead, current, stores };
+        let (ahead, current, sums, stores) = Default::default();
+        let mut windows = Self { sections, ranks, offset: 0, ahead, current, sums, stores };
         windows.load();
         windows
     }
 
     fn load(&mut self) {
         let Some(section) = self.sections.last() else { return };
-        let (longest, step) = cut(&section.shape, self.ranks);
+        let (longest, step) = cut(section, self.ranks);
         self.ahead = Some(Window::load(section, self.offset..self.offset + step));
         self.offset += step;
         if self.offset >= longest {
@@ -133,11 +162,16 @@ impl Windows {
             return Ok(None);
         }
         if let Some(output) = self.current.take() {
+            if let Some((sums, Widening { narrow, .. })) = self.sums.take() {
+                let means = narrow(&sums.to_vec(), self.ranks);
+                output.bytes.write(0, means.as_slice().into(), Stores::Cached);
+            }
             output.store(&mut self.stores);
         }
         let Some(ahead) = &mut self.ahead else { return self.stores.poll(wake).map(|_| None) };
         let is_loaded = ahead.loads.poll(wake)?;
-        Ok(self.ahead.take_if(|_| is_loaded).map(|Window { section, output, .. }| {
+        Ok(self.ahead.take_if(|_| is_loaded).map(|Window { mut section, output, .. }| {
+            self.sums = section.widening().map(|how| (widen(&mut section, how), how));
             self.current = Some(output);
             self.load();
             section

@@ -44,9 +44,12 @@ impl fmt::Display for Title {
 
 pub(super) struct Outcome {
     title: Title,
-    /// Whether it succeeded. If not, the group's failure says why.
-    end: OnceLock<Result<Option<Rank>, ()>>,
+    /// A call that failed without an error of its own has the group's.
+    end: OnceLock<Result<Option<Rank>, Option<Box<Error>>>>,
+    /// How many threads wait for it with no limit of their own, and since when.
+    waiters: Mutex<Option<(usize, Instant)>>,
     touched: AtomicBool,
+    is_cancelled: AtomicBool,
     has_sleeper: Mutex<bool>,
     ended: Condvar,
     /// If the caller has offered to carry it out.
@@ -61,6 +64,17 @@ impl Outcome {
     /// Waits for the end, unless `deadline` stops that first.
     pub fn wait(&self, deadline: Option<&Deadline>) -> Result<()> {
         self.wait_until(deadline, || self.has_ended())
+    }
+
+    /// Has a message end as if its time were up. False for a collective, which cannot end alone.
+    pub fn cancel(&self) -> bool {
+        let is_message = !matches!(self.title, Title::Collective(_));
+        self.is_cancelled.store(is_message, Ordering::Relaxed);
+        is_message
+    }
+
+    pub fn is_cancelled(&self) -> bool {
+        self.is_cancelled.load(Ordering::Relaxed)
     }
 
     pub fn grant_turn(&self) {
@@ -89,16 +103,28 @@ impl Outcome {
         Ok(())
     }
 
+    fn count_waiter(&self, change: isize) {
+        let mut waiters = self.waiters.lock();
+        let (count, since) = waiters.unwrap_or_else(|| (0, Instant::now()));
+        *waiters =
+            Some((count.saturating_add_signed(change), since)).filter(|&(count, _)| count > 0);
+    }
+
     /// Call once it has ended.
     pub fn result(&self, control: &Control) -> Result<Option<usize>> {
-        match self.end.get() {
-            Some(Ok(sender)) => Ok(sender.map(Rank::index)),
-            _ => {
-                let error = control.error().during(format_args!("{} on {control}", self.title));
-                let touched = self.touched.load(Ordering::Relaxed);
-                Err(if touched { error.with_touched(true) } else { error })
+        let error = match self.end.get() {
+            Some(Ok(sender)) => return Ok(sender.map(Rank::index)),
+            Some(Err(Some(error))) => {
+                // The program did need the rank that has gone, and others may be waiting for it.
+                if error.kind() == ErrorKind::PeerLost {
+                    control.fail(error);
+                }
+                Error::clone(error)
             }
-        }
+            _ => control.error(),
+        };
+        let error = error.during(format_args!("{} on {control}", self.title));
+        Err(if self.touched.load(Ordering::Relaxed) { error.with_touched(true) } else { error })
     }
 }
 
@@ -106,20 +132,38 @@ impl Outcome {
 pub(super) struct Job {
     pub outcome: Arc<Outcome>,
     pub timeout: Duration,
-    pub due: Instant,
+    /// `None` if the timeout counts only while a thread waits for the call.
+    due: Option<Instant>,
 }
 
 impl Job {
-    pub fn new(task: &Task, deadline: &Deadline, turn: Option<Turn>) -> Self {
+    pub fn new(task: &Task, timeout: Duration, due: Option<Instant>, turn: Option<Turn>) -> Self {
         let title = match task {
             Task::Collective(collective) => Title::Collective(collective.call),
             Task::Send(to, message) => Title::Send(message.summary, *to, message.tag),
             Task::Receive(from, message) => Title::Receive(message.summary, *from, message.tag),
         };
-        let (end, touched, has_sleeper, ended) = Default::default();
-        let outcome = Arc::new(Outcome { title, end, touched, has_sleeper, ended, turn });
-        let (timeout, due) = deadline.limits();
+        let (end, waiters, touched, is_cancelled, has_sleeper, ended) = Default::default();
+        let outcome = Arc::new(Outcome {
+            title,
+            end,
+            waiters,
+            touched,
+            is_cancelled,
+            has_sleeper,
+            ended,
+            turn,
+        });
         Self { outcome, timeout, due }
+    }
+
+    /// How much time the call has left.
+    pub fn left(&self, now: Instant) -> Duration {
+        if self.outcome.is_cancelled() {
+            return Duration::ZERO;
+        }
+        let waited_for = || self.outcome.waiters.lock().map(|(_, since)| since + self.timeout);
+        self.due.or_else(waited_for).map_or(FOR_EVER, |due| due.saturating_duration_since(now))
     }
 
     pub fn title(&self) -> Title {
@@ -134,11 +178,16 @@ impl Job {
     pub fn succeed(self, sender: Option<Rank>) {
         let _ = self.outcome.end.set(Ok(sender));
     }
+
+    /// Fails this call alone.
+    pub fn fail(self, error: Error) {
+        let _ = self.outcome.end.set(Err(Some(Box::new(error))));
+    }
 }
 
 impl Drop for Job {
     fn drop(&mut self) {
-        let _ = self.outcome.end.set(Err(()));
+        let _ = self.outcome.end.set(Err(None));
         self.outcome.wake();
     }
 }
@@ -181,7 +230,11 @@ impl Work {
             return Err(Error::new(ErrorKind::Config, "this call belongs to the parent process"));
         }
         let (outcome, control) = &*self.0;
-        let waited = outcome.wait(Some(&wait.start(FOR_EVER)));
+        let deadline = wait.start(FOR_EVER);
+        let waiter = isize::from(deadline.limits().0 == FOR_EVER);
+        outcome.count_waiter(waiter);
+        let waited = outcome.wait(Some(&deadline));
+        outcome.count_waiter(-waiter);
         waited.map_err(|error| {
             error.during(format_args!("wait for {} on {control}", outcome.title))
         })?;

@@ -25,8 +25,6 @@ _SHUTDOWN = 2.0
 # How many seconds the stream gets to empty once NCCL has been aborted.
 _SETTLING = 5.0
 
-_environment = threading.Lock()
-
 
 class Link:
     def __init__(self, rank: int, size: int, device: torch.device) -> None:
@@ -43,7 +41,7 @@ class Link:
     def carry_out(self, plan: Plan, group: _native.Group, has_failed: Callable[[], bool]) -> None:
         """Returns once the result has landed, or there is a `refusal`. Every rank is in here."""
         if not (self._is_proven or self.refusal):
-            self._set_up(Post(group, self._rank, self._size))
+            self._set_up(Post(group, self._rank, self._size, has_failed))
         if self.refusal:
             return
         self._is_busy = True
@@ -53,7 +51,7 @@ class Link:
                 for step in plan.steps():
                     self._run(step.start, has_failed)
                     # Only now, since an aborted call leaves noise.
-                    if step.output.unpack():
+                    if step.finish():
                         self._drain(has_failed)
             except Exception:
                 self._settle()
@@ -88,18 +86,32 @@ class Link:
     def _connect(self) -> None:
         self._stream = self._module.Stream(self.device)
         with self._on_stream():
-            options = dist.ProcessGroupNCCL.Options()
-            options._timeout = _NEVER
-            with _sparing_the_process():
-                backend = dist.ProcessGroupNCCL(self._store, self._rank, self._size, options)  # type: ignore[arg-type]
+            backend = self._make_backend()
             with self._lock:
-                self._backend = None if self._has_ended else backend
+                self._backend = backend
+            if self._has_ended:
+                self.abort()
             self._usable().bound_device_id = self.device
             backend.eager_connect_single_device(self.device)
             trial = torch.full((64,), self._rank + 1, dtype=torch.int64, device=self.device)
             self._run(lambda nccl: nccl.allreduce([trial], dist.AllreduceOptions()), lambda: False)
             if trial.tolist() != [self._size * (self._size + 1) // 2] * len(trial):
                 raise RuntimeError("a trial allreduce gave a wrong sum")
+
+    def _make_backend(self) -> Any:
+        make: Any = dist.ProcessGroupNCCL
+        options = make.Options()
+        options._timeout = _NEVER
+        # From torch 2.16 the constructor would connect, and wait where `abort` cannot reach it.
+        if hasattr(options, "lazy_init"):
+            options.lazy_init = True
+        arguments = self._store, self._rank, self._size, options
+        with _sparing_the_process:
+            try:
+                # Without a device, torch 2.16 binds GPU number `rank % device_count`.
+                return make(*arguments, device_id=self.device)
+            except TypeError:
+                return make(*arguments)
 
     @contextlib.contextmanager
     def _on_stream(self) -> Iterator[None]:
@@ -172,17 +184,27 @@ def _find_shared(uuids: list[str]) -> str | None:
     return None
 
 
-@contextlib.contextmanager
-def _sparing_the_process() -> Iterator[None]:
-    """By default, torch ends the process when NCCL loses a peer. It reads this as it makes a
-    backend, and 2 has it abort only the communicator."""
-    with _environment:
-        before = os.environ.get(_HANDLING)
-        os.environ[_HANDLING] = "2"
-        try:
-            yield
-        finally:
-            if before is None:
+class _SparingTheProcess:
+    """By default, torch ends the process when NCCL loses a peer. It reads a variable as it makes a
+    backend, and 2 has it abort only the communicator. Any number of threads may be in here."""
+
+    def __init__(self) -> None:
+        self._lock, self._users = threading.Lock(), 0
+        self._before: str | None = None
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if self._users == 0:
+                self._before, os.environ[_HANDLING] = os.environ.get(_HANDLING), "2"
+            self._users += 1
+
+    def __exit__(self, *error: object) -> None:
+        with self._lock:
+            self._users -= 1
+            if self._users == 0 and self._before is not None:
+                os.environ[_HANDLING] = self._before
+            elif self._users == 0:
                 del os.environ[_HANDLING]
-            else:
-                os.environ[_HANDLING] = before
+
+
+_sparing_the_process = _SparingTheProcess()

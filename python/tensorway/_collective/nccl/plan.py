@@ -16,7 +16,7 @@ from tensorway._values.lending import as_bits
 
 DEVICE_TYPE = "cuda"
 
-_OPS = ("sum", "product", "min", "max", "avg")
+_OPS = ("sum", "product", "min", "max")
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _INTEGERS = (torch.int8, torch.uint8, torch.int32, torch.int64)
 _COMPLEX = (torch.complex32, torch.complex64, torch.complex128)
@@ -32,6 +32,14 @@ class Step(NamedTuple):
     start: Callable[[Any], Any]
     """Takes torch's backend, and gives its `Work`."""
     output: "_Flat"
+    widened: Tensor | None = None
+    """Where NCCL leaves the result, if not in the bytes of `output`."""
+
+    def finish(self) -> bool:
+        """Says whether there was anything to copy."""
+        if self.widened is not None:
+            self.output.bytes.view(torch.float16).copy_(self.widened)
+        return self.output.unpack() or self.widened is not None
 
 
 @dataclass
@@ -76,6 +84,10 @@ class Plan:
     def _typed(self, raw: Tensor, dtype: torch.dtype) -> Tensor:
         return raw if self.op is None else raw.view(dtype.to_real())
 
+    def _widens(self, dtype: torch.dtype) -> bool:
+        """NCCL divides before it adds, which in float16 rounds small values to zero."""
+        return self.op == "avg" and dtype.to_real() == torch.float16
+
     def _elementwise(self, outputs: _Tensors, inputs: _Tensors, dtype: torch.dtype) -> Step:
         output = self._flat(outputs)
         if outputs and inputs:
@@ -85,7 +97,9 @@ class Plan:
         else:
             raw = (output if outputs else self._flat(inputs)).packed()
         options = self._options(self.kind.capitalize())
-        return Step(operator.methodcaller(self.kind, [self._typed(raw, dtype)], options), output)
+        typed = self._typed(raw, dtype).float() if self._widens(dtype) else self._typed(raw, dtype)
+        widened = typed if outputs and self._widens(dtype) else None
+        return Step(operator.methodcaller(self.kind, [typed], options), output, widened)
 
     def _with_parts(self, output: "_Flat", given: Tensor, dtype: torch.dtype) -> Step:
         out, given = self._typed(output.bytes, dtype), self._typed(given, dtype)
@@ -94,7 +108,11 @@ class Plan:
             return Step(start("_allgather_base", out, given, self._options("Allgather")), output)
         if self.kind == "reducescatter":
             options = self._options("ReduceScatter")
-            return Step(start("_reduce_scatter_base", out, given, options), output)
+            widened = None
+            if self._widens(dtype):
+                out = widened = torch.empty_like(out, dtype=torch.float32)
+                given = given.float()
+            return Step(start("_reduce_scatter_base", out, given, options), output, widened)
         if self.kind == "gather":
             parts = [list(out.chunk(self.size))] if at_root else []
             return Step(start("gather", parts, [given], self._options("Gather")), output)
@@ -158,6 +176,9 @@ def _fits(leaf: Any, device: object) -> bool:
 def _can_reduce(dtype: torch.dtype, op: str) -> bool:
     if dtype in _COMPLEX:
         return op in ("sum", "avg")
+    # NCCL's average of integers divides a sum that may have wrapped.
+    if op == "avg":
+        return dtype in _FLOATS
     return op in _OPS and dtype in _FLOATS + _INTEGERS
 
 

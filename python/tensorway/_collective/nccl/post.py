@@ -15,9 +15,9 @@ import numpy as np
 from torch._C._distributed_c10d import Store
 
 from tensorway import _native
+from tensorway._collective.operands import ReservedTag
 
-# The lowest two tags are ours.
-_VOTE, _KEY = -(2**63), -(2**63) + 1
+_VOTE, _KEY = ReservedTag(-(2**63)), ReservedTag(-(2**63) + 1)
 _RECORD = 4096
 _MAX_WORDS = 600
 _NAP = 0.002
@@ -26,8 +26,10 @@ _NAP = 0.002
 class Post:
     """The call that is waiting limits the time of all this."""
 
-    def __init__(self, group: _native.Group, rank: int, size: int) -> None:
-        self._group, self.rank, self.size = group, rank, size
+    def __init__(
+        self, group: _native.Group, rank: int, size: int, has_failed: Callable[[], bool]
+    ) -> None:
+        self._group, self.rank, self.size, self._has_failed = group, rank, size, has_failed
 
     def send(self, item: object, to: int, tag: int) -> None:
         record = np.frombuffer(pickle.dumps(item).ljust(_RECORD), np.uint8)
@@ -61,6 +63,8 @@ class Post:
             complaint = next((complaint for complaint, _ in votes if complaint), None)
             if complaint or len(votes) == self.size:
                 break
+            if self._has_failed():
+                raise RuntimeError("the group has failed")
             time.sleep(_NAP)
         complaint = complaint or judge([result for _, result in votes])
         self.tell_all(complaint, _VOTE)
