@@ -121,10 +121,41 @@ def test_ranks_that_disagree_see_both_calls_and_the_name_can_be_used_again(actor
     for ref in start(actors[:2], lambda rank: col.allreduce(torch.zeros(5 + rank), "again")):
         with pytest.raises(tw.MismatchError) as caught:
             get(ref)
+        assert isinstance(caught.value, RuntimeError)
         assert "5 x float32" in str(caught.value) and "6 x float32" in str(caught.value)
     destroy_collective_group(group)
     create_collective_group(actors[::-1], backend="tensorway", name="again")
     assert get(start(actors, total_of_ranks, "again")) == [6] * 3
+
+
+def test_an_array_argument_is_written_unless_it_lies_in_the_shared_store(actors):
+    def reduce(rank, array):
+        col.allreduce(array, "arguments")
+        return array.tolist()
+
+    def allreduce(rank, array):
+        col.allreduce(array if rank else array.copy(), "arguments")
+
+    def message(rank, array):
+        (col.recv if rank else col.send)(array, 1 - rank, "arguments")
+
+    for call in allreduce, message:
+        group = create_collective_group(actors[:2], backend="tensorway", name="arguments")
+        assert get(start(actors[:2], reduce, np.ones(2))) == [[2, 2]] * 2
+        stored = ray.put(np.ones(100_000))
+        peer, refused = start(actors[:2], call, stored)
+        with pytest.raises(RuntimeError, match=r"shared object store.*array\.copy\(\)"):
+            get(refused)
+        with pytest.raises((tw.MismatchError, tw.PeerLostError), match="rank 1"):
+            get(peer)
+        assert (get(stored) == 1).all()
+        destroy_collective_group(group)
+
+
+def test_two_groups_that_form_under_one_name_both_fail(actors):
+    for ref in start(actors[:2], lambda _: col.init_collective_group(2, 0, "tensorway", "twice")):
+        with pytest.raises(tw.MismatchError, match="need different names"):
+            get(ref)
 
 
 @pytest.fixture(scope="module")

@@ -193,6 +193,74 @@ def test_every_collective_gives_the_bits_that_gloo_and_torch_give(make_world, si
         assert compared > 250
 
 
+def with_lists(rank, group):
+    """What each call with two tensors for each rank puts in its outputs, unless it is refused."""
+
+    def pair():
+        return [torch.tensor([3, 5 + rank]), torch.tensor([6 + rank, 12])]
+
+    def room(count):
+        return [torch.zeros(2, dtype=torch.int64) for _ in range(count)]
+
+    def options(kind, **fields):
+        made = getattr(torch._C._distributed_c10d, f"{kind}Options")()
+        for name, value in fields.items():
+            setattr(made, name, value)
+        return made
+
+    def at_root(lists):
+        return lists if rank == 0 else []
+
+    ops = [getattr(dist.ReduceOp, op) for op in FOLDS if op != "AVG"]
+    calls = [("allreduce", pair(), options("Allreduce", reduceOp=op)) for op in ops]
+    calls += [
+        ("allreduce", pair()[:1] * 2),
+        ("allreduce", [tensor.to_sparse() for tensor in pair()]),
+        ("allreduce", [torch.ones(2), torch.ones(3)]),
+        ("broadcast", pair(), options("Broadcast", rootRank=1, rootTensor=1)),
+        ("broadcast", pair()[:1], options("Broadcast", rootTensor=1)),
+        ("allgather", [room(6), room(6)], pair()),
+        ("allgather", [room(3), room(3)], pair()),
+        ("reduce", pair(), options("Reduce")),
+        ("gather", at_root([room(3), room(3)]), pair(), options("Gather")),
+        ("scatter", pair(), at_root([room(3), room(3)]), options("Scatter")),
+        ("reduce_scatter", pair(), [room(3), room(3)], options("ReduceScatter")),
+        ("send", pair(), (rank + 1) % 3, 0),
+        ("recv", pair(), (rank + 1) % 3, 0),
+    ]
+    found = []
+    for name, outputs, *rest in calls:
+        try:
+            getattr(group, name)(outputs, *rest).wait()
+        except RuntimeError:
+            found.append((name, "refused"))
+        else:
+            flat = [t for entry in outputs for t in (entry if isinstance(entry, list) else [entry])]
+            found.append((name, [tensor.to_dense().tolist() for tensor in flat]))
+    return found
+
+
+def test_lists_of_tensors_give_what_gloo_gives_or_are_refused_as_gloo_refuses_them(make_world):
+    def check(rank):
+        assert with_lists(rank, dist.group.WORLD) == with_lists(
+            rank, dist.new_group(backend="gloo")
+        )
+
+    make_world(3)(check)
+
+
+def test_an_average_of_the_largest_and_smallest_bfloat16_is_that_number(make_world):
+    def check(rank):
+        info = torch.finfo(torch.bfloat16)
+        for repeats in 1, 50_000:
+            numbers = torch.tensor([info.max, -3e38, info.tiny, 2**-133] * repeats).bfloat16()
+            dist.all_reduce(mean := numbers.clone(), dist.ReduceOp.AVG)
+            assert torch.equal(mean, numbers)
+
+    for size in 2, 3, 4:
+        make_world(size)(check)
+
+
 @pytest.mark.parametrize("size", [2, 3, 4])
 def test_rounding_loses_no_more_than_on_gloo_and_is_the_same_on_every_rank(make_world, size):
     def measure(rank):

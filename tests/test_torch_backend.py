@@ -238,7 +238,9 @@ def test_ranks_that_disagree_see_both_calls_and_can_start_again(make_world, how)
             work = dist.all_reduce(torch.zeros(5 + rank), async_op=how != "blocking")
             (work.get_future() if how == "future" else work).wait()
         assert isinstance(caught.value, dist.DistBackendError)
-        assert type(pickle.loads(pickle.dumps(caught.value))) is tw.MismatchError
+        copy = pickle.loads(pickle.dumps(caught.value))
+        assert isinstance(copy, tw.MismatchError) and isinstance(copy, RuntimeError)
+        assert not isinstance(copy, dist.DistBackendError)
         return str(caught.value)
 
     def agree(rank):
@@ -248,6 +250,38 @@ def test_ranks_that_disagree_see_both_calls_and_can_start_again(make_world, how)
     for message in make_world(2)(disagree):
         assert "5 x float32" in message and "6 x float32" in message
     assert make_world(2)(agree) == [[2] * 3] * 2
+
+
+def test_work_says_whether_it_has_succeeded_and_why_not(make_world):
+    def check(rank):
+        gloo = dist.new_group(backend="gloo")
+        works = [dist.all_reduce(full(1), group=group, async_op=True) for group in (gloo, None)]
+        works.append(dist.all_reduce(torch.zeros(5 + rank), async_op=True))
+        eventually(lambda: all(work.is_completed() for work in works))
+        assert [work.is_success() for work in works] == [True, True, False]
+        assert [work.exception() for work in works[:2]] == [None, None]
+        assert isinstance(works[2].exception(), tw.MismatchError)
+        assert isinstance(works[2].exception(), RuntimeError)
+
+    make_world(2)(check)
+
+
+def test_a_receive_may_stay_posted_for_longer_than_the_timeout(make_world):
+    def check(rank):
+        dist.barrier()
+        dist.set_timeout(timedelta(seconds=0.2))
+        listening = dist.irecv(stop := full(0), 1 - rank)
+        with pytest.raises(tw.DeadlineError, match="tag=1"):
+            dist.recv(full(0), 1 - rank, tag=1)
+        assert listening.is_success() and not listening.is_completed()
+        dist.set_timeout(timedelta(seconds=60))
+        dist.barrier()
+        dist.send(full(1), 1 - rank)
+        dist.barrier()
+        eventually(listening.is_completed)
+        return listening.wait(), stop.tolist()
+
+    assert make_world(2)(check) == [(True, [1] * 3)] * 2
 
 
 def test_what_the_backend_cannot_do_is_refused_and_harms_nothing(make_world):

@@ -8,7 +8,7 @@ from tensorway._errors import Error
 
 def as_runtime_error(error: Error, base: type[RuntimeError] = RuntimeError) -> Error:
     """`error` as also a `base`, so that ``except RuntimeError`` works as it does with Gloo."""
-    both = _derive(type(error), base)(*error.args)
+    both = _derive(type(error), base)(*error.args)  # type: ignore[arg-type]
     both.__dict__.update(error.__dict__)
     return both
 

@@ -23,7 +23,9 @@ if [int(number) for number in _torch.__version__.split(".")[:2]] < [2, 16]:
     )
 
 from tensorway.torch._backend import register as _register
+from tensorway.torch._work import report_failures as _report_failures
 
 __all__: list[str] = []
 
 _register()
+_report_failures()

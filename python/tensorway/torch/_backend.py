@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import Any, TypeAlias
 
@@ -12,9 +12,10 @@ from torch import Tensor
 from torch._C import _distributed_c10d as c10d
 
 from tensorway._collective.group import Group
+from tensorway._collective.rendezvous import Store
 from tensorway._collective.work import Work as Call
 from tensorway._errors import Error
-from tensorway.torch import _sparse
+from tensorway.torch import _lists, _sparse
 from tensorway.torch._errors import for_torch
 from tensorway.torch._work import Line, Work
 
@@ -44,7 +45,9 @@ def register() -> None:
 
 
 def _create(opts: Any, pg_options: object) -> "Backend":
-    return Backend(opts.store, opts.group_rank, opts.group_size, opts.group_id, opts.timeout)
+    # Only a default group can meet another job's. The rest are named within its store.
+    store = Store(opts.store, has_unique_names=dist.is_initialized())
+    return Backend(store, opts.group_rank, opts.group_size, opts.group_id, opts.timeout)
 
 
 def _op(opts: Any) -> Any:
@@ -71,13 +74,9 @@ def _by_rank(wholes: _Tensors, size: int) -> list[Any]:
 class Backend(c10d.Backend):
     """torch calls these methods by name. One that is not asynchronous gives no `Work`."""
 
-    def __init__(
-        self, store: c10d.Store, rank: int, size: int, name: str, timeout: timedelta
-    ) -> None:
+    def __init__(self, store: Store, rank: int, size: int, name: str, timeout: timedelta) -> None:
         super().__init__(rank, size)
         self._options = c10d.Backend.Options(_NAME, timeout)
-        self._timeout: timedelta | None = None
-        """What `set_timeout` has put in place of the group's own."""
         try:
             self._group = Group(rank, size, store, name=name, timeout=timeout)
         except Error as error:
@@ -88,7 +87,7 @@ class Backend(c10d.Backend):
 
     def _limit(self, opts: Any) -> timedelta | None:
         timeout: timedelta = opts.timeout
-        return timeout if timeout.days >= 0 else self._timeout
+        return timeout if timeout.days >= 0 else None
 
     def _run(
         self, opts: Any, outputs: _Tensors, call: Callable[..., Call | None], *args: Any
@@ -103,8 +102,33 @@ class Backend(c10d.Backend):
         self._latest = started
         return Work(started, outputs, self._line)
 
+    @contextlib.contextmanager
+    def _preparing(self) -> Iterator[None]:
+        """A collective that fails in here still takes its turn, so the other ranks notice."""
+        try:
+            yield
+        except Exception as error:
+            self._group._group.skip()
+            raise for_torch(error) if isinstance(error, Error) else error from None
+
+    def _finish_earlier_calls(self) -> None:
+        """Call it before torch touches a call's tensors, which an earlier call may be writing."""
+        with contextlib.suppress(Error):
+            if self._latest is not None:
+                self._latest.wait()
+
+    def _single(self, call: str, *lists: list[Any]) -> None:
+        if max(map(len, lists)) > 1:
+            with self._preparing():
+                for entries in lists:
+                    _lists.single(entries, call)
+
     def allreduce(self, tensors: _Tensors, opts: Any) -> Work | None:
-        if len(tensors) == 1 and tensors[0].is_sparse and _op(opts) == "sum":
+        if len(tensors) > 1:
+            self._finish_earlier_calls()
+            with self._preparing():
+                _lists.fold(tensors, _op(opts))
+        if tensors[0].is_sparse and _op(opts) == "sum":
             return self._allreduce_sparse(tensors, opts)
         if len(tensors) != 1 or opts.asyncOp:
             return self._run(opts, tensors, self._group.allreduce, _only(tensors), _op(opts))
@@ -119,8 +143,9 @@ class Backend(c10d.Backend):
         return None
 
     def _allreduce_sparse(self, tensors: _Tensors, opts: Any) -> Work:
+        self._finish_earlier_calls()
         try:
-            _sparse.allreduce(self._group, tensors[0], self._limit(opts))
+            _sparse.allreduce(self._group, tensors, self._limit(opts))
         except Error as error:
             raise for_torch(error) from None
         return Work(None, tensors, self._line)
@@ -129,17 +154,29 @@ class Backend(c10d.Backend):
         return self._run(opts, tensors, self._group.allreduce, tensors, _op(opts))
 
     def broadcast(self, tensors: _Tensors, opts: Any) -> Work | None:
+        if len(tensors) > 1 or opts.rootTensor:
+            self._finish_earlier_calls()
+            with self._preparing():
+                _lists.spread(tensors, opts.rootTensor, opts.rootRank == self._group.rank)
         return self._run(opts, tensors, self._group.broadcast, _only(tensors), opts.rootRank)
 
     def reduce(self, tensors: _Tensors, opts: Any) -> Work | None:
+        self._single("reduce", tensors)
         call = self._group.reduce
         return self._run(opts, tensors, call, _only(tensors), opts.rootRank, _op(opts))
 
     def allgather(self, outputs: list[_Tensors], inputs: _Tensors, opts: Any) -> Work | None:
+        if len(inputs) > 1 or len(outputs) > 1:
+            with self._preparing():
+                _lists.check_alike(inputs)
+                by_rank = _lists.by_rank(outputs, inputs, self._group.world_size)
+            flat = [output for parts in outputs for output in parts]
+            return self._run(opts, flat, self._group.allgather, by_rank, inputs * len(inputs))
         parts, tensor = _only(outputs), _only(inputs)
         if _are_uneven(parts):
             storage = tensor.untyped_storage()
             if not tensor.is_cpu and any(part.untyped_storage() is storage for part in parts):
+                self._finish_earlier_calls()
                 tensor = tensor.clone()  # On a device, an alltoall cannot work in place.
             return self._run(opts, parts, self._group.alltoall, parts, [tensor] * len(parts))
         return self._run(opts, parts, self._group.allgather, parts, tensor)
@@ -160,6 +197,7 @@ class Backend(c10d.Backend):
         return self._run(opts, outputs, self._group.allgather, parts, inputs)
 
     def reduce_scatter(self, outputs: _Tensors, inputs: list[_Tensors], opts: Any) -> Work | None:
+        self._single("reduce_scatter", outputs, inputs)
         output, parts = _only(outputs), _only(inputs)
         if len(parts) == self._group.world_size and _are_uneven(parts):
             return self._reduce_scatter_uneven(output, parts, opts)
@@ -172,6 +210,7 @@ class Backend(c10d.Backend):
         if (output.numel(), output.dtype) != (mine.numel(), mine.dtype):
             # The group refuses this, in a way that the other ranks notice.
             return self._run(opts, [output], self._group.reducescatter, output, parts, _op(opts))
+        self._finish_earlier_calls()
         output.detach().copy_(mine.detach().reshape(output.shape))
         for root, part in enumerate(parts):
             tensor = output if root == me else part
@@ -188,6 +227,7 @@ class Backend(c10d.Backend):
         return self._run(opts, outputs, self._group.reducescatter, outputs, parts, _op(opts))
 
     def gather(self, outputs: list[_Tensors], inputs: _Tensors, opts: Any) -> Work | None:
+        self._single("gather", outputs, inputs)
         parts = _only(outputs)
         return self._run(opts, parts, self._group.gather, parts, _only(inputs), opts.rootRank)
 
@@ -195,6 +235,7 @@ class Backend(c10d.Backend):
         return self._run(opts, [output], self._group.gather, output, tensor, opts.rootRank)
 
     def scatter(self, outputs: _Tensors, inputs: list[_Tensors], opts: Any) -> Work | None:
+        self._single("scatter", outputs, inputs)
         call = self._group.scatter
         return self._run(opts, outputs, call, _only(outputs), _only(inputs), opts.rootRank)
 
@@ -219,7 +260,8 @@ class Backend(c10d.Backend):
         self, call: Callable[..., Call], tensors: _Tensors, peer: int | None, tag: int
     ) -> Work:
         try:
-            return Work(call(_only(tensors), peer, tag, timeout=self._timeout), tensors, None)
+            _lists.single(tensors, "a message")
+            return Work(call(_only(tensors), peer, tag), tensors, None)
         except Error as error:
             raise for_torch(error) from None
 
@@ -240,7 +282,9 @@ class Backend(c10d.Backend):
         if self._group.rank not in ranks:
             return None
         rank = ranks.index(self._group.rank)
-        return Backend(store, rank, len(ranks), opts.group_name, opts._timeout)
+        return Backend(
+            Store(store, has_unique_names=True), rank, len(ranks), opts.group_name, opts._timeout
+        )
 
     def perform_nocolor_split(self, device: torch.device) -> None:
         """With a ``device_id``, torch tells of each new group that leaves this rank out."""
@@ -253,7 +297,8 @@ class Backend(c10d.Backend):
         return self._options
 
     def set_timeout(self, timeout: timedelta) -> None:
-        self._options._timeout = self._timeout = timeout
+        self._group._group.set_timeout(max(timeout.total_seconds(), 0))
+        self._options._timeout = timeout
 
     def _get_sequence_number_for_group(self) -> int:
         return self._count
@@ -265,8 +310,6 @@ class Backend(c10d.Backend):
     def shutdown(self) -> None:
         # Other ranks may need a collective that this one has started and never waited for.
         try:
-            with contextlib.suppress(Error):
-                if self._latest is not None:
-                    self._latest.wait()
+            self._finish_earlier_calls()
         finally:
             self._group.close()

@@ -8,9 +8,9 @@ from tensorway._collective.group import Group
 from tensorway._errors import MismatchError
 
 
-def allreduce(group: Group, tensor: torch.Tensor, timeout: timedelta | None) -> None:
-    """Every rank gathers all entries, and adds them up in the same order."""
-    mine, size = tensor.detach().coalesce(), group.world_size
+def allreduce(group: Group, tensors: list[torch.Tensor], timeout: timedelta | None) -> None:
+    """Every rank gathers all entries, and adds them up in the same order. `tensors` are equal."""
+    mine, size = tensors[0].detach().coalesce(), group.world_size
     indices, values = mine.indices(), mine.values()
     form = torch.tensor([len(values), mine.sparse_dim(), *mine.shape], device="cpu")
     forms = form.new_empty(size, len(form))
@@ -29,4 +29,5 @@ def allreduce(group: Group, tensor: torch.Tensor, timeout: timedelta | None) -> 
     group.alltoall(all_values, [values] * size, counts, timeout=timeout)
     total = torch.sparse_coo_tensor(all_indices, all_values, mine.shape, check_invariants=True)
     with torch.no_grad():
-        tensor.copy_(total.coalesce())
+        for tensor in tensors:
+            tensor.copy_(total.coalesce())

@@ -78,6 +78,26 @@ class Work(dist.Work):
             self._future.set_exception(error)
 
 
+def report_failures() -> None:
+    """Has ``is_success`` and ``exception`` see the errors of our calls.
+
+    torch gives the caller a C++ wrapper of a `Work`. It forwards `result` to Python, but answers
+    these two from a field that Python cannot set. Other backends keep their own answers.
+    """
+    exception, is_success = dist.Work.exception, dist.Work.is_success
+
+    def failure(work: dist.Work) -> Error | None:
+        try:
+            if work.is_completed():
+                work.result()
+        except Exception as error:
+            return error if isinstance(error, Error) else None
+        return None
+
+    dist.Work.exception = lambda self: failure(self) or exception(self)  # type: ignore[method-assign]
+    dist.Work.is_success = lambda self: not failure(self) and is_success(self)  # type: ignore[method-assign]
+
+
 class Line:
     """Completes futures in order, on a Python thread, since no Rust thread may take the GIL."""
 
