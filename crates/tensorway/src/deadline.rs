@@ -154,13 +154,18 @@ impl Deadline {
         Ok(())
     }
 
+    /// Call when this thread has waited a whole [`TICK`] in vain.
+    pub fn note_stall(&self) {
+        tensorway_sys::crew::note_blocked();
+        self.on_stall.iter().for_each(|stalled| stalled(AWAITED.get()));
+    }
+
     /// Sleeps until one of `fds` is ready, or for at most `longest`. Says whether one is.
     pub fn poll_for(&self, fds: &mut [PollFd<'_>], longest: Duration) -> Result<bool> {
         let nap = longest.min(TICK).min(self.left());
         match rustix::event::poll(fds, Some(&timespec(nap))) {
             Ok(0) if nap == TICK => {
-                tensorway_sys::crew::note_blocked();
-                self.on_stall.iter().for_each(|stalled| stalled(AWAITED.get()));
+                self.note_stall();
                 self.check().map(|()| false)
             }
             Ok(0) | Err(Errno::INTR) => self.check().map(|()| false),
