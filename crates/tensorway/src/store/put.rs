@@ -84,8 +84,11 @@ impl Call<'_> {
                 let waited = self.deadline.elapsed();
                 return Err(full(put.wanted, &usages).noting(format_args!("; waited {waited:.1?}")));
             }
-            usages = match self.deadline.poll_for(&mut [], pause).and_then(|_| self.nearest_first())
-            {
+            std::thread::sleep(pause);
+            if pause == TICK {
+                self.deadline.note_stall();
+            }
+            usages = match self.deadline.check().and_then(|()| self.nearest_first()) {
                 // A stall here or at a unit can use up the time that was left.
                 Err(late) if !soon && late.kind() == ErrorKind::Deadline => {
                     return Err(full(put.wanted, &usages).noting(format_args!("; waited: {late}")));
