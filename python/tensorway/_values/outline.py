@@ -67,7 +67,8 @@ class Single(Outline):
 
     def __init__(self, meta: bytes) -> None:
         self.specs, self._skeleton, self._places, *rest = pickle.loads(meta)
-        self.shards, expansions, self.replicas = [*rest, {}, {}, {}][:3]
+        optional: list[dict[int, Any]] = [*rest, {}, {}, {}]
+        self.shards, expansions, self.replicas = optional[:3]
         self.expansions = {buffer: Expansion(*how) for buffer, how in expansions.items()}
         self._trace: Trace | None = None
 
