@@ -190,7 +190,7 @@ async def run(
         cancel,
         (lane, frozenset(peers)),
     )
-    waiter = asyncio.wrap_future(job.future)
+    waiter: asyncio.Future[_T] = asyncio.wrap_future(job.future)
     try:
         scheduler.submit(job)
         await asyncio.wait([waiter], timeout=min(timeout, 1e9))
