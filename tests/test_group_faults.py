@@ -353,6 +353,18 @@ def test_a_process_that_exits_while_its_threads_listen_fails_nobody(nearby, call
     ranks(lambda g: g.recv(zeros(1)) if g.rank else g.send(zeros(1), 1), ranks=[0, 1])
 
 
+def test_a_call_that_waits_in_an_executor_does_not_keep_the_process_from_exiting(nearby):
+    def wait_in_executor(group):
+        kept["executor"] = executor = ThreadPoolExecutor()
+        executor.submit(group.recv, zeros(1))
+        executor.submit(lambda: group.barrier(async_op=True).wait())
+
+    with contextlib.closing(Process()) as leaving:
+        Ranks([nearby[0], leaving])(wait_in_executor, ranks=[1])
+        leaving.popen.stdin.close()
+        assert leaving.popen.wait(20) == 0
+
+
 def test_a_read_only_array_is_written_only_if_nobody_else_can_see_its_memory(nearby, tmp_path):
     def check(group):
         (ones := np.ones(4)).flags.writeable = False

@@ -42,7 +42,7 @@ class CapacityError(Error, MemoryError):
     """The most that the store holds."""
 
 
-class MismatchError(Error, ValueError):
+class MismatchError(Error, ValueError, RuntimeError):
     """Two things disagree: a value and ``out``, a token and its checksum, or two versions."""
 
 

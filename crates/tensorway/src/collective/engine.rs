@@ -153,6 +153,9 @@ impl Engine {
                 || !self.mesh.pace.spin(now, still_for);
             if is_idle || now - *checked_at.get_or_insert(now) >= TICK {
                 checked_at = Some(now);
+                if let Some(caller) = caller.filter(|_| still_for >= TICK) {
+                    caller.deadline.note_stall();
+                }
                 let left = self.check(caller, now, still_for)?;
                 // Even with no time to sleep, getting ready for it finds the peers that have died.
                 self.sleep(if is_idle { left.min(TICK) } else { Duration::ZERO })?;

@@ -98,6 +98,7 @@ impl Outcome {
                 let mut has_sleeper = self.has_sleeper.lock();
                 *has_sleeper = true;
                 drop(self.ended.wait_while(has_sleeper, nap, |_| !is_over()));
+                deadline.into_iter().filter(|_| !is_over()).for_each(Deadline::note_stall);
             }
         }
         Ok(())
