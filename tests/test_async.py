@@ -1,13 +1,16 @@
 """`get_async` and `wait_async` leave the event loop free, and can be cancelled."""
 
 import asyncio
+import collections
 import os
+import random
 import signal
 import threading
 
 import numpy as np
 import pytest
-from processes import eventually
+from forked import NBYTES, forked_sources
+from processes import eventually, kept
 from samples import MIB, endless, is_noise, landing_for_endless, noise
 
 import tensorway as tw
@@ -58,6 +61,58 @@ def test_thousands_of_calls_to_a_frozen_store_take_few_threads_and_delay_no_othe
     stores, pid = (frozen(make), spawn()(make)), frozen.pid
     frozen.freeze()
     assert spawn()(lambda: asyncio.run(main(*stores))) == 1001
+
+
+def test_thousands_of_gets_and_waits_beside_a_frozen_source_take_few_threads(spawn):
+    async def main():
+        subsets = [rng.sample(healthy, rng.randrange(1, 8)) for _ in range(600)]
+        calls = [tw.get_async([*subset, stuck[0]]) for subset in subsets]
+        calls += [tw.get_async(ref) for ref in stuck] + [ref.wait_async() for ref in stuck]
+        calls += [versions.get_async() for _ in range(500)]
+        waiting = list(map(asyncio.ensure_future, calls))
+        for _ in range(3):
+            with pytest.raises(tw.DeadlineError):
+                await asyncio.ensure_future(tw.get_async(stuck[0], timeout=0.3))
+            got = await asyncio.gather(*(tw.get_async(ref, timeout=20) for ref in healthy))
+            assert all(is_noise(value, n, NBYTES) for n, value in enumerate(got))
+        assert max(load()) < 400
+        os.kill(pid, signal.SIGKILL)
+        ended = await asyncio.gather(*waiting, return_exceptions=True)
+        return collections.Counter(type(end).__name__ for end in ended)
+
+    frozen, rng = spawn(), random.Random(0)
+    stuck, versions = frozen(
+        lambda: kept.setdefault("all", ([tw.put(n) for n in range(500)], tw.Versions()))
+    )
+    pid = frozen.pid
+    frozen.freeze()
+    with forked_sources(spawn(), 10) as sources:
+        healthy = [ref for _, ref in sources]
+        assert spawn()(lambda: asyncio.run(main())) == {"PeerLostError": 1600, "NoneType": 500}
+
+
+@pytest.mark.parametrize("here", [True, False], ids=["own", "another's"])
+def test_waits_for_one_source_share_a_descriptor_and_each_ends_with_its_own_value(spawn, here):
+    def put():
+        return [tw.put(n) for n in range(2000)]
+
+    async def main():
+        before = load()[1]
+        waits = [asyncio.ensure_future(ref.wait_async(60)) for ref in [*refs, refs[0]]]
+        for ref in refs[::2]:
+            ref.release()
+        await asyncio.gather(*waits[::2])
+        assert not any(wait.done() for wait in waits[1::2]) and load()[1] <= before + 4
+        waits.pop(1).cancel()
+        for ref in refs[1::2]:
+            await asyncio.sleep(0)
+            ref.release()
+        await asyncio.gather(*waits)
+        await refs[0].wait_async(0)
+
+    refs = put() if here else spawn()(put)
+    tw.get(refs[0])
+    asyncio.run(main())
 
 
 def test_puts_that_wait_for_room_do_not_hold_up_the_deletes_that_make_it():

@@ -50,7 +50,7 @@ def test_a_reader_gets_from_more_sources_than_it_has_descriptors(spawn):
         assert spawn()(read, [ref for _, ref in sources]) == [True] * 4
 
 
-@pytest.mark.parametrize("kind", ["store"])
+@pytest.mark.parametrize("kind", ["copied", "lent", "store"])
 def test_a_source_serves_more_readers_than_it_has_descriptors(spawn, kind):
     def serve():
         limit_descriptors()

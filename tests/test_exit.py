@@ -20,6 +20,7 @@ WAITS = [
     ref.wait,
     lambda: store.put({"more": np.zeros(700_000, np.uint8)}, wait=True),
     lambda: asyncio.run(versions.get_async()),
+    lambda: tw.Stream(readers=1).send({"weight": np.ones(9)}),
 ]
 
 def in_daemon(call):

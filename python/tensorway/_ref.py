@@ -1,15 +1,11 @@
 """The handle on a value."""
 
-import asyncio
-import functools
 import os
 import sys
-import time
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Self, final
 
-from tensorway import _holds, _native, _process, _threads, _tokens
-from tensorway._errors import DeadlineError
+from tensorway import _holds, _native, _process, _tokens, _watching
 from tensorway._reading import Source, Value
 from tensorway._settings import Seconds, seconds
 from tensorway._values.parts import Part, Path
@@ -115,21 +111,9 @@ class Ref:
 
     async def wait_async(self, timeout: Seconds | None = None) -> None:
         """Like :meth:`wait`, without blocking the event loop."""
-        node, loop = _process.node(), asyncio.get_running_loop()
+        node = _process.node()
         limit = node.timeout if timeout is None else min(seconds("timeout", timeout) or 0, 1e9)
-        ends = time.monotonic() + limit
-        for ticket in self._tickets:
-            ask = functools.partial(node.watch, ticket)
-            # A moment to ask is allowed even when no time is left to wait.
-            while watch := await _threads.run(ask, max(0.25, ends - time.monotonic())):
-                changed = asyncio.Event()
-                loop.add_reader(watch.fileno(), changed.set)
-                try:
-                    await asyncio.wait_for(changed.wait(), ends - time.monotonic())
-                except TimeoutError:
-                    raise await _timed_out(ticket, limit) from None
-                finally:
-                    loop.remove_reader(watch.fileno())
+        await _watching.wait(self._tickets, limit)
         _process.collect_mail(node)
 
     def _call(
@@ -186,13 +170,6 @@ class Ref:
     def __repr__(self) -> str:
         part = f"{spell('', self._path)} of " if self._path else ""
         return f"<tensorway.Ref {part}{self._source}>"
-
-
-async def _timed_out(ticket: _native.Ticket, limit: float) -> DeadlineError:
-    progress = await _threads.run(lambda *_: _process.node().progress(ticket), 1)
-    return DeadlineError(
-        f"wait for the release of {ticket}: timed out after {limit:g}s{progress or ''}"
-    )
 
 
 def as_refs(refs: Any, usage: str) -> Sequence[Ref]:

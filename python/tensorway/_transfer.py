@@ -157,11 +157,14 @@ async def get_async(
     If it is cancelled, nothing writes ``out`` once the ``CancelledError`` has come out of it.
     """
     limit = seconds("timeout", timeout)
+    listed = as_refs(refs, "get takes a Ref or a list of them")
+    distinct = {ref._value: ref for ref in listed}.values()
     value = await _threads.run(
         lambda left, cancel: fetch(
             refs, out, left, False, cancel, device=device, dtype=dtype, relay=relay
         ),
         _process.node().timeout if limit is None else limit,
+        sources=[ticket for ref in distinct for ticket in ref._tickets],
     )
     if done:
         count_reader(refs)

@@ -194,6 +194,18 @@ impl Node {
             .map(Watch))
     }
 
+    fn watch_source(
+        &self,
+        py: Python<'_>,
+        ticket: &Ticket,
+        timeout: Option<f64>,
+        cancel: &Cancel,
+    ) -> PyResult<Option<Watch>> {
+        let call = Call::default();
+        let wait = call.wait(timeout, Some(cancel));
+        Ok(call.run(py, || self.node.watch_source(&ticket.0, wait))?.map(Watch))
+    }
+
     fn allocate(&self, py: Python<'_>, lens: Vec<usize>) -> PyResult<Vec<Block>> {
         let blocks = Call::default().run(py, || self.node.allocate(&lens))?;
         Ok(blocks.into_iter().map(Block).collect())
@@ -246,5 +258,17 @@ pub struct Watch(tensorway::Watch);
 impl Watch {
     fn fileno(&self) -> RawFd {
         self.0.as_fd().as_raw_fd()
+    }
+
+    fn add(&self, ticket: &Ticket) {
+        self.0.add(&ticket.0);
+    }
+
+    fn flush(&self) -> bool {
+        self.0.flush()
+    }
+
+    fn released(&self) -> Option<Vec<Ticket>> {
+        Some(self.0.released()?.into_iter().map(Ticket).collect())
     }
 }

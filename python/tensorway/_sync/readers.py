@@ -50,7 +50,8 @@ class Readers:
                 self._late.update(behind)
                 self._absent, self._timeout = self._absent + absent, timeout
                 break
-            longest = min(left, 0.5)
+            is_retrying = any(now < at + _RETRY_TIME for at in left_at.values())
+            longest = min(left, 0.5) if is_retrying else left
         if needed and not ahead:
             raise self._error(count)
 

@@ -138,7 +138,8 @@ class Versions:
         got = await _threads.run(
             lambda left, cancel: self._get(get, out, after, Limit(left, cancel)),
             Limit(seconds("timeout", timeout)).timeout,
-            "versions",
+            (self._ref, after),
+            self._ref._tickets,
         )
         return _finish(*got, done)
 

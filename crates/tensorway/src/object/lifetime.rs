@@ -1,44 +1,23 @@
 //! Ends a value's life, or waits for that, from any process.
 
-use std::os::fd::{AsFd, BorrowedFd};
-use std::sync::Arc;
 use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags};
 use tensorway_proto::identity::{CallId, ObjectId};
 use tensorway_proto::message::{Reply, Request};
-use tensorway_sys::fork::{Fd, Local};
 use tensorway_sys::sync::Mutex;
 
 use super::batch::Batch;
 use super::open::Share;
-use super::table::{Objects, OnRelease};
+use super::table::Objects;
+use super::watch::Watch;
 use crate::deadline::Deadline;
 use crate::node::Parts;
-use crate::peer::Connection;
-use crate::{Error, ErrorKind, Node, Ref, Result, Wait, host, random, reactor};
+use crate::{Error, ErrorKind, Node, Ref, Result, Wait, host, random};
 
 /// How long a wait with no time left may take to ask whether the value is live, or who has finished.
 const LAST_WORD: Duration = Duration::from_millis(250);
 const MAX_NAMED: usize = 32;
-
-/// A descriptor that becomes readable when a value may have been released, for an event loop.
-/// Then ask [`Node::watch`] again to be sure.
-pub struct Watch(Local<Alarm>);
-
-enum Alarm {
-    Here { bell: Arc<Fd>, _watcher: OnRelease },
-    Remote(Connection),
-}
-
-impl AsFd for Watch {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        match &*self.0 {
-            Alarm::Here { bell, .. } => bell.as_fd(),
-            Alarm::Remote(connection) => connection.link.socket().as_fd(),
-        }
-    }
-}
 
 /// A value has gone if it was released or if its source has exited.
 fn is_gone(error: &Error) -> bool {
@@ -46,7 +25,11 @@ fn is_gone(error: &Error) -> bool {
 }
 
 fn unless_gone(result: Result<()>) -> Result<()> {
-    result.or_else(|error| if is_gone(&error) { Ok(()) } else { Err(error) })
+    none_if_gone(result).map(drop)
+}
+
+fn none_if_gone<T>(result: Result<T>) -> Result<Option<T>> {
+    result.map(Some).or_else(|error| if is_gone(&error) { Ok(None) } else { Err(error) })
 }
 
 impl Share<'_> {
@@ -116,25 +99,13 @@ impl Share<'_> {
     }
 
     fn watch(&self, parts: &Parts, deadline: &Deadline) -> Result<Option<Watch>> {
-        let id = self.refs[0].0.object;
-        let Some(remote) = &self.remote else {
-            let bell = Arc::new(reactor::new_bell()?);
-            let ringer = bell.clone();
-            let watcher: OnRelease = Arc::new(move || reactor::ring(&ringer));
-            return Ok(parts
-                .objects
-                .watch(id, &watcher)
-                .then(|| Watch(Local::new(Alarm::Here { bell, _watcher: watcher }))));
-        };
-        match self.confirm(parts, deadline).and_then(|()| remote.connect(&parts.network, deadline))
-        {
-            Ok(mut connection) => {
-                // If this fails the socket is readable, and the caller asks again.
-                let _ = connection.link.send(&Request::Watch(id), deadline);
-                Ok(Some(Watch(Local::new(Alarm::Remote(connection)))))
-            }
-            Err(error) => unless_gone(Err(error)).map(|()| None),
-        }
+        let opened =
+            self.confirm(parts, deadline).and_then(|()| Watch::open(self, parts, deadline));
+        Ok(none_if_gone(opened)?.inspect(|watch| {
+            watch.add(self.refs[0]);
+            // A new socket has room for one request.
+            watch.flush();
+        }))
     }
 }
 
@@ -242,6 +213,13 @@ impl Node {
     pub fn progress(&self, reference: &Ref) -> Option<String> {
         let parts = self.parts().ok()?;
         Share::new(parts, reference).ok()?.progress(parts)
+    }
+
+    /// A watch to which any values of this one's source can be added. `None` if that has exited.
+    pub fn watch_source(&self, reference: &Ref, wait: Wait) -> Result<Option<Watch>> {
+        self.about("wait for the release", reference, wait, |share, parts, deadline| {
+            none_if_gone(Watch::open(share, parts, deadline))
+        })
     }
 
     /// The first step of [`Self::wait`], for an event loop. `None` if the value has gone.

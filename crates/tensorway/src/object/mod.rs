@@ -25,11 +25,11 @@ mod serve;
 mod subscription;
 mod table;
 mod view;
+mod watch;
 mod windows;
 
 pub use get::{Get, Value};
 pub(crate) use import::Imports;
-pub use lifetime::Watch;
 pub use put::PutOptions;
 pub(crate) use ranges::{Ranges, read_ranges};
 pub use reference::Ref;
@@ -37,4 +37,5 @@ pub use replicas::Failover;
 pub(crate) use serve::Service;
 pub use subscription::{Position, Positions, Subscription};
 pub(crate) use table::{Objects, OnRelease};
+pub use watch::Watch;
 pub use windows::Merged;

@@ -14,7 +14,8 @@ use tensorway_sys::ring::End;
 use super::export::Loan;
 use super::offer::Offer;
 use super::subscription::Subscriber;
-use super::table::{Object, Objects, OnRelease};
+use super::table::{Object, Objects};
+use super::watch::Watchlist;
 use crate::deadline::{FOR_EVER, Spin};
 use crate::memory::{Chain, Feed, Pins, files_dropped};
 use crate::peer::Link;
@@ -76,7 +77,7 @@ pub(crate) struct Service {
     granted: Option<Result<Vec<ObjectId>, Denial>>,
     /// Whether the settings let a value's bytes travel on this connection's socket.
     may_send: bool,
-    watching: Option<(ObjectId, OnRelease)>,
+    watching: Watchlist,
     /// A follower that waits for more bytes than it has.
     awaiting: Option<(ObjectId, u64)>,
     subscriber: Subscriber,
@@ -88,6 +89,17 @@ pub(crate) struct Service {
 impl Task for Service {
     fn poll(&mut self, waker: &Waker) -> Result<Next> {
         self.step(waker).map_err(|error| error.during(format_args!("serving {}", self.reader)))
+    }
+
+    fn idle_since(&self) -> Option<Instant> {
+        let holds_nothing = self.channel.is_none()
+            && self.pending.is_none()
+            && self.loan.is_none()
+            && self.granted.is_none()
+            && self.awaiting.is_none()
+            && self.watching.is_empty()
+            && self.subscriber.is_empty();
+        holds_nothing.then(|| self.link.idle_since(self.last_progress))?
     }
 }
 
@@ -104,7 +116,7 @@ impl Service {
             sending: None,
             pending: None,
             loan: None,
-            watching: None,
+            watching: Watchlist::default(),
             awaiting: None,
             subscriber: Subscriber::default(),
             offers: Vec::new(),
@@ -129,9 +141,7 @@ impl Service {
         if let Some(id) = self.loan.as_mut().and_then(|loan| loan.recall(&self.objects)) {
             self.link.queue(&Reply::Released(id));
         }
-        if let Some((id, _)) =
-            self.watching.take_if(|(id, _)| self.objects.confirm(&[*id]).is_err())
-        {
+        for id in self.watching.take_released() {
             self.link.queue(&Reply::Released(id));
         }
         if self.offers.iter().any(Offer::is_closed) {
@@ -155,7 +165,7 @@ impl Service {
             return Ok(next);
         }
         waker.wake_on(self.link.socket(), EventFlags::IN)?;
-        if self.channel.is_some() || self.granted.is_some() {
+        if self.channel.is_some() || self.granted.is_some() || !self.offers.is_empty() {
             return self.stalled();
         }
         if self.subscriber.kept.is_some() {
@@ -309,10 +319,7 @@ impl Service {
                 let meta = self.subscriber.read(&self.objects, object, &self.reader, reached)?;
                 return Ok(Some(Reply::Meta(meta)));
             }
-            Request::Watch(id) => {
-                let (_, watcher) = self.watching.insert((id, Arc::new(waker.alarm())));
-                self.objects.watch(id, watcher);
-            }
+            Request::Watch(id) => self.watching.add(&self.objects, id, waker.alarm()),
             Request::Progress(id) => {
                 let (finished, left) = self.objects.progress(id)?;
                 return Ok(Some(Reply::Finished(finished, left)));

@@ -79,6 +79,10 @@ pub(super) struct Subscriber {
 }
 
 impl Subscriber {
+    pub fn is_empty(&self) -> bool {
+        self.kept.is_none() && self.slot.is_none()
+    }
+
     pub fn read(
         &mut self,
         objects: &Objects,
