@@ -128,6 +128,13 @@ class Positions:
     def poll(self, longest: float) -> list[tuple[str, int, bool] | None]: ...
 
 @final
+class View:
+    @staticmethod
+    def of(node: Node, ticket: Ticket) -> tuple[bytes, list[View]] | None: ...
+    @property
+    def memory(self) -> tuple[int, int]: ...
+
+@final
 class ReadOnly:
     def __new__(cls, array: object) -> ReadOnly: ...
     @property

@@ -161,5 +161,5 @@ fn a_window_that_leaves_its_tensor_has_no_plan() {
     let index = index(&[4], &tile(&[4], &[(0, 0, 2, false)])).unwrap();
     let axes = vec![Axis { start: 1, count: 4, step: 1, stride: 2 }];
     let window = Window { item: ITEM, axes, cast: None };
-    assert_eq!(index.plan(0, &window, |owners, _| owners[0], drop), None);
+    assert_eq!(index.plan(0, &window, |owners, _, _| owners[0], drop), None);
 }

@@ -18,6 +18,8 @@ use crate::read_only::{Protection, ReadOnly};
 use crate::ticket::{Ticket, refs};
 
 type Tickets<'py> = Vec<Bound<'py, Ticket>>;
+/// The addresses of a lent value's version counters, and its arrays' write protections.
+type Guards<'py> = (Vec<Bound<'py, PyTuple>>, Vec<Py<ReadOnly>>);
 type Counted = (u64, u64, f64, u64, u64);
 type Received<'py> = Vec<(Bound<'py, PyBytes>, Vec<Block>)>;
 
@@ -70,8 +72,7 @@ impl Node {
         self.mailbox.collect()
     }
 
-    /// `guards` are given for a lent value: the addresses of its tensors' version counters, which
-    /// `keep` holds in place, and its arrays' write protections.
+    /// With `guards`, the value is lent. `keep` holds their counters in place too.
     #[allow(clippy::too_many_arguments)]
     #[pyo3(signature = (meta, memory, keep, *, guards=None, device_copies=false, readers=None, ttl=None, label=None))]
     fn put(
@@ -80,7 +81,7 @@ impl Node {
         meta: &[u8],
         memory: Vec<Bound<'_, PyTuple>>,
         keep: Py<PyAny>,
-        guards: Option<(Vec<Bound<'_, PyTuple>>, Vec<Py<ReadOnly>>)>,
+        guards: Option<Guards<'_>>,
         device_copies: bool,
         readers: Option<usize>,
         ttl: Option<f64>,

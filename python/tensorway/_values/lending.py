@@ -68,7 +68,7 @@ def _anchor(storage: torch.UntypedStorage) -> object:
         pair = ctypes.c_size_t * 2
         ours, theirs = (pair.from_address(each._cdata + offset) for each in (owner, storage))
         # No call comes between these reads and writes, so no other Python thread can run.
-        ours[:], theirs[:] = theirs[:], ours[:]
+        ours[:], theirs[:] = theirs[:], ours[:]  # type: ignore[assignment]
         _anchors.add(key, anchor)
     return anchor
 

@@ -55,7 +55,7 @@ class _Exporter:
         """Python must not end while the thread is inside Ray's own code."""
         if os.getpid() == self._pid:
             self._stopping.set()
-            self._thread.join()
+            self._thread.join(5)
 
 
 def start() -> None:

@@ -182,7 +182,7 @@ def view(obj_id: str, ticket: bytes) -> list[Any] | None:
         return None
     if held.is_unshared:
         return held.tensors
-    found = _native.View.of(_process.node(), held.ref._tickets[0])  # type: ignore[attr-defined,unused-ignore]
+    found = _native.View.of(_process.node(), held.ref._tickets[0])
     if found is None:
         return None
     meta, buffers = found
