@@ -1,7 +1,7 @@
 //! What says where bytes lie: strided layouts, and the header of a ring.
 
 use tensorway_proto::layout::{Dim, Layout};
-use tensorway_sys::copy::{Stores, copy};
+use tensorway_sys::copy::{StoreHint, copy};
 use tensorway_sys::region::{RegionMut, Span};
 use tensorway_sys::ring::{End, HEADER, Ring};
 
@@ -45,7 +45,7 @@ pub fn ring(bytes: &[u8]) -> bool {
     let (slots, len) = (usize::from(*slots), HEADER + 64 * usize::from(*len));
     let memory = MEMORY.with(|memory| memory.slice(0, len + 1024));
     let write = |at, bytes: &[u8]| {
-        copy(memory.span_mut().slice(at, bytes.len()), bytes.into(), Stores::Cached);
+        copy(memory.span_mut().slice(at, bytes.len()), bytes.into(), StoreHint::Cached);
     };
     write(0, &[0; HEADER]);
     let attach = |end| Ring::attach(memory.clone(), slots, end);

@@ -3,25 +3,27 @@
 use std::collections::HashMap;
 
 use tensorway_proto::FORMAT_VERSION;
-use tensorway_proto::cut::{Cast, Cut};
 use tensorway_proto::identity::{Contact, HostId, Name, ObjectId, PeerId, Secret};
 use tensorway_proto::relay::{Digest, Entry, Roster};
+use tensorway_proto::selection::{Cast, Selection};
 use tensorway_proto::shards::{Axis, Builder, Index, Memo, Merged, Shard, Window};
 use tensorway_proto::ticket::Ticket;
 
 use crate::wire::framed;
 
-/// A cut is refused, or stays inside its value and yields no more than that holds.
+/// A selection is refused, or stays inside its value and yields no more than that holds.
 pub fn cuts(bytes: &[u8]) -> bool {
-    let Ok((cut, spare)) = postcard::from_bytes::<(Cut, usize)>(bytes) else { return false };
-    let len = cut.first.saturating_add(cut.run).saturating_add(spare);
-    let Some(layout) = cut.layout_within(len) else { return false };
-    assert!(layout.len() <= len - cut.first);
-    assert_eq!(cut.yields(&layout) << u32::from(cut.cast.is_some()), layout.len());
+    let Ok((selection, spare)) = postcard::from_bytes::<(Selection, usize)>(bytes) else {
+        return false;
+    };
+    let len = selection.first.saturating_add(selection.run).saturating_add(spare);
+    let Some(layout) = selection.layout_within(len) else { return false };
+    assert!(layout.len() <= len - selection.first);
+    assert_eq!(selection.yields(&layout) << u32::from(selection.cast.is_some()), layout.len());
     for start in [0, layout.len() / 2, layout.len().saturating_sub(1)] {
         for runs in layout.walk(start..layout.len()).take(4) {
             let last = runs.first as i128 + (runs.count - 1) as i128 * runs.step as i128;
-            assert!(runs.step >= 0 && last + runs.run as i128 <= (len - cut.first) as i128);
+            assert!(runs.step >= 0 && last + runs.run as i128 <= (len - selection.first) as i128);
         }
     }
     true
@@ -143,8 +145,9 @@ fn read(
         |owners, _, _| owners[0],
         |pick| {
             let read = index.read(0, (&window, &mut memo), pick).unwrap();
-            let (cut, cells) = (&read.copy.from, &held[pick.source as usize]);
-            let from = elements(cut.layout_within(4 * cells.len()).unwrap(), cut.first, 4);
+            let (selection, cells) = (&read.copy.from, &held[pick.source as usize]);
+            let from =
+                elements(selection.layout_within(4 * cells.len()).unwrap(), selection.first, 4);
             let to = elements(read.copy.to.clone(), read.copy.at as usize, item);
             landed.extend(to.into_iter().zip(from.iter().map(|at| cells[at])));
         },

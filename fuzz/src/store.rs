@@ -1,6 +1,6 @@
 //! What a store's clients and units say to each other.
 
-use tensorway_proto::store::{Answer, Ask, Batch, Cutter, Extent};
+use tensorway_proto::store::{Batch, Cutter, Extent, StoreReply, StoreRequest};
 
 use crate::wire::framed;
 
@@ -37,6 +37,6 @@ pub fn store(bytes: &[u8]) -> bool {
         cut(&extents, &lens);
     }
     postcard::from_bytes(bytes).is_ok_and(|decoded| batch(&decoded))
-        | framed::<Ask>(bytes)
-        | framed::<Answer>(bytes)
+        | framed::<StoreRequest>(bytes)
+        | framed::<StoreReply>(bytes)
 }

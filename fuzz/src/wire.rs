@@ -4,7 +4,7 @@ use std::fmt::Debug;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use tensorway_proto::collective::call::{self, Call, Envelope, NOTE_LEN};
+use tensorway_proto::collective::call::{self, CALL_HEADER_LEN, Call, Envelope};
 use tensorway_proto::collective::notice::{self, Notice, Purpose};
 use tensorway_proto::identity::Secret;
 use tensorway_proto::message::{self, HEADER_LEN, MAX_FRAME, Reply, Request};
@@ -60,27 +60,27 @@ pub fn messages(bytes: &[u8]) -> bool {
 }
 
 pub fn rdma(bytes: &[u8]) -> bool {
-    framed::<rdma::Ask>(bytes) | framed::<rdma::Answer>(bytes)
+    framed::<rdma::RdmaRequest>(bytes) | framed::<rdma::RdmaReply>(bytes)
 }
 
 pub fn ipc(bytes: &[u8]) -> bool {
     framed::<ipc::Exported>(bytes)
 }
 
-fn noted<D: Serialize + DeserializeOwned + PartialEq + Debug>(bytes: &[u8]) -> Option<D> {
-    let mut note = [0; NOTE_LEN];
-    note.iter_mut().zip(bytes).for_each(|(to, from)| *to = *from);
-    let description = call::read_note(&note).ok()?;
-    assert_eq!(call::read_note(&call::write_note(&description)).as_ref(), Ok(&description));
+fn headers<D: Serialize + DeserializeOwned + PartialEq + Debug>(bytes: &[u8]) -> Option<D> {
+    let mut header = [0; CALL_HEADER_LEN];
+    header.iter_mut().zip(bytes).for_each(|(to, from)| *to = *from);
+    let description = call::decode_header(&header).ok()?;
+    assert_eq!(call::decode_header(&call::encode_header(&description)).as_ref(), Ok(&description));
     Some(description)
 }
 
 pub fn collectives(bytes: &[u8]) -> bool {
-    let call = noted::<Call>(bytes);
+    let call = headers::<Call>(bytes);
     assert!(call.is_none_or(|call| !call.to_string().contains(char::is_control)));
     call.is_some()
-        | noted::<Envelope>(bytes).is_some()
+        | headers::<Envelope>(bytes).is_some()
         | framed::<Purpose>(bytes)
-        | framed::<notice::Answer>(bytes)
+        | framed::<notice::ChannelReply>(bytes)
         | framed::<Notice>(bytes)
 }

@@ -2,11 +2,11 @@
 //!
 //! | From | Bytes |
 //! |---|---|
-//! | dialler | magic (4), version (2), nonce (16), tag (32) |
+//! | dialer | magic (4), version (2), nonce (16), tag (32) |
 //! | listener | magic (4), version (2), nonce (16), proof (32) |
-//! | dialler | proof (32) |
+//! | dialer | proof (32) |
 //!
-//! Every step has a fixed size, so a stranger can make a listener hold no more than that. The tag
+//! Every step has a fixed size, so a unauthenticated client can make a listener hold no more than that. The tag
 //! proves nothing, as it may be a recording, but lets a listener tell its peers from a crowd at
 //! once. The first six bytes are the same in every version, so that a mismatch can be named.
 
@@ -21,11 +21,11 @@ const OPENING_LEN: usize = PREAMBLE_LEN + size_of::<Nonce>();
 
 /// Fresh random bytes, which keep a recorded proof from being used again.
 pub type Nonce = [u8; 16];
-/// The dialler's opening.
+/// The dialer's opening.
 pub type Hello = [u8; OPENING_LEN + size_of::<Proof>()];
 /// The listener's answer.
 pub type Challenge = [u8; OPENING_LEN + size_of::<Proof>()];
-/// The dialler's proof.
+/// The dialer's proof.
 pub type Proof = [u8; 32];
 
 /// In place of a challenge: the hello is not for this listener.
@@ -58,7 +58,7 @@ fn signed(nonce: Nonce, sign: impl FnOnce(&Hello) -> blake3::Hash) -> Hello {
     message
 }
 
-/// The dialler's first step.
+/// The dialer's first step.
 pub fn hello(secret: &Secret, nonce: Nonce) -> Hello {
     signed(nonce, |ours| proof(secret, "hello", &[ours]))
 }
@@ -76,7 +76,7 @@ pub fn check_version(start: &[u8]) -> Result<(), DecodeError> {
     }
 }
 
-/// What a listener expects of the dialler next.
+/// What a listener expects of the dialer next.
 pub struct Expected(blake3::Hash);
 
 impl Expected {
@@ -94,7 +94,7 @@ pub fn challenge(secret: &Secret, theirs: &Hello, nonce: Nonce) -> Option<(Chall
     })
 }
 
-/// The dialler's second step: checks the listener, and only then proves itself.
+/// The dialer's second step: checks the listener, and only then proves itself.
 pub fn answer(secret: &Secret, ours: &Hello, theirs: &Challenge) -> Result<Proof, DecodeError> {
     check_version(theirs)?;
     if proof(secret, "listener", &[ours, theirs]) != theirs[OPENING_LEN..] {
@@ -118,7 +118,7 @@ mod tests {
     }
 
     #[test]
-    fn a_dialler_without_the_secret_gets_no_challenge() {
+    fn a_dialer_without_the_secret_gets_no_challenge() {
         assert!(challenge(&SECRET, &hello(&OTHER, [1; 16]), [2; 16]).is_none());
     }
 

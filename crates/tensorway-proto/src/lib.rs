@@ -5,7 +5,6 @@
 #![forbid(unsafe_code)]
 
 pub mod collective;
-pub mod cut;
 pub mod handshake;
 pub mod identity;
 pub mod ipc;
@@ -13,6 +12,7 @@ pub mod layout;
 pub mod message;
 pub mod rdma;
 pub mod relay;
+pub mod selection;
 pub mod shards;
 pub mod store;
 pub mod ticket;

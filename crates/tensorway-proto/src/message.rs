@@ -8,11 +8,11 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::DecodeError;
-use crate::cut::Cut;
 use crate::identity::{CallId, GroupId, Name, ObjectId};
 use crate::ipc::Exported;
-use crate::rdma::{Answer, Ask};
+use crate::rdma::{RdmaReply, RdmaRequest};
 use crate::relay::Entry;
+use crate::selection::Selection;
 use crate::ticket::Ticket;
 
 /// The bytes of a frame's length.
@@ -39,8 +39,8 @@ pub struct Piece {
     pub offset: u64,
     /// Its length.
     pub len: u64,
-    /// With this, the range is one of what the cut yields.
-    pub cut: Option<Box<Cut>>,
+    /// With this, the range is one of what the selection yields.
+    pub selection: Option<Box<Selection>>,
 }
 
 /// From a reader.
@@ -67,7 +67,7 @@ pub enum Request {
     /// it is denied, the first request for a lease is.
     Grant(Vec<Piece>),
     /// [`Reply::Rdma`].
-    Rdma(Ask),
+    Rdma(RdmaRequest),
     /// Gives back the ring that reads have used, and ends any lease. No reply.
     Finish,
     /// Asks whether values are still live, which proves that what was read of them is right:
@@ -133,9 +133,9 @@ pub enum Reply {
     /// Comes with a read-only descriptor.
     File,
     /// The bytes follow.
-    Reading(Route),
+    Reading(ChannelChoice),
     /// Answers [`Request::Rdma`].
-    Rdma(Answer),
+    Rdma(RdmaReply),
     /// The readers that have finished, and how many have not, unless they are not counted.
     Finished(Vec<Name>, Option<usize>),
     /// The reader to follow. `None` is the source.
@@ -152,7 +152,7 @@ pub enum Reply {
 
 /// How the bytes of a read travel.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Route {
+pub enum ChannelChoice {
     /// On the connection's socket.
     Socket {
         /// Why not by a better way, if there was one.
@@ -173,12 +173,12 @@ pub struct Manifest {
     /// The length of each buffer.
     pub lens: Vec<u64>,
     /// Where the bytes are.
-    pub place: Place,
+    pub place: Placement,
 }
 
 /// Where a value's bytes are.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Place {
+pub enum Placement {
     /// Here.
     Inline(#[serde(with = "serde_bytes")] Vec<u8>),
     /// In a segment, which a reader on the same host may map.
@@ -229,7 +229,7 @@ mod tests {
             object: ObjectId([3; 16]),
             offset: 1 << 40,
             len: 9,
-            cut: None,
+            selection: None,
         }]);
         let mut frame = Vec::new();
         encode(&request, &mut frame);

@@ -53,10 +53,10 @@ pub struct Extent {
 
 /// From a reader, or the sender of a channel.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Ask {
-    /// Asks for [`Answer::Ports`].
+pub enum RdmaRequest {
+    /// Asks for [`RdmaReply::Ports`].
     Ports,
-    /// Asks for a queue pair, in place of any that the lane had: [`Answer::Connected`].
+    /// Asks for a queue pair, in place of any that the lane had: [`RdmaReply::Connected`].
     Connect {
         /// Below [`MAX_LANES`].
         lane: u8,
@@ -67,7 +67,7 @@ pub enum Ask {
         /// The asker's end.
         queue: Queue,
     },
-    /// Asks for keys to the next of the granted bytes: [`Answer::Leased`] or [`Answer::Busy`].
+    /// Asks for keys to the next of the granted bytes: [`RdmaReply::Leased`] or [`RdmaReply::Busy`].
     /// It ends the lease before the latest one.
     Lease {
         /// A bit for each lane that is still in use. The others are closed.
@@ -77,7 +77,7 @@ pub enum Ask {
 
 /// From the other end.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Answer {
+pub enum RdmaReply {
     /// Its ports, best first.
     Ports(Vec<Offer>),
     /// Its end of the lane.

@@ -5,20 +5,20 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::cut::Cut;
 use crate::identity::ObjectId;
+use crate::selection::Selection;
 use crate::ticket::Ticket;
 
-/// Names a sequence of bytes by the cuts that it is made of.
+/// Names a sequence of bytes by the selections that it is made of.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Digest([u8; 32]);
 
 impl Digest {
-    /// The digest of these cuts of these values, end to end.
-    pub fn of<'a>(cuts: impl Iterator<Item = (ObjectId, &'a Cut)>) -> Self {
+    /// The digest of these selections of these values, end to end.
+    pub fn of<'a>(cuts: impl Iterator<Item = (ObjectId, &'a Selection)>) -> Self {
         let mut bytes = Vec::new();
-        for cut in cuts {
-            postcard::to_io(&cut, &mut bytes).expect("writing to a vector cannot fail");
+        for selection in cuts {
+            postcard::to_io(&selection, &mut bytes).expect("writing to a vector cannot fail");
         }
         Self(blake3::hash(&bytes).into())
     }

@@ -210,11 +210,11 @@ impl Batch {
 /// How the bytes of a put reach the unit.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Delivery {
-    /// Here. The put is stored at once: [`Answer::Stored`].
+    /// Here. The put is stored at once: [`StoreReply::Stored`].
     Inline(#[serde(with = "serde_bytes")] Vec<u8>),
-    /// The client will write them into the unit's memory: [`Answer::Reserved`].
+    /// The client will write them into the unit's memory: [`StoreReply::Reserved`].
     Written,
-    /// The unit gets them, and then says [`Answer::Reserved`].
+    /// The unit gets them, and then says [`StoreReply::Reserved`].
     Lent {
         /// The byte form of their ref.
         #[serde(with = "serde_bytes")]
@@ -237,15 +237,15 @@ pub enum Want {
 
 /// From a client. Each ends the lease or the reservation that the one before it began.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Ask {
-    /// [`Answer::Usage`].
+pub enum StoreRequest {
+    /// [`StoreReply::Usage`].
     Survey,
-    /// Asks for the unit's memory: [`Answer::File`].
+    /// Asks for the unit's memory: [`StoreReply::File`].
     Map {
         /// Whether the client is to write it.
         writable: bool,
     },
-    /// Asks for room: [`Answer::Full`], or as the delivery says.
+    /// Asks for room: [`StoreReply::Full`], or as the delivery says.
     Put {
         /// What is to be stored.
         batch: Arc<Batch>,
@@ -254,22 +254,23 @@ pub enum Ask {
         /// How its bytes come.
         delivery: Delivery,
     },
-    /// Stores the batch that room has just been reserved for: [`Answer::Stored`].
+    /// Stores the batch that room has just been reserved for: [`StoreReply::Stored`].
     Commit,
-    /// Says that another unit has newer values. Older ones make way for a note: [`Answer::Ok`].
+    /// Says that another unit has newer values. Older ones make way for a tombstone:
+    /// [`StoreReply::Ok`].
     Supersede(Arc<Names>, Version),
-    /// [`Answer::Found`].
+    /// [`StoreReply::Found`].
     Find(Arc<Names>, Want),
-    /// Asks whether the lease has held, which proves that what was read is right: [`Answer::Ok`]
-    /// or [`Answer::Revoked`].
+    /// Asks whether the lease has held, which proves that what was read is right: [`StoreReply::Ok`]
+    /// or [`StoreReply::Revoked`].
     Confirm,
     /// Only ends the lease. No answer.
     Forget,
-    /// Deletes every field of the keys: [`Answer::Deleted`].
+    /// Deletes every field of the keys: [`StoreReply::Deleted`].
     Delete(Arc<Names>),
-    /// [`Answer::Listed`].
+    /// [`StoreReply::Listed`].
     List,
-    /// Drops all values and ends the unit: [`Answer::Closed`].
+    /// Drops all values and ends the unit: [`StoreReply::Closed`].
     Close,
 }
 
@@ -291,8 +292,8 @@ pub struct Usage {
 pub enum Held {
     /// Nothing.
     Nothing,
-    /// A note that its value was superseded by this version, on another unit.
-    Note(Version),
+    /// A tombstone that its value was superseded by this version, on another unit.
+    Tombstone(Version),
     /// A value, with its index in [`Found::forms`].
     Value(Version, u32),
 }
@@ -318,7 +319,7 @@ pub type Listing = (String, Vec<(String, u64)>);
 
 /// From a unit.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Answer {
+pub enum StoreReply {
     /// It is done.
     Ok,
     /// The unit has been closed. This may answer anything.
@@ -379,7 +380,7 @@ mod tests {
         let huge = [0xff, 0xff, 0xff, 0xff, 0xff, 0xff, 0xff, 0x7f];
         for kind in 0..16 {
             let body = [&[kind][..], &huge].concat();
-            assert!(decode::<Ask>(&body).is_err() && decode::<Answer>(&body).is_err());
+            assert!(decode::<StoreRequest>(&body).is_err() && decode::<StoreReply>(&body).is_err());
         }
     }
 
@@ -390,8 +391,8 @@ mod tests {
         ) {
             let body = [&[kind][..], &noise].concat();
             let mut frames = Vec::new();
-            decode::<Ask>(&body).iter().for_each(|ask| encode(ask, &mut frames));
-            decode::<Answer>(&body).iter().for_each(|answer| encode(answer, &mut frames));
+            decode::<StoreRequest>(&body).iter().for_each(|ask| encode(ask, &mut frames));
+            decode::<StoreReply>(&body).iter().for_each(|answer| encode(answer, &mut frames));
             prop_assert!(frames.len() <= 2 * (HEADER_LEN + body.len()));
         }
     }

@@ -9,8 +9,8 @@ use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 use tensorway_proto::collective::Rank;
 use tensorway_proto::collective::plan::{Planner, Shape, Tuning};
-use tensorway_proto::collective::schedule::{Action, Cursor, Schedule, Spot};
-use tensorway_proto::collective::topology::{Topology, Word};
+use tensorway_proto::collective::schedule::{Action, Cursor, Location, Schedule};
+use tensorway_proto::collective::topology::{AgreementStep, Topology};
 
 const KINDS: usize = 8;
 const TINY: Tuning = Tuning { small: 6, pipelined: 4, local_segment: 6, network_segment: 10 };
@@ -175,7 +175,8 @@ impl Case {
         let len =
             unit * if self.seed == 0 { most } else { most.min(dice as usize % (2 * most + 1)) };
         for at in 0..len {
-            let read = |spot: Spot| member.buffers[spot.buffer as usize][spot.offset + at];
+            let read =
+                |location: Location| member.buffers[location.buffer as usize][location.offset + at];
             let mut arrival = || {
                 let (value, steps) = channel.pop_front().unwrap();
                 member.steps = member.steps.max(steps);
@@ -244,8 +245,8 @@ proptest! {
             for me in 0..n {
                 while let Some(&word) = words[me].front() {
                     match word {
-                        Word::Tell(to) => assert!(told.insert((me, to.index()), known[me].clone()).is_none()),
-                        Word::Hear(from) => match told.remove(&(from.index(), me)) {
+                        AgreementStep::SendTo(to) => assert!(told.insert((me, to.index()), known[me].clone()).is_none()),
+                        AgreementStep::ReceiveFrom(from) => match told.remove(&(from.index(), me)) {
                             Some(theirs) => known[me].extend(theirs),
                             None => break,
                         },

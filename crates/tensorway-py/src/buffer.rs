@@ -14,19 +14,21 @@ use crate::device::Resident;
 use crate::mailbox::Mailbox;
 
 /// A Python object that keeps some memory alive, and that any thread may let go of.
-pub struct Keeper {
+pub struct KeepAlive {
     object: Option<Py<PyAny>>,
     mailbox: Arc<Mailbox>,
 }
 
-impl Keeper {
+impl KeepAlive {
     pub fn new(object: Py<PyAny>, mailbox: &Arc<Mailbox>) -> Arc<Self> {
         Arc::new(Self { object: Some(object), mailbox: mailbox.clone() })
     }
 
     /// Lets go of the object at once if nothing else needs it, which spares waking a thread.
     pub fn finish(self: Arc<Self>, py: Python<'_>) {
-        if let Some(object) = Arc::into_inner(self).and_then(|mut keeper| keeper.object.take()) {
+        if let Some(object) =
+            Arc::into_inner(self).and_then(|mut keep_alive| keep_alive.object.take())
+        {
             object.drop_ref(py);
         }
     }
@@ -77,7 +79,10 @@ impl Keeper {
 
 /// The bytes of a contiguous numpy array of plain numbers, found without running any Python.
 /// `None` for any other array, and for one that is read-only.
-pub fn plain_array(array: &Bound<'_, PyAny>, keeper: &Arc<Keeper>) -> Option<(RegionMut, DType)> {
+pub fn plain_array(
+    array: &Bound<'_, PyAny>,
+    keep_alive: &Arc<KeepAlive>,
+) -> Option<(RegionMut, DType)> {
     let mut view = ffi::Py_buffer::new();
     let flags = ffi::PyBUF_C_CONTIGUOUS | ffi::PyBUF_FORMAT | ffi::PyBUF_WRITABLE;
     // SAFETY: the view is read only between getting and releasing it, and a format was asked for.
@@ -96,13 +101,13 @@ pub fn plain_array(array: &Bound<'_, PyAny>, keeper: &Arc<Keeper>) -> Option<(Re
             (b"B", 1) => Some(DType::U8),
             _ => None,
         };
-        let region = RegionMut::from_raw(view.buf.cast(), view.len as usize, keeper.clone());
+        let region = RegionMut::from_raw(view.buf.cast(), view.len as usize, keep_alive.clone());
         ffi::PyBuffer_Release(&mut view);
         Some((region, dtype?))
     }
 }
 
-impl Drop for Keeper {
+impl Drop for KeepAlive {
     fn drop(&mut self) {
         if let Some(object) = self.object.take() {
             self.mailbox.discard(object);

@@ -9,7 +9,7 @@ use pyo3::types::PyTuple;
 use tensorway::{Region, RegionMut};
 use tensorway_sys::cuda::Event;
 
-use crate::buffer::Keeper;
+use crate::buffer::KeepAlive;
 use crate::call::{Call, raise};
 use crate::mailbox::Mailbox;
 use crate::node::Node;
@@ -31,7 +31,7 @@ impl Device {
         staging: Bound<'_, PyTuple>,
         keep: Py<PyAny>,
     ) -> PyResult<Self> {
-        let staging = Keeper::new(keep, &node.mailbox).region(&staging)?;
+        let staging = KeepAlive::new(keep, &node.mailbox).region(&staging)?;
         let config = node.node.config().map_err(raise)?;
         let new = || tensorway::Device::new(name, ordinal, staging, &config);
         Ok(Self(Call::default().run(py, new)?, node.mailbox.clone()))
@@ -43,7 +43,7 @@ impl Device {
     }
 
     fn fileno(&self) -> RawFd {
-        self.0.bell().as_raw_fd()
+        self.0.notifier().as_raw_fd()
     }
 
     fn take_jobs(&self) -> Vec<Job> {
@@ -59,7 +59,7 @@ impl Device {
         witness: Option<usize>,
         holder: Py<PyAny>,
     ) -> Resident {
-        let keeper = Keeper::new(holder, &self.1);
+        let keep_alive = KeepAlive::new(holder, &self.1);
         // SAFETY: the Python package gives only what the holder keeps. If the owner frees the
         // memory even so, a copy reads other bytes of its allocator or fails, and the witness tells.
         let (region, event, witness) = unsafe {
@@ -67,13 +67,13 @@ impl Device {
                 Region::from_raw(
                     std::ptr::with_exposed_provenance(at),
                     size_of::<usize>(),
-                    keeper.clone(),
+                    keep_alive.clone(),
                 )
             };
-            let event = event.map(|handle| Event::from_raw(handle, keeper.clone()));
-            (RegionMut::from_device(address, len, keeper.clone()), event, witness.map(word))
+            let event = event.map(|handle| Event::from_raw(handle, keep_alive.clone()));
+            (RegionMut::from_device(address, len, keep_alive.clone()), event, witness.map(word))
         };
-        Resident(tensorway::Resident::settle(region, &self.0, event, witness, keeper))
+        Resident(tensorway::DeviceBuffer::wrap(region, &self.0, event, witness, keep_alive))
     }
 }
 
@@ -101,13 +101,13 @@ impl PartialEq for Resident {
 }
 
 #[pyclass(frozen, module = "tensorway._native")]
-pub struct Job(Arc<tensorway::Job>);
+pub struct Job(Arc<tensorway::CopyJob>);
 
 /// The holder if it is on the device, the first address, and the step.
 type Side = (Option<Py<PyAny>>, usize, usize);
 
 fn holder(py: Python<'_>, region: &Region) -> Option<Py<PyAny>> {
-    tensorway::Resident::of(region)?.holder()?.downcast_ref::<Keeper>()?.object(py)
+    tensorway::DeviceBuffer::of(region)?.holder()?.downcast_ref::<KeepAlive>()?.object(py)
 }
 
 #[pymethods]

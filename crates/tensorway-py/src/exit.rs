@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use pyo3::prelude::*;
 
 /// How long a call may keep an exiting process waiting without getting any further.
-const PATIENCE: Duration = Duration::from_secs(2);
+const EXIT_WAIT: Duration = Duration::from_secs(2);
 
 static BEGUN: OnceLock<(Instant, Py<PyAny>)> = OnceLock::new();
 static LAST_THREAD: OnceLock<ThreadId> = OnceLock::new();
@@ -39,7 +39,7 @@ pub fn hang_if_stopped() {
 /// been waiting in vain.
 pub fn give_up(stalled: impl FnOnce() -> Option<Instant>) -> Option<PyErr> {
     let (begun, give_up) = BEGUN.get()?;
-    if stalled()?.max(*begun).elapsed() < PATIENCE {
+    if stalled()?.max(*begun).elapsed() < EXIT_WAIT {
         return None;
     }
     Python::try_attach(|py| give_up.call0(py))?.err()

@@ -6,10 +6,10 @@ use std::sync::Arc;
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
-use tensorway::{GroupOptions, KeyValueStore, Rendezvous, Verdict};
+use tensorway::{GroupOptions, KeyValueStore, OffloadResult, Rendezvous};
 use tensorway_sys::sync::Mutex;
 
-use crate::buffer::Keeper;
+use crate::buffer::KeepAlive;
 use crate::call::{Call, Cancel, duration, raise};
 use crate::mailbox::Mailbox;
 use crate::node::Node;
@@ -90,7 +90,7 @@ impl Group {
         timeout: &Bound<'_, PyAny>,
     ) -> PyResult<Py<PyAny>> {
         let (py, Self { group, mailbox, bypass }) = (this.py(), this.get());
-        let mut operands = Operands { mailbox, keepers: Vec::new(), any_on_device: false };
+        let mut operands = Operands { mailbox, keep_alives: Vec::new(), any_on_device: false };
         let is_collective = !matches!(kind, "send" | "recv");
         let mut read = || -> PyResult<_> {
             let operation = operands.operation(group, kind, [out, tensor, op_or_tag, rank])?;
@@ -106,16 +106,16 @@ impl Group {
         if let Some(plan) = plan {
             let in_background = in_background.is_truthy()?;
             let work = group.offer(operation, timeout.map(duration)).map_err(raise)?;
-            let work = Work { work, keepers: Mutex::new(operands.keepers) };
+            let work = Work { work, keep_alives: Mutex::new(operands.keep_alives) };
             return bypass.call_method1(py, "follow", (this, work, plan, in_background));
         }
         if in_background.is_truthy()? {
             let work = group.start(operation, timeout.map(duration)).map_err(raise)?;
-            return Work { work, keepers: Mutex::new(operands.keepers) }.into_py_any(py);
+            return Work { work, keep_alives: Mutex::new(operands.keep_alives) }.into_py_any(py);
         }
         let call = Call::default();
         let sender = call.run(py, || group.run(operation, call.wait(timeout, None)));
-        operands.keepers.into_iter().for_each(|keeper| keeper.finish(py));
+        operands.keep_alives.into_iter().for_each(|keep_alive| keep_alive.finish(py));
         sender?.into_py_any(py)
     }
 
@@ -142,7 +142,7 @@ impl Group {
 pub struct Work {
     work: tensorway::Work,
     /// Held here too, so that the waiting thread lets go of the tensors and no other is woken to.
-    keepers: Mutex<Vec<Arc<Keeper>>>,
+    keep_alives: Mutex<Vec<Arc<KeepAlive>>>,
 }
 
 #[pymethods]
@@ -157,7 +157,7 @@ impl Work {
 
     /// `refusal` says why NCCL has not been used.
     fn end_turn(&self, refusal: Option<String>) {
-        self.work.end_turn(refusal.map_or(Verdict::Done("nccl"), Verdict::Declined));
+        self.work.end_turn(refusal.map_or(OffloadResult::Done("nccl"), OffloadResult::Declined));
     }
 
     fn wait(
@@ -168,8 +168,8 @@ impl Work {
     ) -> PyResult<Option<usize>> {
         let call = Call::default();
         let sender = call.run(py, || self.work.wait(call.wait(timeout, cancel)));
-        let keepers = std::mem::take(&mut *self.keepers.lock());
-        keepers.into_iter().for_each(|keeper| keeper.finish(py));
+        let keep_alives = std::mem::take(&mut *self.keep_alives.lock());
+        keep_alives.into_iter().for_each(|keep_alive| keep_alive.finish(py));
         sender
     }
 }

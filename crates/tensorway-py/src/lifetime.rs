@@ -5,7 +5,7 @@ use std::sync::{Arc, Weak};
 use pyo3::prelude::*;
 use tensorway::{Position, Ref};
 
-use crate::buffer::Keeper;
+use crate::buffer::KeepAlive;
 use crate::call::{Call, Cancel, duration};
 use crate::mailbox::Mailbox;
 use crate::node::Node;
@@ -44,7 +44,7 @@ impl Drop for Owner {
 
 /// Tells whether the core still holds what was given to `amend`.
 #[pyclass(frozen, module = "tensorway._native")]
-pub struct Kept(pub Weak<Keeper>);
+pub struct Kept(pub Weak<KeepAlive>);
 
 #[pymethods]
 impl Kept {

@@ -26,14 +26,14 @@ pub struct Mailbox {
     mail: Mutex<Mail>,
     has_mail: AtomicBool,
     /// A Python thread blocks reading this.
-    bell: Fd,
+    notifier: Fd,
 }
 
 impl Mailbox {
     /// Makes the mailbox to which this process logs from now on.
     pub fn install() -> io::Result<Arc<Self>> {
-        let bell = Fd::open(|| eventfd(0, EventfdFlags::CLOEXEC))?;
-        let mailbox = Arc::new(Self { mail: Mutex::default(), has_mail: false.into(), bell });
+        let notifier = Fd::open(|| eventfd(0, EventfdFlags::CLOEXEC))?;
+        let mailbox = Arc::new(Self { mail: Mutex::default(), has_mail: false.into(), notifier });
         CURRENT.store(Some(mailbox.clone()));
         // It fails only because an earlier call has set it.
         let _ = log::set_logger(&Logger);
@@ -41,7 +41,7 @@ impl Mailbox {
     }
 
     pub fn fileno(&self) -> RawFd {
-        self.bell.as_raw_fd()
+        self.notifier.as_raw_fd()
     }
 
     pub fn discard(&self, object: Py<PyAny>) {
@@ -52,7 +52,7 @@ impl Mailbox {
         let mut mail = self.mail.lock();
         add(&mut mail);
         if !self.has_mail.swap(true, Ordering::Relaxed) {
-            let _ = rustix::io::write(&self.bell, &1u64.to_ne_bytes());
+            let _ = rustix::io::write(&self.notifier, &1u64.to_ne_bytes());
         }
     }
 

@@ -9,7 +9,7 @@ use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyDict, PyTuple};
 use tensorway::{Config, Counters, PutOptions, Value};
 
-use crate::buffer::{Block, Keeper};
+use crate::buffer::{Block, KeepAlive};
 use crate::call::{Call, Cancel, duration, raise};
 use crate::lifetime::{Kept, Owner, Positions};
 use crate::mailbox::{Mail, Mailbox};
@@ -87,28 +87,29 @@ impl Node {
         ttl: Option<f64>,
         label: Option<String>,
     ) -> PyResult<Owner> {
-        let (call, keeper) = (Call::default(), Keeper::new(keep, &self.mailbox));
-        let buffers = memory.iter().map(|memory| keeper.source(memory)).collect::<PyResult<_>>()?;
+        let (call, keep_alive) = (Call::default(), KeepAlive::new(keep, &self.mailbox));
+        let buffers =
+            memory.iter().map(|memory| keep_alive.source(memory)).collect::<PyResult<_>>()?;
         let mut options = PutOptions::default();
         (options.readers, options.ttl) = (readers, ttl.map(duration));
         (options.label, options.wait) = (label, call.wait(None, None));
         (options.lend, options.device_copies) = (guards.is_some(), device_copies);
         if let Some((counters, arrays)) = guards {
-            let counters = counters.iter().map(|counter| Ok(keeper.region(counter)?.into()));
+            let counters = counters.iter().map(|counter| Ok(keep_alive.region(counter)?.into()));
             options.write_counters = counters.collect::<PyResult<_>>()?;
             options.kept = Some(Arc::new(Protection::start(arrays, &self.mailbox)));
         }
         // The owner exists before a signal handler can raise, and so releases the value if one does.
         let owner =
             call.run(py, || Ok(Owner::new(self, self.node.put(meta.to_vec(), buffers, options)?)));
-        keeper.finish(py);
+        keep_alive.finish(py);
         owner
     }
 
     fn amend(&self, ticket: &Ticket, meta: Vec<u8>, keep: Py<PyAny>) -> PyResult<Kept> {
-        let keeper = Keeper::new(keep, &self.mailbox);
-        let kept = Kept(Arc::downgrade(&keeper));
-        self.node.amend(&ticket.0, meta, keeper).map(|()| kept).map_err(raise)
+        let keep_alive = KeepAlive::new(keep, &self.mailbox);
+        let kept = Kept(Arc::downgrade(&keep_alive));
+        self.node.amend(&ticket.0, meta, keep_alive).map(|()| kept).map_err(raise)
     }
 
     fn track(&self, ticket: &Ticket) -> PyResult<Positions> {

@@ -8,7 +8,7 @@ use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyFloat, PyString, PyTuple, PyType};
 use tensorway::{DType, Input, Operation, Output, ReduceOp, Region, Tensor, View};
 
-use crate::buffer::{Keeper, plain_array};
+use crate::buffer::{KeepAlive, plain_array};
 use crate::call::raise;
 use crate::device::Resident;
 use crate::mailbox::Mailbox;
@@ -61,14 +61,14 @@ fn tag(tag: &Any<'_>) -> PyResult<i64> {
 /// Reads tensors, and collects what keeps their memory alive.
 pub struct Operands<'a> {
     pub mailbox: &'a Arc<Mailbox>,
-    pub keepers: Vec<Arc<Keeper>>,
+    pub keep_alives: Vec<Arc<KeepAlive>>,
     pub any_on_device: bool,
 }
 
 impl Operands<'_> {
-    fn keep(&mut self, object: Any<'_>) -> &Arc<Keeper> {
-        self.keepers.push(Keeper::new(object.unbind(), self.mailbox));
-        &self.keepers[self.keepers.len() - 1]
+    fn keep(&mut self, object: Any<'_>) -> &Arc<KeepAlive> {
+        self.keep_alives.push(KeepAlive::new(object.unbind(), self.mailbox));
+        &self.keep_alives[self.keep_alives.len() - 1]
     }
 
     /// `parts` is how many ranks' tensors `value` holds, if it is more than this one's.
@@ -76,7 +76,7 @@ impl Operands<'_> {
         &mut self,
         value: &Any<'_>,
         (name, writable, parts): (&str, bool, Option<usize>),
-        view: impl Fn(&Arc<Keeper>, &Bound<'_, PyTuple>) -> PyResult<View<R>>,
+        view: impl Fn(&Arc<KeepAlive>, &Bound<'_, PyTuple>) -> PyResult<View<R>>,
     ) -> PyResult<Vec<Tensor<R>>> {
         static ARRAY: PyOnceLock<Py<PyType>> = PyOnceLock::new();
         let py = value.py();
@@ -93,15 +93,16 @@ impl Operands<'_> {
         self.any_on_device |= described.iter().any(|(memory, ..)| {
             memory.get_borrowed_item(0).is_ok_and(|at| at.is_exact_instance_of::<Resident>())
         });
-        let keeper = self.keep(keep);
+        let keep_alive = self.keep(keep);
         let tensor = |(memory, dtype, size): &Described<'_>| {
-            Tensor::new(view(keeper, memory)?, DType::new(dtype.to_str()?, *size)).map_err(raise)
+            Tensor::new(view(keep_alive, memory)?, DType::new(dtype.to_str()?, *size))
+                .map_err(raise)
         };
         described.iter().map(tensor).collect()
     }
 
     fn inputs(&mut self, value: &Any<'_>, parts: Option<usize>) -> PyResult<Vec<Input>> {
-        self.tensors(value, ("tensor", false, parts), Keeper::source)
+        self.tensors(value, ("tensor", false, parts), KeepAlive::source)
     }
 
     fn outputs(
@@ -110,7 +111,7 @@ impl Operands<'_> {
         name: &str,
         parts: Option<usize>,
     ) -> PyResult<Vec<Output>> {
-        self.tensors(value, (name, true, parts), Keeper::target)
+        self.tensors(value, (name, true, parts), KeepAlive::target)
     }
 
     /// One tensor that is written on some ranks and only read on the rest.

@@ -8,11 +8,11 @@ use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyTuple};
 use tensorway::{Get, Ref, Value, Wait};
-use tensorway_proto::cut::Cast;
 use tensorway_proto::identity::PeerId;
+use tensorway_proto::selection::Cast;
 use tensorway_proto::shards::{Axis, Window};
 
-use crate::buffer::Keeper;
+use crate::buffer::KeepAlive;
 use crate::call::{Call, raise};
 use crate::merged::Merged;
 use crate::node::Node;
@@ -44,9 +44,9 @@ fn step<T: Send>(
     failover: &Option<Bound<'_, PyAny>>,
     work: impl FnOnce() -> tensorway::Result<T> + Send,
 ) -> PyResult<T> {
-    let mut culprit = None;
-    let result = call.run(py, || work().inspect_err(|error| culprit = error.culprit()));
-    if let (Some(failover), Some(PeerId(id))) = (failover, culprit) {
+    let mut failed_source = None;
+    let result = call.run(py, || work().inspect_err(|error| failed_source = error.failed_source()));
+    if let (Some(failover), Some(PeerId(id))) = (failover, failed_source) {
         failover.setattr(intern!(py, "culprit"), id)?;
     }
     result
@@ -91,16 +91,16 @@ pub fn get(
     let metas: Vec<_> = (0..count).map(|value| PyBytes::new(py, get.meta(value))).collect();
     let (wholes, windows, copies, keep): Targets =
         plan.call_method1(intern!(py, "targets"), (metas,))?.extract()?;
-    let keeper = Keeper::new(keep, &node.mailbox);
+    let keep_alive = KeepAlive::new(keep, &node.mailbox);
     let run = || {
-        aim(&mut get, &merged, (wholes, windows), &keeper)?;
+        aim(&mut get, &merged, (wholes, windows), &keep_alive)?;
         for (memory, name) in copies {
-            get.add_target(keeper.target(&memory)?, name).map_err(raise)?;
+            get.add_target(keep_alive.target(&memory)?, name).map_err(raise)?;
         }
         step((py, call), &failover, || get.finish(done))
     };
     let values = run();
-    keeper.finish(py);
+    keep_alive.finish(py);
     values
 }
 
@@ -108,14 +108,14 @@ fn aim<'a>(
     get: &mut Get<'a>,
     merged: &[&'a tensorway::Merged],
     (wholes, windows): (Vec<Whole<'_>>, Vec<Windowed<'_>>),
-    keeper: &Arc<Keeper>,
+    keep_alive: &Arc<KeepAlive>,
 ) -> PyResult<()> {
     for (value, buffer, memory, name) in wholes {
-        get.land_in(value, buffer, keeper.target(&memory)?, name).map_err(raise)?;
+        get.land_in(value, buffer, keep_alive.target(&memory)?, name).map_err(raise)?;
     }
     for windowed in windows {
         let (window, (source, _, memory, _, name)) = (window(&windowed)?, windowed);
-        let into = (&window, keeper.target(&memory)?);
+        let into = (&window, keep_alive.target(&memory)?);
         if source.len() == 2 {
             let (value, tensor): (usize, usize) = source.extract()?;
             get.land_shards((merged[value], tensor), into, name).map_err(raise)?;

@@ -9,7 +9,7 @@ use pyo3::types::{PyBytes, PyTuple};
 use tensorway::{Column, Form, Target};
 use tensorway_proto::units::parse_size;
 
-use crate::buffer::Keeper;
+use crate::buffer::KeepAlive;
 use crate::call::{Call, Cancel, raise};
 use crate::node::Node;
 use crate::ticket::Ticket;
@@ -102,15 +102,15 @@ impl Store {
         timeout: Option<f64>,
         cancel: Option<&Cancel>,
     ) -> PyResult<()> {
-        let (call, keeper) = (Call::default(), Keeper::new(keep, &node.mailbox));
+        let (call, keep_alive) = (Call::default(), KeepAlive::new(keep, &node.mailbox));
         let field = |(name, description, memory): (String, Description, Memory)| {
-            let sources = memory.iter().map(|memory| keeper.source(memory));
+            let sources = memory.iter().map(|memory| keep_alive.source(memory));
             Ok((name, column(&description), sources.collect::<PyResult<_>>()?))
         };
         let fields = fields.into_iter().map(field).collect::<PyResult<_>>()?;
         let wait = call.wait(timeout, cancel);
         let result = call.run(py, || self.0.put(&node.node, keys, fields, wait_for_room, wait));
-        keeper.finish(py);
+        keep_alive.finish(py);
         result
     }
 
@@ -125,15 +125,16 @@ impl Store {
         timeout: Option<f64>,
         cancel: Option<&Cancel>,
     ) -> PyResult<()> {
-        let (call, mut keeper) = (Call::default(), None::<Arc<Keeper>>);
+        let (call, mut keep_alive) = (Call::default(), None::<Arc<KeepAlive>>);
         let mut aim = |py: Python<'_>, columns: &[Column]| -> PyResult<Vec<Vec<Target>>> {
             // What an earlier attempt has landed in makes room first.
-            keeper.take().into_iter().for_each(|earlier| earlier.finish(py));
+            keep_alive.take().into_iter().for_each(|earlier| earlier.finish(py));
             let columns: Vec<_> = columns.iter().map(|column| description(py, column)).collect();
             let (memory, own, names, keep): (Vec<Memory>, Memory, Vec<String>, _) =
                 land.bind(py).call1((columns,))?.extract()?;
-            let keeper = keeper.insert(Keeper::new(keep, &node.mailbox));
-            let aim_at = |parts: &Memory| parts.iter().map(|part| keeper.target(part)).collect();
+            let keep_alive = keep_alive.insert(KeepAlive::new(keep, &node.mailbox));
+            let aim_at =
+                |parts: &Memory| parts.iter().map(|part| keep_alive.target(part)).collect();
             let targets: Vec<Vec<_>> = memory.iter().map(aim_at).collect::<PyResult<_>>()?;
             // The core checks the targets again, but knows neither their names nor the copies.
             let own: Vec<_> = aim_at(&own)?;
@@ -145,7 +146,7 @@ impl Store {
         };
         let wait = call.wait(timeout, cancel);
         let result = call.run(py, || self.0.get(&node.node, keys, fields, wait, land));
-        keeper.into_iter().for_each(|keeper| keeper.finish(py));
+        keep_alive.into_iter().for_each(|keep_alive| keep_alive.finish(py));
         result
     }
 

@@ -7,7 +7,7 @@ use std::ops::{Deref, DerefMut, Range};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
-use crate::fork::Era;
+use crate::fork::ForkGeneration;
 use crate::mapping::{self, HUGE_PAGE, SharedFile};
 use crate::region::{Region, RegionMut};
 use crate::sync::{Mutex, MutexGuard};
@@ -123,7 +123,7 @@ pub struct Arena {
     memory: RegionMut,
     state: Mutex<State>,
     on_use: OnceLock<Box<dyn Fn() + Send + Sync>>,
-    era: Era,
+    generation: ForkGeneration,
 }
 
 impl Arena {
@@ -144,7 +144,7 @@ impl Arena {
         let page = Page { last_use: LastUse::Now, cold: 0 };
         let pages = vec![page; memory.len().div_ceil(HUGE_PAGE)];
         let state = Mutex::new(State { gaps, pages, cold: 0, active: false });
-        Arc::new(Self { memory, state, on_use: OnceLock::new(), era: Era::now() })
+        Arc::new(Self { memory, state, on_use: OnceLock::new(), generation: ForkGeneration::now() })
     }
 
     /// Has `notify` called at the first use, and at the first after [`Self::age`] has found no
@@ -154,9 +154,9 @@ impl Arena {
     }
 
     fn touch(&self, mut state: MutexGuard<'_, State>, bytes: Range<usize>) {
-        let is_news = state.touch(bytes);
+        let is_new = state.touch(bytes);
         drop(state);
-        if is_news && let Some(notify) = self.on_use.get() {
+        if is_new && let Some(notify) = self.on_use.get() {
             notify();
         }
     }
@@ -339,7 +339,7 @@ impl DerefMut for Block {
 impl Drop for Block {
     fn drop(&mut self) {
         // In a forked child the lock may be held for ever.
-        if self.arena.era.is_current() {
+        if self.arena.generation.is_current() {
             let (mut state, len) = (self.arena.state.lock(), footprint(self.len));
             state.gaps.insert(self.offset, len);
             self.arena.touch(state, self.offset..self.offset + len);

@@ -4,7 +4,7 @@ use crate::region::{Span, SpanMut};
 
 /// How a copy writes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Stores {
+pub enum StoreHint {
     /// Through the cache: best when the bytes are read again soon.
     Cached,
     /// As suits bytes that the cache cannot keep: on most CPUs past it, which spares reading each
@@ -22,18 +22,18 @@ const FETCH_AHEAD: usize = 4096;
 
 /// Copies `from` to `to`. Panics if their lengths differ.
 #[inline]
-pub fn copy(to: SpanMut<'_>, from: Span<'_>, stores: Stores) {
-    copy_fetching(to, from, 0, stores);
+pub fn copy(to: SpanMut<'_>, from: Span<'_>, hint: StoreHint) {
+    copy_fetching(to, from, 0, hint);
 }
 
 /// Unless `ahead` is zero, it also fetches the lines that lie so many bytes from those it reads.
 #[inline]
-fn copy_fetching(to: SpanMut<'_>, from: Span<'_>, ahead: isize, stores: Stores) {
+fn copy_fetching(to: SpanMut<'_>, from: Span<'_>, ahead: isize, hint: StoreHint) {
     assert_eq!(to.len(), from.len(), "a copy needs equal lengths");
     let len = from.len();
     if len >= MIN_STREAMED
         && to.as_ptr().addr().abs_diff(from.as_ptr().addr()) >= len
-        && let Some(kernel) = Kernel::best(stores)
+        && let Some(kernel) = Kernel::best(hint)
     {
         return kernel.copy(to, from, ahead);
     }
@@ -80,7 +80,7 @@ pub fn copy_runs(
     (to, to_steps): (SpanMut<'_>, Steps),
     (from, from_steps): (Span<'_>, Steps),
     (run, count): (usize, usize),
-    stores: Stores,
+    hint: StoreHint,
 ) {
     if count == 0 {
         return;
@@ -112,8 +112,8 @@ pub fn copy_runs(
             for i in 0..count {
                 let more = run >= LINE && i + runs_ahead < count;
                 // Where the source has no gaps, our fetching only gets in the way of the CPU's.
-                let fetches = more && from_steps.step != run as isize;
-                let ahead = if fetches { from_steps.step * runs_ahead as isize } else { 0 };
+                let reads = more && from_steps.step != run as isize;
+                let ahead = if reads { from_steps.step * runs_ahead as isize } else { 0 };
                 if more {
                     // A line that a run only partly fills has to be read before it is written.
                     let next = to.as_ptr().wrapping_add(to_steps.at(i + runs_ahead));
@@ -121,7 +121,7 @@ pub fn copy_runs(
                     ends.filter(|end| end.addr() % LINE != 0).for_each(fetch);
                 }
                 let (to, from) = (to.slice(to_steps.at(i), run), from.slice(from_steps.at(i), run));
-                copy_fetching(to, from, ahead, stores);
+                copy_fetching(to, from, ahead, hint);
             }
         }
     }
@@ -157,11 +157,11 @@ impl Kernel {
     }
 
     /// `None` if `memcpy` does better.
-    fn best(stores: Stores) -> Option<Self> {
+    fn best(hint: StoreHint) -> Option<Self> {
         // Asking the CPU for its model takes microseconds in a virtual machine. A shared cell
         // would have a lock, which a forked child might find taken for ever.
         thread_local!(static BEST: [Option<Kernel>; 2] = [Kernel::cached(), Kernel::supported().next()]);
-        BEST.with(|best| best[usize::from(stores == Stores::Streaming)])
+        BEST.with(|best| best[usize::from(hint == StoreHint::Streaming)])
     }
 
     fn cached() -> Option<Self> {
@@ -221,7 +221,7 @@ mod x86 {
                         super::fetch(from.wrapping_add(first).wrapping_byte_offset(ahead).cast());
                     }
                     for i in first..first + IN_LINE {
-                        // SAFETY: within the lines that the caller vouches for.
+                        // SAFETY: within the lines that the caller confirms.
                         unsafe { $stream(to.add(i), $load(from.add(i))) }
                     }
                 }
@@ -259,7 +259,7 @@ mod x86 {
         for block in (0..whole).step_by(4 * PAGE) {
             for at in (block..block + PAGE).step_by(LINE) {
                 for at in [at, at + PAGE, at + 2 * PAGE, at + 3 * PAGE] {
-                    // SAFETY: within the lines that the caller vouches for.
+                    // SAFETY: within the lines that the caller confirms.
                     unsafe {
                         _mm512_store_si512(
                             to.add(at).cast(),
@@ -300,7 +300,7 @@ mod x86 {
                 fetch(at + AHEAD);
             }
             for at in [at, at + LINE / 2] {
-                // SAFETY: within the lines that the caller vouches for.
+                // SAFETY: within the lines that the caller confirms.
                 unsafe {
                     _mm256_store_si256(to.add(at).cast(), _mm256_loadu_si256(from.add(at).cast()))
                 }
@@ -342,7 +342,7 @@ mod tests {
             (to.as_mut_slice().into(), forwards),
             (from.as_slice().into(), backwards),
             (4, 2),
-            Stores::Cached,
+            StoreHint::Cached,
         );
     }
 }

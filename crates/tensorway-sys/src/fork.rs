@@ -53,7 +53,7 @@ extern "C" fn in_child() {
 
 /// Runs `work`, which may be slow but must not call this again, while no fork can happen.
 pub fn postponed<R>(work: impl FnOnce() -> R) -> R {
-    Era::now();
+    ForkGeneration::now();
     let _gate = GATE.read().unwrap_or_else(PoisonError::into_inner);
     work()
 }
@@ -61,16 +61,16 @@ pub fn postponed<R>(work: impl FnOnce() -> R) -> R {
 /// Has `hook` run in the forking thread ahead of every fork, before forks are locked out.
 pub fn before_each(hook: extern "C" fn()) {
     // Handlers run in reverse order of registration, so ours must be there first.
-    Era::now();
+    ForkGeneration::now();
     // SAFETY: the handler is a plain function that lives as long as this library.
     unsafe { libc::pthread_atfork(Some(hook), None, None) };
 }
 
-/// The stretch of a process's life between forks.
+/// Identifies a process between forks: a forked child has a new generation.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Era(u32);
+pub struct ForkGeneration(u32);
 
-impl Era {
+impl ForkGeneration {
     /// The present era.
     pub fn now() -> Self {
         static WATCH: Once = Once::new();
@@ -89,24 +89,24 @@ impl Era {
 
 /// A value that only the process that made it will drop.
 #[derive(Debug)]
-pub struct Local<T> {
+pub struct ProcessLocal<T> {
     value: ManuallyDrop<T>,
-    era: Era,
+    generation: ForkGeneration,
 }
 
-impl<T> Local<T> {
+impl<T> ProcessLocal<T> {
     /// Ties `value` to this process.
     pub fn new(value: T) -> Self {
-        Self { value: ManuallyDrop::new(value), era: Era::now() }
+        Self { value: ManuallyDrop::new(value), generation: ForkGeneration::now() }
     }
 
     /// True in a forked child, which must not use the value.
     pub fn is_inherited(&self) -> bool {
-        !self.era.is_current()
+        !self.generation.is_current()
     }
 }
 
-impl<T> Deref for Local<T> {
+impl<T> Deref for ProcessLocal<T> {
     type Target = T;
 
     fn deref(&self) -> &T {
@@ -114,9 +114,9 @@ impl<T> Deref for Local<T> {
     }
 }
 
-impl<T> Drop for Local<T> {
+impl<T> Drop for ProcessLocal<T> {
     fn drop(&mut self) {
-        if self.era.is_current() {
+        if self.generation.is_current() {
             // SAFETY: the value is dropped here alone, and never used afterwards.
             unsafe { ManuallyDrop::drop(&mut self.value) }
         }
@@ -127,7 +127,7 @@ impl<T> Drop for Local<T> {
 #[derive(Debug)]
 pub struct Fd {
     raw: RawFd,
-    era: Era,
+    generation: ForkGeneration,
 }
 
 impl Fd {
@@ -140,12 +140,12 @@ impl Fd {
     /// Like [`Self::open`], for a call that yields any number of descriptors: pass each to the
     /// given function, and return them all.
     pub fn open_many<R>(open: impl FnOnce(&mut dyn FnMut(OwnedFd) -> Self) -> R) -> R {
-        let era = Era::now();
+        let generation = ForkGeneration::now();
         let mut all = open_descriptors();
         open(&mut |fd| {
             let raw = fd.into_raw_fd();
             all.insert(raw);
-            Self { raw, era }
+            Self { raw, generation }
         })
     }
 
@@ -158,7 +158,7 @@ impl Fd {
 
 impl AsFd for Fd {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        assert!(self.era.is_current(), "a descriptor was used across a fork");
+        assert!(self.generation.is_current(), "a descriptor was used across a fork");
         // SAFETY: in its own era the descriptor stays open until `self` is dropped.
         unsafe { BorrowedFd::borrow_raw(self.raw) }
     }
@@ -172,7 +172,7 @@ impl AsRawFd for Fd {
 
 impl Drop for Fd {
     fn drop(&mut self) {
-        if self.era.is_current() {
+        if self.generation.is_current() {
             let mut all = open_descriptors();
             all.remove(&self.raw);
             // SAFETY: we own the descriptor, and no fork has closed it.

@@ -8,7 +8,6 @@ compile_error!("Tensorway runs on Linux only");
 
 pub mod arena;
 pub mod copy;
-pub mod crew;
 pub mod cuda;
 pub mod device;
 pub mod fork;
@@ -17,6 +16,7 @@ pub mod narrow;
 pub mod reduce;
 pub mod region;
 pub mod ring;
+pub mod scoped_pool;
 pub mod socket;
 pub mod sync;
 pub mod thread;

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use rustix::fs::{self, FallocateFlags, MemfdFlags, Mode, OFlags, SealFlags};
 use rustix::mm::{self, Advice, MapFlags, MprotectFlags, ProtFlags};
 
-use crate::fork::{self, Era, Fd};
+use crate::fork::{self, Fd, ForkGeneration};
 use crate::region::{Region, RegionMut, SpanMut};
 
 /// The size and alignment of a huge page.
@@ -25,7 +25,7 @@ struct Mapping {
     start: usize,
     len: usize,
     /// Set if a forked child does not have this mapping, and may have put another in its place.
-    only_in: Option<Era>,
+    only_in: Option<ForkGeneration>,
 }
 
 impl Mapping {
@@ -65,7 +65,7 @@ impl Mapping {
             // Only a hint: kernels without huge pages refuse it.
             let _ = mm::madvise(mapping.as_ptr(), len, Advice::LinuxHugepage);
             mm::madvise(mapping.as_ptr(), len, Advice::LinuxDontFork)?;
-            mapping.only_in = Some(Era::now());
+            mapping.only_in = Some(ForkGeneration::now());
             Ok(mapping)
         })
     }
@@ -84,7 +84,7 @@ impl Mapping {
 
 impl Drop for Mapping {
     fn drop(&mut self) {
-        if self.only_in.is_none_or(Era::is_current) {
+        if self.only_in.is_none_or(ForkGeneration::is_current) {
             // SAFETY: we own these addresses, and every region on them has gone.
             let _ = unsafe { mm::munmap(self.as_ptr(), self.len) };
         }
@@ -114,7 +114,7 @@ fn anonymous(len: usize, inherited: bool) -> io::Result<RegionMut> {
         let _ = mm::madvise(mapping.as_ptr(), mapping.len, pages);
         if !inherited {
             mm::madvise(mapping.as_ptr(), mapping.len, Advice::LinuxDontFork)?;
-            mapping.only_in = Some(Era::now());
+            mapping.only_in = Some(ForkGeneration::now());
         }
         Ok(mapping.into_region(len))
     }
@@ -232,7 +232,7 @@ pub fn map_writable(file: &Fd) -> io::Result<RegionMut> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::copy::{Stores, copy};
+    use crate::copy::{StoreHint, copy};
 
     #[test]
     fn a_reader_sees_the_file_but_cannot_write_it() {
@@ -241,7 +241,7 @@ mod tests {
         copy(
             file.bytes().span_mut().slice(HUGE_PAGE - 1, 2),
             b"hi".as_slice().into(),
-            Stores::Cached,
+            StoreHint::Cached,
         );
         let shared = file.read_only().unwrap();
         assert_eq!(map_readable(&shared).unwrap().slice(HUGE_PAGE - 1, 2).to_vec(), b"hi");

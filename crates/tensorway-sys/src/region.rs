@@ -55,7 +55,7 @@ impl<'a> Span<'a> {
     /// Copies the bytes out.
     pub fn to_vec(self) -> Vec<u8> {
         let mut bytes = vec![0; self.len];
-        crate::copy::copy(bytes.as_mut_slice().into(), self, crate::copy::Stores::Cached);
+        crate::copy::copy(bytes.as_mut_slice().into(), self, crate::copy::StoreHint::Cached);
         bytes
     }
 }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use tensorway_sys::arena::Arena;
-use tensorway_sys::copy::{Stores, copy};
+use tensorway_sys::copy::{StoreHint, copy};
 use tensorway_sys::mapping::private;
 use tensorway_sys::verbs::*;
 
@@ -186,7 +186,7 @@ fn a_forked_child_reads_what_landed_and_disturbs_nothing() {
     }));
 
     // A write after a fork is what parts a process from its pinned pages on an old kernel.
-    copy(memory.span_mut(), [0; 8192].as_slice().into(), Stores::Cached);
+    copy(memory.span_mut(), [0; 8192].as_slice().into(), StoreHint::Cached);
     let mut reader = inherited.unwrap();
     reader.read(target, source.slice(5, 8192).remote()).unwrap();
     next(&mut reader).unwrap();

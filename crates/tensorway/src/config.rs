@@ -9,7 +9,7 @@ use tensorway_proto::units::{parse_duration, parse_size};
 use crate::host::ports::Ports;
 use crate::host::selector::Selector;
 use crate::host::{self, interface};
-use crate::memory::limits;
+
 use crate::transport::rdma;
 use crate::{Error, ErrorKind, Result};
 
@@ -56,7 +56,7 @@ impl Default for Config {
         Self {
             transports: Transport::ALL.to_vec(),
             timeout: Duration::from_secs(300),
-            pool_limit: limits::total_memory() / 5 * 4,
+            pool_limit: host::memory::total_memory() / 5 * 4,
             threads: std::thread::available_parallelism()
                 .map_or(1, |cores| cores.get().min(DEFAULT_MAX_THREADS)),
             log: None,
@@ -179,7 +179,8 @@ pub(crate) fn variables() -> impl Iterator<Item = (String, String, String)> {
         let (prefix, name) = variable.split_at_checked(PREFIX.len())?;
         let name = match prefix {
             PREFIX => name.to_ascii_lowercase(),
-            // Which no setting has for a name, so that it is warned of.
+            // A near miss of the prefix keeps its whole name. No setting has that name, so the user
+            // is warned.
             _ if variable.to_ascii_uppercase().starts_with(PREFIX.trim_end_matches('_')) => {
                 variable.clone()
             }

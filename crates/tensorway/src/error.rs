@@ -92,11 +92,11 @@ impl Error {
 
     /// The source that failed a get, so that the get can be tried again without it.
     #[doc(hidden)]
-    pub fn culprit(&self) -> Option<PeerId> {
+    pub fn failed_source(&self) -> Option<PeerId> {
         if let Some(About::Source(source)) = self.about.as_deref() { Some(*source) } else { None }
     }
 
-    pub(crate) fn with_culprit(self, source: PeerId) -> Self {
+    pub(crate) fn with_failed_source(self, source: PeerId) -> Self {
         Self { about: self.about.or_else(|| Some(About::Source(source).into())), ..self }
     }
 
@@ -155,7 +155,7 @@ impl Error {
 impl From<io::Error> for Error {
     fn from(error: io::Error) -> Self {
         use io::ErrorKind::*;
-        if crate::descriptors::ran_out(&error) {
+        if crate::runtime::descriptors::ran_out(&error) {
             return Self::out_of_descriptors(error);
         }
         let kind = match error.kind() {

@@ -25,43 +25,41 @@
 
 mod collective;
 mod config;
-mod deadline;
-mod descriptors;
 mod doctor;
 mod error;
 mod host;
+mod link;
 mod memory;
 mod node;
 mod object;
 mod peer;
-mod random;
-mod reactor;
-mod reception;
+mod runtime;
 mod stats;
 mod store;
+mod transfer;
 mod transport;
 
 #[doc(hidden)]
-pub use collective::Verdict;
+pub use collective::OffloadResult;
 pub use collective::{
     Group, GroupOptions, Input, KeyValueStore, Operation, Output, Rendezvous, Tensor, Work,
 };
 pub use config::Config;
-pub use deadline::Wait;
 #[doc(hidden)]
 pub use doctor::diagnose;
 pub use error::{Error, ErrorKind, Result, Room};
 #[doc(hidden)]
-pub use memory::{Device, Job, Resident};
+pub use memory::{CopyJob, Device, DeviceBuffer};
 pub use memory::{Source, Target, View};
 pub use node::Node;
+pub use node::store::{Store, UnitUsage};
 #[doc(hidden)]
 pub use object::{Failover, Merged, Position, Positions, Subscription};
 pub use object::{Get, PutOptions, Ref, Value, Watch};
+pub use runtime::wait::Wait;
 pub use stats::{Counters, LiveRef, PoolStats, Stats, Transfer};
 #[doc(hidden)]
 pub use store::check_apart;
-pub use store::{Store, UnitUsage};
 pub use tensorway_proto::collective::call::{DType, ReduceOp};
 pub use tensorway_proto::identity::Transport;
 pub use tensorway_proto::layout::Layout;

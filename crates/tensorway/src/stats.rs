@@ -107,23 +107,23 @@ impl Node {
     /// The counters of each [path](Transfer::path) that has been used. Unlike [`Self::stats`], it
     /// takes no longer when many values are live.
     pub fn counters(&self) -> Result<BTreeMap<&'static str, Counters>> {
-        Ok(self.parts()?.journal.counters.lock().clone())
+        Ok(self.parts()?.transfer_log.counters.lock().clone())
     }
 }
 
 /// Keeps the latest transfers, and counts and logs them all.
 #[derive(Default)]
-pub(crate) struct Journal {
+pub(crate) struct TransferLog {
     counters: Mutex<BTreeMap<&'static str, Counters>>,
     recent: Mutex<VecDeque<Transfer>>,
     warned: Mutex<HashSet<String>>,
 }
 
-impl Journal {
+impl TransferLog {
     pub fn record(&self, transfer: Transfer) {
         log::debug!("{transfer:?}");
         if let Some(reason) = &transfer.fallback
-            && self.is_news(reason)
+            && self.is_new(reason)
         {
             log::warn!(
                 "a transfer with {} took a slower way, over {}: {reason}",
@@ -139,7 +139,7 @@ impl Journal {
         recent.push_back(transfer);
     }
 
-    fn is_news(&self, reason: &str) -> bool {
+    fn is_new(&self, reason: &str) -> bool {
         let mut warned = self.warned.lock();
         warned.len() < RECENT_TRANSFERS && warned.insert(reason.to_owned())
     }

@@ -8,7 +8,7 @@ use std::ops::Range;
 
 use super::Rank;
 use super::schedule::Buffer::{Input, Output, Scratch};
-use super::schedule::{Action, Spot};
+use super::schedule::{Action, Location};
 use super::topology::{Butterfly, Partner, position};
 
 /// A rank's place in a tree.
@@ -43,19 +43,25 @@ pub(super) struct Writer {
 }
 
 impl Writer {
-    pub fn send(&mut self, to: Rank, from: Spot, len: usize) {
+    pub fn send(&mut self, to: Rank, from: Location, len: usize) {
         self.actions.push((Action::Send { to, from }, len));
     }
 
-    pub fn receive(&mut self, from: Rank, into: Spot, len: usize) {
+    pub fn receive(&mut self, from: Rank, into: Location, len: usize) {
         self.actions.push((Action::Receive { from, into }, len));
     }
 
-    pub fn copy(&mut self, from: Spot, into: Spot, len: usize) {
+    pub fn copy(&mut self, from: Location, into: Location, len: usize) {
         self.actions.push((Action::Copy { from, into }, len));
     }
 
-    fn combine(&mut self, from: Rank, (with, into): (Spot, Spot), len: usize, counts: [u32; 2]) {
+    fn combine(
+        &mut self,
+        from: Rank,
+        (with, into): (Location, Location),
+        len: usize,
+        counts: [u32; 2],
+    ) {
         self.actions.push((Action::Combine { from, with, into, counts }, len));
     }
 
@@ -72,35 +78,35 @@ impl Writer {
     fn in_pairs(
         &mut self,
         (members, weights): (&[Rank], &[u32]),
-        (at, len): (Spot, usize),
+        (at, len): (Location, usize),
         rounds: impl FnOnce(&mut Self, Vec<(Partner, [u32; 2])>),
     ) {
         match Butterfly::of(members, self.me) {
-            Butterfly::Guest(host) => {
+            Butterfly::Folded(host) => {
                 self.send(host, at, len);
                 self.receive(host, at, len);
             }
-            Butterfly::Member { guest, partners } => {
+            Butterfly::Member { folded, partners } => {
                 let mut held = weights[position(members, self.me)];
                 let mut add = |more: u32| {
                     held += more;
                     [held - more, more]
                 };
-                if let Some(guest) = guest {
-                    self.combine(guest, (at, at), len, add(weights[position(members, guest)]));
+                if let Some(folded) = folded {
+                    self.combine(folded, (at, at), len, add(weights[position(members, folded)]));
                 }
                 let with_counts = |partner: Partner| {
                     let counts = add(weights[partner.covers.clone()].iter().sum());
                     (partner, counts)
                 };
                 rounds(self, partners.into_iter().map(with_counts).collect());
-                guest.into_iter().for_each(|guest| self.send(guest, at, len));
+                folded.into_iter().for_each(|folded| self.send(folded, at, len));
             }
         }
     }
 
     /// Allreduce by recursive doubling: `log n` steps, `b log n` bytes.
-    pub fn doubling_allreduce(&mut self, members: &[Rank], at: Spot, len: usize) {
+    pub fn doubling_allreduce(&mut self, members: &[Rank], at: Location, len: usize) {
         self.in_pairs((members, &vec![1; members.len()]), (at, len), |this, partners| {
             for (partner, counts) in partners {
                 this.send(partner.rank, at, len);
@@ -189,9 +195,11 @@ impl Writer {
                 let straight = count.min(n - first);
                 [(Output.at(first * len), straight * len), (Output.at(0), (count - straight) * len)]
             };
-            wrapped(at).into_iter().for_each(|(spot, len)| self.send(Rank(to as u32), spot, len));
-            for (spot, len) in wrapped(from) {
-                self.receive(Rank(from as u32), spot, len);
+            wrapped(at)
+                .into_iter()
+                .for_each(|(location, len)| self.send(Rank(to as u32), location, len));
+            for (location, len) in wrapped(from) {
+                self.receive(Rank(from as u32), location, len);
             }
         }
     }

@@ -1,6 +1,6 @@
 //! The short descriptions by which ranks check that they are making the same call.
 //!
-//! Each travels as a note: its postcard form, padded with zeros to [`NOTE_LEN`].
+//! Each travels as a header: its postcard form, padded with zeros to [`CALL_HEADER_LEN`].
 
 use std::fmt;
 
@@ -10,46 +10,46 @@ use serde::{Deserialize, Serialize};
 use super::Rank;
 use crate::DecodeError;
 
-/// Room for the longest [`Envelope`], or the longest [`Call`] and a byte of [`Whereabouts`].
-pub const NOTE_LEN: usize = 80;
+/// Room for the longest [`Envelope`], or the longest [`Call`] and a byte of [`DeviceFlags`].
+pub const CALL_HEADER_LEN: usize = 80;
 /// A description as it travels.
-pub type Note = [u8; NOTE_LEN];
+pub type CallHeader = [u8; CALL_HEADER_LEN];
 
 /// Pads a [`Call`] or an [`Envelope`].
-pub fn write_note(description: &impl Serialize) -> Note {
-    let mut note = [0; NOTE_LEN];
-    postcard::to_slice(description, &mut note).expect("a note has room for any description");
-    note
+pub fn encode_header(description: &impl Serialize) -> CallHeader {
+    let mut header = [0; CALL_HEADER_LEN];
+    postcard::to_slice(description, &mut header).expect("a note has room for any description");
+    header
 }
 
-/// Reads what [`write_note`] gave.
-pub fn read_note<D: DeserializeOwned>(note: &Note) -> Result<D, DecodeError> {
-    postcard::from_bytes(note).map_err(|_| DecodeError::Malformed("a note makes no sense"))
+/// Reads what [`encode_header`] gave.
+pub fn decode_header<D: DeserializeOwned>(header: &CallHeader) -> Result<D, DecodeError> {
+    postcard::from_bytes(header).map_err(|_| DecodeError::Malformed("a note makes no sense"))
 }
 
-/// Where the tensors of a collective are, on all the ranks that a note vouches for. Unlike the rest
-/// of a call, this may differ from rank to rank. It travels in the note's last byte.
+/// Where the tensors of a collective are, on all the ranks that a header confirms. Unlike the rest
+/// of a call, this may differ from rank to rank. It travels in the header's last byte.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Whereabouts {
+pub struct DeviceFlags {
     /// Some rank has a tensor on a device, or one to widen, so all must work in windows.
     pub in_windows: bool,
     /// Every rank offers to carry out the call by other means.
     pub all_offer: bool,
 }
 
-impl Whereabouts {
+impl DeviceFlags {
     /// Adds this to a call's note.
-    pub fn stamp(self, mut note: Note) -> Note {
-        note[NOTE_LEN - 1] = u8::from(self.in_windows) | u8::from(self.all_offer) << 1;
-        note
+    pub fn stamp(self, mut header: CallHeader) -> CallHeader {
+        header[CALL_HEADER_LEN - 1] = u8::from(self.in_windows) | u8::from(self.all_offer) << 1;
+        header
     }
 
-    /// Takes in what another rank's note says, and gives the note without that.
-    pub fn absorb(&mut self, mut note: Note) -> Note {
-        let theirs = std::mem::take(&mut note[NOTE_LEN - 1]);
+    /// Takes in what another rank's note says, and gives the header without that.
+    pub fn absorb(&mut self, mut header: CallHeader) -> CallHeader {
+        let theirs = std::mem::take(&mut header[CALL_HEADER_LEN - 1]);
         self.in_windows |= theirs & 1 != 0;
         self.all_offer &= theirs & 2 != 0;
-        note
+        header
     }
 }
 
@@ -275,17 +275,17 @@ mod tests {
     use proptest::prelude::*;
 
     #[test]
-    fn the_longest_descriptions_fit_in_a_note() {
+    fn the_longest_descriptions_fit_in_a_header() {
         let (first, elements) = (Name([255; NAME_LEN]), u64::MAX);
         let summary = Summary { first, elements, tensors: u32::MAX, digest: u32::MAX };
         let kind = Kind::Reduce(Rank(u32::MAX), ReduceOp::BitXor);
         let call = Call { kind, gives: summary, takes: summary };
-        let mut heard = Whereabouts { in_windows: false, all_offer: true };
-        let said = Whereabouts { in_windows: true, all_offer: false };
-        assert_eq!(read_note(&heard.absorb(said.stamp(write_note(&call)))), Ok(call));
+        let mut heard = DeviceFlags { in_windows: false, all_offer: true };
+        let said = DeviceFlags { in_windows: true, all_offer: false };
+        assert_eq!(decode_header(&heard.absorb(said.stamp(encode_header(&call)))), Ok(call));
         assert_eq!(heard, said);
         let offer = Envelope::Offer { tag: i64::MIN, summary, id: u64::MAX };
-        assert_eq!(read_note(&write_note(&offer)), Ok(offer));
+        assert_eq!(decode_header(&encode_header(&offer)), Ok(offer));
     }
 
     #[test]
@@ -308,9 +308,9 @@ mod tests {
 
     proptest! {
         #[test]
-        fn whatever_noise_decodes_to_prints_as_one_line(kind in 0..11u8, mut note in any::<Note>()) {
-            note[0] = kind;
-            let text = read_note::<Call>(&note).map(|call| call.to_string()).unwrap_or_default();
+        fn whatever_noise_decodes_to_prints_as_one_line(kind in 0..11u8, mut header in any::<CallHeader>()) {
+            header[0] = kind;
+            let text = decode_header::<Call>(&header).map(|call| call.to_string()).unwrap_or_default();
             prop_assert!(!text.contains(char::is_control));
         }
     }

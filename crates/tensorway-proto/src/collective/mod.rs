@@ -17,7 +17,7 @@ pub struct Rank(pub u32);
 
 impl Rank {
     /// The rank through which the others meet and hear of failures.
-    pub const HUB: Self = Self(0);
+    pub const COORDINATOR: Self = Self(0);
 
     /// Every rank of a group of `size`.
     pub fn all(size: usize) -> impl Iterator<Item = Self> + Clone {

@@ -1,4 +1,4 @@
-//! The messages that form a group, open its channels and spread news of failures.
+//! The messages that form a group, open its channels and spread notices of failures.
 //!
 //! A connection that starts with [`Request::Join`](crate::message::Request::Join) goes on with a
 //! [`Purpose`]. A member's connection to rank 0 then carries [`Notice`]s both ways.
@@ -19,10 +19,10 @@ pub enum Purpose {
     /// if that group is not forming.
     Member { rank: Rank, size: u32, contact: Arc<Contact> },
     /// To join queue pairs, with `len` bytes at each end, for the channel that it asks for next.
-    /// The answer is an [`rdma::Answer`].
-    Rdma { ask: rdma::Ask, len: u32 },
-    /// To send bytes. The answer is an [`Answer`].
-    Channel { rank: Rank, lane: Lane, way: Way },
+    /// The answer is an [`rdma::RdmaReply`].
+    Rdma { ask: rdma::RdmaRequest, len: u32 },
+    /// To send bytes. The answer is an [`ChannelReply`].
+    Channel { rank: Rank, lane: Lane, kind: ChannelKind },
     /// To exchange [`Notice`]s directly, since rank 0 has gone.
     Watch { rank: Rank },
 }
@@ -37,7 +37,7 @@ pub enum Lane {
 
 /// How a channel's bytes are to travel.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Way {
+pub enum ChannelKind {
     /// On the connection's socket.
     Socket,
     /// Through the ring whose descriptor comes with this message.
@@ -48,7 +48,7 @@ pub enum Way {
 
 /// Whether a channel takes the way that was offered.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Answer {
+pub enum ChannelReply {
     /// It does.
     Agreed,
     /// It uses the socket instead, for the reason given.
@@ -73,7 +73,7 @@ pub struct Failure {
     /// Its kind.
     pub cause: Cause,
     /// What happened, in words that suit every rank.
-    pub story: String,
+    pub message: String,
     /// How many collectives the failed rank had completed. Slower ranks may still finish those.
     pub completed: u64,
 }
@@ -90,7 +90,7 @@ pub enum Notice {
     Failed(Failure),
     /// A rank has left after `completed` collectives, or has died. Rank 0 passes it on.
     Gone { rank: Rank, completed: Option<u64> },
-    /// A rank has run out of time. Rank 0 finds out who is missing, adds that to the story, and
+    /// A rank has run out of time. Rank 0 finds out who is missing, adds that to the message, and
     /// breaks the group.
     Overdue(Failure),
     /// Asks for [`Self::Present`].

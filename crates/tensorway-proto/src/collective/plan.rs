@@ -162,8 +162,8 @@ impl Planner<'_> {
         Pass::new(writer.actions, span, segment)
     }
 
-    fn whole(&self, rides_on_agreement: bool, write: impl FnOnce(&mut Writer)) -> Schedule {
-        Schedule::new(vec![self.pass(0..0, 0, write)], self.item, rides_on_agreement)
+    fn whole(&self, fits_in_agreement: bool, write: impl FnOnce(&mut Writer)) -> Schedule {
+        Schedule::new(vec![self.pass(0..0, 0, write)], self.item, fits_in_agreement)
     }
 
     /// Covers `len` bytes in segments of `shares` shares. `write` is given a segment's length.

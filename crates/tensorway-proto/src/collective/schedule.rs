@@ -22,20 +22,20 @@ pub enum Buffer {
 
 impl Buffer {
     /// The place `offset` bytes in.
-    pub fn at(self, offset: usize) -> Spot {
-        Spot { buffer: self, offset }
+    pub fn at(self, offset: usize) -> Location {
+        Location { buffer: self, offset }
     }
 }
 
 /// Where a move's bytes start.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 #[allow(missing_docs)]
-pub struct Spot {
+pub struct Location {
     pub buffer: Buffer,
     pub offset: usize,
 }
 
-impl Spot {
+impl Location {
     pub(super) fn plus(self, len: usize) -> Self {
         Self { offset: self.offset + len, ..self }
     }
@@ -47,29 +47,29 @@ impl Spot {
 pub enum Action {
     Send {
         to: Rank,
-        from: Spot,
+        from: Location,
     },
     Receive {
         from: Rank,
-        into: Spot,
+        into: Location,
     },
     /// Reduces what arrives with the bytes at `with`. `counts` says how many ranks' elements
     /// have gone into the bytes at `with`, and into those that arrive.
     Combine {
         from: Rank,
-        with: Spot,
-        into: Spot,
+        with: Location,
+        into: Location,
         counts: [u32; 2],
     },
     Copy {
-        from: Spot,
-        into: Spot,
+        from: Location,
+        into: Location,
     },
 }
 
 impl Action {
     /// The spot that it reads and the spot that it writes.
-    fn spots(self) -> (Option<Spot>, Option<Spot>) {
+    fn locations(self) -> (Option<Location>, Option<Location>) {
         match self {
             Self::Send { from, .. } => (Some(from), None),
             Self::Receive { into, .. } => (None, Some(into)),
@@ -138,7 +138,8 @@ impl Pass {
     }
 
     fn scratch(&self) -> usize {
-        let ends = self.moves.iter().filter_map(|step| Some(step.action.spots().1?.plus(step.len)));
+        let ends =
+            self.moves.iter().filter_map(|step| Some(step.action.locations().1?.plus(step.len)));
         ends.filter(|end| end.buffer == Buffer::Scratch).map(|end| end.offset).max().unwrap_or(0)
     }
 }
@@ -147,31 +148,35 @@ impl Pass {
 fn find_hazards(moves: &mut [Move]) {
     /// A move, and the offset at which it starts.
     type Use = (usize, usize);
-    let mut cuts: Vec<Spot> = moves
+    let mut cuts: Vec<Location> = moves
         .iter()
-        .flat_map(|step| <[_; 2]>::from(step.action.spots()).map(|spot| (spot, step.len)))
-        .flat_map(|(spot, len)| spot.into_iter().flat_map(move |spot| [spot, spot.plus(len)]))
+        .flat_map(|step| {
+            <[_; 2]>::from(step.action.locations()).map(|location| (location, step.len))
+        })
+        .flat_map(|(location, len)| {
+            location.into_iter().flat_map(move |location| [location, location.plus(len)])
+        })
         .collect();
     cuts.sort_unstable();
     cuts.dedup();
     let mut pieces: Vec<(Option<Use>, Vec<Use>)> = vec![(None, Vec::new()); cuts.len()];
     for index in 0..moves.len() {
-        let ((reads, writes), len) = (moves[index].action.spots(), moves[index].len);
-        for (spot, is_write) in [(reads, false), (writes, true)] {
-            let Some(spot) = spot else { continue };
-            let find = |spot| cuts.partition_point(|&cut| cut < spot);
-            for piece in find(spot)..find(spot.plus(len)) {
+        let ((reads, writes), len) = (moves[index].action.locations(), moves[index].len);
+        for (location, is_write) in [(reads, false), (writes, true)] {
+            let Some(location) = location else { continue };
+            let find = |location| cuts.partition_point(|&cut| cut < location);
+            for piece in find(location)..find(location.plus(len)) {
                 let (start, end) = (cuts[piece].offset, cuts[piece + 1].offset);
                 let (writer, readers) = &mut pieces[piece];
                 let mut before: Vec<Use> = writer.iter().copied().collect();
                 if is_write {
                     before.append(readers);
-                    *writer = Some((index, spot.offset));
+                    *writer = Some((index, location.offset));
                 } else {
-                    readers.push((index, spot.offset));
+                    readers.push((index, location.offset));
                     writer.inspect(|&(writer, _)| moves[writer].reread = true);
                 }
-                let range = start - spot.offset..end - spot.offset;
+                let range = start - location.offset..end - location.offset;
                 let hazards = before.into_iter().filter(|&(earlier, _)| earlier != index).map(
                     |(earlier, from)| Hazard { earlier, range: range.clone(), lead: start - from },
                 );
@@ -189,14 +194,14 @@ pub struct Schedule {
     /// The scratch bytes that it needs.
     pub scratch: usize,
     /// Whether it follows the agreement's own pattern, and so need not wait for its end.
-    pub rides_on_agreement: bool,
+    pub fits_in_agreement: bool,
 }
 
 impl Schedule {
-    pub(super) fn new(mut passes: Vec<Pass>, item: usize, rides_on_agreement: bool) -> Self {
+    pub(super) fn new(mut passes: Vec<Pass>, item: usize, fits_in_agreement: bool) -> Self {
         passes.retain(|pass| !pass.moves.is_empty());
         let scratch = passes.iter().map(Pass::scratch).max().unwrap_or(0);
-        Self { passes, item, scratch, rides_on_agreement }
+        Self { passes, item, scratch, fits_in_agreement }
     }
 }
 
@@ -264,8 +269,8 @@ impl Cursor {
                 limit = limit.min(reached - reached % schedule.item);
             }
         }
-        let shift = |spot: Spot| {
-            spot.plus(done + if spot.buffer == Buffer::Scratch { 0 } else { self.start })
+        let shift = |location: Location| {
+            location.plus(done + if location.buffer == Buffer::Scratch { 0 } else { self.start })
         };
         (limit > done).then(|| Ready {
             action: match step.action {

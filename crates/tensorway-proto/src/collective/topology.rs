@@ -46,19 +46,24 @@ impl Topology {
     }
 
     /// The exchanges by which `me` learns that every rank has made the same call. Each
-    /// [`Word::Tell`] waits for every [`Word::Hear`] before it, and so vouches for those ranks.
+    /// [`AgreementStep::SendTo`] waits for every [`AgreementStep::ReceiveFrom`] before it, and so
+    /// confirms those ranks.
     ///
     /// The pattern is the same for every collective, so ranks that disagree still meet.
-    pub fn agreement(&self, me: Rank) -> Vec<Word> {
+    pub fn agreement(&self, me: Rank) -> Vec<AgreementStep> {
         match Butterfly::of(&self.order, me) {
-            Butterfly::Guest(host) => vec![Word::Tell(host), Word::Hear(host)],
-            Butterfly::Member { guest, partners } => {
-                let rounds = partners.iter().flat_map(|p| [Word::Tell(p.rank), Word::Hear(p.rank)]);
-                guest
-                    .map(Word::Hear)
+            Butterfly::Folded(host) => {
+                vec![AgreementStep::SendTo(host), AgreementStep::ReceiveFrom(host)]
+            }
+            Butterfly::Member { folded, partners } => {
+                let rounds = partners.iter().flat_map(|p| {
+                    [AgreementStep::SendTo(p.rank), AgreementStep::ReceiveFrom(p.rank)]
+                });
+                folded
+                    .map(AgreementStep::ReceiveFrom)
                     .into_iter()
                     .chain(rounds)
-                    .chain(guest.map(Word::Tell))
+                    .chain(folded.map(AgreementStep::SendTo))
                     .collect()
             }
         }
@@ -67,18 +72,18 @@ impl Topology {
 
 /// One step of an agreement.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Word {
+pub enum AgreementStep {
     /// Describe this rank's call to another.
-    Tell(Rank),
+    SendTo(Rank),
     /// Check another's description.
-    Hear(Rank),
+    ReceiveFrom(Rank),
 }
 
-/// A rank's part in an exchange between pairs at doubling distances. That needs a power of two,
-/// so each rank beyond one is the guest of its neighbour, who acts for both.
+/// A rank's part in an exchange between pairs at doubling distances. That needs a power of two, so
+/// each rank beyond one is folded into its neighbour, which acts for both.
 pub(super) enum Butterfly {
-    Guest(Rank),
-    Member { guest: Option<Rank>, partners: Vec<Partner> },
+    Folded(Rank),
+    Member { folded: Option<Rank>, partners: Vec<Partner> },
 }
 
 pub(super) struct Partner {
@@ -97,17 +102,17 @@ impl Butterfly {
         let (at, rounds) = (position(members, me), members.len().ilog2());
         let guests = members.len() - (1 << rounds);
         if at < 2 * guests && at % 2 == 1 {
-            return Self::Guest(members[at - 1]);
+            return Self::Folded(members[at - 1]);
         }
-        let seat = if at < 2 * guests { at / 2 } else { at - guests };
+        let info = if at < 2 * guests { at / 2 } else { at - guests };
         let partner = |round: u32| {
-            let other = seat ^ (1 << round);
-            let (place, first) = (|seat: usize| seat + seat.min(guests), other >> round << round);
+            let other = info ^ (1 << round);
+            let (place, first) = (|info: usize| info + info.min(guests), other >> round << round);
             let covers = place(first)..place(first + (1 << round));
-            Partner { rank: members[place(other)], is_above: other > seat, covers }
+            Partner { rank: members[place(other)], is_above: other > info, covers }
         };
         Self::Member {
-            guest: (at < 2 * guests).then(|| members[at + 1]),
+            folded: (at < 2 * guests).then(|| members[at + 1]),
             partners: (0..rounds).map(partner).collect(),
         }
     }

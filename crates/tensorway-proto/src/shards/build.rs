@@ -55,7 +55,7 @@ impl<T: Hash + Eq> Distinct<T> {
 
 /// The shards of one tensor, as they came.
 #[derive(Default, PartialEq, Eq, Hash)]
-struct Pile {
+struct ShardList {
     whole: Vec<usize>,
     /// The offset and then the shape of each.
     boxes: Vec<usize>,
@@ -65,7 +65,7 @@ struct Pile {
 
 #[derive(Default)]
 struct Tensor {
-    pile: Pile,
+    shard_list: ShardList,
     /// The first source that had any of it, and its element type there.
     first: Option<(u32, String)>,
     refusal: Option<String>,
@@ -114,13 +114,13 @@ impl Builder {
     pub fn finish(self) -> Result<Index, Vec<Refusal>> {
         let (mut tilings, mut tensors, mut refusals) = (Vec::new(), Vec::new(), Vec::new());
         let mut known = HashMap::new();
-        for (number, Tensor { pile, refusal, .. }) in self.tensors.into_iter().enumerate() {
+        for (number, Tensor { shard_list, refusal, .. }) in self.tensors.into_iter().enumerate() {
             let tiling = refusal.map(Err).unwrap_or_else(|| {
-                let tile = |pile: &Pile| {
-                    tilings.push(pile.tile()?);
+                let tile = |shard_list: &ShardList| {
+                    tilings.push(shard_list.tile()?);
                     Ok(tilings.len() as u32 - 1)
                 };
-                known.entry(pile).or_insert_with_key(tile).clone()
+                known.entry(shard_list).or_insert_with_key(tile).clone()
             });
             match tiling {
                 Ok(tiling) => tensors.push(tiling),
@@ -139,14 +139,14 @@ impl Tensor {
     fn add(&mut self, source: u32, shard: Shard<'_>) -> Result<(), String> {
         let Shard { dtype, whole, offset, shape, strides, .. } = shard;
         let (first, known) = self.first.get_or_insert_with(|| {
-            self.pile.whole = whole.into();
+            self.shard_list.whole = whole.into();
             (source, dtype.into())
         });
         if known != dtype {
             return Err(format!("is {known} in refs[{first}] and {dtype} in refs[{source}]"));
         }
-        if self.pile.whole != whole {
-            let known = &self.pile.whole;
+        if self.shard_list.whole != whole {
+            let known = &self.shard_list.whole;
             return Err(format!(
                 "has the global shape {known:?} in refs[{first}] and {whole:?} in refs[{source}]"
             ));
@@ -163,8 +163,8 @@ impl Tensor {
                 "has a shard of {shape:?} at {offset:?} in refs[{source}], outside its global shape {whole:?}"
             ));
         }
-        self.pile.boxes.extend(offset.iter().chain(shape));
-        self.pile.sources.push((source, shard.replica));
+        self.shard_list.boxes.extend(offset.iter().chain(shape));
+        self.shard_list.sources.push((source, shard.replica));
         Ok(())
     }
 }
@@ -199,7 +199,7 @@ fn volume(shape: &[usize]) -> u128 {
     shape.iter().fold(1, |volume, &count| volume.saturating_mul(count as u128))
 }
 
-impl Pile {
+impl ShardList {
     fn tile(&self) -> Result<Tiling, String> {
         let rank = self.whole.len();
         let block = |at: usize| Block(&self.boxes[2 * rank * at..2 * rank * (at + 1)]);

@@ -1,7 +1,7 @@
 //! The copy that takes what one tile holds of a window to its place in the reader's memory.
 
-use crate::cut::{Cast, Cut};
 use crate::layout::{Dim, Layout};
+use crate::selection::{Cast, Selection};
 
 /// The indices that a window has along one dimension, and where they land.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -40,7 +40,7 @@ pub struct Tile<'a> {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Copy {
     /// Counted from the start of the buffer.
-    pub from: Cut,
+    pub from: Selection,
     /// How far the first of them lands from the window's first element.
     pub at: isize,
     /// How they lie from there.
@@ -112,7 +112,11 @@ impl Window {
         for (dim, axis) in self.axes.iter().enumerate() {
             let held = axis.within(offset[dim], shape[dim]);
             if held.is_empty() {
-                return Some(Copy { from: Cut::range(0, 0), at: 0, to: Layout::contiguous(0) });
+                return Some(Copy {
+                    from: Selection::range(0, 0),
+                    at: 0,
+                    to: Layout::contiguous(0),
+                });
             }
             let stride = strides[dim].checked_mul(self.item)?;
             let index = held.start.checked_mul(axis.step)?.checked_add(axis.start)?;
@@ -129,6 +133,6 @@ impl Window {
         }
         let (run, dims) = Layout::strided(self.item, &from[..rank])?.into_runs();
         let to = Layout::strided(self.landed_item(), &to[..rank])?;
-        Some(Copy { from: Cut { first, run, dims, cast: self.cast }, at, to })
+        Some(Copy { from: Selection { first, run, dims, cast: self.cast }, at, to })
     }
 }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use super::driver::{self, Address, Driver, Handle, Memcpy2D, Side, call};
 use crate::device::Move;
-use crate::fork::Era;
+use crate::fork::ForkGeneration;
 use crate::region::{Owner, Region, RegionMut};
 
 /// A GPU. Its context, its stream and what it allocates last as long as the process.
@@ -17,7 +17,7 @@ pub struct Gpu {
     context: Handle,
     stream: Handle,
     uuid: [u8; 16],
-    era: Era,
+    generation: ForkGeneration,
 }
 
 // SAFETY: every function of the driver that is used here may be called from any thread.
@@ -57,7 +57,14 @@ impl Gpu {
         let ((device, uuid), mut context) = (identify(driver, ordinal)?, null_mut());
         // SAFETY: it writes one handle.
         unsafe { call!(driver, cuDevicePrimaryCtxRetain(&mut context, device)) }?;
-        let mut gpu = Self { driver, device, context, stream: null_mut(), uuid, era: Era::now() };
+        let mut gpu = Self {
+            driver,
+            device,
+            context,
+            stream: null_mut(),
+            uuid,
+            generation: ForkGeneration::now(),
+        };
         let mut stream = null_mut();
         // SAFETY: it writes one handle. With this flag, the default stream and ours do not wait
         // for each other.
@@ -75,7 +82,7 @@ impl Gpu {
 
     /// Runs `work` in the context, and leaves the thread as it found it.
     pub(super) fn enter<R>(&self, work: impl FnOnce() -> io::Result<R>) -> io::Result<R> {
-        if !self.era.is_current() {
+        if !self.generation.is_current() {
             return Err(io::Error::other("CUDA cannot be used across a fork"));
         }
         // In any other mode, our calls would spoil a graph that another thread is capturing.

@@ -4,14 +4,14 @@
 //! other learns from `take_sleeper` that it must wake it by some other means. Whatever a peer
 //! writes into the ring, the spans handed out here stay within it.
 
+mod indices;
 #[cfg(test)]
 mod model;
-mod turns;
 
 use std::io;
 use std::sync::atomic::{AtomicU32, Ordering};
 
-use turns::{FIRST_LEN, Turns, Words};
+use indices::{FIRST_LEN, Indices, Words};
 
 use crate::region::{RegionMut, Span, SpanMut};
 
@@ -70,7 +70,7 @@ impl Words for Memory {
 /// One end of a ring.
 #[derive(Debug)]
 pub struct Ring {
-    turns: Turns<Memory>,
+    indices: Indices<Memory>,
     slot_len: usize,
 }
 
@@ -89,62 +89,62 @@ impl Ring {
         {
             return Err(io::Error::new(io::ErrorKind::InvalidData, "not the shape of a ring"));
         }
-        Ok(Self { turns: Turns::new(Memory(memory), slots as u32, end), slot_len })
+        Ok(Self { indices: Indices::new(Memory(memory), slots as u32, end), slot_len })
     }
 
     fn slot(&self, index: usize) -> SpanMut<'_> {
-        self.turns.words.0.span_mut().slice(HEADER + index * self.slot_len, self.slot_len)
+        self.indices.words.0.span_mut().slice(HEADER + index * self.slot_len, self.slot_len)
     }
 
     /// Whether this end has a slot to work on.
     #[inline]
     pub fn is_ready(&mut self) -> bool {
-        self.turns.is_ready()
+        self.indices.is_ready()
     }
 
     /// The sender's next slot, if one is free.
     pub fn vacant(&mut self) -> Option<SpanMut<'_>> {
-        self.turns.vacant().map(|index| self.slot(index))
+        self.indices.vacant().map(|index| self.slot(index))
     }
 
     /// The slot that the sender published `back` slots ago, as the receiver left it, if that has
     /// consumed it. Until the next [`Self::vacant`], this is what the sender waits for.
     pub fn returned(&mut self, back: usize) -> Option<Span<'_>> {
-        self.turns.returned(back).map(|index| *self.slot(index))
+        self.indices.returned(back).map(|index| *self.slot(index))
     }
 
     /// Hands the first `len` bytes of the vacant slot to the receiver.
     pub fn publish(&mut self, len: usize) {
         crate::copy::fence();
-        self.turns.publish(len as u32);
+        self.indices.publish(len as u32);
     }
 
     /// The receiver's next slot, if one is full. It may leave an answer there, with cached stores.
     pub fn filled(&mut self) -> Option<SpanMut<'_>> {
-        let (index, len) = self.turns.filled()?;
+        let (index, len) = self.indices.filled()?;
         Some(self.slot(index).slice(0, self.slot_len.min(len as usize)))
     }
 
     /// Hands the filled slot back to the sender.
     pub fn consume(&mut self) {
-        self.turns.advance();
+        self.indices.advance();
     }
 
     /// Asks to be woken. False if a slot came meanwhile, so that this end must not sleep.
     pub fn prepare_to_sleep(&mut self) -> bool {
-        self.turns.prepare_to_sleep()
+        self.indices.prepare_to_sleep()
     }
 
     /// Call after `publish` or `consume`: true, once, if the other end must now be woken.
     pub fn take_sleeper(&self) -> bool {
-        self.turns.take_sleeper()
+        self.indices.take_sleeper()
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::copy::{Stores, copy};
+    use crate::copy::{StoreHint, copy};
     use std::sync::mpsc::{Receiver, channel};
 
     #[test]
@@ -154,9 +154,11 @@ mod tests {
         let mut sender = Ring::attach(memory.clone(), 2, End::Sender).unwrap();
         let mut receiver = Ring::attach(memory, 2, End::Receiver).unwrap();
         let ((wake_sender, sender_bell), (wake_receiver, receiver_bell)) = (channel(), channel());
-        let wait = |ring: &mut Ring, bell: &Receiver<()>| {
+        let wait = |ring: &mut Ring, notifier: &Receiver<()>| {
             while !ring.is_ready() && ring.prepare_to_sleep() {
-                bell.recv_timeout(std::time::Duration::from_secs(30)).expect("a wake-up was lost");
+                notifier
+                    .recv_timeout(std::time::Duration::from_secs(30))
+                    .expect("a wake-up was lost");
             }
         };
         let sending = std::thread::spawn(move || {
@@ -165,7 +167,7 @@ mod tests {
                 copy(
                     sender.vacant().unwrap().slice(0, 4),
                     i.to_le_bytes().as_slice().into(),
-                    Stores::Cached,
+                    StoreHint::Cached,
                 );
                 sender.publish(4);
                 if sender.take_sleeper() {

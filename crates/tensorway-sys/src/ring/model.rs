@@ -9,7 +9,7 @@ use loom::sync::atomic::AtomicU32;
 use loom::sync::mpsc::{Receiver, Sender, channel};
 
 use super::End;
-use super::turns::{FIRST_LEN, FIRST_SLEEPS, Turns, Words};
+use super::indices::{FIRST_LEN, FIRST_SLEEPS, Indices, Words};
 
 /// Whether the model keeps the orderings that the ring asks for.
 const SOUND: u8 = 0;
@@ -54,8 +54,8 @@ impl<const FLAW: u8> Words for Arc<Model<FLAW>> {
 
 /// One end, with a doorbell each way.
 struct Side<const FLAW: u8> {
-    turns: Turns<Arc<Model<FLAW>>>,
-    bell: Receiver<()>,
+    indices: Indices<Arc<Model<FLAW>>>,
+    notifier: Receiver<()>,
     other_bell: Sender<()>,
 }
 
@@ -68,44 +68,44 @@ impl<const FLAW: u8> Side<FLAW> {
             words: (0..FIRST_LEN + slots).map(word).collect(),
             slots: (0..slots).map(|_| Cell::new(0)).collect(),
         });
-        let side = |end, bell, other_bell| Self {
-            turns: Turns::new(model.clone(), slots as u32, end),
-            bell,
+        let side = |end, notifier, other_bell| Self {
+            indices: Indices::new(model.clone(), slots as u32, end),
+            notifier,
             other_bell,
         };
         let ((to_sender, sender), (to_receiver, receiver)) = (channel(), channel());
         (side(End::Sender, sender, to_receiver), side(End::Receiver, receiver, to_sender))
     }
 
-    fn wait<T>(&mut self, mut next: impl FnMut(&mut Turns<Arc<Model<FLAW>>>) -> Option<T>) -> T {
+    fn wait<T>(&mut self, mut next: impl FnMut(&mut Indices<Arc<Model<FLAW>>>) -> Option<T>) -> T {
         loop {
-            if let Some(found) = next(&mut self.turns) {
+            if let Some(found) = next(&mut self.indices) {
                 return found;
             }
-            if self.turns.prepare_to_sleep() {
-                self.bell.recv().unwrap();
+            if self.indices.prepare_to_sleep() {
+                self.notifier.recv().unwrap();
             }
         }
     }
 
     fn wake_other(&self) {
-        if self.turns.take_sleeper() {
+        if self.indices.take_sleeper() {
             self.other_bell.send(()).unwrap();
         }
     }
 
     fn send(&mut self, message: u32) {
-        let slot = self.wait(Turns::vacant);
-        self.turns.words.slots[slot].set(message);
-        self.turns.publish(message);
+        let slot = self.wait(Indices::vacant);
+        self.indices.words.slots[slot].set(message);
+        self.indices.publish(message);
         self.wake_other();
     }
 
     /// Leaves an answer in the slot.
     fn receive(&mut self, message: u32) {
-        let (slot, len) = self.wait(Turns::filled);
-        assert_eq!((self.turns.words.slots[slot].replace(!message), len), (message, message));
-        self.turns.advance();
+        let (slot, len) = self.wait(Indices::filled);
+        assert_eq!((self.indices.words.slots[slot].replace(!message), len), (message, message));
+        self.indices.advance();
         self.wake_other();
     }
 }
@@ -134,8 +134,8 @@ fn a_slot_is_reused_without_a_race_or_a_lost_wake_up() {
 fn an_answer_comes_back_in_its_slot() {
     check::<SOUND>(2, 2, |sender, message| {
         sender.send(message);
-        let slot = sender.wait(|turns| turns.returned(1));
-        assert_eq!(sender.turns.words.slots[slot].get(), !message);
+        let slot = sender.wait(|indices| indices.returned(1));
+        assert_eq!(sender.indices.words.slots[slot].get(), !message);
     });
 }
 

@@ -83,7 +83,7 @@ impl Events {
 
 impl Drop for Events {
     fn drop(&mut self) {
-        if self.device.era.is_current() {
+        if self.device.generation.is_current() {
             fork::postponed(|| {
                 self.fd.take().into_iter().for_each(Fd::disown);
                 // SAFETY: the one queue that used it has been destroyed.
@@ -156,7 +156,7 @@ impl CompletionQueue {
 
 impl Drop for CompletionQueue {
     fn drop(&mut self) {
-        if self.device.era.is_current() {
+        if self.device.generation.is_current() {
             // SAFETY: its queue pair has been destroyed; were it not, the verb would refuse.
             unsafe { (self.device.verbs.ibv_destroy_cq)(self.handle.get()) };
         }

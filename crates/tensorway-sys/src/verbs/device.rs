@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use super::ffi;
 use super::library::{Handle, Verbs, check, close_in_children, inherited, verbs};
-use crate::fork::{self, Era, Fd};
+use crate::fork::{self, Fd, ForkGeneration};
 
 /// Calls `visit` with each device that has InfiniBand's transport, as RoCE does and iWARP does not.
 fn each_device(verbs: &Verbs, mut visit: impl FnMut(&str, *mut ffi::Device)) -> io::Result<()> {
@@ -85,7 +85,7 @@ pub struct Device {
     pub(super) context: Handle<ffi::Context>,
     domain: Option<Handle<ffi::Pd>>,
     pub(super) attributes: ffi::DeviceAttr,
-    pub(super) era: Era,
+    pub(super) generation: ForkGeneration,
     descriptors: Vec<Fd>,
     name: String,
 }
@@ -108,13 +108,14 @@ impl Device {
                 let both = [(*context.get()).cmd_fd, (*context.get()).async_fd];
                 both.into_iter().filter(|&fd| fd >= 0).map(|fd| close_in_children(fd)).collect()
             };
-            let (attributes, era, name) = (Default::default(), Era::now(), name.to_owned());
+            let (attributes, generation, name) =
+                (Default::default(), ForkGeneration::now(), name.to_owned());
             io::Result::Ok(Self {
                 verbs,
                 context,
                 domain: None,
                 attributes,
-                era,
+                generation,
                 descriptors,
                 name,
             })
@@ -134,7 +135,7 @@ impl Device {
 
     /// Fails in a forked child, whose copies of the library's objects are the parent's.
     pub(super) fn ensure_ours(&self) -> io::Result<()> {
-        if self.era.is_current() { Ok(()) } else { Err(inherited()) }
+        if self.generation.is_current() { Ok(()) } else { Err(inherited()) }
     }
 
     pub(super) fn domain(&self) -> io::Result<*mut ffi::Pd> {
@@ -196,7 +197,7 @@ impl Device {
 
 impl Drop for Device {
     fn drop(&mut self) {
-        if !self.era.is_current() {
+        if !self.generation.is_current() {
             return;
         }
         fork::postponed(|| {

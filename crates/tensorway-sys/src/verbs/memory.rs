@@ -36,7 +36,7 @@ impl Drop for Registration {
             // SAFETY: no posted work names it, as that would hold a reference.
             unsafe { (self.device.verbs.ibv_dereg_mr)(self.handle.get()) }
         };
-        if self.device.era.is_current() && fork::postponed(deregister) != 0 {
+        if self.device.generation.is_current() && fork::postponed(deregister) != 0 {
             // The device may still use the bytes, so nobody else may have them.
             std::mem::forget(self.memory.clone());
         }

@@ -304,7 +304,7 @@ impl Drop for QueuePair {
     fn drop(&mut self) {
         // SAFETY: the pair is live and ours, and is not used again.
         let destroy = || unsafe { (self.device.verbs.ibv_destroy_qp)(self.handle.get()) };
-        if self.device.era.is_current() && destroy() != 0 {
+        if self.device.generation.is_current() && destroy() != 0 {
             // The device may still use the memory, so nobody else may have it.
             self.outgoing.drain(..).chain(self.incoming.drain(..)).for_each(std::mem::forget);
         }

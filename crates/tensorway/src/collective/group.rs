@@ -8,18 +8,18 @@ use std::time::Duration;
 
 use tensorway_proto::collective::Rank;
 use tensorway_proto::collective::call::Kind;
-use tensorway_sys::fork::Local;
+use tensorway_sys::fork::ProcessLocal;
 use tensorway_sys::sync::{Condvar, Mutex, MutexGuard};
 
+use super::bootstrap::Bootstrap;
 use super::control::{Control, ROLL_CALL};
 use super::engine::{Caller, Engine, interruption};
-use super::form::Forming;
-use super::operation::{Collective, Seat, Task};
-use super::turn::Turn;
+use super::offload::Offload;
+use super::operation::{Collective, RankInfo, Task};
 use super::work::Job;
 use super::{Operation, Rendezvous, Work};
 use crate::config::CudaPaths;
-use crate::deadline::FOR_EVER;
+use crate::runtime::wait::FOREVER;
 use crate::{Error, ErrorKind, Node, Result, Wait};
 
 /// Far beyond what rank 0's descriptors allow, and small enough for every count to fit.
@@ -71,7 +71,7 @@ impl Default for GroupOptions {
 /// # Ok::<(), Error>(())
 /// ```
 pub struct Group {
-    shared: Local<Arc<Shared>>,
+    shared: ProcessLocal<Arc<Shared>>,
     /// Each call's default, in nanoseconds.
     timeout: AtomicU64,
     /// Whether the settings let a caller carry out calls by other means.
@@ -80,12 +80,12 @@ pub struct Group {
 
 struct Shared {
     control: Arc<Control>,
-    desk: Mutex<Desk>,
+    queue: Mutex<SubmitQueue>,
     /// Wakes the group's own thread.
     wanted: Condvar,
 }
 
-struct Desk {
+struct SubmitQueue {
     /// `None` while a thread drives it.
     engine: Option<Box<Engine>>,
     inbox: VecDeque<(Task, Job)>,
@@ -112,28 +112,29 @@ impl Group {
         if name.len() > MAX_NAME {
             return wrong(format!("a group's name may have at most {MAX_NAME} bytes"));
         }
-        let (parts, seat) = (node.parts()?, Seat { me: Rank(rank as u32), size });
-        let forming =
-            Forming { parts, seat, name: &name, rendezvous, deadline: parts.deadline(wait) };
-        let (id, control) = forming.form().map_err(|error| {
+        let (parts, info) = (node.parts()?, RankInfo { me: Rank(rank as u32), size });
+        let bootstrap =
+            Bootstrap { parts, info, name: &name, rendezvous, deadline: parts.deadline(wait) };
+        let (id, control) = bootstrap.form().map_err(|error| {
             error.during(format_args!(
                 "forming group '{}' as rank {rank} of {size}",
                 name.escape_debug()
             ))
         })?;
         let engine = Some(Box::new(Engine::new(node.clone(), id, control.clone())));
-        let desk = Desk { engine, inbox: VecDeque::new(), has_thread: false, is_closed: false };
-        let shared = Shared { control, desk: Mutex::new(desk), wanted: Condvar::default() };
+        let queue =
+            SubmitQueue { engine, inbox: VecDeque::new(), has_thread: false, is_closed: false };
+        let shared = Shared { control, queue: Mutex::new(queue), wanted: Condvar::default() };
         let (shared, may_offer) =
-            (Local::new(Arc::new(shared)), node.config()?.cuda != CudaPaths::Staged);
+            (ProcessLocal::new(Arc::new(shared)), node.config()?.cuda != CudaPaths::Staged);
         let group = Self { shared, timeout: AtomicU64::default(), may_offer };
-        group.set_timeout(forming.deadline.limits().0);
+        group.set_timeout(bootstrap.deadline.limits().0);
         Ok(group)
     }
 
     /// Changes the default timeout of later calls.
     pub fn set_timeout(&self, timeout: Duration) {
-        self.timeout.store(timeout.min(FOR_EVER).as_nanos() as u64, Ordering::Relaxed);
+        self.timeout.store(timeout.min(FOREVER).as_nanos() as u64, Ordering::Relaxed);
     }
 
     fn timeout(&self) -> Duration {
@@ -142,12 +143,12 @@ impl Group {
 
     /// This process's rank.
     pub fn rank(&self) -> usize {
-        self.shared.control.seat.me.index()
+        self.shared.control.info.me.index()
     }
 
     /// The number of ranks.
     pub fn size(&self) -> usize {
-        self.shared.control.seat.size
+        self.shared.control.info.size
     }
 
     fn shared(&self) -> Result<&Arc<Shared>> {
@@ -159,7 +160,7 @@ impl Group {
 
     fn check(&self, operation: Operation) -> Result<Task> {
         let is_message = matches!(operation, Operation::Send { .. } | Operation::Receive { .. });
-        self.shared.control.seat.check(operation).inspect_err(|_| {
+        self.shared.control.info.check(operation).inspect_err(|_| {
             if !is_message {
                 self.skip();
             }
@@ -175,13 +176,13 @@ impl Group {
         let task = self.check(operation)?;
         let (timeout, due) = deadline.limits();
         let job = Job::new(&task, timeout, Some(due), None);
-        let (outcome, mut desk) = (job.outcome.clone(), shared.post(task, job));
-        if let Some(engine) = desk.engine.take() {
+        let (outcome, mut queue) = (job.outcome.clone(), shared.post(task, job));
+        if let Some(engine) = queue.engine.take() {
             let caller = Caller { deadline: &deadline, outcome: &outcome };
-            let desk = shared.drive(desk, engine, Some(caller));
-            shared.hand_over(desk);
+            let queue = shared.drive(queue, engine, Some(caller));
+            shared.hand_over(queue);
         } else {
-            shared.hand_over(desk);
+            shared.hand_over(queue);
             // The engine keeps the call's time, unless a signal handler is making the call on the
             // very thread that has the engine.
             let patient = deadline.interrupt().start(deadline.left() + 4 * ROLL_CALL);
@@ -194,7 +195,7 @@ impl Group {
             if let Err(error) = waited {
                 let is_late = error.kind() == ErrorKind::Deadline;
                 shared.fail(&if is_late {
-                    error.during(self.shared.control.seat.me)
+                    error.during(self.shared.control.info.me)
                 } else {
                     interruption(&shared.control)
                 });
@@ -217,14 +218,14 @@ impl Group {
     #[doc(hidden)]
     pub fn offer(&self, operation: Operation, timeout: Option<Duration>) -> Result<Work> {
         self.shared()?;
-        Ok(self.start_task(self.check(operation)?, timeout, self.may_offer.then(Turn::default)))
+        Ok(self.start_task(self.check(operation)?, timeout, self.may_offer.then(Offload::default)))
     }
 
-    fn start_task(&self, task: Task, timeout: Option<Duration>, turn: Option<Turn>) -> Work {
+    fn start_task(&self, task: Task, timeout: Option<Duration>, offload: Option<Offload>) -> Work {
         let counts_from_now = timeout.is_some() || matches!(task, Task::Collective(_));
         let (timeout, due) =
             Wait::default().start(timeout.unwrap_or_else(|| self.timeout())).limits();
-        let job = Job::new(&task, timeout, counts_from_now.then_some(due), turn);
+        let job = Job::new(&task, timeout, counts_from_now.then_some(due), offload);
         let work = Work::new(job.outcome.clone(), self.shared.control.clone());
         self.shared.hand_over(self.shared.post(task, job));
         work
@@ -242,7 +243,7 @@ impl Group {
     /// `reason`. Any thread may call it.
     pub fn abort(&self, reason: &str) {
         let Ok(shared) = self.shared() else { return };
-        let name = shared.control.state().name(shared.control.seat.me);
+        let name = shared.control.state().name(shared.control.info.me);
         let reason = if reason.is_empty() { String::new() } else { format!(": {reason}") };
         shared.fail(&Error::new(ErrorKind::PeerLost, format!("{name} aborted the group{reason}")));
     }
@@ -252,7 +253,7 @@ impl Group {
     pub fn close(&self) {
         let Ok(shared) = self.shared() else { return };
         shared.control.leave();
-        shared.desk.lock().is_closed = true;
+        shared.queue.lock().is_closed = true;
         shared.fail(&shared.control.error());
         shared.wanted.notify_all();
     }
@@ -265,85 +266,85 @@ impl Drop for Group {
 }
 
 impl Shared {
-    fn post(&self, task: Task, job: Job) -> MutexGuard<'_, Desk> {
-        let mut desk = self.desk.lock();
+    fn post(&self, task: Task, job: Job) -> MutexGuard<'_, SubmitQueue> {
+        let mut queue = self.queue.lock();
         if let Task::Collective(_) = task {
             self.control.entered.fetch_add(1, Ordering::Relaxed);
         }
-        desk.inbox.push_back((task, job));
-        desk
+        queue.inbox.push_back((task, job));
+        queue
     }
 
     fn fail(&self, error: &Error) {
         self.control.fail(error);
-        let mut desk = self.desk.lock();
-        desk.inbox.clear();
-        if let Some(engine) = &mut desk.engine {
+        let mut queue = self.queue.lock();
+        queue.inbox.clear();
+        if let Some(engine) = &mut queue.engine {
             engine.give_up(error.clone().into());
         }
     }
 
     fn drive<'a>(
         &'a self,
-        desk: MutexGuard<'a, Desk>,
+        queue: MutexGuard<'a, SubmitQueue>,
         mut engine: Box<Engine>,
         caller: Option<Caller<'_>>,
-    ) -> MutexGuard<'a, Desk> {
+    ) -> MutexGuard<'a, SubmitQueue> {
         let collect = |engine: &mut Engine| {
-            while let Some((task, job)) = { self.desk.lock().inbox.pop_front() } {
+            while let Some((task, job)) = { self.queue.lock().inbox.pop_front() } {
                 engine.add(task, job);
             }
         };
-        drop(desk);
+        drop(queue);
         let drive = || {
             collect(&mut engine);
             engine.drive(caller, &collect);
         };
         if catch_unwind(AssertUnwindSafe(drive)).is_err() {
-            let story = format!("{} has hit a bug in Tensorway", self.control.seat.me);
-            engine.give_up(Error::new(ErrorKind::System, story).into());
+            let message = format!("{} has hit a bug in Tensorway", self.control.info.me);
+            engine.give_up(Error::new(ErrorKind::System, message).into());
         }
-        let mut desk = self.desk.lock();
-        if desk.is_closed {
+        let mut queue = self.queue.lock();
+        if queue.is_closed {
             engine.give_up(self.control.error().into());
         }
-        desk.engine = Some(engine);
-        desk
+        queue.engine = Some(engine);
+        queue
     }
 
     /// Makes sure that some thread will see to whatever is unfinished.
-    fn hand_over(self: &Arc<Self>, mut desk: MutexGuard<'_, Desk>) {
-        if desk.engine.is_none() {
+    fn hand_over(self: &Arc<Self>, mut queue: MutexGuard<'_, SubmitQueue>) {
+        if queue.engine.is_none() {
             self.control.announce();
-        } else if desk.has_work() && desk.has_thread {
-            drop(desk);
+        } else if queue.has_work() && queue.has_thread {
+            drop(queue);
             self.wanted.notify_all();
-        } else if desk.has_work() {
+        } else if queue.has_work() {
             let shared = self.clone();
             let started = tensorway_sys::thread::spawn("tensorway-group", move || shared.work());
-            desk.has_thread = started.is_ok();
-            drop(desk);
+            queue.has_thread = started.is_ok();
+            drop(queue);
             if let Err(error) = started {
-                let story = format!("{} cannot start a thread: {error}", self.control.seat.me);
-                self.fail(&Error::new(ErrorKind::Capacity, story));
+                let message = format!("{} cannot start a thread: {error}", self.control.info.me);
+                self.fail(&Error::new(ErrorKind::Capacity, message));
             }
         }
     }
 
     fn work(&self) {
-        let mut desk = self.desk.lock();
+        let mut queue = self.queue.lock();
         loop {
-            let is_idle = |desk: &mut Desk| !desk.has_work() && !desk.is_closed;
-            desk = self.wanted.wait_while(desk, THREAD_LINGERS, is_idle);
-            let has_work = desk.has_work();
-            let Some(engine) = desk.engine.take_if(|_| has_work) else { break };
-            desk = self.drive(desk, engine, None);
+            let is_idle = |queue: &mut SubmitQueue| !queue.has_work() && !queue.is_closed;
+            queue = self.wanted.wait_while(queue, THREAD_LINGERS, is_idle);
+            let has_work = queue.has_work();
+            let Some(engine) = queue.engine.take_if(|_| has_work) else { break };
+            queue = self.drive(queue, engine, None);
         }
-        desk.has_thread = false;
+        queue.has_thread = false;
     }
 }
 
-impl Desk {
+impl SubmitQueue {
     /// Whether there are calls that no thread is seeing to.
     fn has_work(&self) -> bool {
         self.engine.as_ref().is_some_and(|engine| engine.is_busy() || !self.inbox.is_empty())

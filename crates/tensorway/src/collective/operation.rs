@@ -7,8 +7,8 @@ use tensorway_proto::collective::call::{Call, Kind, Summary};
 use tensorway_proto::collective::plan::Shape;
 
 use super::kernels::{self, Kernel, Widening};
-use super::overlap::{self, Detached};
-use crate::memory::Chain;
+use super::overlap::{self, InputCopy};
+use crate::memory::ScatterList;
 use crate::{DType, Error, ErrorKind, ReduceOp, Region, RegionMut, Result, View};
 
 /// Elements of one type, taken in row-major order whatever their strides.
@@ -28,7 +28,7 @@ impl<R: Borrow<Region>> Tensor<R> {
     pub fn new(view: impl Into<View<R>>, dtype: DType) -> Result<Self> {
         let view = view.into();
         if !view.len().is_multiple_of(dtype.size()) {
-            return Err(unfit(format!("{} bytes are no whole number of {dtype}", view.len())));
+            return Err(mismatch(format!("{} bytes are no whole number of {dtype}", view.len())));
         }
         Ok(Self { view, dtype })
     }
@@ -73,8 +73,8 @@ pub(super) struct Section {
     pub shape: Shape,
     pub item: usize,
     pub kernel: Option<Kernel>,
-    pub input: Chain<Region>,
-    pub output: Chain<RegionMut>,
+    pub input: ScatterList<Region>,
+    pub output: ScatterList<RegionMut>,
 }
 
 impl Section {
@@ -88,13 +88,13 @@ pub(super) struct Collective {
     /// In an alltoall, the call as each rank is told it.
     pub calls: Vec<Call>,
     pub sections: Vec<Section>,
-    pub detached: Vec<Detached>,
+    pub detached: Vec<InputCopy>,
 }
 
 pub(super) struct Message<R> {
     pub tag: i64,
     pub summary: Summary,
-    pub bytes: Chain<R>,
+    pub bytes: ScatterList<R>,
 }
 
 /// An operation that has passed its checks.
@@ -104,7 +104,7 @@ pub(super) enum Task {
     Receive(Option<Rank>, Message<RegionMut>),
 }
 
-pub(super) fn unfit(message: impl Into<String>) -> Error {
+pub(super) fn mismatch(message: impl Into<String>) -> Error {
     Error::new(ErrorKind::Mismatch, message)
 }
 
@@ -116,8 +116,8 @@ fn total<R: Borrow<Region>>(tensors: &[Tensor<R>]) -> usize {
     tensors.iter().map(|tensor| tensor.view.len()).sum()
 }
 
-fn chain<R: Borrow<Region> + Clone>(tensors: impl IntoIterator<Item = Tensor<R>>) -> Chain<R> {
-    Chain::of(tensors.into_iter().map(|tensor| tensor.view))
+fn list<R: Borrow<Region> + Clone>(tensors: impl IntoIterator<Item = Tensor<R>>) -> ScatterList<R> {
+    ScatterList::of(tensors.into_iter().map(|tensor| tensor.view))
 }
 
 impl Collective {
@@ -136,12 +136,12 @@ impl Collective {
 
 /// Where a rank stands in its group.
 #[derive(Clone, Copy)]
-pub(super) struct Seat {
+pub(super) struct RankInfo {
     pub me: Rank,
     pub size: usize,
 }
 
-impl Seat {
+impl RankInfo {
     fn member(self, role: &str, rank: usize) -> Result<Rank> {
         if rank >= self.size {
             let message = format!("{role} is {rank}, but the group has {} ranks", self.size);
@@ -166,7 +166,7 @@ impl Seat {
             Operation::AllReduceInto { output, input, .. }
                 if input.is_empty() && !output.is_empty() =>
             {
-                return Err(unfit("there is an output, but no input"));
+                return Err(mismatch("there is an output, but no input"));
             }
             Operation::AllReduceInto { output, input, op } => (Kind::AllReduce(op), output, input),
             Operation::Broadcast { output, input, root } => {
@@ -187,13 +187,13 @@ impl Seat {
             }
             Operation::AllToAll { outputs, inputs } => return self.all_to_all(outputs, inputs),
             Operation::Send { input, to, tag } => {
-                let message = Message { tag, summary: summary(&input), bytes: chain(input) };
+                let message = Message { tag, summary: summary(&input), bytes: list(input) };
                 return Ok(Task::Send(self.other("the receiver", to)?, message));
             }
             Operation::Receive { output, from, tag } => {
                 overlap::check_outputs(&output)?;
                 let from = from.map(|from| self.other("the sender", from)).transpose()?;
-                let message = Message { tag, summary: summary(&output), bytes: chain(output) };
+                let message = Message { tag, summary: summary(&output), bytes: list(output) };
                 return Ok(Task::Receive(from, message));
             }
         };
@@ -234,8 +234,8 @@ impl Seat {
         let crossed = overlap::crosses(&output, &input);
         let mut sections = Vec::with_capacity(1);
         while let Some(dtype) = output.first().map(|t| t.dtype).or(input.first().map(|t| t.dtype)) {
-            let output = chain(output.extract_if(.., |tensor| tensor.dtype == dtype));
-            let input = chain(input.extract_if(.., |tensor| tensor.dtype == dtype));
+            let output = list(output.extract_if(.., |tensor| tensor.dtype == dtype));
+            let input = list(input.extract_if(.., |tensor| tensor.dtype == dtype));
             let len = if inputs == 1 { input.len() } else { output.len() };
             if (Some(output.len()), Some(input.len()))
                 != (len.checked_mul(outputs), len.checked_mul(inputs))
@@ -245,7 +245,7 @@ impl Seat {
                     1 => ("output", output.len(), outputs),
                     _ => ("input", input.len(), inputs),
                 };
-                return Err(unfit(format!(
+                return Err(mismatch(format!(
                     "the {name} has {} x {dtype}, but {ranks} ranks with {} each make {}",
                     count(has),
                     count(len),
@@ -268,7 +268,7 @@ impl Seat {
             };
             if !sections.iter().all(is_in_place) {
                 for section in &mut sections {
-                    detached.extend(Detached::new(&mut section.input)?);
+                    detached.extend(InputCopy::new(&mut section.input)?);
                 }
             }
         }
@@ -282,8 +282,8 @@ impl Seat {
         kind: Kind,
         dtype: DType,
         len: usize,
-        output: Chain<RegionMut>,
-        input: Chain<Region>,
+        output: ScatterList<RegionMut>,
+        input: ScatterList<Region>,
     ) -> Result<Section> {
         let (shape, op) = match kind {
             Kind::AllReduce(op) => (Shape::AllReduce { len, in_place: input.len() == 0 }, Some(op)),
@@ -296,7 +296,7 @@ impl Seat {
         };
         let kernel = op.map(|op| {
             kernels::find(dtype, op)
-                .ok_or_else(|| unfit(format!("op={} means nothing for {dtype}", op.name())))
+                .ok_or_else(|| mismatch(format!("op={} means nothing for {dtype}", op.name())))
         });
         let item = if op.is_some() { dtype.size() } else { 1 };
         Ok(Section { dtype, shape, item, kernel: kernel.transpose()?, input, output })
@@ -304,7 +304,7 @@ impl Seat {
 
     fn all_to_all(self, outputs: Vec<Vec<Output>>, inputs: Vec<Vec<Input>>) -> Result<Task> {
         if (outputs.len(), inputs.len()) != (self.size, self.size) {
-            return Err(unfit(format!(
+            return Err(mismatch(format!(
                 "there are {} outputs and {} inputs, but the group has {} ranks",
                 outputs.len(),
                 inputs.len(),
@@ -319,7 +319,7 @@ impl Seat {
         let calls: Vec<_> = outputs.iter().zip(&inputs).map(call).collect();
         let own = calls[self.me.index()];
         if own != own.mirrored() {
-            return Err(unfit(format!(
+            return Err(mismatch(format!(
                 "this rank sends itself {}, but expects {}",
                 own.gives, own.takes
             )));
@@ -336,11 +336,11 @@ impl Seat {
             shape,
             item: 1,
             kernel: None,
-            input: chain(input),
-            output: chain(output),
+            input: list(input),
+            output: list(output),
         };
         let detached =
-            Vec::from_iter(if crossed { Detached::new(&mut section.input)? } else { None });
+            Vec::from_iter(if crossed { InputCopy::new(&mut section.input)? } else { None });
         Ok(Task::Collective(Collective { call: own, calls, sections: vec![section], detached }))
     }
 }

@@ -4,11 +4,11 @@ use std::borrow::Borrow;
 use std::collections::HashMap;
 use std::ops::Range;
 
-use tensorway_sys::copy::Stores;
+use tensorway_sys::copy::StoreHint;
 use tensorway_sys::mapping;
 
-use super::operation::{Input, Output, Tensor, unfit};
-use crate::memory::{Chain, find_overlap};
+use super::operation::{Input, Output, Tensor, mismatch};
+use crate::memory::{ScatterList, find_overlap};
 use crate::{Region, RegionMut, Result, View};
 
 fn start<R: Borrow<Region>>(view: &View<R>) -> usize {
@@ -32,13 +32,15 @@ pub(super) fn drop_repeats<R: Borrow<Region>>(tensors: &mut Vec<Tensor<R>>) {
 /// Refuses outputs in which two elements surely have one address.
 pub(super) fn check_outputs(outputs: &[Output]) -> Result<()> {
     if outputs.iter().any(|output| output.view.layout().may_overlap_itself()) {
-        return Err(unfit("an output has elements that share memory, as an expanded tensor does"));
+        return Err(mismatch(
+            "an output has elements that share memory, as an expanded tensor does",
+        ));
     }
     if outputs.len() == 1 {
         return Ok(());
     }
     match find_overlap(outputs.iter().map(|output| &output.view)) {
-        Some((a, b)) => Err(unfit(format!("output tensors {a} and {b} share memory"))),
+        Some((a, b)) => Err(mismatch(format!("output tensors {a} and {b} share memory"))),
         None => Ok(()),
     }
 }
@@ -62,20 +64,20 @@ pub(super) fn crosses(outputs: &[Output], inputs: &[Input]) -> bool {
     })
 }
 
-/// Whether `len` bytes of each chain, from the given offsets, are the same bytes.
+/// Whether `len` bytes of each scatter list, from the given offsets, are the same bytes.
 pub(super) fn coincide(
-    (output, output_start): (&Chain<RegionMut>, usize),
-    (input, input_start): (&Chain<Region>, usize),
+    (output, output_start): (&ScatterList<RegionMut>, usize),
+    (input, input_start): (&ScatterList<Region>, usize),
     len: usize,
 ) -> bool {
     fn addresses<R: Borrow<Region> + Clone>(
-        chain: &Chain<R>,
+        list: &ScatterList<R>,
         range: Range<usize>,
     ) -> Option<Vec<Range<usize>>> {
         let place = |(view, part, _): (&View<R>, Range<usize>, _)| {
             view.layout().is_contiguous().then(|| start(view) + part.start..start(view) + part.end)
         };
-        let mut ranges: Vec<_> = chain.parts(range).map(place).collect::<Option<_>>()?;
+        let mut ranges: Vec<_> = list.parts(range).map(place).collect::<Option<_>>()?;
         ranges.dedup_by(|next, last| {
             let adjoins = last.end == next.start;
             if adjoins {
@@ -91,26 +93,26 @@ pub(super) fn coincide(
 
 /// The copy of an input that an output overlaps. It is made when the call's turn comes, since an
 /// earlier call may still be writing the input.
-pub(super) struct Detached {
-    from: Chain<Region>,
+pub(super) struct InputCopy {
+    from: ScatterList<Region>,
     into: RegionMut,
 }
 
-impl Detached {
+impl InputCopy {
     /// Points `input` at the memory that [`Self::fill`] will fill.
-    pub fn new(input: &mut Chain<Region>) -> Result<Option<Self>> {
+    pub fn new(input: &mut ScatterList<Region>) -> Result<Option<Self>> {
         if input.is_on_device() {
-            return Err(unfit("an input on a device overlaps an output; pass a clone of it"));
+            return Err(mismatch("an input on a device overlaps an output; pass a clone of it"));
         }
         if input.len() == 0 {
             return Ok(None);
         }
         let into = mapping::private(input.len())?;
-        let from = std::mem::replace(input, Chain::of([Region::from(into.clone()).into()]));
+        let from = std::mem::replace(input, ScatterList::of([Region::from(into.clone()).into()]));
         Ok(Some(Self { from, into }))
     }
 
     pub fn fill(self) {
-        self.from.read(0, self.into.span_mut(), Stores::Cached);
+        self.from.read(0, self.into.span_mut(), StoreHint::Cached);
     }
 }

@@ -7,27 +7,27 @@ use std::time::{Duration, Instant};
 
 use tensorway_proto::collective::Rank;
 use tensorway_proto::collective::call::{Call, Summary};
-use tensorway_sys::fork::Local;
+use tensorway_sys::fork::ProcessLocal;
 use tensorway_sys::sync::{Condvar, Mutex};
 
 use super::control::Control;
+use super::offload::{Offload, OffloadResult};
 use super::operation::Task;
-use super::turn::{Turn, Verdict};
-use crate::deadline::{Deadline, FOR_EVER, Spin, TICK};
+use crate::runtime::wait::{Deadline, FOREVER, Spin, TICK};
 use crate::{Error, ErrorKind, Result, Wait};
 
 /// About the time that another thread takes to wake and run a small collective.
-const PATIENCE: Duration = Duration::from_micros(100);
+const SPIN_TIME: Duration = Duration::from_micros(100);
 
 /// What a call is, for errors.
 #[derive(Clone, Copy)]
-pub(super) enum Title {
+pub(super) enum CallName {
     Collective(Call),
     Send(Summary, Rank, i64),
     Receive(Summary, Option<Rank>, i64),
 }
 
-impl fmt::Display for Title {
+impl fmt::Display for CallName {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Collective(call) => call.fmt(f),
@@ -43,7 +43,7 @@ impl fmt::Display for Title {
 }
 
 pub(super) struct Outcome {
-    title: Title,
+    title: CallName,
     /// A call that failed without an error of its own has the group's.
     end: OnceLock<Result<Option<Rank>, Option<Box<Error>>>>,
     /// How many threads wait for it with no limit of their own, and since when.
@@ -53,7 +53,7 @@ pub(super) struct Outcome {
     has_sleeper: Mutex<bool>,
     ended: Condvar,
     /// If the caller has offered to carry it out.
-    pub turn: Option<Turn>,
+    pub offload: Option<Offload>,
 }
 
 impl Outcome {
@@ -68,7 +68,7 @@ impl Outcome {
 
     /// Has a message end as if its time were up. False for a collective, which cannot end alone.
     pub fn cancel(&self) -> bool {
-        let is_message = !matches!(self.title, Title::Collective(_));
+        let is_message = !matches!(self.title, CallName::Collective(_));
         self.is_cancelled.store(is_message, Ordering::Relaxed);
         is_message
     }
@@ -78,7 +78,7 @@ impl Outcome {
     }
 
     pub fn grant_turn(&self) {
-        if self.turn.as_ref().is_some_and(Turn::grant) {
+        if self.offload.as_ref().is_some_and(Offload::grant) {
             self.wake();
         }
     }
@@ -90,14 +90,14 @@ impl Outcome {
     }
 
     fn wait_until(&self, deadline: Option<&Deadline>, is_over: impl Fn() -> bool) -> Result<()> {
-        let mut spin = Spin::new(PATIENCE);
+        let mut spin = Spin::new(SPIN_TIME);
         while !is_over() {
             deadline.map_or(Ok(()), Deadline::check)?;
             if !spin.again() {
-                let nap = deadline.map_or(TICK, |deadline| deadline.left().min(TICK));
+                let sleep_time = deadline.map_or(TICK, |deadline| deadline.left().min(TICK));
                 let mut has_sleeper = self.has_sleeper.lock();
                 *has_sleeper = true;
-                drop(self.ended.wait_while(has_sleeper, nap, |_| !is_over()));
+                drop(self.ended.wait_while(has_sleeper, sleep_time, |_| !is_over()));
                 deadline.into_iter().filter(|_| !is_over()).for_each(Deadline::note_stall);
             }
         }
@@ -138,11 +138,16 @@ pub(super) struct Job {
 }
 
 impl Job {
-    pub fn new(task: &Task, timeout: Duration, due: Option<Instant>, turn: Option<Turn>) -> Self {
+    pub fn new(
+        task: &Task,
+        timeout: Duration,
+        due: Option<Instant>,
+        offload: Option<Offload>,
+    ) -> Self {
         let title = match task {
-            Task::Collective(collective) => Title::Collective(collective.call),
-            Task::Send(to, message) => Title::Send(message.summary, *to, message.tag),
-            Task::Receive(from, message) => Title::Receive(message.summary, *from, message.tag),
+            Task::Collective(collective) => CallName::Collective(collective.call),
+            Task::Send(to, message) => CallName::Send(message.summary, *to, message.tag),
+            Task::Receive(from, message) => CallName::Receive(message.summary, *from, message.tag),
         };
         let (end, waiters, touched, is_cancelled, has_sleeper, ended) = Default::default();
         let outcome = Arc::new(Outcome {
@@ -153,7 +158,7 @@ impl Job {
             is_cancelled,
             has_sleeper,
             ended,
-            turn,
+            offload,
         });
         Self { outcome, timeout, due }
     }
@@ -164,10 +169,10 @@ impl Job {
             return Duration::ZERO;
         }
         let waited_for = || self.outcome.waiters.lock().map(|(_, since)| since + self.timeout);
-        self.due.or_else(waited_for).map_or(FOR_EVER, |due| due.saturating_duration_since(now))
+        self.due.or_else(waited_for).map_or(FOREVER, |due| due.saturating_duration_since(now))
     }
 
-    pub fn title(&self) -> Title {
+    pub fn title(&self) -> CallName {
         self.outcome.title
     }
 
@@ -194,11 +199,11 @@ impl Drop for Job {
 }
 
 /// A call that [runs in the background](crate::Group::start). Dropping this does not stop it.
-pub struct Work(Local<(Arc<Outcome>, Arc<Control>)>);
+pub struct Work(ProcessLocal<(Arc<Outcome>, Arc<Control>)>);
 
 impl Work {
     pub(super) fn new(outcome: Arc<Outcome>, control: Arc<Control>) -> Self {
-        Self(Local::new((outcome, control)))
+        Self(ProcessLocal::new((outcome, control)))
     }
 
     /// Whether the call has ended, well or badly.
@@ -211,16 +216,16 @@ impl Work {
     #[doc(hidden)]
     pub fn wait_for_turn(&self) -> bool {
         let outcome = &self.0.0;
-        let has_come = || outcome.turn.as_ref().is_some_and(Turn::has_come);
+        let has_come = || outcome.offload.as_ref().is_some_and(Offload::has_come);
         let _ = outcome.wait_until(None, || outcome.has_ended() || has_come());
         !outcome.has_ended()
     }
 
     /// Lets the group go on.
     #[doc(hidden)]
-    pub fn end_turn(&self, verdict: Verdict) {
+    pub fn end_turn(&self, result: OffloadResult) {
         let (outcome, control) = &*self.0;
-        outcome.turn.iter().for_each(|turn| _ = turn.verdict.set(verdict.clone()));
+        outcome.offload.iter().for_each(|offload| _ = offload.result.set(result.clone()));
         control.announce();
     }
 
@@ -231,8 +236,8 @@ impl Work {
             return Err(Error::new(ErrorKind::Config, "this call belongs to the parent process"));
         }
         let (outcome, control) = &*self.0;
-        let deadline = wait.start(FOR_EVER);
-        let waiter = isize::from(deadline.limits().0 == FOR_EVER);
+        let deadline = wait.start(FOREVER);
+        let waiter = isize::from(deadline.limits().0 == FOREVER);
         outcome.count_waiter(waiter);
         let waited = outcome.wait(Some(&deadline));
         outcome.count_waiter(-waiter);

@@ -8,7 +8,7 @@ use super::Problems;
 use crate::config::CudaPaths;
 use crate::host::accelerator::{self, Accelerator};
 use crate::host::read;
-use crate::host::topology::Place;
+use crate::host::topology::PciLocation;
 use crate::{Config, Transport};
 
 const ALLOCATOR_VARIABLES: [&str; 2] = ["PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"];
@@ -16,7 +16,7 @@ const UNSHAREABLE: [&str; 2] = ["expandable_segments:True", "backend:cudaMallocA
 const STAGED: &str = "staged";
 
 #[derive(Debug, PartialEq, Serialize)]
-pub(super) struct Entry {
+pub(super) struct GpuReport {
     address: String,
     name: String,
     uuid: Option<String>,
@@ -29,11 +29,11 @@ pub(super) struct Entry {
 
 /// The NICs that carry data between hosts, and whether they do so by RDMA.
 pub(super) struct Nics {
-    pub places: Vec<(String, Place)>,
+    pub places: Vec<(String, PciLocation)>,
     pub are_rdma: bool,
 }
 
-pub(super) fn examine(config: &Config, nics: &Nics, problems: &mut Problems) -> Vec<Entry> {
+pub(super) fn examine(config: &Config, nics: &Nics, problems: &mut Problems) -> Vec<GpuReport> {
     let settings = ALLOCATOR_VARIABLES.map(|name| (name, std::env::var(name).unwrap_or_default()));
     examine_under(Path::new("/"), config, nics, &settings, problems)
 }
@@ -44,7 +44,7 @@ fn examine_under(
     nics: &Nics,
     allocator: &[(&str, String)],
     problems: &mut Problems,
-) -> Vec<Entry> {
+) -> Vec<GpuReport> {
     let gpus = accelerator::survey(&root.join("sys"));
     let is_direct = |gpu: &Accelerator| {
         config.cuda == CudaPaths::Direct && gpu.driver.as_deref() == Some("nvidia")
@@ -62,7 +62,7 @@ fn examine_under(
         };
         let nearest = nics.places.iter().map(|(_, place)| place.distance(&gpu.place)).min();
         let nearest = nics.places.iter().filter(|nic| Some(nic.1.distance(&gpu.place)) == nearest);
-        Entry {
+        GpuReport {
             address: gpu.address.clone(),
             name: field("Model:").unwrap_or_else(|| gpu.vendor.to_owned()),
             uuid: field("GPU UUID:"),
@@ -130,14 +130,17 @@ mod tests {
                 _ => device(2, "0x1002", "0x120000", "amdgpu"),
             };
             let nic = device(3, "0x15b3", "0x020700", "mlx5_core");
-            places.push((format!("mlx5_{}:1", 1 - socket), Place::of(&tree.0.join("sys"), &nic)));
+            places.push((
+                format!("mlx5_{}:1", 1 - socket),
+                PciLocation::of(&tree.0.join("sys"), &nic),
+            ));
         }
         let information = "Model: \t\t NVIDIA H100\nIRQ:   \t\t 17\nGPU UUID: \t GPU-8d2a";
         tree.file("proc/driver/nvidia/gpus/0000:01:00.0/information", information);
         (tree, Nics { places, are_rdma: true })
     }
 
-    fn look(host: &(Tree, Nics), cuda: &str, allocator: &str) -> (Vec<Entry>, Vec<String>) {
+    fn look(host: &(Tree, Nics), cuda: &str, allocator: &str) -> (Vec<GpuReport>, Vec<String>) {
         let (mut config, mut problems) = (Config::default(), Problems::default());
         config.set("cuda", cuda).unwrap();
         let allocator = [("FIRST", String::new()), ("SECOND", allocator.to_owned())];
@@ -145,7 +148,7 @@ mod tests {
         (entries, problems.0.into_iter().map(|problem| problem.remedy).collect())
     }
 
-    fn paths(entries: &[Entry]) -> Vec<(&str, &str)> {
+    fn paths(entries: &[GpuReport]) -> Vec<(&str, &str)> {
         entries.iter().map(|entry| (entry.path_on_host, entry.path_between_hosts)).collect()
     }
 

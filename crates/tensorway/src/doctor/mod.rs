@@ -48,9 +48,9 @@ impl Problems {
 
 #[derive(Serialize)]
 struct Report {
-    interfaces: Vec<network::Entry>,
-    rdma: Vec<rdma::Entry>,
-    gpus: Vec<gpu::Entry>,
+    interfaces: Vec<network::InterfaceReport>,
+    rdma: Vec<rdma::PortReport>,
+    gpus: Vec<gpu::GpuReport>,
     limits: system::Limits,
     huge_pages: system::HugePages,
     problems: Vec<Problem>,

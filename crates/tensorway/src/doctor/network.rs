@@ -7,11 +7,11 @@ use serde::Serialize;
 use super::{Problems, Severity};
 use crate::host::interface::{self, Interface, Kind};
 use crate::host::selector::Subnet;
-use crate::host::topology::Place;
+use crate::host::topology::PciLocation;
 use crate::{Config, Transport, peer};
 
 #[derive(Serialize)]
-pub(super) struct Entry {
+pub(super) struct InterfaceReport {
     name: String,
     kind: Kind,
     up: bool,
@@ -21,14 +21,14 @@ pub(super) struct Entry {
     rank: Option<usize>,
 }
 
-pub(super) fn in_use(entries: &[Entry]) -> Vec<(String, Place)> {
+pub(super) fn in_use(entries: &[InterfaceReport]) -> Vec<(String, PciLocation)> {
     let sys = Path::new("/sys");
-    let place = |name| Place::of(sys, &sys.join("class/net").join(name).join("device"));
+    let place = |name| PciLocation::of(sys, &sys.join("class/net").join(name).join("device"));
     let used = entries.iter().filter(|one| one.up && one.rank.is_some() && one.kind < Kind::Bridge);
     used.map(|one| (one.name.clone(), place(&one.name))).collect()
 }
 
-pub(super) fn examine(config: &Config, problems: &mut Problems) -> Vec<Entry> {
+pub(super) fn examine(config: &Config, problems: &mut Problems) -> Vec<InterfaceReport> {
     let all = interface::survey();
     let chosen = interface::choose(&all, &config.interfaces).unwrap_or_else(|error| {
         let remedy = match all.iter().find(|one| one.up && !one.addresses.is_empty()) {
@@ -41,7 +41,7 @@ pub(super) fn examine(config: &Config, problems: &mut Problems) -> Vec<Entry> {
     if config.allows(Transport::Tcp) || config.allows(Transport::Rdma) {
         check(config, &all, &chosen, problems);
     }
-    let entry = |one: Interface| Entry {
+    let entry = |one: Interface| InterfaceReport {
         rank: chosen.iter().position(|other| other.name == one.name).map(|index| index + 1),
         addresses: one.addresses.iter().map(Subnet::to_string).collect(),
         name: one.name,

@@ -8,7 +8,7 @@ use tensorway_proto::units::Size;
 use tensorway_sys::verbs::{self, Device, LinkLayer, Port};
 
 use super::{Problems, Severity};
-use crate::host::topology::{self, Nic, Place};
+use crate::host::topology::{self, Nic, PciLocation};
 use crate::host::{interface, limits, read};
 use crate::transport::rdma::{Devices, Rdma, port_name};
 use crate::{Config, Transport};
@@ -16,7 +16,7 @@ use crate::{Config, Transport};
 const LARGEST_MTU: u16 = 4096;
 
 #[derive(Serialize)]
-pub(super) struct Entry {
+pub(super) struct PortReport {
     name: String,
     kind: &'static str,
     up: bool,
@@ -26,15 +26,15 @@ pub(super) struct Entry {
     addresses: Vec<String>,
     rank: Option<usize>,
     #[serde(skip)]
-    place: Place,
+    place: PciLocation,
 }
 
-pub(super) fn in_use(entries: &[Entry]) -> Vec<(String, Place)> {
+pub(super) fn in_use(entries: &[PortReport]) -> Vec<(String, PciLocation)> {
     let used = entries.iter().filter(|one| one.up && one.rank.is_some());
     used.map(|one| (one.name.clone(), one.place.clone())).collect()
 }
 
-pub(super) fn examine(config: &Config, problems: &mut Problems) -> Vec<Entry> {
+pub(super) fn examine(config: &Config, problems: &mut Problems) -> Vec<PortReport> {
     let devices = Devices::open();
     let chosen =
         if config.allows(Transport::Rdma) { check(config, &devices, problems) } else { Vec::new() };
@@ -43,7 +43,7 @@ pub(super) fn examine(config: &Config, problems: &mut Problems) -> Vec<Entry> {
         let roce = port.link_layer == LinkLayer::Ethernet;
         let gids = port.gids.iter().map(|gid| gid.address);
         let gids = gids.filter(|gid| !(roce && gid.is_unicast_link_local()));
-        Entry {
+        PortReport {
             rank: chosen.iter().position(|name| *name == nic.name).map(|index| index + 1),
             name: nic.name,
             kind: if roce { "roce" } else { "infiniband" },
@@ -103,7 +103,7 @@ fn check(config: &Config, devices: &Devices, problems: &mut Problems) -> Vec<Str
             problems.add(if none_up { severity } else { Severity::Warning }, what, remedy);
         }
     }
-    match rdma.rehearse() {
+    match rdma.self_test() {
         Err(error) if !none_up => {
             problems.add_message(severity, &error.to_string(), "see `ibv_devinfo` and `dmesg`")
         }

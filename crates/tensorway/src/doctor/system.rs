@@ -6,7 +6,7 @@ use tensorway_proto::units::Size;
 
 use super::Problems;
 use crate::host::{limits, read};
-use crate::{Config, memory};
+use crate::{Config, host};
 
 /// A process keeps up to 512 connections, beside the program's own files.
 const ENOUGH_FILES: u64 = 1024;
@@ -22,8 +22,7 @@ pub(super) struct Limits {
 }
 
 pub(super) fn limits(config: &Config, problems: &mut Problems) -> Limits {
-    let (open_files, memory) =
-        (getrlimit(Resource::Nofile).current, memory::limits::total_memory());
+    let (open_files, memory) = (getrlimit(Resource::Nofile).current, host::memory::total_memory());
     if let Some(files) = open_files.filter(|&files| files < ENOUGH_FILES) {
         problems.warn(
             format!("a process may open only {files} files, and each peer takes a few"),

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use super::topology::Place;
+use super::topology::PciLocation;
 use super::{list, read};
 
 /// The vendor's id, the start of the PCI class, and the vendor's name. Intel's class leaves out
@@ -23,7 +23,7 @@ pub(crate) struct Accelerator {
     pub vendor: &'static str,
     /// The kernel's driver, if one is bound.
     pub driver: Option<String>,
-    pub place: Place,
+    pub place: PciLocation,
 }
 
 impl Accelerator {
@@ -41,7 +41,7 @@ pub(crate) fn survey(sys: &Path) -> Vec<Accelerator> {
         let &(.., vendor) = KINDS.iter().find(|kind| kind.0 == id && class.starts_with(kind.1))?;
         let driver = device.join("driver").read_link().ok();
         let driver = driver.and_then(|path| Some(path.file_name()?.to_str()?.to_owned()));
-        Some(Accelerator { address, vendor, driver, place: Place::of(sys, &device) })
+        Some(Accelerator { address, vendor, driver, place: PciLocation::of(sys, &device) })
     };
     list(&bus).into_iter().filter_map(describe).collect()
 }

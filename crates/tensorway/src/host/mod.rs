@@ -3,8 +3,9 @@
 pub(crate) mod accelerator;
 pub(crate) mod interface;
 pub(crate) mod limits;
+pub(crate) mod memory;
+pub(crate) mod nic_slot;
 pub(crate) mod ports;
-pub(crate) mod seat;
 pub(crate) mod selector;
 pub(crate) mod topology;
 
@@ -21,7 +22,7 @@ pub(crate) fn name() -> Name {
 }
 
 /// Equal for processes that share loopback and abstract sockets. It is only a hint, since cloned
-/// virtual machines share it too: the handshake has the last word.
+/// virtual machines share it too: the handshake decides.
 pub(crate) fn id() -> HostId {
     let boot = read("/proc/sys/kernel/random/boot_id").unwrap_or_else(|| name().host);
     HostId::of(&format!("{boot}{:?}", std::fs::read_link("/proc/self/ns/net").ok()))

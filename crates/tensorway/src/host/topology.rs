@@ -8,17 +8,17 @@ use super::{list, read};
 
 const INFINIBAND_CLASS: &str = "0x0207";
 /// How many processes of a host are spread over each NIC before the rest just take the nearest.
-const SEATS: u32 = 256;
+const SLOTS: u32 = 256;
 
 /// Where something sits in the machine, as far as is known.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Place {
+pub(crate) struct PciLocation {
     pub numa: Option<u32>,
     /// From the PCIe root, through each switch, to the device.
     pci: PathBuf,
 }
 
-impl Place {
+impl PciLocation {
     pub fn of(sys: &Path, device: &Path) -> Self {
         let inside = |path: PathBuf| {
             Some(path.strip_prefix(sys.join("devices").canonicalize().ok()?).ok()?.to_owned())
@@ -45,7 +45,7 @@ impl Place {
 pub(crate) struct Nic {
     /// Such as `mlx5_0:1`.
     pub name: String,
-    pub place: Place,
+    pub place: PciLocation,
     /// In Gbit/s, or 0 if the port is down or does not say.
     pub rate: u32,
 }
@@ -58,7 +58,7 @@ impl Nic {
         let active = file("state").is_some_and(|state| state.ends_with(" ACTIVE"));
         Self {
             name: format!("{device}:{port}"),
-            place: Place::of(sys, &directory.join("device")),
+            place: PciLocation::of(sys, &directory.join("device")),
             rate: rate.filter(|_| active).unwrap_or(0),
         }
     }
@@ -82,7 +82,7 @@ pub(crate) struct Site {
     /// The node that all its CPUs are on, and so the memory that it touches.
     numa: Option<u32>,
     /// Its GPU, if it was given just one.
-    gpu: Place,
+    gpu: PciLocation,
 }
 
 impl Site {
@@ -127,8 +127,8 @@ pub(crate) struct Order {
 
 /// Orders `nics` for a process at `site`.
 ///
-/// `claim` takes the numbered seat at a NIC unless another process of this host has it. A process
-/// starts at the nearest NIC with the lowest free seat, so neighbours spread out.
+/// `claim` takes the numbered slot at a NIC unless another process of this host has it. A process
+/// starts at the nearest NIC with the lowest free slot, so neighbours spread out.
 pub(crate) fn order(nics: &[Nic], site: &Site, mut claim: impl FnMut(&Nic, u32) -> bool) -> Order {
     let fastest = nics.iter().map(|nic| nic.rate).max().unwrap_or(0);
     // A slow NIC next to the memory loses to a fast one across the machine.
@@ -138,8 +138,8 @@ pub(crate) fn order(nics: &[Nic], site: &Site, mut claim: impl FnMut(&Nic, u32) 
     indices.sort_by_key(|&i| (tier(&nics[i]), nics[i].place.distance(&site.gpu)));
     let Some(&best) = indices.first() else { return Order::default() };
     let equals = indices.iter().take_while(|&&i| tier(&nics[i]) == tier(&nics[best]));
-    let mut seats = (0..SEATS).flat_map(|seat| equals.clone().map(move |&i| (i, seat)));
-    let home = seats.find(|&(i, seat)| claim(&nics[i], seat)).map_or(best, |(i, _)| i);
+    let mut slots = (0..SLOTS).flat_map(|slot| equals.clone().map(move |&i| (i, slot)));
+    let home = slots.find(|&(i, slot)| claim(&nics[i], slot)).map_or(best, |(i, _)| i);
     let preferred = equals.count();
     // Counting on from its own NIC gives each process a different second and third too.
     let turn = |i: usize| (i + nics.len() - home) % nics.len();
@@ -163,7 +163,7 @@ mod tests {
     struct Host {
         tree: Tree,
         nics: Vec<Nic>,
-        seats: HashSet<(String, u32)>,
+        slots: HashSet<(String, u32)>,
     }
 
     impl Host {
@@ -196,12 +196,12 @@ mod tests {
             }
             let names = kernel_devices(&tree.0);
             let nics = names.iter().map(|name| Nic::describe(&tree.0, name, 1)).collect();
-            Self { tree, nics, seats: HashSet::new() }
+            Self { tree, nics, slots: HashSet::new() }
         }
 
         fn start(&mut self, cpus: &str, gpus: &str) -> Order {
             let site = Site::new(&self.tree.0, cpus, gpus);
-            order(&self.nics, &site, |nic, seat| self.seats.insert((nic.name.clone(), seat)))
+            order(&self.nics, &site, |nic, slot| self.slots.insert((nic.name.clone(), slot)))
         }
     }
 

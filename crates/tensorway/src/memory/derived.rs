@@ -1,26 +1,28 @@
-//! Bytes that are in no memory until they are read: a cut through strided views, or a cast.
+//! Bytes that are in no memory until they are read: a selection through strided views, or a cast.
 
-use tensorway_proto::cut::{Cast, Cut};
-use tensorway_sys::copy::{Stores, copy};
+use tensorway_proto::selection::{Cast, Selection};
+use tensorway_sys::copy::{StoreHint, copy};
 use tensorway_sys::narrow;
 use tensorway_sys::region::{Span, SpanMut};
 
-use super::{Chain, Source, View};
+use super::{ScatterList, Source, View};
 use crate::{Layout, Region};
 
 /// The `f32`s that are gathered at a time for a cast. They stay in the nearest cache.
 const GATHERED: usize = 16 << 10;
 
 pub(super) enum Derived {
-    Cut { of: Chain<Region>, layout: Layout },
-    Cast { of: Chain<Region>, to: Cast },
+    Selection { of: ScatterList<Region>, layout: Layout },
+    Cast { of: ScatterList<Region>, to: Cast },
 }
 
-impl Chain<Region> {
-    /// The bytes that `cut` yields. `None` if it is not a sound cut of this chain.
-    pub fn cut(&self, cut: &Cut) -> Option<Self> {
-        let layout = cut.layout_within(self.len())?;
-        let (len, reach) = (cut.yields(&layout), cut.first..cut.first + layout.extent());
+impl ScatterList<Region> {
+    /// The bytes that `selection` yields. `None` if it is not a sound selection of this scatter
+    /// list.
+    pub fn select(&self, selection: &Selection) -> Option<Self> {
+        let layout = selection.layout_within(self.len())?;
+        let (len, reach) =
+            (selection.yields(&layout), selection.first..selection.first + layout.extent());
         let mut bytes = Self::default();
         bytes.push_range(self, reach.clone());
         if !layout.is_contiguous() {
@@ -29,10 +31,10 @@ impl Chain<Region> {
                     View::new(region.slice(run.start, run.len()), layout).ok()?
                 }
                 _ if bytes.is_on_device() => return None,
-                _ => Source::derived(layout.len(), Derived::Cut { of: bytes, layout }),
+                _ => Source::derived(layout.len(), Derived::Selection { of: bytes, layout }),
             }]);
         }
-        Some(match cut.cast {
+        Some(match selection.cast {
             Some(to) if len > 0 => {
                 Self::of([Source::derived(len, Derived::Cast { of: bytes, to })])
             }
@@ -43,19 +45,19 @@ impl Chain<Region> {
 
 impl Derived {
     pub fn is_on_device(&self) -> bool {
-        let (Self::Cut { of, .. } | Self::Cast { of, .. }) = self;
+        let (Self::Selection { of, .. } | Self::Cast { of, .. }) = self;
         of.is_on_device()
     }
 
     /// Fills `to` with the bytes from `offset`.
-    pub fn read(&self, offset: usize, to: SpanMut<'_>, stores: Stores) {
+    pub fn read(&self, offset: usize, to: SpanMut<'_>, hint: StoreHint) {
         match self {
-            Self::Cut { of, layout } => {
+            Self::Selection { of, layout } => {
                 let mut done = 0;
                 for runs in layout.walk(offset..offset + to.len()) {
                     for index in 0..runs.count {
                         let from = runs.first.wrapping_add_signed(runs.step * index as isize);
-                        of.read(from, to.slice(done, runs.run), stores);
+                        of.read(from, to.slice(done, runs.run), hint);
                         done += runs.run;
                     }
                 }
@@ -66,16 +68,21 @@ impl Derived {
     }
 }
 
-fn cast(of: &Chain<Region>, offset: usize, to: SpanMut<'_>, round: fn(SpanMut<'_>, Span<'_>)) {
+fn cast(
+    of: &ScatterList<Region>,
+    offset: usize,
+    to: SpanMut<'_>,
+    round: fn(SpanMut<'_>, Span<'_>),
+) {
     let (mut done, mut gathered) = (0, Vec::new());
     while done < to.len() {
         let (at, whole) = (offset + done, (to.len() - done) & !1);
         if at % 2 == 1 || whole == 0 {
             // A socket may stop in the middle of an element.
             let (mut number, mut half) = ([0; 4], [0; 2]);
-            of.read(at / 2 * 4, number.as_mut_slice().into(), Stores::Cached);
+            of.read(at / 2 * 4, number.as_mut_slice().into(), StoreHint::Cached);
             round(half.as_mut_slice().into(), number.as_slice().into());
-            copy(to.slice(done, 1), half[at % 2..][..1].into(), Stores::Cached);
+            copy(to.slice(done, 1), half[at % 2..][..1].into(), StoreHint::Cached);
             done += 1;
             continue;
         }
@@ -83,7 +90,7 @@ fn cast(of: &Chain<Region>, offset: usize, to: SpanMut<'_>, round: fn(SpanMut<'_
             Some(run) => run.slice(0, run.len() & !3),
             None => {
                 gathered.resize(GATHERED.min(2 * whole), 0);
-                of.read(2 * at, gathered.as_mut_slice().into(), Stores::Cached);
+                of.read(2 * at, gathered.as_mut_slice().into(), StoreHint::Cached);
                 gathered.as_slice().into()
             }
         };
@@ -103,14 +110,16 @@ mod tests {
     use super::*;
 
     #[test]
-    fn any_range_of_a_cast_cut_of_a_transposed_view_is_right() {
+    fn any_range_of_a_cast_selection_of_a_transposed_view_is_right() {
         let numbers = (0..35).flat_map(|number| (number as f32).to_le_bytes());
         let transposed = Layout::strided(4, &[(7, 4), (5, 28)]).unwrap();
-        let value = Chain::of([View::new(numbers.collect::<Vec<_>>().into(), transposed).unwrap()]);
-        let cut = Cut { first: 24, run: 12, dims: vec![(3, 40)], cast: Some(Cast::BF16) };
+        let value =
+            ScatterList::of([View::new(numbers.collect::<Vec<_>>().into(), transposed).unwrap()]);
+        let selection =
+            Selection { first: 24, run: 12, dims: vec![(3, 40)], cast: Some(Cast::BF16) };
         let numbers = [8f32, 15., 22., 10., 17., 24., 12., 19., 26.];
         let expected: Vec<_> = numbers.iter().flat_map(|n| n.to_le_bytes()[2..].to_vec()).collect();
-        let bytes = value.cut(&cut).unwrap();
+        let bytes = value.select(&selection).unwrap();
         for range in (0..=18).flat_map(|start| (start..=18).map(move |end| start..end)) {
             assert_eq!(bytes.to_vec(range.clone()), expected[range]);
         }

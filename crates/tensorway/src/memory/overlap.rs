@@ -57,7 +57,7 @@ fn in_clusters<T, N: Ord + Copy>(
     None
 }
 
-/// Takes memory for rows, and compares only targets whose columns meet. Otherwise the columns of
+/// Treats memory as rows, and compares only targets whose columns meet. Otherwise the columns of
 /// one matrix would all be compared with each other. The first of `cluster` starts lowest.
 fn find_by_column(cluster: &mut [(usize, Bytes)]) -> Option<(usize, usize)> {
     let (origin, row) = (cluster[0].1.start, cluster.iter().map(|(_, b)| b.step()).fold(0, gcd));

@@ -13,10 +13,12 @@ use tensorway_sys::mapping::HUGE_PAGE;
 use tensorway_sys::region::Span;
 use tensorway_sys::sync::Mutex;
 
-use super::trimmer::Hold;
-use super::{Backing, Cache, Segment, Trimmer, Workers, limits, new_file_id};
-use crate::deadline::Deadline;
-use crate::{Error, ErrorKind, PoolStats, Result, descriptors};
+use super::trimmer::Retention;
+use super::{ArenaMemory, Cache, Segment, Trimmer, Workers, new_file_id};
+use crate::host;
+use crate::runtime::descriptors;
+use crate::runtime::wait::Deadline;
+use crate::{Error, ErrorKind, PoolStats, Result};
 
 /// Small requests share arenas, which double in size up to this.
 const GROWTH_STEP: usize = 32 << 20;
@@ -35,7 +37,7 @@ struct Class {
 #[derive(Clone)]
 struct Chunk {
     arena: Arc<Arena>,
-    backing: Arc<Backing>,
+    backing: Arc<ArenaMemory>,
     /// Set if peers can map the arena.
     segment: Option<Arc<Segment>>,
     class: Class,
@@ -62,7 +64,8 @@ impl Chunk {
 
     fn discard(&self, pages: &[usize]) -> usize {
         let file = self.segment.as_ref().map(|segment| &segment.file);
-        let discard = |&page| self.backing.pins.while_discarding(|| self.arena.discard(page, file));
+        let discard =
+            |&page| self.backing.registrations.while_discarding(|| self.arena.discard(page, file));
         pages.iter().map(discard).sum()
     }
 }
@@ -72,7 +75,7 @@ struct State {
     /// The length of all arenas, with those that are still being made.
     reserved: usize,
     limit: usize,
-    hold: Hold,
+    retention: Retention,
 }
 
 pub(crate) struct Pool {
@@ -82,7 +85,7 @@ pub(crate) struct Pool {
 
 impl Pool {
     pub fn new(limit: usize) -> Arc<Self> {
-        let state = State { chunks: Vec::new(), reserved: 0, limit, hold: Hold::new() };
+        let state = State { chunks: Vec::new(), reserved: 0, limit, retention: Retention::new() };
         let pool = Arc::new_cyclic(|pool: &Weak<Self>| Self {
             state: Mutex::new(state),
             trimmer: Trimmer::new(pool.clone()),
@@ -105,16 +108,16 @@ impl Pool {
         self.free_idle(Instant::now(), Duration::ZERO).0
     }
 
-    /// Frees what has not been used for `hold`. Says how much, and whether more may become due.
-    fn free_idle(&self, now: Instant, hold: Duration) -> (usize, bool) {
+    /// Frees what has not been used for `retention`. Says how much, and whether more may become due.
+    fn free_idle(&self, now: Instant, retention: Duration) -> (usize, bool) {
         let (chunks, mut freed, mut more) = (self.state.lock().chunks.clone(), 0, false);
         for chunk in chunks {
-            let ages = chunk.arena.age(now, hold);
+            let ages = chunk.arena.age(now, retention);
             more |= ages.recent;
             let is_this = |other: &Chunk| Arc::ptr_eq(&other.arena, &chunk.arena);
             if !ages.recent && !self.state.lock().drop_unused(usize::MAX, is_this).is_empty() {
                 freed += chunk.warm();
-            } else if !ages.recent || chunk.backing.pins.is_empty() {
+            } else if !ages.recent || chunk.backing.registrations.is_empty() {
                 // A busy arena that RDMA uses is left alone, as registering it anew would bring
                 // its pages back at once.
                 freed += chunk.discard(&ages.due);
@@ -124,7 +127,7 @@ impl Pool {
     }
 
     /// The private arena that `bytes` lie in, if any.
-    pub fn backing(&self, bytes: Span<'_>) -> Option<Arc<Backing>> {
+    pub fn backing(&self, bytes: Span<'_>) -> Option<Arc<ArenaMemory>> {
         let holds = |chunk: &&Chunk| !chunk.class.shared && chunk.backing.locate(bytes).is_some();
         self.state.lock().chunks.iter().find(holds).map(|chunk| chunk.backing.clone())
     }
@@ -168,7 +171,7 @@ impl Pool {
             self.add(len, len, || {
                 let arena = Arena::private(len)?;
                 arena.take(first, rest, &mut blocks);
-                Ok(Chunk { backing: Backing::new(&arena, true), arena, segment: None, class })
+                Ok(Chunk { backing: ArenaMemory::new(&arena, true), arena, segment: None, class })
             })?;
         }
         Ok(blocks)
@@ -199,8 +202,8 @@ impl Pool {
             let warm = size.min(room.max(GROWTH_STEP));
             self.add(size, warm, || {
                 let make = || Ok(Arena::shared("tensorway-values", size)?);
-                let (arena, file) = descriptors::with_room(make)?;
-                let backing = Backing::new(&arena, false);
+                let (arena, file) = descriptors::retry_with_room(make)?;
+                let backing = ArenaMemory::new(&arena, false);
                 segment =
                     Some(Segment { id: new_file_id(), file, backing: backing.clone() }.into());
                 let chunk = Chunk { arena, backing, segment: segment.clone(), class };
@@ -226,8 +229,8 @@ impl Pool {
 
     /// Takes `bytes` more from the system, without holding the lock, since that can take a second.
     fn grow<T>(&self, bytes: usize, take: impl FnOnce() -> Result<T>) -> Result<T> {
-        self.state.lock().hold.grew(bytes, Instant::now());
-        let taken = match limits::available_memory() {
+        self.state.lock().retention.grew(bytes, Instant::now());
+        let taken = match host::memory::available_memory() {
             Some(available) if available < bytes => Err(Error::new(
                 ErrorKind::Capacity,
                 format!("the host or container has only {} free", Size(available as u64)),
@@ -242,11 +245,11 @@ impl Pool {
 
 impl Cache for Pool {
     fn expire(&self, now: Instant) -> bool {
-        let hold = self.state.lock().hold.time;
-        let (freed, more) = self.free_idle(now, hold);
+        let retention = self.state.lock().retention.time;
+        let (freed, more) = self.free_idle(now, retention);
         if freed > 0 {
             let PoolStats { used, reserved, .. } = self.stats();
-            self.state.lock().hold.shrank(freed, reserved.saturating_sub(used), now);
+            self.state.lock().retention.shrank(freed, reserved.saturating_sub(used), now);
         }
         more
     }

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use tensorway_proto::message::FileId;
 use tensorway_sys::mapping::SharedFile;
 
-use super::Backing;
+use super::ArenaMemory;
 
 static FILES_MADE: AtomicU64 = AtomicU64::new(0);
 static FILES_DROPPED: AtomicU64 = AtomicU64::new(0);
@@ -29,7 +29,7 @@ pub(crate) fn files_dropped() -> u64 {
 pub(crate) struct Segment {
     pub id: FileId,
     pub file: SharedFile,
-    pub backing: Arc<Backing>,
+    pub backing: Arc<ArenaMemory>,
 }
 
 impl Drop for Segment {

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use tensorway_sys::sync::Mutex;
 
 /// How long idle memory stays warm, unless the program has shown that it comes back later.
-pub(crate) const MIN_HOLD: Duration = Duration::from_secs(10);
+pub(crate) const MIN_RETENTION: Duration = Duration::from_secs(10);
 /// Memory that is needed less often than this is not worth keeping in between.
 const LONGEST_PERIOD: Duration = Duration::from_secs(180);
 /// Touching less than this anew takes a millisecond or two, which is no reason to keep memory.
@@ -65,7 +65,7 @@ impl Trimmer {
 
 /// How long to keep idle memory. A pool that has to grow again soon after it shrank is serving a
 /// slow loop, so the time is raised to cover that loop's period.
-pub(super) struct Hold {
+pub(super) struct Retention {
     pub time: Duration,
     /// The bytes lately given back, each lot with the time of its last use, oldest first.
     freed: VecDeque<(Instant, usize)>,
@@ -73,9 +73,9 @@ pub(super) struct Hold {
     regrown: usize,
 }
 
-impl Hold {
+impl Retention {
     pub fn new() -> Self {
-        Self { time: MIN_HOLD, freed: VecDeque::new(), regrown: 0 }
+        Self { time: MIN_RETENTION, freed: VecDeque::new(), regrown: 0 }
     }
 
     /// Notes that `freed` bytes have expired, which leaves `kept`.
@@ -85,7 +85,7 @@ impl Hold {
         self.regrown = 0;
         if freed >= kept.max(SIGNIFICANT) {
             // The loop that the time was raised for has ended.
-            self.time = MIN_HOLD;
+            self.time = MIN_RETENTION;
         }
     }
 
@@ -98,7 +98,7 @@ impl Hold {
             let again = bytes.min(*left);
             (bytes, *left, self.regrown) = (bytes - again, *left - again, self.regrown + again);
             if self.regrown >= SIGNIFICANT {
-                self.time = self.time.max(2 * (now - *used_at) + MIN_HOLD);
+                self.time = self.time.max(2 * (now - *used_at) + MIN_RETENTION);
             }
             if *left == 0 {
                 self.freed.pop_back();
@@ -118,18 +118,18 @@ mod tests {
     const GIB: usize = 1 << 30;
 
     #[test]
-    fn the_hold_covers_a_slow_loop_until_that_ends() {
-        let (mut hold, start) = (Hold::new(), Instant::now());
+    fn the_retention_covers_a_slow_loop_until_that_ends() {
+        let (mut retention, start) = (Retention::new(), Instant::now());
         let at = |seconds| start + Duration::from_secs(seconds);
-        hold.shrank(GIB, 0, at(10));
-        hold.grew(1 << 20, at(20));
-        assert_eq!(hold.time, MIN_HOLD);
-        hold.grew(GIB, at(30));
-        assert!(hold.time > Duration::from_secs(60));
-        hold.shrank(GIB / 10, GIB, at(200));
-        assert!(hold.time > Duration::from_secs(60));
-        hold.shrank(GIB, 0, at(300));
-        hold.grew(GIB, at(1000));
-        assert_eq!(hold.time, MIN_HOLD);
+        retention.shrank(GIB, 0, at(10));
+        retention.grew(1 << 20, at(20));
+        assert_eq!(retention.time, MIN_RETENTION);
+        retention.grew(GIB, at(30));
+        assert!(retention.time > Duration::from_secs(60));
+        retention.shrank(GIB / 10, GIB, at(200));
+        assert!(retention.time > Duration::from_secs(60));
+        retention.shrank(GIB, 0, at(300));
+        retention.grew(GIB, at(1000));
+        assert_eq!(retention.time, MIN_RETENTION);
     }
 }

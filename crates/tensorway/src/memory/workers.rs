@@ -3,12 +3,12 @@
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use tensorway_sys::copy::{Stores, fence};
-use tensorway_sys::crew::Crew;
+use tensorway_sys::copy::{StoreHint, fence};
+use tensorway_sys::scoped_pool::ScopedPool;
 use tensorway_sys::sync::Mutex;
 
-use super::{Chain, Feed};
-use crate::deadline::{Deadline, TICK};
+use super::{DeviceReader, ScatterList};
+use crate::runtime::wait::{Deadline, TICK};
 use crate::{Error, ErrorKind, Region, RegionMut, Result};
 
 /// From here on a result no longer fits in the cache that is left to it.
@@ -19,18 +19,18 @@ const MIN_SHARE: usize = 512 << 10;
 const MAX_SHARE: usize = 8 << 20;
 
 /// How to write a result of `len` bytes.
-pub(crate) fn stores_for(len: usize) -> Stores {
-    if len >= STREAM_FROM { Stores::Streaming } else { Stores::Cached }
+pub(crate) fn store_hint(len: usize) -> StoreHint {
+    if len >= STREAM_FROM { StoreHint::Streaming } else { StoreHint::Cached }
 }
 
 pub(crate) struct Workers {
     threads: AtomicUsize,
-    crew: OnceLock<Crew>,
+    pool: OnceLock<ScopedPool>,
 }
 
 impl Workers {
     pub fn new(threads: usize) -> Self {
-        Self { threads: threads.into(), crew: OnceLock::new() }
+        Self { threads: threads.into(), pool: OnceLock::new() }
     }
 
     /// The threads for work that keeps a core busy.
@@ -82,28 +82,28 @@ impl Workers {
                 deadline.stop();
             }
         };
-        let crew = self.crew.get_or_init(|| Crew::new(self.streams()));
-        crew.run(count, width, &run, (TICK, &|| drop(deadline.check())));
+        let pool = self.pool.get_or_init(|| ScopedPool::new(self.streams()));
+        pool.run(count, width, &run, (TICK, &|| drop(deadline.check())));
         failure.into_inner().map_or(Ok(()), Err)
     }
 
-    /// Copies one chain to another of the same length, which is on the host.
+    /// Copies one scatter list to another of the same length, which is on the host.
     pub fn copy(
         &self,
-        to: &Chain<RegionMut>,
-        from: &Chain<Region>,
+        to: &ScatterList<RegionMut>,
+        from: &ScatterList<Region>,
         deadline: &Deadline,
     ) -> Result<()> {
         if from.is_on_device() {
             return self.copy_from_device(to, from, deadline);
         }
-        let (len, stores) = (to.len(), stores_for(to.len()));
+        let (len, hint) = (to.len(), store_hint(to.len()));
         let share = (len / (2 * self.threads())).clamp(MIN_SHARE, MAX_SHARE);
         self.each(len.div_ceil(share), deadline, |index| {
             if index > 0 {
                 deadline.check()?;
             }
-            to.copy_from(from, index * share..len.min((index + 1) * share), stores);
+            to.copy_from(from, index * share..len.min((index + 1) * share), hint);
             fence();
             Ok(())
         })
@@ -111,16 +111,16 @@ impl Workers {
 
     fn copy_from_device(
         &self,
-        to: &Chain<RegionMut>,
-        from: &Chain<Region>,
+        to: &ScatterList<RegionMut>,
+        from: &ScatterList<Region>,
         deadline: &Deadline,
     ) -> Result<()> {
-        let (mut feed, mut left) = (Feed::default(), 0..to.len());
+        let (mut device_reader, mut left) = (DeviceReader::default(), 0..to.len());
         while !left.is_empty() {
             deadline.check()?;
-            feed.wait(from, left.clone(), deadline)?;
-            let (window, range) = feed.ready(left.clone());
-            let (mut part, mut host) = (Chain::default(), Chain::default());
+            device_reader.wait(from, left.clone(), deadline)?;
+            let (window, range) = device_reader.ready(left.clone());
+            let (mut part, mut host) = (ScatterList::default(), ScatterList::default());
             part.push_range(to, left.start..left.start + range.len());
             host.push_range(window, range);
             self.copy(&part, &host, deadline)?;

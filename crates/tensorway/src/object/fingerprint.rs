@@ -2,10 +2,10 @@
 
 use std::hash::{DefaultHasher, Hasher};
 
-use tensorway_sys::copy::Stores;
+use tensorway_sys::copy::StoreHint;
 
 use crate::Region;
-use crate::memory::Chain;
+use crate::memory::ScatterList;
 
 /// One cache line.
 const SAMPLE_LEN: usize = 64;
@@ -24,23 +24,23 @@ pub(crate) struct Fingerprint {
 }
 
 impl Fingerprint {
-    pub fn new(bytes: &Chain<Region>, counters: Vec<Region>) -> Self {
+    pub fn new(bytes: &ScatterList<Region>, counters: Vec<Region>) -> Self {
         Self { hash: hash(bytes, &counters), counters }
     }
 
-    pub fn matches(&self, bytes: &Chain<Region>) -> bool {
+    pub fn matches(&self, bytes: &ScatterList<Region>) -> bool {
         hash(bytes, &self.counters) == self.hash
     }
 }
 
-fn hash(bytes: &Chain<Region>, counters: &[Region]) -> u64 {
+fn hash(bytes: &ScatterList<Region>, counters: &[Region]) -> u64 {
     let (mut hasher, mut line) = (DefaultHasher::new(), [0; SAMPLE_LEN]);
     for (_, part, start) in bytes.parts(0..bytes.len()).filter(|(view, ..)| !view.is_on_device()) {
         let sample = &mut line[..part.len().min(SAMPLE_LEN)];
         let gaps = (1 + part.len() / SAMPLE_STEP).min(MAX_SAMPLES - 1);
         let last = part.len() - sample.len();
         for offset in (0..gaps).map(|index| last / gaps * index).chain([last]) {
-            bytes.read(start + offset, (&mut *sample).into(), Stores::Cached);
+            bytes.read(start + offset, (&mut *sample).into(), StoreHint::Cached);
             hasher.write(sample);
         }
     }

@@ -7,16 +7,17 @@ use tensorway_proto::identity::{CallId, ObjectId};
 use tensorway_proto::message::{Reply, Request};
 use tensorway_sys::sync::Mutex;
 
-use super::batch::Batch;
-use super::open::Share;
+use super::get::batch::Batch;
+use super::get::open::SourceBatch;
 use super::table::Objects;
 use super::watch::Watch;
-use crate::deadline::Deadline;
 use crate::node::Parts;
-use crate::{Error, ErrorKind, Node, Ref, Result, Wait, host, random};
+use crate::runtime::random;
+use crate::runtime::wait::Deadline;
+use crate::{Error, ErrorKind, Node, Ref, Result, Wait, host};
 
 /// How long a wait with no time left may take to ask whether the value is live, or who has finished.
-const LAST_WORD: Duration = Duration::from_millis(250);
+const FINAL_QUERY_TIMEOUT: Duration = Duration::from_millis(250);
 const MAX_NAMED: usize = 32;
 
 /// A value has gone if it was released or if its source has exited.
@@ -32,7 +33,7 @@ fn none_if_gone<T>(result: Result<T>) -> Result<Option<T>> {
     result.map(Some).or_else(|error| if is_gone(&error) { Ok(None) } else { Err(error) })
 }
 
-impl Share<'_> {
+impl SourceBatch<'_> {
     /// Counts a reader as finished with those of the values that are still live.
     pub fn done(&self, call: CallId, parts: &Parts, deadline: &Deadline) -> Result<()> {
         let Some(remote) = &self.remote else {
@@ -44,7 +45,7 @@ impl Share<'_> {
 
     /// Who has finished with the value, as the end of a sentence.
     fn progress(&self, parts: &Parts) -> Option<String> {
-        let (id, deadline) = (self.refs[0].0.object, Wait::default().start(LAST_WORD));
+        let (id, deadline) = (self.refs[0].0.object, Wait::default().start(FINAL_QUERY_TIMEOUT));
         let (finished, left) = match &self.remote {
             None => parts.objects.progress(id).ok()?,
             Some(remote) => match self.ask(remote, &Request::Progress(id), parts, &deadline) {
@@ -82,8 +83,8 @@ impl Share<'_> {
 
     fn wait(&self, parts: &Parts, deadline: &Deadline) -> Result<()> {
         let wait = || {
-            let ask = || match deadline.left() < LAST_WORD {
-                true => self.watch(parts, &deadline.interrupt().start(LAST_WORD)),
+            let ask = || match deadline.left() < FINAL_QUERY_TIMEOUT {
+                true => self.watch(parts, &deadline.interrupt().start(FINAL_QUERY_TIMEOUT)),
                 false => self.watch(parts, deadline),
             };
             while let Some(watch) = ask()? {
@@ -115,11 +116,11 @@ impl Node {
         verb: &str,
         reference: &Ref,
         wait: Wait,
-        call: impl FnOnce(&Share, &Parts, &Deadline) -> Result<T>,
+        call: impl FnOnce(&SourceBatch, &Parts, &Deadline) -> Result<T>,
     ) -> Result<T> {
         let parts = self.parts()?;
-        let share = Share::new(parts, reference)?;
-        call(&share, parts, &parts.deadline(wait)).map_err(|error| share.blame(verb, error))
+        let source = SourceBatch::new(parts, reference)?;
+        call(&source, parts, &parts.deadline(wait)).map_err(|error| source.annotate(verb, error))
     }
 
     /// Calls on each source of `refs`, all at once. One that fails does not keep the call from the others.
@@ -128,14 +129,14 @@ impl Node {
         verb: &str,
         refs: &[&Ref],
         wait: Wait,
-        call: impl Fn(&Share, &Parts, &Deadline) -> Result<()> + Sync,
+        call: impl Fn(&SourceBatch, &Parts, &Deadline) -> Result<()> + Sync,
     ) -> Result<()> {
         let (parts, failure) = (self.parts()?, Mutex::new(None));
         let mut batch = Batch::new(parts, parts.deadline(wait));
-        batch.share_out(refs.iter().copied())?;
-        batch.for_each_source(verb, |_, share| {
-            if let Err(error) = call(share, parts, &batch.deadline) {
-                failure.lock().get_or_insert(share.blame(verb, error));
+        batch.group_by_source(refs.iter().copied())?;
+        batch.for_each_source(verb, |_, source| {
+            if let Err(error) = call(source, parts, &batch.deadline) {
+                failure.lock().get_or_insert(source.annotate(verb, error));
             }
             Ok(())
         })?;
@@ -150,24 +151,24 @@ impl Node {
 
     #[doc(hidden)]
     pub fn release_all(&self, refs: &[&Ref], wait: Wait) -> Result<()> {
-        self.about_all("release", refs, wait, |share, parts, deadline| {
-            share.apply(Request::Release, Objects::release, parts, deadline)
+        self.about_all("release", refs, wait, |source, parts, deadline| {
+            source.apply(Request::Release, Objects::release, parts, deadline)
         })
     }
 
     /// Releases those of the values that are lent.
     #[doc(hidden)]
     pub fn recall_all(&self, refs: &[&Ref], wait: Wait) -> Result<()> {
-        self.about_all("release", refs, wait, |share, parts, deadline| {
-            share.apply(Request::Recall, Objects::release_if_lent, parts, deadline)
+        self.about_all("release", refs, wait, |source, parts, deadline| {
+            source.apply(Request::Recall, Objects::release_if_lent, parts, deadline)
         })
     }
 
     /// Keeps [`Self::abandon`] from releasing the values.
     #[doc(hidden)]
     pub fn pin_all(&self, refs: &[&Ref], wait: Wait) -> Result<()> {
-        self.about_all("pin", refs, wait, |share, parts, deadline| {
-            share.apply(Request::Pin, Objects::pin, parts, deadline)
+        self.about_all("pin", refs, wait, |source, parts, deadline| {
+            source.apply(Request::Pin, Objects::pin, parts, deadline)
         })
     }
 
@@ -187,8 +188,8 @@ impl Node {
     /// Repeating it with the same `call` counts no further reader.
     #[doc(hidden)]
     pub fn done_all(&self, refs: &[&Ref], call: [u8; 16], wait: Wait) -> Result<()> {
-        self.about_all("done", refs, wait, |share, parts, deadline| {
-            share.done(CallId(call), parts, deadline)
+        self.about_all("done", refs, wait, |source, parts, deadline| {
+            source.done(CallId(call), parts, deadline)
         })
     }
 
@@ -203,8 +204,10 @@ impl Node {
         let parts = self.parts()?;
         let deadline = parts.deadline(wait);
         refs.iter().try_for_each(|reference| {
-            let share = Share::new(parts, reference)?;
-            share.wait(parts, &deadline).map_err(|error| share.blame("wait for the release", error))
+            let source = SourceBatch::new(parts, reference)?;
+            source
+                .wait(parts, &deadline)
+                .map_err(|error| source.annotate("wait for the release", error))
         })
     }
 
@@ -212,20 +215,20 @@ impl Node {
     #[doc(hidden)]
     pub fn progress(&self, reference: &Ref) -> Option<String> {
         let parts = self.parts().ok()?;
-        Share::new(parts, reference).ok()?.progress(parts)
+        SourceBatch::new(parts, reference).ok()?.progress(parts)
     }
 
     /// A watch to which any values of this one's source can be added. `None` if that has exited.
     pub fn watch_source(&self, reference: &Ref, wait: Wait) -> Result<Option<Watch>> {
-        self.about("wait for the release", reference, wait, |share, parts, deadline| {
-            none_if_gone(Watch::open(share, parts, deadline))
+        self.about("wait for the release", reference, wait, |source, parts, deadline| {
+            none_if_gone(Watch::open(source, parts, deadline))
         })
     }
 
     /// The first step of [`Self::wait`], for an event loop. `None` if the value has gone.
     pub fn watch(&self, reference: &Ref, wait: Wait) -> Result<Option<Watch>> {
-        self.about("wait for the release", reference, wait, |share, parts, deadline| {
-            share.watch(parts, deadline)
+        self.about("wait for the release", reference, wait, |source, parts, deadline| {
+            source.watch(parts, deadline)
         })
     }
 }

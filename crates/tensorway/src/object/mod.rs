@@ -4,38 +4,26 @@
 //! Instead a reader copies first and then confirms that the value is still live. Ids are never
 //! reused and memory is freed only after release, so a confirmed read is a right one.
 
-mod arrival;
-mod batch;
-mod course;
-mod export;
-mod fetch;
+pub(crate) mod cuda_ipc;
 mod fingerprint;
-mod follow;
-mod get;
-mod import;
+pub(crate) mod get;
 mod lifetime;
-mod offer;
-mod open;
-mod pull;
 mod put;
-mod ranges;
-mod reference;
-mod replicas;
-mod serve;
+pub(crate) mod relay;
+mod server;
 mod subscription;
 mod table;
 mod view;
 mod watch;
-mod windows;
 
+pub(crate) use crate::transfer::ranges::{Ranges, read_ranges};
+pub use crate::transfer::reference::Ref;
+pub(crate) use cuda_ipc::import::Imports;
+pub use get::replicas::Failover;
+pub use get::shards::Merged;
 pub use get::{Get, Value};
-pub(crate) use import::Imports;
 pub use put::PutOptions;
-pub(crate) use ranges::{Ranges, read_ranges};
-pub use reference::Ref;
-pub use replicas::Failover;
-pub(crate) use serve::Service;
+pub(crate) use server::ObjectServer;
 pub use subscription::{Position, Positions, Subscription};
 pub(crate) use table::{Objects, OnRelease};
 pub use watch::Watch;
-pub use windows::Merged;

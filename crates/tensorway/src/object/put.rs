@@ -11,11 +11,12 @@ use tensorway_sys::region::Owner;
 
 use super::fingerprint::Fingerprint;
 use super::table::{Object, OnRelease};
-use crate::deadline::FOR_EVER;
-use crate::memory::Chain;
+use crate::memory::ScatterList;
 use crate::node::Parts;
-use crate::reactor::{Next, Waker};
-use crate::{Error, ErrorKind, Node, Ref, Region, RegionMut, Result, Source, Wait, random};
+use crate::runtime::random;
+use crate::runtime::reactor::{Next, Waker};
+use crate::runtime::wait::FOREVER;
+use crate::{Error, ErrorKind, Node, Ref, Region, RegionMut, Result, Source, Wait};
 
 /// Labels travel in every ref, which should stay small.
 const MAX_LABEL: usize = 1024;
@@ -69,7 +70,7 @@ impl Node {
         let id = ObjectId(random::bytes());
         parts.objects.insert(id, object, options);
         if let Some(ttl) = ttl {
-            expire(parts, id, Instant::now() + ttl.min(FOR_EVER))?;
+            expire(parts, id, Instant::now() + ttl.min(FOREVER))?;
         }
         Ok(Ref(Ticket { source: source.clone(), object: id, nbytes, label }))
     }
@@ -107,7 +108,7 @@ pub(super) fn check(meta: &[u8], buffers: &[Source], options: &PutOptions) -> Re
 
 fn copy_to_pool(parts: &Parts, object: &mut Object, options: &PutOptions) -> Result<()> {
     let deadline = parts.deadline(options.wait.clone());
-    let (whole, mut host) = (std::mem::take(&mut object.bytes), Chain::default());
+    let (whole, mut host) = (std::mem::take(&mut object.bytes), ScatterList::default());
     let views = || whole.parts(0..whole.len());
     let host_only = options.device_copies && whole.is_on_device();
     if host_only {
@@ -119,14 +120,14 @@ fn copy_to_pool(parts: &Parts, object: &mut Object, options: &PutOptions) -> Res
     let (block, segment) = parts.pool.shared(from.len(), &parts.workers, &deadline)?;
     let offset = block.as_ptr().addr() - segment.file.bytes().span().as_ptr().addr();
     let copy = RegionMut::from(block);
-    parts.workers.copy(&Chain::of([copy.clone().into()]), from, &deadline)?;
+    parts.workers.copy(&ScatterList::of([copy.clone().into()]), from, &deadline)?;
     if !host_only {
-        object.bytes = Chain::of([Region::from(copy).into()]);
+        object.bytes = ScatterList::of([Region::from(copy).into()]);
         object.pooled = Some((segment, offset));
         return Ok(());
     }
     let mut end = 0;
-    object.bytes = Chain::of(views().map(|(view, ..)| match view.is_on_device() {
+    object.bytes = ScatterList::of(views().map(|(view, ..)| match view.is_on_device() {
         true => view.clone(),
         false => {
             end += view.len();

@@ -9,15 +9,16 @@ use std::time::Duration;
 use rustix::event::{PollFd, PollFlags};
 use tensorway_proto::identity::{Name, ObjectId};
 use tensorway_proto::message::{Reply, Request};
-use tensorway_sys::fork::{Fd, Local};
+use tensorway_sys::fork::{Fd, ProcessLocal};
 use tensorway_sys::region::Owner;
 use tensorway_sys::sync::Mutex;
 
-use super::open::Share;
+use super::get::open::SourceBatch;
 use super::table::Objects;
-use crate::deadline::Deadline;
 use crate::peer::Connection;
-use crate::{Error, ErrorKind, Node, Ref, Result, Wait, host, reactor};
+use crate::runtime::reactor;
+use crate::runtime::wait::Deadline;
+use crate::{Error, ErrorKind, Node, Ref, Result, Wait, host};
 
 /// How far one subscriber says that it has come.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -65,7 +66,7 @@ impl Positions {
 
     fn change<T>(&self, change: impl FnOnce(&mut Vec<Option<Position>>) -> T) -> T {
         let result = change(&mut self.all.lock());
-        reactor::ring(&self.changed);
+        reactor::notify(&self.changed);
         result
     }
 }
@@ -119,7 +120,7 @@ impl Drop for Subscriber {
 /// A reader's side of a subscription, which ends when it is dropped.
 pub struct Subscription {
     reference: Ref,
-    state: Local<Mutex<State>>,
+    state: ProcessLocal<Mutex<State>>,
 }
 
 #[derive(Default)]
@@ -132,7 +133,7 @@ struct State {
 impl Subscription {
     /// Connects at the first read.
     pub fn new(reference: Ref) -> Self {
-        Self { reference, state: Local::new(Mutex::default()) }
+        Self { reference, state: ProcessLocal::new(Mutex::default()) }
     }
 
     /// Reports a position, or withdraws the last one, and gives the value's metadata.
@@ -141,12 +142,12 @@ impl Subscription {
         if self.state.is_inherited() {
             return Err(Error::new(ErrorKind::Config, "a forked child cannot go on reading this"));
         }
-        let (share, id) = (Share::new(parts, &self.reference)?, self.reference.0.object);
+        let (source, id) = (SourceBatch::new(parts, &self.reference)?, self.reference.0.object);
         let state = &mut *self.state.lock();
         let mut read = |deadline: &Deadline| {
-            let Some(remote) = &share.remote else {
+            let Some(remote) = &source.remote else {
                 let meta = state.local.read(&parts.objects, id, &host::name(), reached);
-                return meta.map_err(|id| share.denied(Reply::Released(id)));
+                return meta.map_err(|id| source.denied(Reply::Released(id)));
             };
             let request = Request::Subscribe { object: id, reached };
             let mut connection = match state.connection.take() {
@@ -164,10 +165,10 @@ impl Subscription {
             state.connection = Some(connection);
             match reply {
                 Reply::Meta(meta) => Ok(meta),
-                reply => Err(share.denied(reply)),
+                reply => Err(source.denied(reply)),
             }
         };
-        read(&parts.deadline(wait)).map_err(|error| share.blame("get", error))
+        read(&parts.deadline(wait)).map_err(|error| source.annotate("get", error))
     }
 }
 
@@ -184,7 +185,7 @@ impl Node {
     #[doc(hidden)]
     pub fn track(&self, reference: &Ref) -> Result<Arc<Positions>> {
         let positions =
-            Arc::new(Positions { all: Mutex::default(), changed: reactor::new_bell()? });
+            Arc::new(Positions { all: Mutex::default(), changed: reactor::new_notifier()? });
         let tracked = self.parts()?.objects.track(reference.0.object, positions.clone());
         tracked.map(|()| positions).map_err(|_| not_here(reference))
     }

@@ -12,9 +12,9 @@ use tensorway_sys::region::Owner;
 use tensorway_sys::sync::Mutex;
 
 use super::fingerprint::Fingerprint;
-use super::offer::Offer;
+use super::relay::progress::RelayProgress;
 use super::subscription::Positions;
-use crate::memory::{Chain, Pins, Resident, Segment};
+use crate::memory::{DeviceBuffer, Registrations, ScatterList, Segment};
 use crate::transport::shm::Rings;
 use crate::{Config, LiveRef, PutOptions, Region, Source};
 
@@ -32,15 +32,15 @@ type Subscribed = (Vec<u8>, Option<Owner>, Option<Arc<Positions>>);
 pub(crate) struct Object {
     pub meta: Vec<u8>,
     pub lens: Vec<u64>,
-    pub bytes: Chain<Region>,
+    pub bytes: ScatterList<Region>,
     /// Where a copied value lies.
     pub pooled: Option<(Arc<Segment>, usize)>,
     /// What a lent value was like at its put.
     pub fingerprint: Option<Fingerprint>,
     /// The RDMA registrations of a lent value.
-    pub pins: OnceLock<Arc<Pins>>,
-    /// How much there is of bytes that are still arriving. Last, so that it outlives them.
-    pub offer: Option<Offer>,
+    pub registrations: OnceLock<Arc<Registrations>>,
+    /// How much there is of bytes that are still arriving. Declared last, so that it outlives them.
+    pub progress: Option<RelayProgress>,
 }
 
 impl Object {
@@ -50,11 +50,11 @@ impl Object {
         Self {
             meta,
             lens,
-            bytes: Chain::of(buffers),
+            bytes: ScatterList::of(buffers),
             pooled: None,
             fingerprint: None,
-            pins: OnceLock::new(),
-            offer: None,
+            registrations: OnceLock::new(),
+            progress: None,
         }
     }
 
@@ -63,13 +63,13 @@ impl Object {
     fn is_intact(&self) -> bool {
         let views =
             self.bytes.parts(0..if self.bytes.is_on_device() { self.bytes.len() } else { 0 });
-        views.filter_map(|(view, ..)| Resident::of(view.region())).all(Resident::is_intact)
+        views.filter_map(|(view, ..)| DeviceBuffer::of(view.region())).all(DeviceBuffer::is_intact)
             && self.fingerprint.as_ref().is_none_or(|then| then.matches(&self.bytes))
     }
 
-    pub fn offered(bytes: Chain<Region>, offer: Offer) -> Self {
+    pub fn relayed(bytes: ScatterList<Region>, progress: RelayProgress) -> Self {
         let lens = vec![bytes.len() as u64];
-        Self { lens, bytes, offer: Some(offer), ..Self::lent(Vec::new(), Vec::new()) }
+        Self { lens, bytes, progress: Some(progress), ..Self::lent(Vec::new(), Vec::new()) }
     }
 }
 

@@ -7,15 +7,16 @@ use std::sync::Arc;
 
 use tensorway_proto::identity::ObjectId;
 use tensorway_proto::message::{Reply, Request};
-use tensorway_sys::fork::{Fd, Local};
+use tensorway_sys::fork::{Fd, ProcessLocal};
 use tensorway_sys::sync::Mutex;
 
-use super::open::Share;
+use super::get::open::SourceBatch;
 use super::table::{Objects, OnRelease};
-use crate::deadline::Deadline;
 use crate::node::Parts;
 use crate::peer::Connection;
-use crate::{Ref, Result, reactor};
+use crate::runtime::reactor;
+use crate::runtime::wait::Deadline;
+use crate::{Ref, Result};
 
 /// The source's side: the values that one reader is waiting for.
 #[derive(Default)]
@@ -29,18 +30,18 @@ impl Watchlist {
         self.watchers.is_empty()
     }
 
-    /// Has `alarm` called once the value has been released, which may be at once.
+    /// Has `callback` called once the value has been released, which may be at once.
     pub fn add(
         &mut self,
         objects: &Objects,
         id: ObjectId,
-        alarm: impl Fn() + Send + Sync + 'static,
+        callback: impl Fn() + Send + Sync + 'static,
     ) {
         let Entry::Vacant(entry) = self.watchers.entry(id) else { return };
         let released = self.released.clone();
         let watcher = entry.insert(Arc::new(move || {
             released.lock().push(id);
-            alarm();
+            callback();
         }));
         if objects.confirm(&[id]).is_err() || !objects.watch(id, watcher) {
             watcher();
@@ -59,16 +60,16 @@ impl Watchlist {
 
 /// A descriptor that becomes readable when a value may have been released, for an event loop.
 /// Then ask [`Self::released`], or [`Node::watch`](crate::Node::watch) again.
-pub struct Watch(Local<Inner>);
+pub struct Watch(ProcessLocal<Inner>);
 
 struct Inner {
-    /// The bell, or the connection's socket.
+    /// The notifier, or the connection's socket.
     fd: Arc<Fd>,
-    state: Mutex<(Route, HashMap<ObjectId, Ref>)>,
+    state: Mutex<(WatchTarget, HashMap<ObjectId, Ref>)>,
 }
 
-enum Route {
-    Here(Arc<Objects>, Watchlist),
+enum WatchTarget {
+    Local(Arc<Objects>, Watchlist),
     Remote(Box<Connection>),
 }
 
@@ -80,30 +81,30 @@ impl AsFd for Watch {
 
 impl Watch {
     /// A watch on none of the source's values yet.
-    pub(super) fn open(share: &Share, parts: &Parts, deadline: &Deadline) -> Result<Self> {
-        let (fd, route) = match &share.remote {
+    pub(super) fn open(source: &SourceBatch, parts: &Parts, deadline: &Deadline) -> Result<Self> {
+        let (fd, target) = match &source.remote {
             None => {
-                let route = Route::Here(parts.objects.clone(), Watchlist::default());
-                (Arc::new(reactor::new_bell()?), route)
+                let target = WatchTarget::Local(parts.objects.clone(), Watchlist::default());
+                (Arc::new(reactor::new_notifier()?), target)
             }
             Some(remote) => {
                 let connection = remote.connect(&parts.network, deadline)?;
-                (connection.link.socket().clone(), Route::Remote(connection.into()))
+                (connection.link.socket().clone(), WatchTarget::Remote(connection.into()))
             }
         };
-        Ok(Self(Local::new(Inner { fd, state: Mutex::new((route, HashMap::new())) })))
+        Ok(Self(ProcessLocal::new(Inner { fd, state: Mutex::new((target, HashMap::new())) })))
     }
 
     /// Adds a value of the same source. Call [`Self::flush`] next.
     pub fn add(&self, reference: &Ref) {
-        let ((route, watched), id) = (&mut *self.0.state.lock(), reference.0.object);
-        match route {
+        let ((target, watched), id) = (&mut *self.0.state.lock(), reference.0.object);
+        match target {
             _ if watched.insert(id, reference.clone()).is_some() => {}
-            Route::Here(objects, list) => {
-                let bell = self.0.fd.clone();
-                list.add(objects, id, move || reactor::ring(&bell));
+            WatchTarget::Local(objects, list) => {
+                let notifier = self.0.fd.clone();
+                list.add(objects, id, move || reactor::notify(&notifier));
             }
-            Route::Remote(connection) => connection.link.queue(&Request::Watch(id)),
+            WatchTarget::Remote(connection) => connection.link.queue(&Request::Watch(id)),
         }
     }
 
@@ -111,24 +112,24 @@ impl Watch {
     /// once the descriptor is writable.
     pub fn flush(&self) -> bool {
         match &mut self.0.state.lock().0 {
-            Route::Here(..) => true,
+            WatchTarget::Local(..) => true,
             // If this fails the socket is readable, and `released` tells of that.
-            Route::Remote(connection) => connection.link.try_flush().unwrap_or(true),
+            WatchTarget::Remote(connection) => connection.link.try_flush().unwrap_or(true),
         }
     }
 
     /// The values that have been released since the last call, without blocking. `None` if the
     /// connection has broken, and a new watch is needed.
     pub fn released(&self) -> Option<Vec<Ref>> {
-        let (route, watched) = &mut *self.0.state.lock();
+        let (target, watched) = &mut *self.0.state.lock();
         let mut ids = Vec::new();
-        match route {
-            Route::Here(_, list) => {
-                // It fails only if the bell has not rung.
+        match target {
+            WatchTarget::Local(_, list) => {
+                // It fails only if the notifier has not been signalled.
                 let _ = rustix::io::read(&*self.0.fd, &mut [0; 8]);
                 ids = list.take_released();
             }
-            Route::Remote(connection) => {
+            WatchTarget::Remote(connection) => {
                 while let Some(reply) = connection.link.try_receive().ok()? {
                     let Reply::Released(id) = reply else { return None };
                     ids.push(id);

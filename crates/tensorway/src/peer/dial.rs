@@ -15,35 +15,37 @@ use tensorway_proto::handshake::{self, Challenge, Hello, PREAMBLE_LEN};
 use tensorway_proto::identity::Contact;
 use tensorway_sys::fork::Fd;
 
-use super::Link;
-use super::doors::{Door, Place};
-use crate::deadline::Deadline;
-use crate::transport::{arrived, progress, tcp, unix};
-use crate::{Error, ErrorKind, Result, Transport, descriptors, random};
+use super::route::{Locality, Route};
+use crate::link::Link;
+use crate::link::{tcp, unix};
+use crate::runtime::wait::Deadline;
+use crate::runtime::{descriptors, random};
+use crate::transport::{arrived, progress};
+use crate::{Error, ErrorKind, Result, Transport};
 
 /// The head start that each address has over the next.
 const STAGGER: Duration = Duration::from_millis(250);
 /// How long to try when nothing answers at all: time for three lost packets.
 const CONNECT_LIMIT: Duration = Duration::from_secs(10);
 /// How long the other addresses get once one has said that the peer has gone.
-const LAST_CHANCE: Duration = Duration::from_millis(500);
+const GONE_GRACE: Duration = Duration::from_millis(500);
 /// A process that is exiting may still take a connection, and then drop it.
 const MAX_RETRIES: usize = 8;
 /// How long to keep calling a peer that says that it has no room.
 const BUSY_LIMIT: Duration = Duration::from_secs(3);
 const RETRY_PAUSE: Duration = Duration::from_millis(20);
 
-pub(crate) struct Dialled {
+pub(crate) struct Dialed {
     pub link: Link,
-    pub door: Door,
+    pub route: Route,
     /// Why shared memory is not used, if the peer seems to be on this host.
     pub fallback: Option<String>,
-    /// The doors that were tried earlier and did not lead to the peer, each with what happened.
-    pub passed: Vec<(Door, String)>,
+    /// The routes that were tried earlier and did not lead to the peer, each with what happened.
+    pub passed: Vec<(Route, String)>,
 }
 
 struct Attempt {
-    door: Door,
+    route: Route,
     socket: Fd,
     hello: Hello,
     connected: bool,
@@ -52,13 +54,13 @@ struct Attempt {
 }
 
 impl Attempt {
-    fn start(door: Door, contact: &Contact) -> std::io::Result<Self> {
-        let socket = match door {
-            Door::Unix => unix::connect(contact.id)?,
-            Door::Tcp(way) => tcp::connect(way.to, way.from)?,
+    fn start(route: Route, contact: &Contact) -> std::io::Result<Self> {
+        let socket = match route {
+            Route::Unix => unix::connect(contact.id)?,
+            Route::Tcp(tcp_route) => tcp::connect(tcp_route.to, tcp_route.from)?,
         };
         Ok(Self {
-            door,
+            route,
             socket,
             hello: handshake::hello(&contact.secret, random::bytes()),
             connected: false,
@@ -90,9 +92,9 @@ impl Attempt {
         if self.received < self.challenge.len() {
             return Ok(false);
         }
-        if self.was_turned_away() {
-            let message = "the process has no room for another connection; raise its `ulimit -n`";
-            return Err(Error::new(ErrorKind::Capacity, message));
+        if self.was_refused() {
+            let summary = "the process has no room for another connection; raise its `ulimit -n`";
+            return Err(Error::new(ErrorKind::Capacity, summary));
         }
         let proof = handshake::answer(&contact.secret, &self.hello, &self.challenge)
             .map_err(not_the_peer)?;
@@ -104,7 +106,7 @@ impl Attempt {
         self.connected && self.received == 0
     }
 
-    fn was_turned_away(&self) -> bool {
+    fn was_refused(&self) -> bool {
         self.challenge == handshake::BUSY
     }
 }
@@ -112,7 +114,7 @@ impl Attempt {
 struct Race<'a> {
     contact: &'a Contact,
     same_host: bool,
-    waiting: VecDeque<Door>,
+    waiting: VecDeque<Route>,
     next_start: Instant,
     attempts: Vec<Attempt>,
     retries: usize,
@@ -120,24 +122,24 @@ struct Race<'a> {
     busy_since: Option<Instant>,
     /// Whether the last attempt found the queue of the peer's Unix socket full.
     queue_full: bool,
-    failures: Vec<(Door, Error)>,
-    /// When a door that would surely lead to the peer first turned out not to.
+    failures: Vec<(Route, Error)>,
+    /// When a route that would surely lead to the peer first turned out not to.
     missed_at: Option<Instant>,
 }
 
-/// `hint` says what the user should look at if no door leads to the peer.
+/// `hint` says what the user should look at if no route leads to the peer.
 pub(crate) fn dial(
     contact: &Contact,
-    doors: Vec<Door>,
+    routes: Vec<Route>,
     same_host: bool,
     hint: impl Fn() -> String,
     deadline: &Deadline,
-) -> Result<Dialled> {
+) -> Result<Dialed> {
     let started = Instant::now();
     let mut race = Race {
         contact,
         same_host,
-        waiting: doors.into(),
+        waiting: routes.into(),
         next_start: started,
         attempts: Vec::new(),
         retries: 0,
@@ -157,10 +159,10 @@ pub(crate) fn dial(
         if let Some(dialled) = race.advance() {
             return Ok(dialled);
         }
-        let give_up = race.missed_at.map_or(alive_at + CONNECT_LIMIT, |at| at + LAST_CHANCE);
+        let give_up = race.missed_at.map_or(alive_at + CONNECT_LIMIT, |at| at + GONE_GRACE);
         let hopeless = !race.seems_alive() && Instant::now() >= give_up;
         if hopeless || race.attempts.is_empty() && race.waiting.is_empty() {
-            return Err(race.verdict(&hint()));
+            return Err(race.into_error(&hint()));
         }
         race.sleep(deadline).map_err(|error| match error.kind() {
             ErrorKind::Deadline if race.busy_since.is_some() => {
@@ -170,7 +172,7 @@ pub(crate) fn dial(
                 error.noting("; the process takes connections but does not answer, as if stopped")
             }
             ErrorKind::Deadline => {
-                error.noting(format_args!(" while connecting ({})", race.story()))
+                error.noting(format_args!(" while connecting ({})", race.summary()))
             }
             _ => error,
         })?;
@@ -179,30 +181,32 @@ pub(crate) fn dial(
 
 impl Race<'_> {
     /// On another host, the Unix socket and any address that we have too lead back to us.
-    fn leads_to_peer(&self, door: Door) -> bool {
-        self.same_host || matches!(door, Door::Tcp(way) if way.place != Place::Ours)
+    fn leads_to_peer(&self, route: Route) -> bool {
+        self.same_host
+            || matches!(route, Route::Tcp(tcp_route) if tcp_route.locality != Locality::Ours)
     }
 
     /// A peer whose kernel took the connection is alive, if frozen: only the deadline applies.
     fn seems_alive(&self) -> bool {
-        let is_peer = |door| door == Door::Unix || self.leads_to_peer(door);
-        self.attempts.iter().any(|attempt| attempt.connected && is_peer(attempt.door))
+        let is_peer = |route| route == Route::Unix || self.leads_to_peer(route);
+        self.attempts.iter().any(|attempt| attempt.connected && is_peer(attempt.route))
             || self.queue_full
-            || self.busy_since.is_some_and(|since| since.elapsed() < BUSY_LIMIT + LAST_CHANCE)
+            || self.busy_since.is_some_and(|since| since.elapsed() < BUSY_LIMIT + GONE_GRACE)
     }
 
-    /// Only the peer itself listens on its Unix socket, so no other door need be tried.
+    /// Only the peer itself listens on its Unix socket, so no other route need be tried.
     fn may_start(&self) -> bool {
-        !self.waiting.is_empty() && !self.attempts.iter().any(|attempt| attempt.door == Door::Unix)
+        !self.waiting.is_empty()
+            && !self.attempts.iter().any(|attempt| attempt.route == Route::Unix)
     }
 
     fn start_due(&mut self) {
         while self.may_start()
             && Instant::now() >= self.next_start
-            && let Some(door) = self.waiting.pop_front()
+            && let Some(route) = self.waiting.pop_front()
         {
-            let attempt = Attempt::start(door, self.contact);
-            self.queue_full = door == Door::Unix
+            let attempt = Attempt::start(route, self.contact);
+            self.queue_full = route == Route::Unix
                 && attempt.as_ref().is_err_and(|error| error.kind() == WouldBlock);
             match attempt {
                 Ok(attempt) => {
@@ -210,16 +214,16 @@ impl Race<'_> {
                     self.next_start = Instant::now()
                         + if self.missed_at.is_some() { Duration::ZERO } else { STAGGER };
                 }
-                Err(error) if error.kind() == WouldBlock => self.retry(door),
+                Err(error) if error.kind() == WouldBlock => self.retry(route),
                 Err(error) if descriptors::ran_out(&error) && descriptors::close_idle() => {
-                    self.retry(door);
+                    self.retry(route);
                 }
-                Err(error) => self.fail(door, error.into()),
+                Err(error) => self.fail(route, error.into()),
             }
         }
     }
 
-    fn advance(&mut self) -> Option<Dialled> {
+    fn advance(&mut self) -> Option<Dialed> {
         let mut index = 0;
         while let Some(attempt) = self.attempts.get_mut(index) {
             match attempt.advance(self.contact) {
@@ -227,15 +231,15 @@ impl Race<'_> {
                 Ok(true) => return Some(self.win(index)),
                 Err(error) => {
                     let attempt = self.attempts.remove(index);
-                    if attempt.was_turned_away()
+                    if attempt.was_refused()
                         && self.busy_since.get_or_insert_with(Instant::now).elapsed() < BUSY_LIMIT
                     {
-                        self.retry(attempt.door);
+                        self.retry(attempt.route);
                     } else if attempt.was_dropped_unanswered() && self.retries < MAX_RETRIES {
                         self.retries += 1;
-                        self.retry(attempt.door);
+                        self.retry(attempt.route);
                     } else {
-                        self.fail(attempt.door, error);
+                        self.fail(attempt.route, error);
                     }
                 }
             }
@@ -243,30 +247,30 @@ impl Race<'_> {
         None
     }
 
-    fn win(&mut self, index: usize) -> Dialled {
-        let Attempt { door, socket, .. } = self.attempts.remove(index);
-        let unix = self.failures.iter().find(|(door, _)| self.same_host && *door == Door::Unix);
+    fn win(&mut self, index: usize) -> Dialed {
+        let Attempt { route, socket, .. } = self.attempts.remove(index);
+        let unix = self.failures.iter().find(|(route, _)| self.same_host && *route == Route::Unix);
         let fallback =
             unix.map(|(_, error)| format!("the source's Unix socket cannot be used: {error}"));
-        let transport = if door == Door::Unix { Transport::Shm } else { Transport::Tcp };
-        let failed = self.failures.iter().map(|(door, error)| (*door, error.to_string()));
+        let transport = if route == Route::Unix { Transport::Shm } else { Transport::Tcp };
+        let failed = self.failures.iter().map(|(route, error)| (*route, error.to_string()));
         let silent = self.attempts[..index].iter().filter(|attempt| !attempt.connected);
         let passed =
-            failed.chain(silent.map(|attempt| (attempt.door, "no answer".into()))).collect();
-        Dialled { link: Link::new(socket, transport), door, fallback, passed }
+            failed.chain(silent.map(|attempt| (attempt.route, "no answer".into()))).collect();
+        Dialed { link: Link::new(socket, transport), route, fallback, passed }
     }
 
-    fn retry(&mut self, door: Door) {
-        self.waiting.push_front(door);
+    fn retry(&mut self, route: Route) {
+        self.waiting.push_front(route);
         self.next_start = Instant::now() + RETRY_PAUSE;
     }
 
-    fn fail(&mut self, door: Door, error: Error) {
-        if error.kind() == ErrorKind::PeerLost && self.leads_to_peer(door) {
+    fn fail(&mut self, route: Route, error: Error) {
+        if error.kind() == ErrorKind::PeerLost && self.leads_to_peer(route) {
             self.missed_at.get_or_insert_with(Instant::now);
         }
         self.next_start = Instant::now();
-        self.failures.push((door, error));
+        self.failures.push((route, error));
     }
 
     fn sleep(&self, deadline: &Deadline) -> Result<()> {
@@ -285,32 +289,33 @@ impl Race<'_> {
         deadline.poll_for(&mut fds, longest).map(drop)
     }
 
-    fn story(&self) -> String {
-        let failed = self.failures.iter().filter(|(door, _)| self.same_host || *door != Door::Unix);
-        let silent = self.attempts.iter().map(|attempt| format!("{}: no answer", attempt.door));
+    fn summary(&self) -> String {
+        let failed =
+            self.failures.iter().filter(|(route, _)| self.same_host || *route != Route::Unix);
+        let silent = self.attempts.iter().map(|attempt| format!("{}: no answer", attempt.route));
         failed
-            .map(|(door, error)| format!("{door}: {error}"))
+            .map(|(route, error)| format!("{route}: {error}"))
             .chain(silent)
             .collect::<Vec<_>>()
             .join("; ")
     }
 
-    fn verdict(self, hint: &str) -> Error {
+    fn into_error(self, hint: &str) -> Error {
         let ours =
             |error: &&Error| matches!(error.kind(), ErrorKind::Mismatch | ErrorKind::Capacity);
         if let Some(error) = self.failures.iter().map(|(_, error)| error).find(ours) {
             return error.clone();
         }
-        match self.story() {
+        match self.summary() {
             _ if self.missed_at.is_some() && self.same_host => {
                 Error::new(ErrorKind::PeerLost, "the process has exited")
             }
-            story if self.missed_at.is_some() => {
-                Error::new(ErrorKind::PeerLost, format!("the process has exited ({story})"))
+            summary if self.missed_at.is_some() => {
+                Error::new(ErrorKind::PeerLost, format!("the process has exited ({summary})"))
             }
-            story if story.is_empty() => Error::new(ErrorKind::Unreachable, hint),
-            story => {
-                Error::new(ErrorKind::Unreachable, format!("cannot connect ({story}); {hint}"))
+            summary if summary.is_empty() => Error::new(ErrorKind::Unreachable, hint),
+            summary => {
+                Error::new(ErrorKind::Unreachable, format!("cannot connect ({summary}); {hint}"))
             }
         }
     }

@@ -8,8 +8,9 @@ use tensorway_sys::fork::Fd;
 
 use crate::host::interface::Interface;
 use crate::host::ports::Ports;
-use crate::transport::tcp;
-use crate::{Error, ErrorKind, Result, random};
+use crate::link::tcp;
+use crate::runtime::random;
+use crate::{Error, ErrorKind, Result};
 
 /// Every ref lists the addresses, so a host with hundreds offers only its best.
 const MAX_ENDPOINTS: usize = 16;

@@ -1,13 +1,12 @@
 //! Identity, the handshake, the choice of path, and liveness.
 
+mod accept;
+mod backoff;
 mod dial;
-mod doors;
-mod gate;
-mod link;
 mod listen;
 mod monitor;
 mod remote;
-mod silence;
+mod route;
 
 use std::collections::HashMap;
 use std::sync::{Arc, OnceLock};
@@ -15,18 +14,19 @@ use std::sync::{Arc, OnceLock};
 use tensorway_proto::identity::{Contact, Name, PeerId, Secret};
 use tensorway_sys::sync::Mutex;
 
-use doors::Here;
-use gate::{Gate, Welcome};
-pub(crate) use link::Link;
+use accept::{Acceptor, Dispatch};
+use route::LocalInterfaces;
+
+use backoff::Backoff;
 pub(crate) use listen::listen_on;
 pub(crate) use monitor::{Connections, Monitor};
 pub(crate) use remote::{Connection, Remote};
-use silence::Silence;
 
-use crate::reactor::Reactor;
+use crate::link::unix;
+use crate::runtime::random;
+use crate::runtime::reactor::Reactor;
 use crate::transport::rdma::Rdma;
-use crate::transport::unix;
-use crate::{Config, Error, ErrorKind, Result, Transport, host, random};
+use crate::{Config, Error, ErrorKind, Result, Transport, host};
 
 /// The sources to which this node has a connection.
 #[derive(Default)]
@@ -41,8 +41,8 @@ pub(crate) struct Running {
     pub rdma: Arc<Rdma>,
     config: Config,
     name: Name,
-    here: Here,
-    silence: Silence,
+    local: LocalInterfaces,
+    backoff: Backoff,
     directory: Arc<Mutex<Directory>>,
 }
 
@@ -96,45 +96,45 @@ impl Network {
 
     pub fn running(&self) -> Result<&Running> {
         self.once(&self.running, |config| {
-            let here = Here::new(config)?;
+            let local = LocalInterfaces::new(config)?;
             let rdma = Arc::new(Rdma::new(config)?);
             let reactor = Reactor::new()?;
-            reactor.staff(1)?;
+            reactor.ensure_threads(1)?;
             Ok(Running {
                 reactor,
                 rdma,
                 config: config.clone(),
                 name: host::name(),
-                here,
-                silence: Silence::default(),
+                local,
+                backoff: Backoff::default(),
                 directory: Arc::default(),
             })
         })
     }
 
     /// How peers reach this node. The first call starts to listen.
-    pub fn contact(&self, welcome: impl FnOnce() -> Welcome) -> Result<&Arc<Contact>> {
+    pub fn contact(&self, dispatch: impl FnOnce() -> Dispatch) -> Result<&Arc<Contact>> {
         let running = self.running()?;
         self.once(&self.contact, |config| {
-            running.reactor.staff(config.threads)?;
+            running.reactor.ensure_threads(config.threads)?;
             let (mut sockets, mut endpoints) = (Vec::new(), Vec::new());
             if config.allows(Transport::Shm) {
                 sockets.push((unix::listen(self.id)?, Transport::Shm));
             }
             // RDMA needs a socket too, for the handshake and the keys.
             if config.allows(Transport::Tcp) || config.allows(Transport::Rdma) {
-                for (socket, endpoint) in listen_on(&running.here.chosen, &config.ports)? {
+                for (socket, endpoint) in listen_on(&running.local.chosen, &config.ports)? {
                     sockets.push((socket, Transport::Tcp));
                     endpoints.push(endpoint);
                 }
             }
             let secret = Secret(random::bytes());
-            running.reactor.spawn(Gate::new(sockets, secret.clone(), welcome()));
+            running.reactor.spawn(Acceptor::new(sockets, secret.clone(), dispatch()));
             Ok(Arc::new(Contact {
                 id: self.id,
                 secret,
                 name: running.name.clone(),
-                host: running.here.id,
+                host: running.local.id,
                 transports: config.transports.clone(),
                 endpoints,
                 striped: config.interfaces.is_explicit(),

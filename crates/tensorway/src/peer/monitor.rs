@@ -7,7 +7,7 @@ use rustix::event::epoll::EventFlags;
 use tensorway_sys::fork::Fd;
 
 use crate::Result;
-use crate::reactor::{Next, Task, Waker};
+use crate::runtime::reactor::{Next, Task, Waker};
 
 /// The connections to one peer, each known by its socket.
 pub(crate) trait Connections: Send {

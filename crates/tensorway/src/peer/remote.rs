@@ -14,14 +14,16 @@ use tensorway_proto::message::{FileId, Reply, Request};
 use tensorway_sys::fork::Fd;
 use tensorway_sys::sync::Mutex;
 
-use super::dial::{self, Dialled};
-use super::doors::{Door, Ranking};
-use super::{Connections, Directory, Link, Monitor, Network, Running};
-use crate::deadline::{Deadline, TICK, awaiting};
-use crate::reactor::new_bell;
+use super::dial::{self, Dialed};
+use super::route::{Ranking, Route};
+use super::{Connections, Directory, Monitor, Network, Running};
+use crate::link::Link;
+use crate::link::tcp;
+use crate::runtime::reactor::new_notifier;
+use crate::runtime::wait::{Deadline, TICK, awaiting};
+use crate::runtime::{descriptors, random};
 use crate::transport::rdma::Lanes;
-use crate::transport::tcp;
-use crate::{Error, ErrorKind, Region, RegionMut, Result, Transport, descriptors, random};
+use crate::{Error, ErrorKind, Region, RegionMut, Result, Transport};
 
 /// How often a call is tried on a new connection after its connection broke.
 const RETRIES: usize = 2;
@@ -43,7 +45,7 @@ pub(crate) struct Connection {
     pub nic: Option<String>,
     /// The queue pairs beside it, once it has been used for RDMA.
     pub lanes: Option<Box<Lanes>>,
-    door: Door,
+    route: Route,
     used_at: Instant,
 }
 
@@ -63,7 +65,7 @@ impl Drop for Connection {
 struct Reached {
     link: Link,
     nic: Option<String>,
-    door: Door,
+    route: Route,
 }
 
 /// The source's files that this process has mapped.
@@ -88,8 +90,8 @@ struct State {
     idle: Vec<Connection>,
     /// Idle or not.
     open: usize,
-    /// The door that worked last.
-    door: Option<Door>,
+    /// The route that worked last.
+    route: Option<Route>,
     /// Why not shared memory, and why not a better address.
     fallback: Option<String>,
     detour: Option<String>,
@@ -99,21 +101,23 @@ struct State {
 
 pub(crate) struct Remote {
     contact: Arc<Contact>,
-    doors: OnceLock<Vec<Door>>,
+    routes: OnceLock<Vec<Route>>,
     state: Mutex<State>,
     pub mapped: Mutex<Mapped>,
 }
 
 impl Remote {
     pub fn new(contact: Arc<Contact>) -> Self {
-        Self { contact, doors: OnceLock::new(), state: Mutex::default(), mapped: Mutex::default() }
+        Self { contact, routes: OnceLock::new(), state: Mutex::default(), mapped: Mutex::default() }
     }
 
     /// The transport of the latest connection, and why it is not a better one.
     pub fn path(&self) -> (Option<Transport>, Option<String>) {
         let state = self.state.lock();
         (
-            state.door.map(|door| if door == Door::Unix { Transport::Shm } else { Transport::Tcp }),
+            state
+                .route
+                .map(|route| if route == Route::Unix { Transport::Shm } else { Transport::Tcp }),
             state.fallback.clone().or_else(|| state.detour.clone()),
         )
     }
@@ -123,12 +127,13 @@ impl Remote {
         self.state.lock().rails
     }
 
-    /// The doors for the `lane`th of the connections that share a transfer.
+    /// The routes for the `lane`th of the connections that share a transfer.
     fn rank(&self, running: &Running, lane: usize) -> Ranking {
-        let doors = self.doors.get_or_init(|| running.here.doors(&self.contact));
+        let routes = self.routes.get_or_init(|| running.local.routes(&self.contact));
         let striped = self.contact.striped || running.config.interfaces.is_explicit();
-        let silent = |way: &_| running.silence.check(self.contact.host, way, &running.reactor);
-        let ranking = Ranking::new(doors, silent, striped, lane);
+        let silent =
+            |tcp_route: &_| running.backoff.check(self.contact.host, tcp_route, &running.reactor);
+        let ranking = Ranking::new(routes, silent, striped, lane);
         let mut state = self.state.lock();
         (state.rails, state.detour) = (ranking.rails, ranking.detour.clone());
         ranking
@@ -136,15 +141,15 @@ impl Remote {
 
     fn take_idle(&self, running: &Running, lane: usize) -> Option<Connection> {
         let mut state = self.state.lock();
-        if state.idle.is_empty() || state.door == Some(Door::Unix) {
+        if state.idle.is_empty() || state.route == Some(Route::Unix) {
             return state.idle.pop();
         }
         // To send on one that is about to time out would start its time anew.
         state.idle.retain(|idle| !tcp::has_gone_quiet(idle.link.socket(), idle.used_at));
         drop(state);
-        let rail = self.rank(running, lane).doors.iter().find_map(Door::rail);
+        let rail = self.rank(running, lane).routes.iter().find_map(Route::rail);
         let mut state = self.state.lock();
-        let fitting = state.idle.iter().enumerate().filter(|(_, idle)| idle.door.rail() == rail);
+        let fitting = state.idle.iter().enumerate().filter(|(_, idle)| idle.route.rail() == rail);
         let (index, _) = fitting.max_by_key(|(_, idle)| idle.lanes.is_some())?;
         Some(state.idle.remove(index))
     }
@@ -169,7 +174,7 @@ impl Remote {
         mut exchange: impl FnMut(&mut Connection) -> Result<T>,
     ) -> Result<T> {
         let (running, _awaiting) = (network.running()?, awaiting(self.contact.id));
-        outlast_shortage(running, deadline, || {
+        retry_without_descriptors(running, deadline, || {
             self.try_call(lane, running, deadline, &mut exchange)
         })
     }
@@ -215,7 +220,7 @@ impl Remote {
         connection.used_at = Instant::now();
         let mut state = self.state.lock();
         if running.directory.lock().connections <= MAX_KEPT {
-            // The oldest makes way, as it may be on a door that is no longer the best.
+            // The oldest makes way, as it may be on a route that is no longer the best.
             if state.idle.len() > running.config.threads.max(state.rails) {
                 state.idle.remove(0);
             }
@@ -226,11 +231,11 @@ impl Remote {
     /// A new connection, for a caller that will not give it back.
     pub fn connect(self: &Arc<Self>, network: &Network, deadline: &Deadline) -> Result<Connection> {
         let running = network.running()?;
-        outlast_shortage(running, deadline, || self.dial(running, 0, deadline))
+        retry_without_descriptors(running, deadline, || self.dial(running, 0, deadline))
     }
 
-    /// A proven link on which nothing has been said, for a caller that watches it by itself. With
-    /// it come this host's interface, and why the path is not a better one.
+    /// A authenticated link on which nothing has been said, for a caller that watches it by itself.
+    /// With it come this host's interface, and why the path is not a better one.
     pub fn link(
         &self,
         network: &Network,
@@ -238,27 +243,27 @@ impl Remote {
     ) -> Result<(Link, Option<String>, Option<String>)> {
         let running = network.running()?;
         let Reached { link, nic, .. } =
-            outlast_shortage(running, deadline, || self.reach(running, 0, deadline))?;
+            retry_without_descriptors(running, deadline, || self.reach(running, 0, deadline))?;
         Ok((link, nic, self.path().1))
     }
 
     fn reach(&self, running: &Running, lane: usize, deadline: &Deadline) -> Result<Reached> {
-        let (contact, here) = (&*self.contact, &running.here);
-        let (doors, same_host) = (self.rank(running, lane).doors, contact.host == here.id);
+        let (contact, local) = (&*self.contact, &running.local);
+        let (routes, same_host) = (self.rank(running, lane).routes, contact.host == local.id);
         let _awaiting = awaiting(contact.id);
-        spare_last_descriptors(running, deadline)?;
-        let Dialled { link, door, fallback, passed } =
-            dial::dial(contact, doors, same_host, || here.hint(contact), deadline)?;
+        wait_for_descriptors(running, deadline)?;
+        let Dialed { link, route, fallback, passed } =
+            dial::dial(contact, routes, same_host, || local.hint(contact), deadline)?;
         running.reactor.note_connection(link.socket());
         let mut nic = None;
-        if let Door::Tcp(way) = door {
-            running.silence.note(contact.host, &way, passed);
+        if let Route::Tcp(tcp_route) = route {
+            running.backoff.note(contact.host, &tcp_route, passed);
             self.rank(running, lane);
-            nic = tcp::own_address(link.socket()).and_then(|own| here.interface_with(own));
+            nic = tcp::own_address(link.socket()).and_then(|own| local.interface_with(own));
         }
         let mut state = self.state.lock();
-        (state.door, state.fallback) = (Some(door), fallback);
-        Ok(Reached { link, nic: nic.filter(|_| !same_host), door })
+        (state.route, state.fallback) = (Some(route), fallback);
+        Ok(Reached { link, nic: nic.filter(|_| !same_host), route })
     }
 
     fn dial(
@@ -267,7 +272,7 @@ impl Remote {
         lane: usize,
         deadline: &Deadline,
     ) -> Result<Connection> {
-        let Reached { mut link, nic, door } = self.reach(running, lane, deadline)?;
+        let Reached { mut link, nic, route } = self.reach(running, lane, deadline)?;
         link.queue(&Request::Introduce(running.name.clone()));
         let mut state = self.state.lock();
         state.open += 1;
@@ -277,16 +282,16 @@ impl Remote {
         drop((directory, state));
         let owner = (self.clone(), running.directory.clone());
         running.reactor.spawn(Monitor::new(owner, link.socket().clone()));
-        Ok(Connection { link, nic, lanes: None, door, used_at: Instant::now() })
+        Ok(Connection { link, nic, lanes: None, route, used_at: Instant::now() })
     }
 }
 
 /// If descriptors are scarce, closes idle connections, and gives a crowd of busy ones time to end.
-fn spare_last_descriptors(running: &Running, deadline: &Deadline) -> Result<()> {
-    let (started, patience) = (Instant::now(), SCARCE_WAIT.min(deadline.left() / 2));
-    while running.directory.lock().connections > MIN_CONNECTIONS && started.elapsed() < patience {
+fn wait_for_descriptors(running: &Running, deadline: &Deadline) -> Result<()> {
+    let (started, timeout) = (Instant::now(), SCARCE_WAIT.min(deadline.left() / 2));
+    while running.directory.lock().connections > MIN_CONNECTIONS && started.elapsed() < timeout {
         if !descriptors::are_scarce(
-            new_bell().map_or(usize::MAX, |fd| descriptors::open_before(&fd)),
+            new_notifier().map_or(usize::MAX, |fd| descriptors::open_before(&fd)),
         ) {
             break;
         }
@@ -298,7 +303,7 @@ fn spare_last_descriptors(running: &Running, deadline: &Deadline) -> Result<()> 
 }
 
 /// Repeats `attempt` while it lacks a descriptor that another call may soon give up.
-fn outlast_shortage<T>(
+fn retry_without_descriptors<T>(
     running: &Running,
     deadline: &Deadline,
     mut attempt: impl FnMut() -> Result<T>,
@@ -310,8 +315,8 @@ fn outlast_shortage<T>(
             result => return result,
         };
         let others = running.directory.lock().connections > 0;
-        let patience = if others { SHORTAGE_WAIT } else { MIN_SHORTAGE_WAIT };
-        if since.get_or_insert_with(Instant::now).elapsed() >= patience || deadline.left() < TICK {
+        let timeout = if others { SHORTAGE_WAIT } else { MIN_SHORTAGE_WAIT };
+        if since.get_or_insert_with(Instant::now).elapsed() >= timeout || deadline.left() < TICK {
             return Err(error);
         }
         deadline.poll_for(&mut [], random_pause())?;

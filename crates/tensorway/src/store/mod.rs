@@ -4,13 +4,8 @@
 //! newer than any before it, and then tells the other units to drop what it has superseded. A get
 //! asks every unit and takes the newest of what they have.
 
-mod choice;
-mod get;
-mod handle;
-mod lines;
-mod put;
-mod round;
-mod unit;
+pub(crate) mod client;
+pub(crate) mod unit;
 
 use std::borrow::Borrow;
 use std::collections::HashMap;
@@ -20,13 +15,13 @@ use tensorway_proto::identity::{HostId, ObjectId};
 use tensorway_proto::store::Extent;
 use tensorway_sys::sync::Mutex;
 
-pub use get::check_apart;
-pub use handle::{Store, UnitUsage};
-use lines::Lines;
-pub(crate) use unit::Session;
-use unit::Unit;
+pub use client::get::check_apart;
 
-use crate::memory::Chain;
+use client::UnitClient;
+use unit::Unit;
+pub(crate) use unit::UnitServer;
+
+use crate::memory::ScatterList;
 use crate::object::Objects;
 use crate::{Error, Ref, Region, Result};
 
@@ -36,8 +31,8 @@ const INLINE_BUDGET: usize = 64 << 10;
 /// The units that a node runs, and its connections to those that it has used.
 #[derive(Default)]
 pub(crate) struct Stores {
-    units: Mutex<HashMap<ObjectId, Arc<Unit>>>,
-    lines: Mutex<HashMap<ObjectId, Arc<Lines>>>,
+    pub units: Mutex<HashMap<ObjectId, Arc<Unit>>>,
+    clients: Mutex<HashMap<ObjectId, Arc<UnitClient>>>,
     host: OnceLock<HostId>,
 }
 
@@ -46,11 +41,12 @@ impl Stores {
         self.units.lock().get(&id).cloned()
     }
 
-    fn lines(&self, units: &[Ref]) -> Vec<Arc<Lines>> {
-        let mut known = self.lines.lock();
-        let lines =
-            |unit: &Ref| known.entry(unit.0.object).or_insert_with(|| Lines::new(unit)).clone();
-        units.iter().map(lines).collect()
+    pub fn clients(&self, units: &[Ref]) -> Vec<Arc<UnitClient>> {
+        let mut known = self.clients.lock();
+        let clients = |unit: &Ref| {
+            known.entry(unit.0.object).or_insert_with(|| UnitClient::new(unit)).clone()
+        };
+        units.iter().map(clients).collect()
     }
 
     fn close(&self, unit: &Unit, objects: &Objects) {
@@ -61,15 +57,15 @@ impl Stores {
 }
 
 /// Lays extents of a memory of `size` bytes end to end. `slice` takes an offset and a length.
-fn chain_over<R: Borrow<Region> + Clone>(
+fn scatter_over<R: Borrow<Region> + Clone>(
     extents: &[Extent],
     size: usize,
     slice: impl Fn(usize, usize) -> R,
-) -> Result<Chain<R>> {
+) -> Result<ScatterList<R>> {
     if extents.iter().any(|extent| extent.end() > size as u64) {
         return Err(Error::protocol("a range outside its memory"));
     }
     let views =
         extents.iter().map(|extent| slice(extent.start as usize, extent.len as usize).into());
-    Ok(Chain::of(views))
+    Ok(ScatterList::of(views))
 }

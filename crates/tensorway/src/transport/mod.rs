@@ -5,9 +5,7 @@
 
 pub(crate) mod rdma;
 pub(crate) mod shm;
-pub(crate) mod stream;
-pub(crate) mod tcp;
-pub(crate) mod unix;
+pub(crate) mod socket;
 
 use std::io;
 use std::ops::Range;
@@ -15,11 +13,11 @@ use std::os::fd::BorrowedFd;
 use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags};
-use tensorway_sys::copy::{Stores, fence};
+use tensorway_sys::copy::{StoreHint, fence};
 use tensorway_sys::region::Span;
 
-use crate::deadline::{Deadline, Spin};
-use crate::memory::Chain;
+use crate::memory::ScatterList;
+use crate::runtime::wait::{Deadline, Spin};
 use crate::{Region, RegionMut, Result};
 
 /// Which way a channel's user wants to move bytes.
@@ -30,21 +28,21 @@ pub(crate) enum Direction {
 }
 
 /// A descriptor, and the events on it that mean that a channel should be tried again.
-pub(crate) type Alarm<'a> = (BorrowedFd<'a>, PollFlags);
+pub(crate) type Interest<'a> = (BorrowedFd<'a>, PollFlags);
 
 /// An ordered stream of bytes to or from one peer.
 pub(crate) trait Channel: Send {
     /// Sends a bounded part of the start of `range`, and says how much: zero if there is no room.
     /// The channel may have staged more than that, so the next call must carry on from there.
-    fn send(&mut self, from: &Chain<Region>, range: Range<usize>) -> Result<usize>;
+    fn send(&mut self, from: &ScatterList<Region>, range: Range<usize>) -> Result<usize>;
 
     /// Fills a bounded part of the start of `range`, and says how much: zero if nothing has come.
     /// Nothing is written to `into` after it returns.
     fn receive(
         &mut self,
-        into: &Chain<RegionMut>,
+        into: &ScatterList<RegionMut>,
         range: Range<usize>,
-        stores: Stores,
+        hint: StoreHint,
     ) -> Result<usize>;
 
     /// The next bytes that have come, where they lie, if this channel can show them so.
@@ -61,31 +59,31 @@ pub(crate) trait Channel: Send {
     }
 
     /// How long it pays to retry before sleeping.
-    fn patience(&self) -> Duration;
+    fn spin_time(&self) -> Duration;
 
     /// What to sleep on, which also fires if the peer dies. Empty if there is work already.
-    fn prepare_to_sleep(&mut self, direction: Direction) -> Result<Vec<Alarm<'_>>>;
+    fn prepare_to_sleep(&mut self, direction: Direction) -> Result<Vec<Interest<'_>>>;
 }
 
 /// Fills `range` from `channel` on this thread. `range` shrinks as bytes land, so after a
 /// failure it is what is still missing.
 pub(crate) fn receive_all(
     channel: &mut dyn Channel,
-    into: &Chain<RegionMut>,
+    into: &ScatterList<RegionMut>,
     range: &mut Range<usize>,
-    stores: Stores,
+    hint: StoreHint,
     deadline: &Deadline,
 ) -> Result<()> {
-    let mut spin = Spin::new(channel.patience());
+    let mut spin = Spin::new(channel.spin_time());
     let mut run = || {
         while range.start < range.end {
-            let received = channel.receive(into, range.clone(), stores)?;
+            let received = channel.receive(into, range.clone(), hint)?;
             range.start += received;
             if received > 0 {
                 spin.reset();
             } else if !spin.again() {
-                let alarms = channel.prepare_to_sleep(Direction::Receive)?;
-                let mut fds: Vec<_> = alarms
+                let interests = channel.prepare_to_sleep(Direction::Receive)?;
+                let mut fds: Vec<_> = interests
                     .into_iter()
                     .map(|(fd, events)| PollFd::from_borrowed_fd(fd, events))
                     .collect();

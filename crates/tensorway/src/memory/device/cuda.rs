@@ -10,15 +10,16 @@ use tensorway_sys::cuda::Gpu;
 use tensorway_sys::device::Move;
 use tensorway_sys::sync::Mutex;
 
-use super::{Device, Job, Resident};
-use crate::deadline::timespec;
-use crate::{Region, RegionMut, random};
+use super::{CopyJob, Device, DeviceBuffer};
+use crate::runtime::random;
+use crate::runtime::wait::timespec;
+use crate::{Region, RegionMut};
 
 const SAMPLE: usize = 256;
 /// The driver gives smaller allocations a share of a block this large, and IPC shares the block.
 const PROBE: usize = 2 << 20;
 /// An event is asked again after a time that doubles from the first of these to the second.
-const NAP: (Duration, Duration) = (Duration::from_micros(20), Duration::from_millis(1));
+const POLL_INTERVAL: (Duration, Duration) = (Duration::from_micros(20), Duration::from_millis(1));
 
 pub(crate) struct Cuda {
     pub gpu: Arc<Gpu>,
@@ -64,27 +65,27 @@ impl Cuda {
         })
     }
 
-    fn has_passed(&self, resident: &Resident) -> io::Result<bool> {
-        if let Some(event) = &resident.event
-            && !resident.passed.load(Ordering::Relaxed)
+    fn has_passed(&self, buffer: &DeviceBuffer) -> io::Result<bool> {
+        if let Some(event) = &buffer.event
+            && !buffer.passed.load(Ordering::Relaxed)
         {
-            resident.passed.store(self.gpu.has_passed(event)?, Ordering::Relaxed);
-            return Ok(resident.passed.load(Ordering::Relaxed));
+            buffer.passed.store(self.gpu.has_passed(event)?, Ordering::Relaxed);
+            return Ok(buffer.passed.load(Ordering::Relaxed));
         }
         Ok(true)
     }
 
     /// Carries out a job unless it has to wait. Says whether it is over.
-    fn attempt(&self, job: &Job) -> bool {
+    fn attempt(&self, job: &CopyJob) -> bool {
         let Some(awaited) = job.awaited() else { return true };
-        let passed = awaited.iter().filter_map(Resident::of).map(|each| self.has_passed(each));
-        let hitch = passed.into_iter().find(|passed| !matches!(passed, Ok(true)));
-        if matches!(hitch, Some(Ok(false))) {
+        let passed = awaited.iter().filter_map(DeviceBuffer::of).map(|each| self.has_passed(each));
+        let blocker = passed.into_iter().find(|passed| !matches!(passed, Ok(true)));
+        if matches!(blocker, Some(Ok(false))) {
             return false;
         }
         drop(awaited);
         if let Some(moves) = job.start() {
-            let result = hitch.map_or_else(|| self.gpu.copy(&moves), |error| error.map(drop));
+            let result = blocker.map_or_else(|| self.gpu.copy(&moves), |error| error.map(drop));
             drop(moves);
             job.end(result);
         }
@@ -93,12 +94,15 @@ impl Cuda {
 }
 
 pub(super) fn work(device: &Device) {
-    let (Some(cuda), mut waiting, mut nap) = (&device.cuda, Vec::new(), NAP.0) else { return };
+    let (Some(cuda), mut waiting, mut sleep_time) = (&device.cuda, Vec::new(), POLL_INTERVAL.0)
+    else {
+        return;
+    };
     loop {
-        let limit = (!waiting.is_empty()).then(|| timespec(nap));
-        let bell = &mut [PollFd::new(&device.bell, PollFlags::IN)];
-        let rung = rustix::event::poll(bell, limit.as_ref()) == Ok(1);
-        nap = if rung { NAP.0 } else { (2 * nap).min(NAP.1) };
+        let limit = (!waiting.is_empty()).then(|| timespec(sleep_time));
+        let notifier = &mut [PollFd::new(&device.notifier, PollFlags::IN)];
+        let notified = rustix::event::poll(notifier, limit.as_ref()) == Ok(1);
+        sleep_time = if notified { POLL_INTERVAL.0 } else { (2 * sleep_time).min(POLL_INTERVAL.1) };
         waiting.extend(device.take_jobs());
         waiting.retain(|job| !cuda.attempt(job));
     }

@@ -9,12 +9,13 @@ use std::sync::Arc;
 use tensorway_sys::device::Move;
 use tensorway_sys::sync::Mutex;
 
-use super::{Device, Resident};
-use crate::deadline::{Deadline, TICK};
-use crate::memory::Chain;
-use crate::{Error, ErrorKind, Region, Result, reactor};
+use super::{Device, DeviceBuffer};
+use crate::memory::ScatterList;
+use crate::runtime::reactor;
+use crate::runtime::wait::{Deadline, TICK};
+use crate::{Error, ErrorKind, Region, Result};
 
-enum Stage {
+enum JobState {
     /// With the memory on the device, each piece once.
     Queued(Vec<Move>, Vec<Region>),
     Running,
@@ -22,28 +23,28 @@ enum Stage {
 }
 
 /// What a device's worker is given.
-pub struct Job {
-    stage: Mutex<Stage>,
+pub struct CopyJob {
+    state: Mutex<JobState>,
     wake: Mutex<Option<Box<dyn FnOnce() + Send>>>,
 }
 
-impl Job {
+impl CopyJob {
     /// The memory whose events must pass first. `None` if the job has been called off.
     pub fn awaited(&self) -> Option<Vec<Region>> {
-        match &*self.stage.lock() {
-            Stage::Queued(_, awaited) => Some(awaited.clone()),
+        match &*self.state.lock() {
+            JobState::Queued(_, awaited) => Some(awaited.clone()),
             _ => None,
         }
     }
 
     /// The copies to make before calling [`Self::end`]. `None` if the job is over already.
     pub fn start(&self) -> Option<Vec<Move>> {
-        let mut stage = self.stage.lock();
-        let Stage::Queued(moves, awaited) = &mut *stage else { return None };
-        let intact = awaited.iter().filter_map(Resident::of).all(Resident::is_intact);
+        let mut state = self.state.lock();
+        let JobState::Queued(moves, awaited) = &mut *state else { return None };
+        let intact = awaited.iter().filter_map(DeviceBuffer::of).all(DeviceBuffer::is_intact);
         let moves = std::mem::take(moves);
-        *stage = Stage::Running;
-        drop(stage);
+        *state = JobState::Running;
+        drop(state);
         if !intact {
             self.conclude(Err(Error::new(ErrorKind::Released, "a tensor's storage was freed")));
         }
@@ -56,27 +57,27 @@ impl Job {
     }
 
     fn conclude(&self, result: Result<()>) {
-        *self.stage.lock() = Stage::Ended(result);
+        *self.state.lock() = JobState::Ended(result);
         let wake = self.wake.lock().take();
         wake.into_iter().for_each(|wake| wake());
     }
 }
 
 /// A job, for the one who waits for it. Dropping this calls it off, unless it has started.
-pub(crate) struct Copying(Arc<Device>, Arc<Job>);
+pub(crate) struct CopyHandle(Arc<Device>, Arc<CopyJob>);
 
 impl Device {
-    pub(super) fn submit(self: &Arc<Self>, moves: Vec<Move>) -> Copying {
+    pub(super) fn submit(self: &Arc<Self>, moves: Vec<Move>) -> CopyHandle {
         let sides = moves.iter().flat_map(|each| [each.to(), each.from()]);
         let awaited = distinct(sides.filter(|side| side.is_on_device()));
-        self.queue(Stage::Queued(moves, awaited))
+        self.queue(JobState::Queued(moves, awaited))
     }
 
-    fn queue(self: &Arc<Self>, stage: Stage) -> Copying {
-        let job = Arc::new(Job { stage: Mutex::new(stage), wake: Mutex::default() });
+    fn queue(self: &Arc<Self>, state: JobState) -> CopyHandle {
+        let job = Arc::new(CopyJob { state: Mutex::new(state), wake: Mutex::default() });
         self.queue.lock().push(job.clone());
-        reactor::ring(&self.bell);
-        Copying(self.clone(), job)
+        reactor::notify(&self.notifier);
+        CopyHandle(self.clone(), job)
     }
 }
 
@@ -84,16 +85,16 @@ impl Device {
 fn distinct<'a>(regions: impl Iterator<Item = &'a Region>) -> Vec<Region> {
     let (mut kept, mut latest) = (Vec::new(), [std::ptr::null(); 2]);
     for region in regions {
-        let resident = Resident::of(region).map_or(std::ptr::null(), std::ptr::from_ref);
-        if !latest.contains(&resident) {
-            latest = [latest[1], resident];
+        let buffer = DeviceBuffer::of(region).map_or(std::ptr::null(), std::ptr::from_ref);
+        if !latest.contains(&buffer) {
+            latest = [latest[1], buffer];
             kept.push(region.clone());
         }
     }
     kept
 }
 
-impl Copying {
+impl CopyHandle {
     pub fn device(&self) -> &Device {
         &self.0
     }
@@ -114,9 +115,9 @@ impl Copying {
 
     /// Whether it has succeeded. If it is not over yet, `wake` is called when it is.
     pub fn poll(&self, wake: impl FnOnce() + Send + 'static) -> Result<bool> {
-        match &*self.1.stage.lock() {
-            Stage::Ended(Ok(())) => Ok(true),
-            Stage::Ended(Err(error)) => {
+        match &*self.1.state.lock() {
+            JobState::Ended(Ok(())) => Ok(true),
+            JobState::Ended(Err(error)) => {
                 Err(error.clone().during(format_args!("a copy on {} failed", self.0.name)))
             }
             _ => {
@@ -138,28 +139,28 @@ impl Copying {
     }
 
     /// Says whether it has started and is not over, in which case that was too late.
-    pub fn call_off(&self) -> bool {
-        let mut stage = self.1.stage.lock();
-        if matches!(*stage, Stage::Queued(..)) {
-            *stage = Stage::Ended(Err(Error::new(ErrorKind::Interrupted, "called off")));
+    pub fn cancel(&self) -> bool {
+        let mut state = self.1.state.lock();
+        if matches!(*state, JobState::Queued(..)) {
+            *state = JobState::Ended(Err(Error::new(ErrorKind::Interrupted, "called off")));
         }
-        matches!(*stage, Stage::Running)
+        matches!(*state, JobState::Running)
     }
 }
 
-impl Drop for Copying {
+impl Drop for CopyHandle {
     fn drop(&mut self) {
-        self.call_off();
+        self.cancel();
     }
 }
 
 /// Waits for the events of memory that a NIC or another process is to use. It copies nothing.
-pub(crate) struct Settling(Vec<Copying>);
+pub(crate) struct EventWait(Vec<CopyHandle>);
 
-impl Settling {
-    pub fn new<'a>(chains: impl IntoIterator<Item = &'a Chain<Region>>) -> Self {
+impl EventWait {
+    pub fn new<'a>(lists: impl IntoIterator<Item = &'a ScatterList<Region>>) -> Self {
         let mut devices: Vec<(&Arc<Device>, Vec<Region>)> = Vec::new();
-        for (view, ..) in chains.into_iter().flat_map(|chain| chain.parts(0..chain.len())) {
+        for (view, ..) in lists.into_iter().flat_map(|list| list.parts(0..list.len())) {
             let Some(device) = view.device().filter(|device| device.direct().is_some()) else {
                 continue;
             };
@@ -168,14 +169,15 @@ impl Settling {
                 None => devices.push((device, vec![view.region().clone()])),
             }
         }
-        let queue =
-            |(device, regions): (&Arc<Device>, _)| device.queue(Stage::Queued(Vec::new(), regions));
+        let queue = |(device, regions): (&Arc<Device>, _)| {
+            device.queue(JobState::Queued(Vec::new(), regions))
+        };
         Self(devices.into_iter().map(queue).collect())
     }
 
-    /// Like [`Copying::poll`].
+    /// Like [`CopyHandle::poll`].
     pub fn poll(&mut self, wake: impl FnOnce() + Clone + Send + 'static) -> Result<bool> {
-        Copying::poll_all(&mut self.0, wake)
+        CopyHandle::poll_all(&mut self.0, wake)
     }
 
     pub fn wait(&self, deadline: &Deadline) -> Result<()> {

@@ -8,16 +8,16 @@
 //! | `job` | a list of copies, from its queue to its end |
 //! | `cuda` | the worker for a GPU, and the small transfers that prove its paths |
 //! | `slots` | the bounded host buffers |
-//! | `feed` | reads a chain through them |
-//! | `intake` | writes a chain through them, or from the same device |
+//! | `reader` | reads a scatter list through them |
+//! | `writer` | writes a scatter list through them, or from the same device |
 //! | `mirror` | lends them to a collective, which both reads and writes |
 
 mod cuda;
-mod feed;
-mod intake;
 mod job;
 mod mirror;
+mod reader;
 mod slots;
+mod writer;
 
 use std::borrow::Borrow;
 use std::io;
@@ -33,23 +33,24 @@ use tensorway_sys::fork::Fd;
 use tensorway_sys::region::Owner;
 use tensorway_sys::sync::Mutex;
 
-use super::{Pins, Source, Target, View};
+use super::{Registrations, Source, Target, View};
 use crate::config::CudaPaths;
-use crate::{Config, Region, RegionMut, Result, reactor};
+use crate::runtime::reactor;
+use crate::{Config, Region, RegionMut, Result};
 
 pub(crate) use cuda::Cuda;
-pub(crate) use feed::Feed;
-pub(crate) use intake::Intake;
-use job::Copying;
-pub use job::Job;
-pub(crate) use job::Settling;
-pub(crate) use mirror::{Copies, Mirror};
+use job::CopyHandle;
+pub use job::CopyJob;
+pub(crate) use job::EventWait;
+pub(crate) use mirror::{HostMirror, PendingCopies};
+pub(crate) use reader::DeviceReader;
+pub(crate) use writer::DeviceWriter;
 
 /// One device, for as long as the process lasts.
 pub struct Device {
     name: String,
-    queue: Mutex<Vec<Arc<Job>>>,
-    bell: Fd,
+    queue: Mutex<Vec<Arc<CopyJob>>>,
+    notifier: Fd,
     slots: slots::Slots,
     cuda: Option<Cuda>,
     /// Why a GPU is not driven by us.
@@ -78,8 +79,9 @@ impl Device {
             _ => (None, None),
         };
         fallback.iter().for_each(|why| log::warn!("torch makes the copies, as {why}"));
-        let (bell, slots) = (reactor::new_bell()?, slots::Slots::new(staging));
-        let device = Arc::new(Self { name, queue: Mutex::default(), bell, slots, cuda, fallback });
+        let (notifier, slots) = (reactor::new_notifier()?, slots::Slots::new(staging));
+        let device =
+            Arc::new(Self { name, queue: Mutex::default(), notifier, slots, cuda, fallback });
         if device.is_driven() {
             let worker = device.clone();
             tensorway_sys::thread::spawn("tensorway-cuda", move || cuda::work(&worker))?;
@@ -93,13 +95,13 @@ impl Device {
     }
 
     /// Readable while there are jobs to take.
-    pub fn bell(&self) -> BorrowedFd<'_> {
-        self.bell.as_fd()
+    pub fn notifier(&self) -> BorrowedFd<'_> {
+        self.notifier.as_fd()
     }
 
     /// The jobs that have come since the last call.
-    pub fn take_jobs(&self) -> Vec<Arc<Job>> {
-        let _ = rustix::io::read(&self.bell, &mut [0; 8]);
+    pub fn take_jobs(&self) -> Vec<Arc<CopyJob>> {
+        let _ = rustix::io::read(&self.notifier, &mut [0; 8]);
         std::mem::take(&mut *self.queue.lock())
     }
 
@@ -119,29 +121,35 @@ impl Device {
 }
 
 /// What a region on a device is tagged with.
-pub struct Resident {
+pub struct DeviceBuffer {
     device: Arc<Device>,
     /// On a driven device, what must pass before the bytes are touched.
     event: Option<Event>,
     passed: AtomicBool,
     /// Host memory that holds these bytes for as long as the owner has not freed the region.
-    witness: Option<(Region, Vec<u8>)>,
+    data_ptr_guard: Option<(Region, Vec<u8>)>,
     /// For a worker of the caller's.
     holder: Option<Owner>,
-    pins: OnceLock<Arc<Pins>>,
+    registrations: OnceLock<Arc<Registrations>>,
 }
 
-impl Resident {
+impl DeviceBuffer {
     /// Makes `region` one of `device`.
-    pub fn settle(
+    pub fn wrap(
         region: RegionMut,
         device: &Arc<Device>,
         event: Option<Event>,
-        witness: Option<Region>,
+        data_ptr_guard: Option<Region>,
         holder: Owner,
     ) -> RegionMut {
-        let witness = witness.map(|witness| (witness.clone(), witness.to_vec()));
-        region.tagged(Arc::new(Self { event, witness, holder: Some(holder), ..Self::on(device) }))
+        let data_ptr_guard =
+            data_ptr_guard.map(|data_ptr_guard| (data_ptr_guard.clone(), data_ptr_guard.to_vec()));
+        region.tagged(Arc::new(Self {
+            event,
+            data_ptr_guard,
+            holder: Some(holder),
+            ..Self::on(device)
+        }))
     }
 
     pub(crate) fn on(device: &Arc<Device>) -> Self {
@@ -149,9 +157,9 @@ impl Resident {
             device: device.clone(),
             event: None,
             passed: AtomicBool::new(false),
-            witness: None,
+            data_ptr_guard: None,
             holder: None,
-            pins: OnceLock::new(),
+            registrations: OnceLock::new(),
         }
     }
 
@@ -160,25 +168,27 @@ impl Resident {
         region.is_on_device().then(|| region.tag().expect("memory of no known device"))
     }
 
-    /// What was given to [`Self::settle`].
+    /// What was given to [`Self::wrap`].
     pub fn holder(&self) -> Option<&Owner> {
         self.holder.as_ref()
     }
 
     /// False once the owner has freed the memory, which may then hold anything.
     pub(crate) fn is_intact(&self) -> bool {
-        self.witness.as_ref().is_none_or(|(witness, then)| witness.to_vec() == *then)
+        self.data_ptr_guard
+            .as_ref()
+            .is_none_or(|(data_ptr_guard, then)| data_ptr_guard.to_vec() == *then)
     }
 
-    pub(crate) fn pins(&self) -> &Arc<Pins> {
-        self.pins.get_or_init(|| Pins::new(false))
+    pub(crate) fn registrations(&self) -> &Arc<Registrations> {
+        self.registrations.get_or_init(|| Registrations::new(false))
     }
 }
 
 impl<R: Borrow<Region>> View<R> {
     /// The device that its region is on.
     pub(crate) fn device(&self) -> Option<&Arc<Device>> {
-        Resident::of(self.region().borrow()).map(|resident| &resident.device)
+        DeviceBuffer::of(self.region().borrow()).map(|buffer| &buffer.device)
     }
 }
 
@@ -208,11 +218,11 @@ fn pair(moves: &mut Vec<Move>, (to, at): (&Target, usize), (from, part): (&Sourc
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
-    use tensorway_sys::copy::{Stores, copy};
+    use tensorway_sys::copy::{StoreHint, copy};
 
     use super::*;
     use crate::Layout;
-    use crate::memory::Chain;
+    use crate::memory::ScatterList;
 
     /// 120 bytes in runs, with gaps after each run and each row.
     fn layout((run, count, gap, transposed): (usize, usize, usize, bool)) -> Layout {
@@ -237,15 +247,15 @@ mod tests {
         ) {
             let from = View::new((0..b.extent()).map(|n| n as u8 | 1).collect::<Vec<_>>().into(), b).unwrap();
             let [to, expected] = [0; 2].map(|_| Target::new(vec![0; a.extent()].into(), a.clone()).unwrap());
-            let bytes = Chain::of([from.clone()]).to_vec(start..start + len);
-            Chain::of([expected.clone()]).write(at, bytes.as_slice().into(), Stores::Cached);
+            let bytes = ScatterList::of([from.clone()]).to_vec(start..start + len);
+            ScatterList::of([expected.clone()]).write(at, bytes.as_slice().into(), StoreHint::Cached);
             let mut moves = Vec::new();
             pair(&mut moves, (&to, at), (&from, start..start + len));
             for each in &moves {
                 let ((to_step, from_step), (run, count)) = (each.steps(), each.size());
                 for row in 0..count {
                     let to = each.to().span_mut().slice(row * to_step, run);
-                    copy(to, each.from().span().slice(row * from_step, run), Stores::Cached);
+                    copy(to, each.from().span().slice(row * from_step, run), StoreHint::Cached);
                 }
             }
             prop_assert_eq!(to.region().to_vec(), expected.region().to_vec());

@@ -17,9 +17,9 @@ const SPARE: usize = 512 << 10;
 pub(super) struct Slots(Arc<Mutex<Vec<RegionMut>>>);
 
 /// Gives a slot back when the last region of it has gone.
-struct Loan(RegionMut, Arc<Mutex<Vec<RegionMut>>>);
+struct SlotGuard(RegionMut, Arc<Mutex<Vec<RegionMut>>>);
 
-impl Drop for Loan {
+impl Drop for SlotGuard {
     fn drop(&mut self) {
         self.1.lock().push(self.0.clone());
     }
@@ -33,18 +33,18 @@ impl Slots {
 
     fn take(&self) -> Option<RegionMut> {
         let slot = self.0.lock().pop()?;
-        Some(slot.clone().tagged(Arc::new(Loan(slot, self.0.clone()))))
+        Some(slot.clone().tagged(Arc::new(SlotGuard(slot, self.0.clone()))))
     }
 }
 
 /// The host memory for one job, which is of one device.
-pub(super) struct Room {
+pub(super) struct SlotAllocator {
     pub device: Option<Arc<Device>>,
     free: RegionMut,
     slots_left: usize,
 }
 
-impl Room {
+impl SlotAllocator {
     pub fn new(slots: usize) -> Self {
         Self { device: None, free: Vec::new().into(), slots_left: slots }
     }

@@ -1,11 +1,11 @@
 //! One process's share of a store: its memory, and the index of what lies there.
 //!
 //! The memory is one file, as large as the capacity and backed by pages only as far as it has been
-//! used. It is also a value of the node, so a far reader gets ranges of it like those of any other.
+//! used. It is also a value of the node, so a remote reader gets ranges of it like those of any
+//! other.
 
-mod errands;
 mod leases;
-mod session;
+mod server;
 mod space;
 mod table;
 
@@ -20,16 +20,18 @@ use tensorway_sys::arena::Arena;
 use tensorway_sys::mapping::HUGE_PAGE;
 use tensorway_sys::sync::Mutex;
 
-use errands::Errands;
+use crate::runtime::blocking::BlockingPool;
 use leases::{LeaseId, Leases};
-pub(crate) use session::Session;
+pub(crate) use server::UnitServer;
 use space::Space;
 use table::Table;
 
-use super::{INLINE_BUDGET, chain_over};
-use crate::deadline::Deadline;
-use crate::memory::{Backing, Segment, Workers, limits, new_file_id};
-use crate::{Error, ErrorKind, Node, Region, RegionMut, Result, random};
+use super::{INLINE_BUDGET, scatter_over};
+use crate::host;
+use crate::memory::{ArenaMemory, Segment, Workers, new_file_id};
+use crate::runtime::random;
+use crate::runtime::wait::Deadline;
+use crate::{Error, ErrorKind, Node, Region, RegionMut, Result};
 
 /// Memory is warmed this far ahead at most, so that a run of small puts seldom has to wait.
 const WARM_AHEAD: usize = 32 << 20;
@@ -64,14 +66,14 @@ pub(crate) struct Unit {
     /// How many of the first bytes have pages. Only the holder of `warming` raises it.
     warm: AtomicUsize,
     warming: Mutex<()>,
-    errands: Errands,
+    blocking: BlockingPool,
     closed: AtomicBool,
 }
 
 impl Unit {
     pub fn new(node: &Arc<Node>, capacity: usize) -> Result<Arc<Self>> {
         let (arena, file) = Arena::shared("tensorway-store", capacity)?;
-        let segment = Segment { id: new_file_id(), file, backing: Backing::new(&arena, false) };
+        let segment = Segment { id: new_file_id(), file, backing: ArenaMemory::new(&arena, false) };
         Ok(Arc::new(Self {
             id: ObjectId(random::bytes()),
             segment: Arc::new(segment),
@@ -86,7 +88,7 @@ impl Unit {
             }),
             warm: 0.into(),
             warming: Mutex::default(),
-            errands: Errands::default(),
+            blocking: BlockingPool::default(),
             closed: false.into(),
         }))
     }
@@ -145,7 +147,7 @@ impl Unit {
             return Ok((found, Some(lease)));
         }
         let memory: &Region = self.memory();
-        let bytes = chain_over(&found.extents, memory.len(), |at, len| memory.slice(at, len))?;
+        let bytes = scatter_over(&found.extents, memory.len(), |at, len| memory.slice(at, len))?;
         found.bytes = Some(bytes.to_vec(0..bytes.len()));
         found.extents = vec![Extent { start: 0, len }];
         Ok((found, None))
@@ -196,7 +198,7 @@ impl Reservation {
         }
         let end = self.end().max(start + (start / 4).min(WARM_AHEAD));
         let end = end.next_multiple_of(HUGE_PAGE).min(unit.memory().len());
-        if let Some(free) = limits::available_memory().filter(|&free| free < end - start) {
+        if let Some(free) = host::memory::available_memory().filter(|&free| free < end - start) {
             let (wanted, free) = (Size((end - start) as u64), Size(free as u64));
             let message =
                 format!("it needs {wanted} more memory, and its host has only {free} free");

@@ -7,13 +7,14 @@ use tensorway_proto::store::{Batch, Cutter, Extent, Form, Found, Held, Listing, 
 
 type FieldId = u32;
 
-/// What the values of one form in one put share. Without a form it is a [note](Held::Note).
+/// What the values of one form in one put share. Without a form it is a
+/// [tombstone](Held::Tombstone).
 struct Origin {
     version: Version,
     form: Option<Form>,
 }
 
-enum Place {
+enum Extents {
     Whole(Extent),
     Split(Box<[Extent]>),
 }
@@ -21,14 +22,14 @@ enum Place {
 struct Cell {
     field: FieldId,
     origin: Arc<Origin>,
-    place: Place,
+    place: Extents,
 }
 
 impl Cell {
     fn extents(&self) -> &[Extent] {
         match &self.place {
-            Place::Whole(extent) => std::slice::from_ref(extent),
-            Place::Split(extents) => extents,
+            Extents::Whole(extent) => std::slice::from_ref(extent),
+            Extents::Split(extents) => extents,
         }
     }
 
@@ -64,16 +65,16 @@ impl Totals {
     fn discard(&mut self, cell: Cell, garbage: &mut Vec<Extent>) {
         self.values -= u64::from(cell.is_value());
         cell.extents().iter().for_each(|extent| extent.append_to(garbage));
-        self.let_go(cell.origin);
+        self.release_origin(cell.origin);
     }
 
-    fn let_go(&mut self, origin: Arc<Origin>) {
+    fn release_origin(&mut self, origin: Arc<Origin>) {
         self.forms -=
             Arc::into_inner(origin).and_then(|last| last.form).map_or(0, |form| form.room());
     }
 }
 
-/// What changes it gives the extents that no value has any more.
+/// Each method that changes it returns the extents that no value uses any more.
 #[derive(Default)]
 pub(super) struct Table {
     rows: HashMap<String, Row>,
@@ -105,9 +106,9 @@ impl Table {
                 parts.clear();
                 cutter.cut(lens[index], |part| parts.push(part));
                 let place = match parts[..] {
-                    [] => Place::Whole(Extent::default()),
-                    [whole] => Place::Whole(whole),
-                    _ => Place::Split(parts[..].into()),
+                    [] => Extents::Whole(Extent::default()),
+                    [whole] => Extents::Whole(whole),
+                    _ => Extents::Split(parts[..].into()),
                 };
                 let origin = origins[form_of.get(index).map_or(0, |&form| form as usize)].clone();
                 let cell = Cell { field: *field, origin, place };
@@ -121,23 +122,23 @@ impl Table {
             }
         }
         let origins = columns.into_iter().flat_map(|(_, origins, ..)| origins);
-        origins.for_each(|origin| self.totals.let_go(origin));
+        origins.for_each(|origin| self.totals.release_origin(origin));
         garbage
     }
 
-    /// Leaves a note in place of each of these that is older than `version`.
+    /// Leaves a tombstone in place of each of these that is older than `version`.
     pub fn supersede(&mut self, names: &Names, version: Version) -> Vec<Extent> {
         let fields: Vec<_> = names.fields.iter().filter_map(|name| self.fields.get(name)).collect();
-        let (note, mut garbage) = (Arc::new(Origin { version, form: None }), Vec::new());
+        let (tombstone, mut garbage) = (Arc::new(Origin { version, form: None }), Vec::new());
         for key in &names.keys {
             let Some(row) = self.rows.get_mut(key) else { continue };
             for &&field in &fields {
                 if let Ok(at) = position(row, field, &mut 0)
                     && row[at].origin.version < version
                 {
-                    let place = Place::Whole(Extent::default());
-                    let note = Cell { field, origin: note.clone(), place };
-                    self.totals.discard(std::mem::replace(&mut row[at], note), &mut garbage);
+                    let place = Extents::Whole(Extent::default());
+                    let tombstone = Cell { field, origin: tombstone.clone(), place };
+                    self.totals.discard(std::mem::replace(&mut row[at], tombstone), &mut garbage);
                 }
             }
         }
@@ -182,7 +183,7 @@ impl Table {
                     _ => {
                         let held = match cell.map(|cell| &*cell.origin) {
                             None => Held::Nothing,
-                            Some(Origin { version, form: None }) => Held::Note(*version),
+                            Some(Origin { version, form: None }) => Held::Tombstone(*version),
                             Some(Origin { version, .. }) if !describe => Held::Value(*version, 0),
                             Some(Origin { version, form: Some(form) }) => {
                                 let index = known.entry(&form.0).or_insert_with(|| {

@@ -12,17 +12,17 @@ use std::time::Duration;
 
 use rustix::event::PollFlags;
 use rustix::net::{self, RecvFlags};
-use tensorway_sys::copy::Stores;
+use tensorway_sys::copy::StoreHint;
 use tensorway_sys::fork::Fd;
 use tensorway_sys::region::Span;
 use tensorway_sys::ring::End as Side;
 use tensorway_sys::verbs::{self, Completion, Depths, QueuePair, Registered};
 
-use super::devices::with_room;
+use super::devices::retry_with_room;
 use super::fabric::End;
 use super::unavailable;
-use crate::memory::Chain;
-use crate::transport::{Alarm, Channel, Direction, arrived};
+use crate::memory::ScatterList;
+use crate::transport::{Channel, Direction, Interest, arrived};
 use crate::{Error, Region, RegionMut, Result};
 
 const SLOTS: usize = 8;
@@ -30,10 +30,10 @@ const SLOTS: usize = 8;
 const CREDIT_BATCH: usize = SLOTS / 2;
 pub(super) const DEPTHS: Depths = Depths { outgoing: SLOTS as u8, incoming: SLOTS as u8 };
 /// An interrupt and a wake-up take several times as long as a round trip.
-const PATIENCE: Duration = Duration::from_micros(100);
+const SPIN_TIME: Duration = Duration::from_micros(100);
 
 pub(super) struct QueueChannel {
-    // First, so that the peer finds the socket closed only after the queue pair.
+    // Declared first, so that the peer finds the socket closed only after the queue pair.
     pair: QueuePair,
     socket: Arc<Fd>,
     side: Side,
@@ -49,7 +49,7 @@ pub(super) struct QueueChannel {
     acknowledged: usize,
     /// How much of the oldest received slot has been taken.
     taken: usize,
-    /// It is reported once what came before it has been.
+    /// A failure is reported only after the bytes that came before it.
     failure: Option<Error>,
     port: String,
 }
@@ -62,7 +62,7 @@ impl QueueChannel {
             pair,
             socket,
             side,
-            registered: with_room(&device, len, || device.pin(memory.clone(), false))?,
+            registered: retry_with_room(&device, len, || device.pin(memory.clone(), false))?,
             memory,
             busy: VecDeque::new(),
             oldest: 0,
@@ -143,7 +143,7 @@ impl QueueChannel {
 }
 
 impl Channel for QueueChannel {
-    fn send(&mut self, from: &Chain<Region>, range: Range<usize>) -> Result<usize> {
+    fn send(&mut self, from: &ScatterList<Region>, range: Range<usize>) -> Result<usize> {
         self.pump();
         while self.failure.is_none()
             && self.staged < range.len()
@@ -153,7 +153,7 @@ impl Channel for QueueChannel {
             let start = self.slot_start(self.oldest + self.busy.len());
             let len = self.slot_len().min(range.len() - self.staged);
             let slot = self.memory.span_mut().slice(start, len);
-            from.read(range.start + self.staged, slot, Stores::Cached);
+            from.read(range.start + self.staged, slot, StoreHint::Cached);
             match self.pair.send(self.registered.slice(start, len), 0) {
                 Ok(()) => self.busy.push_back(len),
                 Err(error) => self.fail(error),
@@ -167,13 +167,13 @@ impl Channel for QueueChannel {
 
     fn receive(
         &mut self,
-        into: &Chain<RegionMut>,
+        into: &ScatterList<RegionMut>,
         range: Range<usize>,
-        stores: Stores,
+        hint: StoreHint,
     ) -> Result<usize> {
         let Some(arrived) = self.peek() else { return self.check() };
         let len = arrived.len().min(range.len());
-        into.write(range.start, arrived.slice(0, len), stores);
+        into.write(range.start, arrived.slice(0, len), hint);
         self.skip(len);
         Ok(len)
     }
@@ -198,11 +198,11 @@ impl Channel for QueueChannel {
         }
     }
 
-    fn patience(&self) -> Duration {
-        PATIENCE
+    fn spin_time(&self) -> Duration {
+        SPIN_TIME
     }
 
-    fn prepare_to_sleep(&mut self, _: Direction) -> Result<Vec<Alarm<'_>>> {
+    fn prepare_to_sleep(&mut self, _: Direction) -> Result<Vec<Interest<'_>>> {
         // The socket first: whatever the peer sent before it closed that has then arrived.
         let heard =
             arrived(net::recv(&*self.socket, &mut [0; 1], RecvFlags::empty()).map(|(len, _)| len));

@@ -9,7 +9,7 @@ use tensorway_sys::verbs::{self, Device, Port};
 
 use crate::host::selector::Selector;
 use crate::host::{limits, topology};
-use crate::memory::Pins;
+use crate::memory::Registrations;
 use crate::{Error, ErrorKind, Result};
 
 const INSTALL: &str =
@@ -114,13 +114,13 @@ pub(super) fn refusal(device: &Device, error: &io::Error, len: usize) -> String 
 
 /// Makes something that RDMA cannot do without, which pins `len` bytes. If a limit is in the way,
 /// the registrations that are only kept for speed give way.
-pub(super) fn with_room<T>(
+pub(super) fn retry_with_room<T>(
     device: &Device,
     len: usize,
     make: impl Fn() -> io::Result<T>,
 ) -> Result<T> {
     let again = |_| {
-        Pins::unpin_idle();
+        Registrations::unpin_idle();
         make()
     };
     make()

@@ -13,20 +13,20 @@ use tensorway_sys::fork::Fd;
 use tensorway_sys::sync::Mutex;
 use tensorway_sys::verbs::{self, Depths, Device, LinkLayer, Port, QueuePair, Registered};
 
-use super::devices::{Devices, chosen_gids, refusal, with_room};
-use super::direct::Trials;
+use super::devices::{Devices, chosen_gids, refusal, retry_with_room};
+use super::gpudirect::GpuDirectChecks;
 use super::pairing::Pair;
-use super::stage::Stages;
+use super::staging::StagingBuffers;
 use super::unavailable;
 use crate::Result;
-use crate::host::seat;
+use crate::host::nic_slot;
 use crate::host::selector::Selector;
 use crate::host::topology::{self, Nic, Site};
 
 /// A link that fails is left alone for a time that doubles from the first of these to the second.
-const REST: (Duration, Duration) = (Duration::from_secs(1), Duration::from_secs(30));
+const BACKOFF: (Duration, Duration) = (Duration::from_secs(1), Duration::from_secs(30));
 
-struct Card {
+struct LocalPort {
     name: String,
     device: Arc<Device>,
     port: u8,
@@ -43,22 +43,22 @@ pub(super) struct End {
     pub probe_target: Registered,
 }
 
-struct Trouble {
+struct LinkFailure {
     why: String,
-    rest: Duration,
+    backoff: Duration,
     until: Instant,
 }
 
 pub(crate) struct Fabric {
     /// Best first.
-    cards: Vec<Card>,
+    cards: Vec<LocalPort>,
     selector: Selector,
-    pub(super) stages: Stages,
-    pub(super) trials: Trials,
-    troubles: Mutex<HashMap<Pair, Trouble>>,
+    pub(super) stages: StagingBuffers,
+    pub(super) gpu_checks: GpuDirectChecks,
+    failures: Mutex<HashMap<Pair, LinkFailure>>,
     /// Kept, so that a fallback has one wording and is warned of once.
     first_refusal: OnceLock<String>,
-    _seat: Option<Fd>,
+    _nic_slot: Option<Fd>,
 }
 
 impl Fabric {
@@ -74,10 +74,10 @@ impl Fabric {
             .collect();
         let mut taken = None;
         let order = topology::order(&nics, &Site::of_this_process(), |nic, number| {
-            taken = seat::take(&nic.name, number);
+            taken = nic_slot::take(&nic.name, number);
             taken.is_some()
         });
-        let cards = order.indices.iter().enumerate().map(|(rank, &index)| Card {
+        let cards = order.indices.iter().enumerate().map(|(rank, &index)| LocalPort {
             name: nics[index].name.clone(),
             device: chosen[index].0.clone(),
             port: chosen[index].1.number,
@@ -87,11 +87,11 @@ impl Fabric {
         Ok(Self {
             cards: cards.collect(),
             selector: selector.clone(),
-            stages: Stages::default(),
-            trials: Trials::default(),
-            troubles: Mutex::default(),
+            stages: StagingBuffers::default(),
+            gpu_checks: GpuDirectChecks::default(),
+            failures: Mutex::default(),
             first_refusal: OnceLock::new(),
-            _seat: taken,
+            _nic_slot: taken,
         })
     }
 
@@ -102,7 +102,7 @@ impl Fabric {
 
     /// The ports that are up now, best first. Never none.
     pub(super) fn offers(&self) -> Result<Vec<Offer>> {
-        let offer = |card: &Card| {
+        let offer = |card: &LocalPort| {
             let port = card.state().ok().filter(|port| port.active)?;
             let gids =
                 chosen_gids(&self.selector, &card.device, &port).filter(|gids| !gids.is_empty())?;
@@ -133,13 +133,16 @@ impl Fabric {
             None => {
                 let page = verbs::unforked(2)?;
                 let source =
-                    with_room(device, 1, || device.expose(page.slice(0, 1).into(), false))?;
+                    retry_with_room(device, 1, || device.expose(page.slice(0, 1).into(), false))?;
                 probes
-                    .insert((source, with_room(device, 1, || device.pin(page.slice(1, 1), false))?))
+                    .insert((
+                        source,
+                        retry_with_room(device, 1, || device.pin(page.slice(1, 1), false))?,
+                    ))
                     .clone()
             }
         };
-        let pair = with_room(device, 0, || QueuePair::new(device, &port, gid, depths))?;
+        let pair = retry_with_room(device, 0, || QueuePair::new(device, &port, gid, depths))?;
         Ok(End { pair, device: device.clone(), probe_source, probe_target })
     }
 
@@ -164,34 +167,37 @@ impl Fabric {
     }
 
     pub(super) fn note_failure(&self, pair: &Pair, why: &str) {
-        let mut troubles = self.troubles.lock();
+        let mut failures = self.failures.lock();
         let now = Instant::now();
-        troubles.retain(|_, trouble| now < trouble.until + 100 * REST.1);
-        let rest = match troubles.get(pair) {
+        failures.retain(|_, link_failure| now < link_failure.until + 100 * BACKOFF.1);
+        let backoff = match failures.get(pair) {
             // Other connections have met the same failure.
             Some(earlier) if now < earlier.until => return,
-            Some(earlier) => (2 * earlier.rest).min(REST.1),
-            None => REST.0,
+            Some(earlier) => (2 * earlier.backoff).min(BACKOFF.1),
+            None => BACKOFF.0,
         };
-        troubles.insert(pair.clone(), Trouble { why: why.to_owned(), rest, until: now + rest });
+        failures.insert(
+            pair.clone(),
+            LinkFailure { why: why.to_owned(), backoff, until: now + backoff },
+        );
     }
 
     pub(super) fn note_success(&self, pair: &Pair) {
-        if self.troubles.lock().remove(pair).is_some() {
+        if self.failures.lock().remove(pair).is_some() {
             log::info!("the RDMA link from {pair} works again");
         }
     }
 
     /// How `pair` last failed unless it has worked since, and whether it is still left alone.
-    pub(super) fn trouble(&self, pair: &Pair) -> Option<(String, bool)> {
-        self.troubles
+    pub(super) fn link_failure(&self, pair: &Pair) -> Option<(String, bool)> {
+        self.failures
             .lock()
             .get(pair)
-            .map(|trouble| (trouble.why.clone(), Instant::now() < trouble.until))
+            .map(|link_failure| (link_failure.why.clone(), Instant::now() < link_failure.until))
     }
 }
 
-impl Card {
+impl LocalPort {
     fn state(&self) -> io::Result<Port> {
         let port = self.device.ports()?.into_iter().find(|port| port.number == self.port);
         port.ok_or(io::ErrorKind::NotFound.into())

@@ -7,15 +7,15 @@ use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::Arc;
 
-use tensorway_proto::rdma::{Answer, Ask, Extent, MAX_LANES};
-use tensorway_sys::copy::Stores;
+use tensorway_proto::rdma::{Extent, MAX_LANES, RdmaReply, RdmaRequest};
+use tensorway_sys::copy::StoreHint;
 use tensorway_sys::verbs::{Depths, Device, Registered, Remote};
 
 use super::fabric::{End, Fabric};
-use super::stage::{STAGE, Stage};
-use super::{Rdma, wiring};
-use crate::memory::{Backing, Chain, Feed, Pins, Settling};
-use crate::reactor::Waker;
+use super::staging::{STAGE, StagingBuffer};
+use super::{Rdma, connect};
+use crate::memory::{ArenaMemory, DeviceReader, EventWait, Registrations, ScatterList};
+use crate::runtime::reactor::Waker;
 use crate::{Error, Region, Result, Source};
 
 /// A shorter buffer is packed with its neighbours, as one read costs about as much as copying this.
@@ -30,37 +30,43 @@ const READ_AHEAD: usize = 8 * STAGE;
 
 /// Who keeps the registrations of a value's bytes.
 #[derive(Clone)]
-pub(crate) enum Keeper {
+pub(crate) enum RegistrationOwner {
     /// The arena of a copied value.
-    Arena(Arc<Backing>),
+    Arena(Arc<ArenaMemory>),
     /// A lent value itself.
-    Value(Arc<Pins>),
+    Value(Arc<Registrations>),
 }
 
 /// The bytes that a reader has asked for.
 #[derive(Default)]
 pub(crate) struct Grant {
-    bytes: Chain<Region>,
-    /// Each with the end of its part of the chain.
-    keepers: Vec<(usize, Keeper)>,
+    bytes: ScatterList<Region>,
+    /// Each with the end of its part of the scatter list.
+    owners: Vec<(usize, RegistrationOwner)>,
 }
 
 impl Grant {
-    pub fn push(&mut self, value: &Chain<Region>, range: Range<usize>, keeper: Keeper) {
+    pub fn push(
+        &mut self,
+        value: &ScatterList<Region>,
+        range: Range<usize>,
+        owner: RegistrationOwner,
+    ) {
         self.bytes.push_range(value, range);
-        self.keepers.push((self.bytes.len(), keeper));
+        self.owners.push((self.bytes.len(), owner));
     }
 
-    /// The keeper of `view`, which is at `at`, if the view is worth reading where it lies.
-    fn keeper(&self, view: &Source, at: usize) -> Option<&Keeper> {
-        let (_, keeper) = self.keepers.get(self.keepers.partition_point(|&(end, _)| end <= at))?;
-        let least = match keeper {
-            Keeper::Arena(_) if self.keepers.len() == 1 => 0,
-            Keeper::Arena(_) => MIN_POOLED,
-            Keeper::Value(_) => MIN_LENT,
+    /// The registration owner of `view`, which is at `at`, if the view is worth reading where it
+    /// lies.
+    fn owner(&self, view: &Source, at: usize) -> Option<&RegistrationOwner> {
+        let (_, owner) = self.owners.get(self.owners.partition_point(|&(end, _)| end <= at))?;
+        let least = match owner {
+            RegistrationOwner::Arena(_) if self.owners.len() == 1 => 0,
+            RegistrationOwner::Arena(_) => MIN_POOLED,
+            RegistrationOwner::Value(_) => MIN_LENT,
         };
         let reachable = view.device().is_none_or(|device| device.direct().is_some());
-        (reachable && view.layout().is_contiguous() && view.len() >= least).then_some(keeper)
+        (reachable && view.layout().is_contiguous() && view.len() >= least).then_some(owner)
     }
 }
 
@@ -68,26 +74,26 @@ impl Grant {
 struct Serving {
     grant: Grant,
     /// For the bytes on devices that a NIC reads, and for those that are packed.
-    settling: Settling,
-    feed: Feed,
+    events: EventWait,
+    device_reader: DeviceReader,
     /// How much of the grant has been leased.
     leased: usize,
     /// The registrations behind the latest two leases.
     leases: VecDeque<Vec<Registered>>,
     /// The first is the one to pack into next.
-    stages: Option<[Stage; 2]>,
+    stages: Option<[StagingBuffer; 2]>,
     /// Set once a registration has failed, after which everything is packed.
     fallback: Option<String>,
 }
 
-pub(crate) struct Grantor {
-    // First, so that no reader can reach a packing buffer once another has it.
+pub(crate) struct GrantServer {
+    // Declared first, so that no reader can reach a packing buffer once another has it.
     lanes: Box<[Option<End>; MAX_LANES]>,
     serving: Option<Serving>,
     rdma: Arc<Rdma>,
 }
 
-impl Grantor {
+impl GrantServer {
     pub fn new(rdma: Arc<Rdma>) -> Self {
         Self { lanes: Default::default(), serving: None, rdma }
     }
@@ -95,9 +101,9 @@ impl Grantor {
     /// Starts on a get, or with `None` ends every lease and lets go of the bytes.
     pub fn serve(&mut self, grant: Option<Grant>) {
         self.serving = grant.map(|grant| Serving {
-            settling: Settling::new(Some(&grant.bytes).filter(|bytes| bytes.is_on_device())),
+            events: EventWait::new(Some(&grant.bytes).filter(|bytes| bytes.is_on_device())),
             grant,
-            feed: Feed::default(),
+            device_reader: DeviceReader::default(),
             leased: 0,
             leases: VecDeque::new(),
             stages: None,
@@ -106,23 +112,23 @@ impl Grantor {
     }
 
     /// `None` while a device has yet to give the bytes. Ask again when woken.
-    pub fn answer(&mut self, ask: Ask, waker: &Waker) -> Result<Option<Answer>> {
+    pub fn answer(&mut self, ask: RdmaRequest, waker: &Waker) -> Result<Option<RdmaReply>> {
         let fabric = match self.rdma.fabric() {
             Ok(fabric) => fabric,
-            Err(why) => return Ok(Some(Answer::Refused(why.to_string()))),
+            Err(why) => return Ok(Some(RdmaReply::Refused(why.to_string()))),
         };
         let answer = match ask {
-            Ask::Ports => fabric.offers().map(Answer::Ports),
-            Ask::Connect { lane, port, gid, queue } => {
+            RdmaRequest::Ports => fabric.offers().map(RdmaReply::Ports),
+            RdmaRequest::Connect { lane, port, gid, queue } => {
                 let lane = self
                     .lanes
                     .get_mut(usize::from(lane))
                     .ok_or_else(|| Error::protocol("too high a lane"))?;
                 *lane = None;
                 let end = fabric.end(&(port, gid), Depths::default());
-                end.and_then(|end| wiring::accept(lane.insert(end), queue))
+                end.and_then(|end| connect::accept(lane.insert(end), queue))
             }
-            Ask::Lease { lanes } => {
+            RdmaRequest::Lease { lanes } => {
                 for (_, lane) in
                     self.lanes.iter_mut().enumerate().filter(|(index, _)| lanes >> index & 1 == 0)
                 {
@@ -146,7 +152,7 @@ impl Grantor {
                 }
             }
         };
-        Ok(Some(answer.unwrap_or_else(|error| Answer::Refused(error.to_string()))))
+        Ok(Some(answer.unwrap_or_else(|error| RdmaReply::Refused(error.to_string()))))
     }
 }
 
@@ -166,8 +172,8 @@ impl Serving {
         fabric: &Fabric,
         lanes: &[(usize, &Arc<Device>)],
         waker: &Waker,
-    ) -> Result<Option<Answer>> {
-        if !self.settling.poll(waker.alarm())? {
+    ) -> Result<Option<RdmaReply>> {
+        if !self.events.poll(waker.callback())? {
             return Ok(None);
         }
         if self.leases.len() == 2 {
@@ -197,11 +203,11 @@ impl Serving {
             held.extend(registered);
         }
         if extents.is_empty() {
-            return Ok(Some(Answer::Busy));
+            return Ok(Some(RdmaReply::Busy));
         }
         self.leases.push_back(held);
         self.stages.iter_mut().for_each(|stages| stages.reverse());
-        Ok(Some(Answer::Leased { extents, fallback: self.fallback.clone() }))
+        Ok(Some(RdmaReply::Leased { extents, fallback: self.fallback.clone() }))
     }
 
     /// Registers the next bytes where they lie, if that pays and works.
@@ -213,7 +219,7 @@ impl Serving {
     ) -> Option<Vec<Registered>> {
         let (view, part, at) =
             self.grant.bytes.parts(self.leased..end).next().filter(|_| self.fallback.is_none())?;
-        let keeper = self.grant.keeper(view, at)?;
+        let owner = self.grant.owner(view, at)?;
         if let Some(gpu) = view.device() {
             let expose = |&(_, nic): &(usize, &Arc<Device>)| {
                 let registered = fabric.expose_gpu(nic, (gpu, view.region()), part.clone());
@@ -221,17 +227,18 @@ impl Serving {
             };
             return lanes.iter().map(expose).collect();
         }
-        let (memory, pins, range): (&Region, _, _) = match keeper {
-            Keeper::Arena(arena) => (
+        let (memory, registrations, range): (&Region, _, _) = match owner {
+            RegistrationOwner::Arena(arena) => (
                 &arena.memory,
-                &arena.pins,
+                &arena.registrations,
                 arena.locate(view.region().span().slice(part.start, part.len()))?,
             ),
-            Keeper::Value(pins) => (view.region(), pins, part),
+            RegistrationOwner::Value(registrations) => (view.region(), registrations, part),
         };
         let register = |&(_, device): &(usize, &Arc<Device>)| {
-            let expose = |start, len| device.expose(memory.slice(start, len), pins.is_inherited());
-            let registered = pins.get(device, memory, range.clone(), expose);
+            let expose =
+                |start, len| device.expose(memory.slice(start, len), registrations.is_inherited());
+            let registered = registrations.get(device, memory, range.clone(), expose);
             registered
                 .map_err(|(error, len)| {
                     self.fallback = Some(fabric.copied_because(device, &error, len))
@@ -244,9 +251,8 @@ impl Serving {
     /// Where the next bytes after the first buffer start that can be read in place, or else `end`.
     fn next_in_place(&self, end: usize) -> usize {
         let mut later = self.grant.bytes.parts(self.leased..end).skip(1);
-        let stop = later.find(|(view, _, at)| {
-            self.fallback.is_none() && self.grant.keeper(view, *at).is_some()
-        });
+        let stop = later
+            .find(|(view, _, at)| self.fallback.is_none() && self.grant.owner(view, *at).is_some());
         stop.map_or(end, |(.., at)| at)
     }
 
@@ -256,8 +262,9 @@ impl Serving {
             return Ok(Some(stop));
         }
         let ahead = self.next_in_place(self.grant.bytes.len().min(stop + READ_AHEAD));
-        let ready = self.feed.poll(&self.grant.bytes, self.leased..ahead, waker.alarm())?;
-        Ok(ready.then(|| self.leased + self.feed.ready(self.leased..stop).1.len()))
+        let ready =
+            self.device_reader.poll(&self.grant.bytes, self.leased..ahead, waker.callback())?;
+        Ok(ready.then(|| self.leased + self.device_reader.ready(self.leased..stop).1.len()))
     }
 
     /// Packs the next bytes, up to `stop`. `None` if there is no buffer.
@@ -273,11 +280,11 @@ impl Serving {
         }
         let Some([stage, _]) = &self.stages else { return Ok(None) };
         let (from, range) = match self.grant.bytes.is_on_device() {
-            true => self.feed.ready(self.leased..stop),
+            true => self.device_reader.ready(self.leased..stop),
             false => (&self.grant.bytes, self.leased..stop),
         };
         let (start, len) = (*packed, range.len());
-        from.read(range.start, stage.memory().span_mut().slice(start, len), Stores::Cached);
+        from.read(range.start, stage.memory().span_mut().slice(start, len), StoreHint::Cached);
         *packed += len;
         lanes
             .iter()

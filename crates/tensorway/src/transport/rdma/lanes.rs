@@ -11,11 +11,11 @@ use tensorway_proto::rdma::MAX_LANES;
 use tensorway_sys::fork::Fd;
 use tensorway_sys::verbs::Depths;
 
+use super::connect::{self, FAILOVER_TIMEOUT, RETRY_TIMEOUT, TRIES};
 use super::fabric::{End, Fabric};
 use super::pairing::Pair;
-use super::wiring::{self, FIRST_CHANCE, SECOND_CHANCE, TRIES};
-use super::{Control, Halt, Rdma};
-use crate::deadline::Deadline;
+use super::{Control, PathError, Rdma};
+use crate::runtime::wait::Deadline;
 use crate::{Error, ErrorKind, Result};
 
 /// As many reads as a NIC works on at once.
@@ -80,7 +80,7 @@ impl Lanes {
         tried: &mut Vec<Pair>,
         last_resort: bool,
         deadline: &Deadline,
-    ) -> Result<(), Halt> {
+    ) -> Result<(), PathError> {
         self.check_probes(tried);
         let mut due = Instant::now() >= self.review_at || (last_resort && self.mask() == 0);
         let started = Instant::now();
@@ -92,8 +92,9 @@ impl Lanes {
                 waiting_since = Instant::now();
             }
             while !self.any_proved() && self.mask() != 0 {
-                let doubtful = self.open().all(|lane| self.fabric.trouble(&lane.pair).is_some());
-                if doubtful && !last_resort && waiting_since.elapsed() >= SECOND_CHANCE {
+                let doubtful =
+                    self.open().all(|lane| self.fabric.link_failure(&lane.pair).is_some());
+                if doubtful && !last_resort && waiting_since.elapsed() >= RETRY_TIMEOUT {
                     return Err(self.unusable());
                 }
                 if self.arm(tried) && !self.check_probes(tried) {
@@ -104,17 +105,17 @@ impl Lanes {
             if self.any_proved() {
                 return Ok(());
             }
-            // Fails if the source has gone, which is then the news.
+            // This fails if the source has gone, which is the more useful error.
             self.wait(Duration::ZERO, deadline)?;
-            if tried.len() == failures || !last_resort && started.elapsed() >= FIRST_CHANCE {
+            if tried.len() == failures || !last_resort && started.elapsed() >= FAILOVER_TIMEOUT {
                 return Err(self.unusable());
             }
             due = true;
         }
     }
 
-    fn unusable(&self) -> Halt {
-        self.refusal.clone().map_or_else(|| wiring::no_link(self.degraded()), Halt::Unusable)
+    fn unusable(&self) -> PathError {
+        self.refusal.clone().map_or_else(|| connect::no_link(self.degraded()), PathError::Unusable)
     }
 
     /// Opens the lanes that the ports now call for, and closes those that they no longer do.
@@ -124,25 +125,25 @@ impl Lanes {
         tried: &mut Vec<Pair>,
         last_resort: bool,
         deadline: &Deadline,
-    ) -> Result<(), Halt> {
+    ) -> Result<(), PathError> {
         (self.review_at, self.refusal) = (Instant::now() + REVIEW_SOON, None);
         let (fabric, ask) = (self.fabric.clone(), &mut |ask| control.ask(ask, deadline));
-        let ports = match wiring::ports(&fabric, ask) {
+        let ports = match connect::ports(&fabric, ask) {
             Ok(ports) => ports,
-            Err(Halt::Unusable(why)) => {
+            Err(PathError::Unusable(why)) => {
                 (self.slots, self.refusal) = (Default::default(), Some(why));
                 return Ok(());
             }
             Err(failed) => return Err(failed),
         };
-        let resting = |pair: &Pair| fabric.trouble(pair).is_some_and(|(_, resting)| resting);
+        let resting = |pair: &Pair| fabric.link_failure(pair).is_some_and(|(_, resting)| resting);
         let mut wanted = ports.plan(|pair| tried.contains(pair) || resting(pair));
         if wanted.is_empty() && last_resort && !self.any_proved() {
             wanted = ports.plan(|pair| tried.iter().filter(|&one| one == pair).count() >= TRIES);
         }
         // Links that other connections have found dead are missing here too.
         for pair in ports.plan(|_| false) {
-            if let Some((why, true)) = fabric.trouble(&pair)
+            if let Some((why, true)) = fabric.link_failure(&pair)
                 && self.lost.iter().all(|(lost, _)| *lost != pair)
             {
                 self.lost.push((pair, why));
@@ -159,11 +160,11 @@ impl Lanes {
             let Some(slot) = free.filter(|_| self.open().all(|lane| lane.pair != pair)) else {
                 continue;
             };
-            let end = fabric.end(&pair.ours, DEPTHS).map_err(Halt::Unusable);
-            match end.and_then(|mut end| wiring::connect(&mut end, &pair, slot, ask).map(|()| end))
+            let end = fabric.end(&pair.ours, DEPTHS).map_err(PathError::Unusable);
+            match end.and_then(|mut end| connect::connect(&mut end, &pair, slot, ask).map(|()| end))
             {
                 Ok(end) => self.slots[slot] = Some(Lane { end, pair, proved: false }),
-                Err(Halt::Unusable(why)) => {
+                Err(PathError::Unusable(why)) => {
                     self.note_lost(&pair, &why, tried);
                     self.refusal = Some(why).filter(|why| why.kind() == ErrorKind::Capacity);
                 }
@@ -234,7 +235,7 @@ impl Lanes {
 
     /// Sleeps briefly, or until work ends on a lane. Fails if the source has gone.
     pub(super) fn sleep(&self, deadline: &Deadline) -> Result<()> {
-        self.wait(SECOND_CHANCE, deadline)
+        self.wait(RETRY_TIMEOUT, deadline)
     }
 
     fn wait(&self, longest: Duration, deadline: &Deadline) -> Result<()> {

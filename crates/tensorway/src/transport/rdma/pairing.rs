@@ -27,7 +27,7 @@ impl std::fmt::Display for Pair {
 }
 
 impl Pair {
-    /// Words a failure of this link.
+    /// The message for a failure of this link.
     pub fn failure(&self, why: &dyn std::fmt::Display) -> String {
         format!("the RDMA link from {self} failed: {why}")
     }
@@ -45,7 +45,7 @@ impl Ports {
     pub fn new(ours: Vec<Offer>, theirs: Vec<Offer>, subnets: Vec<Subnet>) -> Result<Self> {
         let ports = Self { ours, theirs, subnets };
         if ports.plan(|_| false).is_empty() {
-            Err(strangers(&ports.ours, &ports.theirs))
+            Err(no_common_fabric(&ports.ours, &ports.theirs))
         } else {
             Ok(ports)
         }
@@ -57,7 +57,7 @@ impl Ports {
     }
 }
 
-fn strangers(ours: &[Offer], theirs: &[Offer]) -> Error {
+fn no_common_fabric(ours: &[Offer], theirs: &[Offer]) -> Error {
     let one = |offer: &Offer| match offer.gids.first().filter(|_| !offer.infiniband) {
         Some(gid) => format!("{} (RoCE, {})", offer.name.escape_debug(), gid.to_canonical()),
         None => format!("{} (InfiniBand)", offer.name.escape_debug()),
@@ -101,13 +101,13 @@ fn plan(
     subnets: &[Subnet],
     failed: impl Fn(&Pair) -> bool,
 ) -> Vec<Pair> {
-    let (mut candidates, mut troubled) = (Vec::new(), false);
+    let (mut candidates, mut any_failed) = (Vec::new(), false);
     for (i, our) in ours.iter().enumerate() {
         for (j, their) in theirs.iter().take(MAX_OFFERS).enumerate() {
             let Some((routed, a, b)) = addresses(our, their, subnets) else { continue };
             let pair = Pair { ours: (our.name.clone(), a), theirs: (their.name.clone(), b) };
             if failed(&pair) {
-                troubled = true;
+                any_failed = true;
             } else {
                 candidates.push((routed, i, j, pair));
             }
@@ -117,7 +117,7 @@ fn plan(
         let (our, their) = (&ours[i], &theirs[j]);
         (
             routed,
-            troubled && our.name != their.name,
+            any_failed && our.name != their.name,
             u8::from(!our.preferred) + u8::from(!their.preferred),
         )
     };

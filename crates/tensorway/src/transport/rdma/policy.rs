@@ -17,7 +17,7 @@ use crate::host::topology;
 use crate::memory::Device;
 use crate::{Config, Error, ErrorKind, Result, Transport};
 
-/// How long it stands that the devices could not be opened.
+/// How long to wait before trying again to open the devices.
 const RETRY_OPEN: Duration = Duration::from_secs(30);
 
 /// What two processes' settings and hosts make of RDMA between them.
@@ -110,7 +110,7 @@ impl Rdma {
 
     /// Why GPUDirect has been found not to work for a GPU, if it has.
     pub fn gpu_failure(&self, device: &Device) -> Option<String> {
-        self.fabric().ok()?.trials.failure(device)
+        self.fabric().ok()?.gpu_checks.failure(device)
     }
 
     /// The names of the chosen ports, best first.
@@ -119,7 +119,7 @@ impl Rdma {
     }
 
     /// Makes, on each port that is up, the least that a get needs.
-    pub fn rehearse(&self) -> Result<()> {
+    pub fn self_test(&self) -> Result<()> {
         let fabric = self.fabric()?;
         for Offer { name, gids, .. } in fabric.offers()? {
             let end = fabric.end(&(name, gids[0]), Depths { outgoing: 1, incoming: 0 })?;

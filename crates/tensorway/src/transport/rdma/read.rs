@@ -8,15 +8,15 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use tensorway_proto::rdma::{Answer, Ask, Extent, MAX_LANES};
-use tensorway_sys::copy::{Stores, fence};
+use tensorway_proto::rdma::{Extent, MAX_LANES, RdmaReply, RdmaRequest};
+use tensorway_sys::copy::{StoreHint, fence};
 use tensorway_sys::verbs::{Device, Failure, Registered, Remote};
 
 use super::pairing::Pair;
-use super::stage::{STAGE, Stage};
-use super::{Control, Halt, Lanes};
-use crate::deadline::{Deadline, Spin};
-use crate::memory::{Backing, Chain, Pool};
+use super::staging::{STAGE, StagingBuffer};
+use super::{Control, Lanes, PathError};
+use crate::memory::{ArenaMemory, Pool, ScatterList};
+use crate::runtime::wait::{Deadline, Spin};
 use crate::{Error, RegionMut, Result};
 
 // None of these is tuned on hardware.
@@ -27,15 +27,15 @@ const CHUNK: Range<usize> = 64 << 10..1 << 20;
 const FOREIGN_CHUNK: Range<usize> = 1 << 20..8 << 20;
 /// And into a GPU's, where a registration costs more.
 const GPU_CHUNK: Range<usize> = 4 << 20..64 << 20;
-/// Shorter buffers in the pool are read together into a stage, and copied from there.
+/// Shorter buffers in the pool are read together into a staging buffer, and copied from there.
 const MIN_POOLED: usize = 16 << 10;
 const STAGE_SLOTS: usize = 8;
 const SLOT: usize = STAGE / STAGE_SLOTS;
 /// The most bytes in flight on a lane: what a dead link holds up, and what stays pinned.
 const MAX_IN_FLIGHT: usize = 16 << 20;
 /// A small read ends sooner than a thread could sleep and wake.
-const PATIENCE: Duration = Duration::from_micros(30);
-const BUSY_NAP: Duration = Duration::from_millis(2);
+const SPIN_TIME: Duration = Duration::from_micros(30);
+const BUSY_RETRY: Duration = Duration::from_millis(2);
 /// How long to wait for a source's packing buffers if TCP could do the work instead.
 const BUSY_LIMIT: Duration = Duration::from_secs(1);
 
@@ -52,9 +52,9 @@ pub(crate) struct Outcome {
 
 /// One get from one source.
 pub(crate) struct Read<'a> {
-    pub into: &'a Chain<RegionMut>,
+    pub into: &'a ScatterList<RegionMut>,
     pub pool: &'a Pool,
-    pub stores: Stores,
+    pub hint: StoreHint,
     /// Whether no other transport is allowed.
     pub last_resort: bool,
     pub deadline: &'a Deadline,
@@ -69,7 +69,7 @@ impl Read<'_> {
         control: &mut dyn Control,
         range: &mut Range<usize>,
         outcome: &mut Outcome,
-    ) -> Result<(), Halt> {
+    ) -> Result<(), PathError> {
         let (mut tried, mut refusals) = (Vec::new(), 0);
         while range.start < range.end {
             lanes.prepare(control, &mut tried, self.last_resort, self.deadline)?;
@@ -97,9 +97,11 @@ impl Read<'_> {
                 tried.clear();
             }
             result?;
-            // Once means a release, which asking again reveals.
+            // One refusal means that the value was released, which the next request will report.
             if refusals > 1 {
-                return Err(Halt::unusable("the peer's device refuses the keys that it gave out"));
+                return Err(PathError::unusable(
+                    "the peer's device refuses the keys that it gave out",
+                ));
             }
         }
         outcome.fallback = lanes.degraded().or(outcome.fallback.take());
@@ -109,7 +111,7 @@ impl Read<'_> {
 
 /// Leased bytes, and where they belong in the destination.
 #[derive(Clone, Copy)]
-struct Job {
+struct ReadChunk {
     at: usize,
     len: usize,
     address: u64,
@@ -118,12 +120,12 @@ struct Job {
 
 /// What one lane has in flight.
 #[derive(Default)]
-struct Flight {
-    /// Oldest first, each with the slot of the stage that it lands in, if any.
-    jobs: VecDeque<(Job, Option<Registered>)>,
+struct InFlight {
+    /// Oldest first, each with the slot of the staging buffer that it lands in, if any.
+    chunks: VecDeque<(ReadChunk, Option<Registered>)>,
     bytes: usize,
-    stage: Option<(Stage, Registered)>,
-    /// How many reads into the stage have been posted, and how many have ended.
+    stage: Option<(StagingBuffer, Registered)>,
+    /// How many reads into the staging buffer have been posted, and how many have ended.
     staged: (usize, usize),
     carried: bool,
 }
@@ -139,10 +141,10 @@ struct Attempt<'a> {
     end: usize,
     /// Where the lease before the latest ends, and where the latest does.
     leased: [usize; 2],
-    waiting: VecDeque<Job>,
-    flights: [Flight; MAX_LANES],
+    waiting: VecDeque<ReadChunk>,
+    flights: [InFlight; MAX_LANES],
     /// The arena that the latest chunk landed in.
-    arena: Option<Arc<Backing>>,
+    arena: Option<Arc<ArenaMemory>>,
     /// Set once a registration has failed, after which everything is staged.
     unpinnable: bool,
     refused: bool,
@@ -151,12 +153,13 @@ struct Attempt<'a> {
 impl Attempt<'_> {
     /// Everything before this is in place.
     fn landed(&self) -> usize {
-        let flying = self.flights.iter().flat_map(|flight| &flight.jobs).map(|(job, _)| job);
-        flying.chain(&self.waiting).map(|job| job.at).min().unwrap_or(self.leased[1])
+        let in_flight =
+            self.flights.iter().flat_map(|flight| &flight.chunks).map(|(chunk, _)| chunk);
+        in_flight.chain(&self.waiting).map(|chunk| chunk.at).min().unwrap_or(self.leased[1])
     }
 
-    fn run(&mut self, control: &mut dyn Control) -> Result<(), Halt> {
-        let (mut spin, mut armed) = (Spin::new(PATIENCE), false);
+    fn run(&mut self, control: &mut dyn Control) -> Result<(), PathError> {
+        let (mut spin, mut armed) = (Spin::new(SPIN_TIME), false);
         loop {
             self.read.deadline.check()?;
             let mut moved = self.lanes.check_probes(self.tried);
@@ -191,22 +194,22 @@ impl Attempt<'_> {
         }
     }
 
-    fn lease(&mut self, control: &mut dyn Control) -> Result<(), Halt> {
+    fn lease(&mut self, control: &mut dyn Control) -> Result<(), PathError> {
         let (deadline, started) = (self.read.deadline, Instant::now());
         let (extents, fallback) = loop {
-            match control.ask(Ask::Lease { lanes: self.lanes.mask() }, deadline)? {
-                Answer::Leased { extents, fallback } if !extents.is_empty() => {
+            match control.ask(RdmaRequest::Lease { lanes: self.lanes.mask() }, deadline)? {
+                RdmaReply::Leased { extents, fallback } if !extents.is_empty() => {
                     break (extents, fallback);
                 }
-                Answer::Busy if self.read.last_resort || started.elapsed() < BUSY_LIMIT => {
-                    deadline.poll_for(&mut [], BUSY_NAP)?
+                RdmaReply::Busy if self.read.last_resort || started.elapsed() < BUSY_LIMIT => {
+                    deadline.poll_for(&mut [], BUSY_RETRY)?
                 }
-                Answer::Busy => {
-                    return Err(Halt::unusable(
+                RdmaReply::Busy => {
+                    return Err(PathError::unusable(
                         "other readers hold all of the peer's packing buffers",
                     ));
                 }
-                other => return Err(Halt::answered(other)),
+                other => return Err(PathError::answered(other)),
             };
         };
         self.leased[0] = self.leased[1];
@@ -219,7 +222,7 @@ impl Attempt<'_> {
                 .ok()
                 .filter(fits)
                 .ok_or_else(|| Error::protocol("a lease that does not fit"))?;
-            self.waiting.push_back(Job { at, len, address, keys });
+            self.waiting.push_back(ReadChunk { at, len, address, keys });
             self.leased[1] += len;
         }
         if let Some(why) = fallback {
@@ -231,20 +234,20 @@ impl Attempt<'_> {
     /// Takes the reads that have ended on a lane, and says whether anything changed.
     fn reap(&mut self, slot: usize) -> bool {
         let (flight, mut moved) = (&mut self.flights[slot], false);
-        while !flight.jobs.is_empty() {
+        while !flight.chunks.is_empty() {
             let Some(lane) = &mut self.lanes.slots[slot] else {
-                flight.jobs.drain(..).rev().for_each(|(job, _)| self.waiting.push_front(job));
+                flight.chunks.drain(..).rev().for_each(|(chunk, _)| self.waiting.push_front(chunk));
                 return true;
             };
             match lane.end.pair.poll() {
                 Ok(None) => break,
                 Ok(Some(_)) => {
-                    let Some((job, staged)) = flight.jobs.pop_front() else { break };
+                    let Some((chunk, staged)) = flight.chunks.pop_front() else { break };
                     if let Some(bytes) = staged {
-                        self.read.into.write(job.at, bytes.span(), self.read.stores);
+                        self.read.into.write(chunk.at, bytes.span(), self.read.hint);
                         flight.staged.1 += 1;
                     }
-                    flight.bytes -= job.len;
+                    flight.bytes -= chunk.len;
                     if !std::mem::replace(&mut flight.carried, true)
                         && !self.outcome.ports.contains(&lane.pair.ours.0)
                     {
@@ -262,23 +265,23 @@ impl Attempt<'_> {
     }
 
     /// Posts one read on a lane if it has room, and says whether anything changed.
-    fn post(&mut self, slot: usize) -> Result<bool, Halt> {
+    fn post(&mut self, slot: usize) -> Result<bool, PathError> {
         let ready =
             self.lanes.slots[slot].as_ref().filter(|lane| lane.proved && lane.end.pair.has_room());
         let (Some(lane), Some(&next)) = (ready, self.waiting.front()) else { return Ok(false) };
-        let Flight { bytes, jobs, .. } = &self.flights[slot];
-        if *bytes >= MAX_IN_FLIGHT && jobs.len() > 1 {
+        let InFlight { bytes, chunks, .. } = &self.flights[slot];
+        if *bytes >= MAX_IN_FLIGHT && chunks.len() > 1 {
             return Ok(false);
         }
         let (device, most) = (lane.end.device.clone(), next.len.min(lane.end.pair.max_message()));
         let range = next.at..next.at + most;
         let in_place = match self.on_gpu(&device, range.clone()) {
-            Some(registered) => Some(registered.map_err(Halt::unusable)?),
+            Some(registered) => Some(registered.map_err(PathError::unusable)?),
             None => self.in_place(&device, range),
         };
         let (target, staged) = match in_place {
             Some(target) => (target, None),
-            None => match self.stage(slot, &device, most).map_err(Halt::Unusable)? {
+            None => match self.stage(slot, &device, most).map_err(PathError::Unusable)? {
                 Some(target) => (target.clone(), Some(target)),
                 None => return Ok(false),
             },
@@ -286,14 +289,14 @@ impl Attempt<'_> {
         let len = target.len();
         self.waiting.pop_front();
         if len < next.len {
-            self.waiting.push_front(Job {
+            self.waiting.push_front(ReadChunk {
                 at: next.at + len,
                 len: next.len - len,
                 address: next.address + len as u64,
                 ..next
             });
         }
-        self.flights[slot].jobs.push_back((Job { len, ..next }, staged));
+        self.flights[slot].chunks.push_back((ReadChunk { len, ..next }, staged));
         self.flights[slot].bytes += len;
         self.outcome.touched = true;
         let from = Remote { address: next.address, key: next.keys[slot] };
@@ -305,7 +308,8 @@ impl Attempt<'_> {
         Ok(true)
     }
 
-    /// Like [`Self::in_place`] if `range` starts on a GPU, which no stage could be copied to.
+    /// Like [`Self::in_place`] if `range` starts on a GPU, which no staging buffer could be copied
+    /// to.
     fn on_gpu(&self, nic: &Arc<Device>, range: Range<usize>) -> Option<Result<Registered, String>> {
         let (view, part, _) = self.read.into.parts(range).next()?;
         let len = part.len().min(self.share.clamp(GPU_CHUNK.start, GPU_CHUNK.end));
@@ -331,7 +335,7 @@ impl Attempt<'_> {
                     return None;
                 }
                 let pin = |start, len| device.pin(arena.memory.slice(start, len), true);
-                arena.pins.get(device, &arena.memory, run, pin)
+                arena.registrations.get(device, &arena.memory, run, pin)
             }
             None if part.len() < FOREIGN_CHUNK.start => return None,
             None => {
@@ -346,14 +350,14 @@ impl Attempt<'_> {
         registered.map_err(note).ok()
     }
 
-    /// Up to `len` bytes of the lane's stage, unless all its slots are in flight.
+    /// Up to `len` bytes of the lane's staging buffer, unless all its slots are in flight.
     fn stage(
         &mut self,
         slot: usize,
         device: &Arc<Device>,
         len: usize,
     ) -> Result<Option<Registered>> {
-        let Flight { stage, staged: (posted, ended), .. } = &mut self.flights[slot];
+        let InFlight { stage, staged: (posted, ended), .. } = &mut self.flights[slot];
         if *posted - *ended == STAGE_SLOTS {
             return Ok(None);
         }
@@ -372,7 +376,11 @@ impl Attempt<'_> {
 }
 
 /// Where the start of `range` lies in `arena`, for as far as its buffers follow each other there.
-fn run_in(arena: &Backing, into: &Chain<RegionMut>, range: Range<usize>) -> Option<Range<usize>> {
+fn run_in(
+    arena: &ArenaMemory,
+    into: &ScatterList<RegionMut>,
+    range: Range<usize>,
+) -> Option<Range<usize>> {
     let solid = into.parts(range).take_while(|(view, ..)| view.layout().is_contiguous());
     let mut places = solid.map_while(|(view, part, _)| {
         arena.locate(view.region().span().slice(part.start, part.len()))
@@ -387,7 +395,7 @@ fn run_in(arena: &Backing, into: &Chain<RegionMut>, range: Range<usize>) -> Opti
 impl Drop for Attempt<'_> {
     fn drop(&mut self) {
         // Destroying its queue pair is the only way to stop a read.
-        for slot in (0..MAX_LANES).filter(|&slot| !self.flights[slot].jobs.is_empty()) {
+        for slot in (0..MAX_LANES).filter(|&slot| !self.flights[slot].chunks.is_empty()) {
             self.lanes.close(slot);
         }
         fence();

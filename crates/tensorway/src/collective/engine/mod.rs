@@ -1,0 +1,444 @@
+//! Drives a rank's calls, one collective after another and tagged messages beside them, and
+//! decides when and why they fail.
+
+pub(crate) mod fused;
+pub(crate) mod messages;
+pub(crate) mod moves;
+pub(crate) mod run;
+pub(crate) mod staging;
+
+use std::collections::{BTreeSet, VecDeque};
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::{Duration, Instant};
+
+use rustix::event::{PollFd, PollFlags};
+use tensorway_proto::collective::Rank;
+use tensorway_proto::collective::notice::Lane;
+use tensorway_proto::collective::topology::Topology;
+use tensorway_proto::identity::GroupId;
+
+use super::control::{Control, Departure, State};
+use super::mesh::pipe::StepError;
+use super::mesh::{Mesh, host_key};
+use super::operation::{Collective, Task};
+use super::work::{CallName, Job, Outcome};
+use crate::runtime::wait::{Deadline, TICK, timespec};
+use crate::{Error, ErrorKind, Node, Result, Wait};
+use messages::Messages;
+use run::{Run, Runner};
+
+/// How long a call may stand still after a failure that need not concern it: a rank may fail in its
+/// next call while slower ranks are finishing this one.
+const GRACE: Duration = Duration::from_millis(500);
+/// How long to wait to hear why a channel has closed. Its rank may only be passing a failure on.
+const CAUSE_WAIT: Duration = Duration::from_millis(500);
+/// About a round trip on a fast network.
+const MIN_SPIN_TIME: Duration = Duration::from_micros(50);
+
+pub(super) struct Engine {
+    control: Arc<Control>,
+    mesh: Mesh,
+    runner: Runner,
+    running: Option<(Run, Job)>,
+    queued: VecDeque<(Collective, Job)>,
+    messages: Messages,
+    /// Whether any rank has gone or failed, so that each call has to be looked into.
+    has_lost_peers: bool,
+    is_broken: bool,
+}
+
+/// The thread that drives the engine, if it is a caller's.
+pub(super) struct Caller<'a> {
+    pub deadline: &'a Deadline,
+    pub outcome: &'a Outcome,
+}
+
+impl Engine {
+    pub fn new(node: Arc<Node>, id: GroupId, control: Arc<Control>) -> Self {
+        let me = control.info.me;
+        let topology =
+            Topology::new(control.state().roster.iter().map(|contact| host_key(contact)));
+        let neighbours = topology.neighbours(me).len();
+        Self {
+            mesh: Mesh::new(node, id, control.clone(), neighbours),
+            control,
+            runner: Runner::new(me, topology),
+            running: None,
+            queued: VecDeque::new(),
+            messages: Messages::new(me),
+            has_lost_peers: false,
+            is_broken: false,
+        }
+    }
+
+    pub fn is_busy(&self) -> bool {
+        self.running.is_some() || !self.queued.is_empty() || self.messages.is_busy()
+    }
+
+    pub fn add(&mut self, task: Task, job: Job) {
+        if self.is_broken {
+            return;
+        }
+        match task {
+            Task::Collective(collective) => self.queued.push_back((collective, job)),
+            Task::Send(to, message) => {
+                self.messages.send(to, message, job);
+                self.check_receiver(to);
+            }
+            Task::Receive(from, message) => {
+                if self.control.state().failure.is_some() {
+                    return;
+                }
+                if let Err(step_error) = self.messages.receive(from, message, job) {
+                    self.give_up(step_error);
+                }
+            }
+        }
+    }
+
+    /// A small message needs no receiver, so it would seem to reach one that has gone.
+    fn check_receiver(&mut self, to: Rank) {
+        let state = self.control.state();
+        let (has_gone, is_broken) = (state.gone.contains_key(&to), state.failure.is_some());
+        drop(state);
+        if is_broken {
+            self.give_up(self.control.error().into());
+        } else if has_gone {
+            self.lose(to);
+        }
+    }
+
+    /// Whether all that a rank which has gone sent in messages has been taken off its channel.
+    fn is_drained(&mut self, rank: Rank) -> bool {
+        self.mesh.collect();
+        self.mesh
+            .receive_pipe(Lane::Messages, rank)
+            .is_none_or(|receive_pipe| receive_pipe.has_ended())
+    }
+
+    /// Fails the messages that need a rank which has gone, and no other call.
+    fn lose(&mut self, rank: Rank) {
+        let (is_drained, error) =
+            (self.is_drained(rank), self.control.state().peer_lost_error(rank));
+        self.messages.lose(rank, is_drained, &error);
+    }
+
+    /// Runs until the caller's own call has ended, or else until all have. `collect` adds the
+    /// calls that other threads have made.
+    pub fn drive(&mut self, caller: Option<Caller<'_>>, collect: &dyn Fn(&mut Self)) {
+        if let Err(step_error) = self.try_drive(caller.as_ref(), collect) {
+            self.give_up(step_error);
+        }
+    }
+
+    fn try_drive(
+        &mut self,
+        caller: Option<&Caller<'_>>,
+        collect: &dyn Fn(&mut Self),
+    ) -> Result<(), StepError> {
+        let has_ended =
+            |this: &Self| caller.map_or(!this.is_busy(), |caller| caller.outcome.has_ended());
+        // When anything last moved, and when the deadlines and the peers were last looked at.
+        let (mut moved_at, mut checked_at) = (None, None);
+        loop {
+            if self.control.take_changed() {
+                collect(self);
+                self.check_membership()?;
+            }
+            let moved = match self.step() {
+                Err(StepError::Unopened(to)) => self.open(to, caller).map(|()| true)?,
+                moved => moved?,
+            };
+            if has_ended(self) {
+                return Ok(());
+            }
+            let now = Instant::now();
+            if moved {
+                moved_at = None;
+            }
+            let still_for = now - *moved_at.get_or_insert(now);
+            let is_idle = still_for >= MIN_SPIN_TIME && still_for >= self.mesh.spin_time()
+                || !self.mesh.spin_policy.spin(now, still_for);
+            if is_idle || now - *checked_at.get_or_insert(now) >= TICK {
+                checked_at = Some(now);
+                if let Some(caller) = caller.filter(|_| still_for >= TICK) {
+                    caller.deadline.note_stall();
+                }
+                let left = self.check(caller, now, still_for)?;
+                // Even with no time to sleep, getting ready for it finds the peers that have died.
+                self.sleep(if is_idle { left.min(TICK) } else { Duration::ZERO })?;
+            }
+        }
+    }
+
+    fn step(&mut self) -> Result<bool, StepError> {
+        let mut moved = self.messages.is_busy() && self.step_messages()?;
+        if self.running.is_none()
+            && let Some((collective, job)) = self.queued.pop_front()
+        {
+            self.running = Some((self.runner.begin(collective, &job), job));
+            self.control.begun.fetch_add(1, Ordering::SeqCst);
+            if self.has_lost_peers {
+                self.check_membership()?;
+            }
+        }
+        let Some((run, job)) = &mut self.running else { return Ok(moved) };
+        moved |= self.runner.step(run, job, &mut self.mesh)?;
+        if let Some((run, job)) = self.running.take_if(|(run, _)| self.runner.is_finished(run)) {
+            drop(run);
+            self.control.completed.fetch_add(1, Ordering::Relaxed);
+            job.succeed(None);
+            moved = true;
+        }
+        Ok(moved)
+    }
+
+    fn step_messages(&mut self) -> Result<bool, StepError> {
+        match self.messages.step(&mut self.mesh) {
+            Err(StepError::Link(rank, error)) => {
+                self.investigate(rank, &error);
+                let state = self.control.state();
+                if state.failure.is_some() || !state.gone.contains_key(&rank) {
+                    return Err(self.link_error(&state, rank, error).into());
+                }
+                drop(state);
+                self.lose(rank);
+                Ok(true)
+            }
+            moved => moved,
+        }
+    }
+
+    fn open(&mut self, to: Rank, caller: Option<&Caller<'_>>) -> Result<(), StepError> {
+        let (control, started) = (self.control.clone(), Instant::now());
+        let is_hopeless = move || {
+            let (state, index) = (control.state(), control.completed.load(Ordering::Relaxed));
+            let is_missing =
+                |(&rank, how): (&Rank, &Departure)| rank == to || how.completed <= index;
+            started.elapsed() >= GRACE
+                && (state.failure.is_some() || state.gone.iter().any(is_missing))
+        };
+        let wait = caller.map_or_else(Wait::default, |caller| caller.deadline.interrupt());
+        let left = self.collectives().map(|job| job.left(started)).min().unwrap_or_default();
+        let deadline = wait.or_interrupt(is_hopeless).start(left);
+        self.mesh.open(to, &deadline).map_err(|error| StepError::Link(to, error))
+    }
+
+    fn collectives(&self) -> impl Iterator<Item = &Job> {
+        self.running.iter().map(|(_, job)| job).chain(self.queued.iter().map(|(_, job)| job))
+    }
+
+    /// Fails if the running collective cannot finish, whatever is still on its way.
+    fn check_membership(&mut self) -> Result<()> {
+        self.mesh.collect();
+        let state = self.control.state();
+        self.has_lost_peers = state.failure.is_some() || !state.gone.is_empty();
+        let (has_given_up, doomed) = (state.has_given_up, self.fatal_error(&state));
+        drop(state);
+        match doomed {
+            _ if has_given_up => Err(self.control.error()),
+            Some(error) => Err(error),
+            None => Ok(()),
+        }
+    }
+
+    fn fatal_error(&self, state: &State) -> Option<Error> {
+        let index =
+            self.running.as_ref().map(|_| self.control.completed.load(Ordering::Relaxed))?;
+        if let Some(failure) = state.failure.as_ref().filter(|failure| failure.completed <= index) {
+            return Some(Error::new(ErrorKind::System, &failure.message));
+        }
+        let missing = state.gone.iter().filter(|(_, departure)| departure.completed <= index);
+        let (&rank, _) = missing.min_by_key(|(_, departure)| departure.announced)?;
+        Some(state.peer_lost_error(rank))
+    }
+
+    /// Looks for a reason to stop, and gives the time until the next deadline.
+    fn check(
+        &mut self,
+        caller: Option<&Caller<'_>>,
+        now: Instant,
+        still_for: Duration,
+    ) -> Result<Duration> {
+        if caller.is_some_and(|it| it.deadline.check_interrupt().is_err() && !it.outcome.cancel()) {
+            return Err(interruption(&self.control));
+        }
+        if self.has_lost_peers {
+            self.check_peers(still_for)?;
+        }
+        let is_due = |job: &Job| job.left(now).is_zero();
+        let any_is_due = self.messages.jobs().any(|(_, job)| is_due(job));
+        if any_is_due {
+            for (peer, job) in self.messages.withdraw(is_due) {
+                let error = match job.outcome.is_cancelled() {
+                    true => Error::new(ErrorKind::Interrupted, "interrupted"),
+                    false => self.overdue(peer, &job),
+                };
+                job.fail(error);
+            }
+        }
+        let jobs = self.collectives().map(|job| (None, job)).chain(self.messages.jobs());
+        match jobs.min_by_key(|(_, job)| job.left(now)) {
+            // Another thread has cancelled it just now, so it may yet be withdrawn.
+            Some((_, job)) if is_due(job) && !any_is_due && job.outcome.is_cancelled() => {
+                Ok(Duration::ZERO)
+            }
+            Some((_, job)) if job.outcome.is_cancelled() => Err(interruption(&self.control)),
+            Some((peer, job)) if is_due(job) => Err(self.overdue(peer, job)),
+            Some((_, job)) if caller.is_none_or(|caller| !caller.outcome.has_ended()) => {
+                Ok(job.left(now))
+            }
+            None if caller.is_none() && self.is_busy() => Ok(TICK),
+            _ => Ok(Duration::ZERO),
+        }
+    }
+
+    /// Fails the calls that need a rank which has gone. Where a channel is open, its end shows that.
+    fn check_peers(&mut self, still_for: Duration) -> Result<()> {
+        let (control, info) = (self.control.clone(), self.control.info);
+        let state = control.state();
+        let (gone, has_failed) = (state.gone.clone(), state.failure.is_some());
+        drop(state);
+        // A rank opens its channels before it goes, so all of those that have gone are here now.
+        self.mesh.collect();
+        let awaits_device = self.running.as_ref().is_some_and(|(run, _)| run.awaited().is_some());
+        if has_failed && still_for >= GRACE && !awaits_device {
+            return Err(control.error());
+        }
+        let mut awaited = Vec::new();
+        if let Some((run, _)) = &self.running {
+            let is_needed =
+                |&&rank: &&Rank| self.mesh.expects(rank) || self.runner.holds_up(run, rank);
+            if let Some(&rank) = gone.keys().find(is_needed) {
+                let state = control.state();
+                return Err(state.noting_exits(state.peer_lost_error(rank), Some(rank)));
+            }
+            awaited.extend(self.mesh.awaited().filter(|_| still_for >= GRACE));
+        }
+        let needed: BTreeSet<_> = self.messages.jobs().map(|(rank, _)| rank).collect();
+        let others = Rank::all(info.size).filter(|&rank| rank != info.me);
+        for rank in needed {
+            match rank {
+                Some(rank) if gone.contains_key(&rank) && !has_failed => self.lose(rank),
+                Some(rank) => awaited.push(rank),
+                // A receive from any rank can go on for as long as one is left.
+                None => match others.clone().find(|rank| !gone.contains_key(rank)) {
+                    Some(rank) => awaited.push(rank),
+                    None if !has_failed && others.clone().all(|rank| self.is_drained(rank)) => {
+                        let (state, last) =
+                            (control.state(), others.clone().last().unwrap_or(info.me));
+                        self.messages
+                            .lose_all(&state.noting_exits(state.peer_lost_error(last), Some(last)));
+                    }
+                    None => {}
+                },
+            }
+        }
+        self.mesh.dialer.watch(awaited);
+        Ok(())
+    }
+
+    /// The error of a call whose time is up. For a collective, this breaks the group.
+    fn overdue(&self, peer: Option<Rank>, job: &Job) -> Error {
+        let (me, title) = (self.control.info.me, job.title());
+        let mut message = format!("{me} timed out after {:.1?} in {title}", job.timeout);
+        if let Some(device) = self.running.as_ref().and_then(|(run, _)| run.awaited()) {
+            message += &format!(", with work still queued on {device}");
+        }
+        let error = Error::new(ErrorKind::Deadline, message);
+        if let CallName::Collective(_) = title {
+            self.control.report_overdue(error.clone());
+        }
+        let state = self.control.state();
+        let awaited = |peer| match peer == me {
+            true => "earlier work on its own device".to_owned(),
+            false => state.name(peer),
+        };
+        let error = match peer.map(awaited) {
+            Some(peer) => error.noting(format_args!("; it was waiting for {peer}")),
+            None => error,
+        };
+        state.noting_exits(error, None)
+    }
+
+    fn sleep(&mut self, longest: Duration) -> Result<()> {
+        let in_use = [self.running.is_some(), self.messages.is_busy()];
+        let Some(interests) = self.mesh.prepare_to_sleep(in_use) else { return Ok(()) };
+        let mut fds = vec![PollFd::new(&self.control.notifier, PollFlags::IN)];
+        fds.extend(interests.into_iter().map(|(fd, events)| PollFd::from_borrowed_fd(fd, events)));
+        match rustix::event::poll(&mut fds, Some(&timespec(longest))) {
+            Ok(_) | Err(rustix::io::Errno::INTR) => {}
+            Err(error) => return Err(error.into()),
+        }
+        if !fds[0].revents().is_empty() {
+            self.control.clear_notifier();
+        }
+        Ok(())
+    }
+
+    /// Breaks the group, fails every call, and closes the channels.
+    pub fn give_up(&mut self, step_error: StepError) {
+        let error = match step_error {
+            StepError::Link(rank, error) => self.annotate(rank, error),
+            StepError::Unopened(..) => unreachable!("the driver opens channels"),
+            StepError::Other(error) => error,
+        };
+        self.control.fail(&error);
+        self.is_broken = true;
+        if let Some((run, job)) = self.running.take() {
+            if run.touched {
+                job.touch();
+            }
+            // No device may be writing when the caller hears of it.
+            drop(run);
+        }
+        self.queued.clear();
+        self.messages = Messages::new(self.control.info.me);
+        self.mesh.close();
+    }
+
+    /// Waits to hear why the channel to or from `rank` has closed.
+    fn investigate(&self, rank: Rank, error: &Error) {
+        let has_heard = |state: &State| state.failure.is_some() || state.gone.contains_key(&rank);
+        let started = Instant::now();
+        while error.kind() == ErrorKind::PeerLost
+            && started.elapsed() < CAUSE_WAIT
+            && !has_heard(&self.control.state())
+        {
+            self.mesh.dialer.watch(vec![rank]);
+            self.control.wait_until(TICK, has_heard);
+        }
+    }
+
+    /// Why the collective's channel to or from `rank` has failed.
+    fn annotate(&self, rank: Rank, error: Error) -> Error {
+        let now = Instant::now();
+        if error.kind() == ErrorKind::Deadline
+            && let Some(job) = self.collectives().min_by_key(|job| job.left(now))
+        {
+            return self.overdue(None, job);
+        }
+        self.investigate(rank, &error);
+        let state = self.control.state();
+        let gone = state.gone.contains_key(&rank).then(|| state.peer_lost_error(rank));
+        self.fatal_error(&state).unwrap_or_else(|| {
+            state.noting_exits(
+                gone.unwrap_or_else(|| self.link_error(&state, rank, error)),
+                Some(rank),
+            )
+        })
+    }
+
+    fn link_error(&self, state: &State, rank: Rank, error: Error) -> Error {
+        if error.kind() == ErrorKind::Interrupted {
+            return interruption(&self.control);
+        }
+        error.during(format_args!("between {} and {}", self.control.info.me, state.name(rank)))
+    }
+}
+
+/// What the other ranks hear when this one's caller is interrupted.
+pub(super) fn interruption(control: &Control) -> Error {
+    Error::new(ErrorKind::PeerLost, format!("{} was interrupted", control.info.me))
+}

@@ -1,0 +1,284 @@
+//! A rank's channels to and from the others.
+//!
+//! A channel carries bytes one way, and its sender opens it on first use. The receiver's reactor
+//! answers, so opening one never waits for the other rank's program, and two ranks never race.
+
+pub(crate) mod dialer;
+pub(crate) mod pipe;
+pub(crate) mod spin;
+
+use std::collections::btree_map::Entry;
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use rustix::event::epoll::EventFlags;
+use tensorway_proto::collective::Rank;
+use tensorway_proto::collective::notice::{ChannelKind, ChannelReply, Lane, Purpose};
+use tensorway_proto::identity::{Contact, GroupId, PeerId};
+use tensorway_sys::mapping;
+use tensorway_sys::ring::End;
+use tensorway_sys::sync::Mutex;
+
+use super::control::Control;
+use super::engine::staging::Wake;
+use super::offload::OffloadResult;
+use crate::link::Link;
+use crate::runtime::reactor::{Next, Task, Waker};
+use crate::runtime::wait::Deadline;
+use crate::transport::rdma::{ChannelAcceptor, Rdma};
+use crate::transport::shm::RingChannel;
+use crate::transport::socket::Stream;
+use crate::transport::{Channel, Direction, Interest};
+use crate::{Error, Node, Result, Transfer, Transport};
+use dialer::Dialer;
+use pipe::{Pipe, StepError};
+use spin::SpinPolicy;
+
+/// The groups that this node belongs to, for connections to find.
+#[derive(Default)]
+pub(crate) struct Groups(Mutex<HashMap<GroupId, Weak<Control>>>);
+
+impl Groups {
+    /// Unless the node has a rank in that group already, which is then returned.
+    pub(super) fn register(&self, id: GroupId, control: &Arc<Control>) -> Option<Arc<Control>> {
+        let mut groups = self.0.lock();
+        groups.retain(|_, control| control.strong_count() > 0);
+        let existing = groups.get(&id).and_then(Weak::upgrade);
+        if existing.is_none() {
+            groups.insert(id, Arc::downgrade(control));
+        }
+        existing
+    }
+
+    /// The task that takes a connection which has asked for a group.
+    pub fn receive(&self, id: GroupId, link: Link, rdma: Arc<Rdma>) -> impl Task + use<> {
+        let (control, mut link) = (self.0.lock().get(&id).cloned().unwrap_or_default(), Some(link));
+        let mut acceptor = ChannelAcceptor::default();
+        move |waker: &Waker| {
+            let (Some(control), Some(mut taken)) = (control.upgrade(), link.take()) else {
+                return Ok(Next::Done);
+            };
+            match taken.try_receive()? {
+                None => {
+                    waker.wake_on(link.insert(taken).socket(), EventFlags::IN)?;
+                    return Ok(Next::Sleep(None));
+                }
+                Some(Purpose::Member { rank, size, contact }) => {
+                    if let Some(control_link) =
+                        control.admit((rank, size as usize), contact, Some(taken))
+                    {
+                        waker.spawn(Box::new(control_link));
+                    }
+                }
+                Some(Purpose::Watch { rank }) => {
+                    waker.spawn(Box::new(control.add_watcher(rank, taken)));
+                }
+                Some(Purpose::Rdma { ask, len }) => {
+                    taken.queue(&acceptor.answer(&rdma, ask, len as usize, taken.socket()));
+                    // The sender waits for each answer, so the socket has room for it.
+                    taken.try_flush()?;
+                    link = Some(taken);
+                    return Ok(Next::Again);
+                }
+                Some(Purpose::Channel { rank, lane, kind }) => {
+                    if rank.index() >= control.info.size {
+                        return Err(Error::protocol("a channel from a rank that does not exist"));
+                    }
+                    let (channel, answer) = accept(&mut taken, kind, &mut acceptor)?;
+                    // Before the answer, after which the sender may finish and leave.
+                    let mut state = control.state();
+                    if !state.has_given_up {
+                        state.arrivals.push((lane, rank, Pipe::new(rank, channel)));
+                        taken.queue(&answer);
+                        control.announce();
+                        // A new socket takes these few bytes at once.
+                        taken.try_flush()?;
+                    }
+                }
+            }
+            Ok(Next::Done)
+        }
+    }
+}
+
+/// The receiver's side of opening a channel.
+fn accept(
+    link: &mut Link,
+    kind: ChannelKind,
+    acceptor: &mut ChannelAcceptor,
+) -> Result<(Box<dyn Channel>, ChannelReply)> {
+    let socket = link.socket().clone();
+    let offered = match kind {
+        ChannelKind::Socket => return Ok((Box::new(Stream::new(socket)), ChannelReply::Agreed)),
+        ChannelKind::Rdma => return Ok((acceptor.finish()?, ChannelReply::Agreed)),
+        ChannelKind::Ring => link.take_file().and_then(|file| {
+            RingChannel::new(mapping::map_writable(&file)?, End::Receiver, socket.clone())
+        }),
+    };
+    Ok(match offered {
+        Ok(channel) => (Box::new(channel), ChannelReply::Agreed),
+        Err(error) => (Box::new(Stream::new(socket)), ChannelReply::Socket(error.to_string())),
+    })
+}
+
+/// Ranks with the same key exchange bytes through shared memory.
+pub(super) fn host_key(contact: &Contact) -> impl std::hash::Hash + Eq + use<> {
+    let apart: Option<PeerId> =
+        (!contact.transports.contains(&Transport::Shm)).then_some(contact.id);
+    (contact.host, apart)
+}
+
+pub(super) struct Mesh {
+    pub dialer: Dialer,
+    control: Arc<Control>,
+    pub spin_policy: SpinPolicy,
+    /// By lane.
+    send_pipes: [BTreeMap<Rank, Pipe>; 2],
+    receive_pipes: [BTreeMap<Rank, Pipe>; 2],
+    /// The ranks whose channel for collectives is needed here, and which have not opened it.
+    expected: BTreeSet<Rank>,
+    /// The channels for messages that are being opened, or why one could not be.
+    opening: BTreeMap<Rank, Option<Error>>,
+}
+
+impl Mesh {
+    pub fn new(node: Arc<Node>, id: GroupId, control: Arc<Control>, neighbours: usize) -> Self {
+        let (dialer, spin_policy) =
+            (Dialer::new(node, id, control.clone(), neighbours), SpinPolicy::new(neighbours));
+        let (send_pipes, receive_pipes, expected, opening) = Default::default();
+        Self { dialer, control, spin_policy, send_pipes, receive_pipes, expected, opening }
+    }
+
+    /// Takes over the channels that other ranks and other threads have opened.
+    pub fn collect(&mut self) {
+        let mut state = self.control.state();
+        for (lane, rank, pipe) in state.arrivals.drain(..) {
+            self.receive_pipes[lane as usize].insert(rank, pipe);
+            if lane == Lane::Collectives {
+                self.expected.remove(&rank);
+            }
+        }
+        for (rank, opened) in state.opened.drain(..) {
+            match opened {
+                Ok(pipe) => _ = self.send_pipes[Lane::Messages as usize].insert(rank, pipe),
+                Err(error) => _ = self.opening.insert(rank, Some(error)),
+            }
+        }
+    }
+
+    /// Wakes the thread that drives the group.
+    pub fn waker(&self) -> impl Wake + use<> {
+        let control = Arc::downgrade(&self.control);
+        move || control.upgrade().iter().for_each(|control| control.announce())
+    }
+
+    /// Notes which way the group's tensors on devices take.
+    pub fn record(&self, result: &OffloadResult) -> Result<()> {
+        let (path, fallback) = match result {
+            OffloadResult::Done(path) => (*path, None),
+            OffloadResult::Declined(reason) => ("staged", Some(reason.clone())),
+        };
+        self.dialer.node.parts()?.transfer_log.record(Transfer {
+            peer: "the other ranks".to_owned(),
+            path,
+            fallback,
+            label: Some(format!("collectives on GPUs of {}", self.control)),
+            values: 0,
+            nbytes: 0,
+            time: Duration::ZERO,
+            open_time: Duration::ZERO,
+            error: None,
+            nics: Vec::new(),
+        });
+        Ok(())
+    }
+
+    pub fn close(&mut self) {
+        self.collect();
+        (self.send_pipes, self.receive_pipes) = Default::default();
+    }
+
+    /// `None` until that rank has opened it.
+    pub fn receive_pipe(&mut self, lane: Lane, from: Rank) -> Option<&mut Pipe> {
+        let receive_pipe = self.receive_pipes[lane as usize].get_mut(&from);
+        if receive_pipe.is_none() && lane == Lane::Collectives {
+            self.expected.insert(from);
+        }
+        receive_pipe
+    }
+
+    /// Whether a collective waits for a channel that `rank` has not opened.
+    pub fn expects(&self, rank: Rank) -> bool {
+        self.expected.contains(&rank)
+    }
+
+    /// The ranks that a collective may be waiting for.
+    pub fn awaited(&self) -> impl Iterator<Item = Rank> {
+        let pipes =
+            [&self.send_pipes, &self.receive_pipes].map(|pipes| &pipes[Lane::Collectives as usize]);
+        let blocked = pipes.into_iter().flatten().filter(|(_, pipe)| pipe.spin_time().is_some());
+        blocked.map(|(rank, _)| rank).chain(&self.expected).copied()
+    }
+
+    pub fn receive_pipes(&mut self, lane: Lane) -> impl Iterator<Item = (Rank, &mut Pipe)> {
+        self.receive_pipes[lane as usize].iter_mut().map(|(&rank, pipe)| (rank, pipe))
+    }
+
+    /// The channel for collectives to a rank.
+    pub fn send_pipe(&mut self, to: Rank) -> Result<&mut Pipe, StepError> {
+        self.send_pipes[Lane::Collectives as usize].get_mut(&to).ok_or(StepError::Unopened(to))
+    }
+
+    /// Opens the channel for collectives to a rank.
+    pub fn open(&mut self, to: Rank, deadline: &Deadline) -> Result<()> {
+        let send_pipe = self.dialer.open(Lane::Collectives, to, deadline)?;
+        self.send_pipes[Lane::Collectives as usize].insert(to, send_pipe);
+        Ok(())
+    }
+
+    /// The channel for messages to a rank, or `None` while it is being opened.
+    pub fn message_pipe(&mut self, to: Rank) -> Result<Option<&mut Pipe>, StepError> {
+        let send_pipe = self.send_pipes[Lane::Messages as usize].get_mut(&to);
+        if send_pipe.is_none() {
+            match self.opening.entry(to) {
+                Entry::Vacant(entry) => {
+                    self.dialer.open_in_background(to)?;
+                    entry.insert(None);
+                }
+                Entry::Occupied(entry) => {
+                    entry.get().clone().map_or(Ok(()), |error| Err(StepError::Link(to, error)))?;
+                }
+            }
+        }
+        Ok(send_pipe)
+    }
+
+    fn pipes(&mut self, lane: Lane) -> impl Iterator<Item = (&mut Pipe, Direction)> {
+        let send_pipes =
+            self.send_pipes[lane as usize].values_mut().map(|pipe| (pipe, Direction::Send));
+        send_pipes.chain(
+            self.receive_pipes[lane as usize].values_mut().map(|pipe| (pipe, Direction::Receive)),
+        )
+    }
+
+    /// The longest that it pays to retry any of the blocked channels.
+    pub fn spin_time(&mut self) -> Duration {
+        let of = |lane| self.pipes(lane).filter_map(|(pipe, _)| pipe.spin_time()).max();
+        [Lane::Collectives, Lane::Messages].into_iter().filter_map(of).max().unwrap_or_default()
+    }
+
+    /// What to sleep on for the lanes that are in use, or `None` if there is work already.
+    pub fn prepare_to_sleep(&mut self, in_use: [bool; 2]) -> Option<Vec<Interest<'_>>> {
+        let (mut interests, mut may_sleep) = (Vec::new(), true);
+        for (pipes, direction) in
+            [(&mut self.send_pipes, Direction::Send), (&mut self.receive_pipes, Direction::Receive)]
+        {
+            let used = pipes.iter_mut().zip(in_use).filter(|(_, in_use)| *in_use);
+            for pipe in used.flat_map(|(pipes, _)| pipes.values_mut()) {
+                may_sleep &= pipe.prepare_to_sleep(direction, &mut interests);
+            }
+        }
+        may_sleep.then_some(interests)
+    }
+}

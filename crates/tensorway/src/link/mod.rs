@@ -1,0 +1,163 @@
+//! Framed messages over a socket that has passed the handshake.
+
+pub(crate) mod tcp;
+pub(crate) mod unix;
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use rustix::event::{PollFd, PollFlags};
+use rustix::net::{self, RecvFlags, SendFlags};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use tensorway_proto::message::{self, HEADER_LEN};
+use tensorway_sys::fork::Fd;
+
+use crate::runtime::descriptors;
+use crate::runtime::wait::{Deadline, Spin};
+use crate::transport::{arrived, progress};
+use crate::{Error, Result, Transport};
+
+/// A buffer larger than this is freed after use, and none grows faster than bytes arrive.
+const KEPT_BUFFER: usize = 256 << 10;
+/// About the time that a source on this host takes to wake and answer.
+const REPLY_SPIN_TIME: Duration = Duration::from_micros(60);
+/// A peer that has not asked again within this time is probably between calls.
+const BETWEEN_CALLS: Duration = Duration::from_millis(50);
+
+/// It never reads past the end of a frame, so a channel can take over the socket after any one.
+pub(crate) struct Link {
+    socket: Arc<Fd>,
+    transport: Transport,
+    /// The frame that is arriving, of which `filled` bytes are here.
+    inbox: Vec<u8>,
+    filled: usize,
+    files: Vec<Fd>,
+    outbox: Vec<u8>,
+    sent: usize,
+    attached: Option<Fd>,
+}
+
+impl Link {
+    /// `transport` is `Shm` for a Unix socket.
+    pub fn new(socket: Fd, transport: Transport) -> Self {
+        let socket = Arc::new(socket);
+        Self {
+            socket,
+            transport,
+            inbox: Vec::new(),
+            filled: 0,
+            files: Vec::new(),
+            outbox: Vec::new(),
+            sent: 0,
+            attached: None,
+        }
+    }
+
+    pub fn socket(&self) -> &Arc<Fd> {
+        &self.socket
+    }
+
+    pub fn transport(&self) -> Transport {
+        self.transport
+    }
+
+    /// For the serving end, last used at `used_at`: from when on it may be closed to free its
+    /// descriptor. The peer then connects again. `None` while a message is on its way.
+    pub fn idle_since(&self, used_at: Instant) -> Option<Instant> {
+        let is_quiet = self.filled == 0
+            && self.outbox.is_empty()
+            && rustix::io::ioctl_fionread(&*self.socket) == Ok(0);
+        is_quiet.then(|| used_at + BETWEEN_CALLS)
+    }
+
+    pub fn queue(&mut self, message: &impl Serialize) {
+        message::encode(message, &mut self.outbox);
+    }
+
+    /// Sends `file` with the next bytes that go out.
+    pub fn attach(&mut self, file: Fd) {
+        self.attached = Some(file);
+    }
+
+    /// The descriptor that came with the latest message.
+    pub fn take_file(&mut self) -> Result<Fd> {
+        // The kernel drops one for which there is no room, silently.
+        self.files.pop().ok_or_else(|| {
+            descriptors::close_idle();
+            Error::out_of_descriptors("no descriptor is free for a shared file")
+        })
+    }
+
+    /// Sends what fits of the queued messages, and says whether that was all.
+    pub fn try_flush(&mut self) -> Result<bool> {
+        while let unsent @ [_, ..] = &self.outbox[self.sent..] {
+            let sent = match &self.attached {
+                Some(file) => progress(unix::send_with(&self.socket, unsent, file))?,
+                None => progress(net::send(&*self.socket, unsent, SendFlags::NOSIGNAL))?,
+            };
+            if sent == 0 {
+                return Ok(false);
+            }
+            self.attached = None;
+            self.sent += sent;
+        }
+        self.sent = 0;
+        self.outbox.clear();
+        self.outbox.shrink_to(KEPT_BUFFER);
+        Ok(true)
+    }
+
+    /// The next message, if all of it has come.
+    pub fn try_receive<M: DeserializeOwned>(&mut self) -> Result<Option<M>> {
+        loop {
+            let header = self.inbox[..self.filled].first_chunk();
+            let end = HEADER_LEN + header.map_or(Ok(0), |header| message::body_len(*header))?;
+            if self.filled == end {
+                self.filled = 0;
+                if end == HEADER_LEN {
+                    continue;
+                }
+                let message = message::decode(&self.inbox[HEADER_LEN..end]);
+                if self.inbox.len() > KEPT_BUFFER {
+                    self.inbox = Vec::new();
+                }
+                return Ok(Some(message?));
+            }
+            let end = end.min(2 * self.filled + KEPT_BUFFER);
+            self.inbox.resize(end.max(self.inbox.len()), 0);
+            let room = &mut self.inbox[self.filled..end];
+            let received = if self.transport == Transport::Shm && self.filled == 0 {
+                self.files.clear();
+                arrived(unix::receive_with(&self.socket, room, &mut self.files))?
+            } else {
+                arrived(net::recv(&*self.socket, room, RecvFlags::empty()).map(|(len, _)| len))?
+            };
+            if received == 0 {
+                return Ok(None);
+            }
+            self.filled += received;
+        }
+    }
+
+    pub fn send(&mut self, message: &impl Serialize, deadline: &Deadline) -> Result<()> {
+        self.queue(message);
+        while !self.try_flush()? {
+            deadline.poll(&mut [PollFd::new(&*self.socket, PollFlags::OUT)])?;
+        }
+        Ok(())
+    }
+
+    pub fn receive<M: DeserializeOwned>(&mut self, deadline: &Deadline) -> Result<M> {
+        let mut spin = Spin::new(REPLY_SPIN_TIME);
+        loop {
+            if let Some(message) = self.try_receive()? {
+                return Ok(message);
+            }
+            if !spin.again() {
+                deadline.check()?;
+                deadline.poll(&mut [PollFd::new(&*self.socket, PollFlags::IN)])?;
+            }
+        }
+    }
+}

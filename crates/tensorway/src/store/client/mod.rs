@@ -1,0 +1,259 @@
+//! A client's connections to one unit, and its mappings of that unit's memory.
+//!
+//! The reactor watches each connection for a hang-up. Once the last has gone so do the mappings,
+//! and a dead unit's memory is freed even if this process never calls again.
+
+pub(crate) mod fanout;
+pub(crate) mod get;
+pub(crate) mod put;
+pub(crate) mod resolve;
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use rustix::net::{self, Shutdown};
+use tensorway_proto::message::Request;
+use tensorway_proto::store::{StoreReply, StoreRequest};
+use tensorway_sys::fork::Fd;
+use tensorway_sys::mapping;
+use tensorway_sys::sync::Mutex;
+
+use crate::link::Link;
+use crate::node::Parts;
+use crate::peer::{Connections, Monitor};
+use crate::runtime::wait::Deadline;
+use crate::transport::rdma::Need;
+use crate::{Error, ErrorKind, Ref, Region, RegionMut, Result, Transport};
+
+/// Finding a host unreachable takes seconds, so calls that can do without it do for this long.
+const BACKOFF: Duration = Duration::from_secs(60);
+/// Enough for the calls that one process has under way, and few enough for a thousand units.
+const MAX_IDLE: usize = 8;
+
+#[derive(Default)]
+struct State {
+    /// Each with the time of its last use.
+    idle: Vec<(Link, Instant)>,
+    /// Idle or not.
+    open: usize,
+    readable: Option<Region>,
+    writable: Option<RegionMut>,
+    /// Why the unit does not answer, and when to try again if it may yet.
+    unavailable: Option<(Error, Option<Instant>)>,
+}
+
+pub(crate) struct UnitClient {
+    pub unit: Ref,
+    state: Mutex<State>,
+}
+
+impl UnitClient {
+    pub fn new(unit: &Ref) -> Arc<Self> {
+        Arc::new(Self { unit: unit.clone(), state: Mutex::default() })
+    }
+
+    /// Makes `error` name the unit.
+    pub fn annotate(&self, error: Error) -> Error {
+        error.during(format_args!("the unit in {}", self.unit.0.source.name))
+    }
+
+    /// Why there is no point in calling. With `ignore_backoff`, only if there never will be.
+    pub fn unavailable(&self, ignore_backoff: bool) -> Option<Error> {
+        let state = self.state.lock();
+        let (why, until) = state.unavailable.as_ref()?;
+        until.is_none_or(|until| !ignore_backoff && Instant::now() < until).then(|| why.clone())
+    }
+
+    pub fn idle(self: &Arc<Self>) -> Option<UnitConnection> {
+        Some(self.connection(self.state.lock().idle.pop()?.0))
+    }
+
+    fn connection(self: &Arc<Self>, link: Link) -> UnitConnection {
+        UnitConnection { client: self.clone(), link: Some(link), stage: Stage::Idle }
+    }
+
+    pub fn dial(self: &Arc<Self>, parts: &Parts, deadline: &Deadline) -> Result<UnitConnection> {
+        let remote = parts.network.remote(&self.unit.0.source)?;
+        let (mut link, ..) = remote.link(&parts.network, deadline).inspect_err(|error| {
+            if error.is_disconnection() {
+                self.mark_unavailable(error);
+            }
+        })?;
+        link.queue(&Request::Store(self.unit.0.object));
+        let mut state = self.state.lock();
+        state.open += 1;
+        state.unavailable.take_if(|(_, until)| until.is_some());
+        drop(state);
+        parts.network.running()?.reactor.spawn(Monitor::new(self.clone(), link.socket().clone()));
+        Ok(self.connection(link))
+    }
+
+    fn mark_unavailable(&self, why: &Error) {
+        let until = (why.kind() == ErrorKind::Unreachable).then(|| Instant::now() + BACKOFF);
+        let mut state = self.state.lock();
+        (state.readable, state.writable) = (None, None);
+        let earlier = state.unavailable.replace((why.clone(), until));
+        if earlier.is_none() && why.kind() != ErrorKind::Released {
+            log::warn!(
+                "a store has lost a unit, and the values on it: {}",
+                self.annotate(why.clone())
+            );
+        }
+    }
+}
+
+impl Connections for Arc<UnitClient> {
+    fn idle_since(&self, socket: &Arc<Fd>) -> Option<Instant> {
+        let state = self.state.lock();
+        state.idle.iter().find(|(link, _)| Arc::ptr_eq(link.socket(), socket)).map(|idle| idle.1)
+    }
+
+    fn drop_idle(&self, socket: &Arc<Fd>) -> bool {
+        let mut state = self.state.lock();
+        state.idle.extract_if(.., |(link, _)| Arc::ptr_eq(link.socket(), socket)).count() > 0
+    }
+
+    fn note_closed(&self) {
+        let mut state = self.state.lock();
+        state.open -= 1;
+        if state.open == 0 {
+            (state.readable, state.writable) = (None, None);
+        }
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Stage {
+    Idle,
+    /// An answer is due, or the connection is of no further use.
+    Busy,
+    /// The unit holds a lease or room for this client.
+    Holding,
+}
+
+/// One connection. Dropping it ends whatever the unit holds for it, and keeps it for the next call
+/// unless it is in the middle of something.
+pub(crate) struct UnitConnection {
+    client: Arc<UnitClient>,
+    link: Option<Link>,
+    stage: Stage,
+}
+
+impl UnitConnection {
+    fn link(&mut self) -> &mut Link {
+        self.link.as_mut().expect("only dropping takes the link")
+    }
+
+    pub fn transport(&self) -> Transport {
+        self.link.as_ref().map_or(Transport::Tcp, Link::transport)
+    }
+
+    pub fn is_holding(&self) -> bool {
+        self.stage == Stage::Holding
+    }
+
+    /// Whether the settings let a value's bytes travel on this connection's socket.
+    pub fn may_carry(&self, parts: &Parts) -> Result<bool> {
+        let need = parts.network.running()?.rdma.need(&self.client.unit.0.source);
+        Ok(self.transport() == Transport::Shm || need != Need::Required)
+    }
+
+    pub fn send(&mut self, ask: &StoreRequest, deadline: &Deadline) -> Result<()> {
+        self.stage = Stage::Busy;
+        self.link().send(ask, deadline)
+    }
+
+    pub fn receive(&mut self, deadline: &Deadline) -> Result<StoreReply> {
+        let answer = self.link().receive(deadline)?;
+        self.stage = match &answer {
+            StoreReply::Closed => Stage::Busy,
+            StoreReply::Reserved(_) => Stage::Holding,
+            StoreReply::Found(found) if found.bytes.is_none() => Stage::Holding,
+            _ => Stage::Idle,
+        };
+        match answer {
+            StoreReply::Closed => {
+                let closed = Error::new(ErrorKind::Released, "the store has been closed");
+                self.client.mark_unavailable(&closed);
+                Err(closed)
+            }
+            StoreReply::Refused(why) => Err(Error::new(ErrorKind::Capacity, why)),
+            StoreReply::Undelivered(why) => Err(Error::new(
+                ErrorKind::Unreachable,
+                format!("it could not get the bytes: {why}"),
+            )),
+            answer => Ok(answer),
+        }
+    }
+
+    pub fn ask(&mut self, ask: &StoreRequest, deadline: &Deadline) -> Result<StoreReply> {
+        self.send(ask, deadline)?;
+        self.receive(deadline)
+    }
+
+    /// The unit's memory, if this process has it, and the name of that path.
+    pub fn local_memory(&self, parts: &Parts) -> Option<(Region, &'static str)> {
+        if let Some(unit) = parts.stores.unit(self.client.unit.0.object) {
+            return Some((unit.memory().clone().into(), "local"));
+        }
+        let state = self.client.state.lock();
+        let mapped = state.writable.clone().map(Region::from).or_else(|| state.readable.clone());
+        Some((mapped?, Transport::Shm.name()))
+    }
+
+    /// Maps the unit's memory for [`Self::local_memory`], if that can be done and has not been.
+    pub fn map(&mut self, parts: &Parts, deadline: &Deadline) -> Result<()> {
+        if self.local_memory(parts).is_none() {
+            let mapped = self.mapped(false, mapping::map_readable, deadline)?;
+            self.client.state.lock().readable = mapped;
+        }
+        Ok(())
+    }
+
+    /// The unit's memory, if this process can write it.
+    pub fn writable(&mut self, parts: &Parts, deadline: &Deadline) -> Result<Option<RegionMut>> {
+        let own = parts.stores.unit(self.client.unit.0.object).map(|unit| unit.memory().clone());
+        if let Some(memory) = own.or_else(|| self.client.state.lock().writable.clone()) {
+            return Ok(Some(memory));
+        }
+        let mapped = self.mapped(true, mapping::map_writable, deadline)?;
+        self.client.state.lock().writable.clone_from(&mapped);
+        Ok(mapped)
+    }
+
+    fn mapped<R>(
+        &mut self,
+        writable: bool,
+        map: impl FnOnce(&Fd) -> std::io::Result<R>,
+        deadline: &Deadline,
+    ) -> Result<Option<R>> {
+        if self.transport() != Transport::Shm {
+            return Ok(None);
+        }
+        let mapped = match self.ask(&StoreRequest::Map { writable }, deadline) {
+            Ok(_) => self.link().take_file().and_then(|file| Ok(map(&file)?)),
+            Err(refusal) if self.stage == Stage::Idle => Err(refusal),
+            Err(error) => return Err(error),
+        };
+        let slower =
+            |why| log::debug!("{}", self.client.annotate(why).noting("; it is not mapped"));
+        Ok(mapped.map_err(slower).ok())
+    }
+}
+
+impl Drop for UnitConnection {
+    fn drop(&mut self) {
+        let Some(mut link) = self.link.take() else { return };
+        if self.stage == Stage::Holding {
+            link.queue(&StoreRequest::Forget);
+        }
+        let is_whole = self.stage != Stage::Busy && link.try_flush().unwrap_or(false);
+        let mut state = self.client.state.lock();
+        if is_whole && state.idle.len() < MAX_IDLE {
+            state.idle.push((link, Instant::now()));
+        } else {
+            // The watcher holds the socket too.
+            let _ = net::shutdown(link.socket(), Shutdown::Both);
+        }
+    }
+}

@@ -1,0 +1,85 @@
+//! Reads ranges of values whose contents the caller knows already, and will confirm by itself.
+
+use std::sync::atomic::AtomicBool;
+
+use tensorway_proto::selection::Selection;
+use tensorway_proto::store::Extent;
+
+use super::plan::{Executor, ReadOp};
+use crate::memory::ScatterList;
+use crate::node::Parts;
+use crate::object::get::open::SourceBatch;
+use crate::runtime::wait::Deadline;
+use crate::{Error, Ref, Region, RegionMut, Result, Transfer};
+
+/// What to read of one value.
+pub(crate) struct Ranges<'a> {
+    pub reference: &'a Ref,
+    /// How many values the statistics are to call it.
+    pub values: usize,
+    /// All its bytes if this process has them, and the name of the path by which it does.
+    pub local_memory: Option<(Region, &'static str)>,
+    /// The ranges, which land end to end in `into`.
+    pub from: Vec<Extent>,
+    pub into: ScatterList<RegionMut>,
+}
+
+/// Reads from all the sources at once. Nothing is written once this has returned.
+pub(crate) fn read_ranges(parts: &Parts, reads: Vec<Ranges>, deadline: &Deadline) -> Result<()> {
+    let open_time = deadline.elapsed();
+    let sources = reads.iter().map(|read| SourceBatch::new(parts, read.reference));
+    let sources = sources.collect::<Result<Vec<_>>>()?;
+    let moved = move_bytes(parts, &reads, &sources, deadline);
+    for (read, source) in reads.iter().zip(&sources) {
+        let (path, fallback) = match read.local_memory {
+            Some((_, path)) => (Some(path), None),
+            None => source.path(),
+        };
+        parts.transfer_log.record(Transfer {
+            peer: read.reference.0.source.name.to_string(),
+            path: path.unwrap_or("none"),
+            nics: source.report.lock().nics.iter().cloned().collect(),
+            fallback,
+            label: read.reference.0.label.clone(),
+            values: read.values,
+            nbytes: read.into.len() as u64,
+            time: deadline.elapsed(),
+            open_time,
+            error: moved.as_ref().err().map(Error::to_string),
+        });
+    }
+    moved
+}
+
+fn move_bytes(
+    parts: &Parts,
+    reads: &[Ranges],
+    sources: &[SourceBatch],
+    deadline: &Deadline,
+) -> Result<()> {
+    let whole =
+        |read: &Ranges| Some(ScatterList::of([read.local_memory.as_ref()?.0.clone().into()]));
+    let local_memory: Vec<_> = reads.iter().map(whole).collect();
+    let (mut ops, mut into) = (Vec::new(), ScatterList::default());
+    for (index, (read, source)) in reads.iter().zip(sources).enumerate() {
+        let (object, bytes) = (read.reference.0.object, local_memory[index].as_ref());
+        match (bytes, &source.remote) {
+            (None, None) => return Err(Error::protocol("a value of this very process")),
+            // The choice of path starts from the transport of a connection.
+            (None, Some(remote)) if remote.path().0.is_none() => {
+                source.confirm(parts, deadline).map_err(|error| source.annotate("get", error))?;
+            }
+            _ => {}
+        }
+        let mut end = into.len();
+        for &Extent { start, len } in &read.from {
+            let (selection, place) =
+                (Selection::range(start as usize, len as usize), end..end + len as usize);
+            end = place.end;
+            ops.push(ReadOp { source: index, object, bytes, selection, place });
+        }
+        into.push_range(&read.into, 0..read.into.len());
+    }
+    let (ops, touched) = (&ops, &AtomicBool::new(false));
+    Executor { parts, sources, ops, into: &into, touched }.execute(0..into.len(), deadline)
+}
