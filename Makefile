@@ -26,7 +26,7 @@ ifdef ARGS
 	tools/isolated pytest $(ARGS)
 else
 	$(MAKE) --jobs=2 --keep-going --output-sync --no-print-directory test-ray test-rest
-	tools/isolated pytest tests/test_rdma.py
+	tools/isolated pytest tests/system/test_rdma.py
 endif
 
 # Most tests use one core, so two halves run side by side, each on test hosts of its own. The
@@ -34,7 +34,7 @@ endif
 test-ray:
 	tools/isolated pytest -m 'ray and not slow'
 test-rest:
-	tools/isolated pytest -m 'not ray and not slow' --ignore tests/test_rdma.py
+	tools/isolated pytest -m 'not ray and not slow' --ignore tests/system/test_rdma.py
 
 soak: build-dev
 	tools/soak $(ARGS)

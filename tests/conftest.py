@@ -2,9 +2,11 @@ import os
 import socket
 
 import pytest
-from processes import Process
 
-pytest_plugins = ["devices"]
+from support import TESTS
+from support.processes import Process
+
+pytest_plugins = ["support.device_fixtures"]
 
 os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
 # Ray lowers its workers' priority, and on a busy machine they would hardly run.
@@ -53,7 +55,7 @@ def sealed():
 @pytest.fixture(scope="session")
 def cluster(sealed):
     """The address of the Ray cluster that all tests share. This process is a driver of it."""
-    from cluster import head
+    from support.cluster import head
 
     with head("TENSORWAY_TEST_HOSTS" in os.environ) as address:
         yield address
@@ -62,7 +64,7 @@ def cluster(sealed):
 @pytest.fixture(scope="session")
 def actors(cluster):
     """Three `cluster.Worker`s on this host. A test that harms an actor starts its own."""
-    from cluster import start_worker
+    from support.cluster import start_worker
 
     return [start_worker() for _ in range(3)]
 
@@ -70,7 +72,7 @@ def actors(cluster):
 @pytest.fixture(scope="session")
 def far_actor(cluster, hosts):
     """A `cluster.Worker` on a second Ray node, on host 2."""
-    from cluster import node, start_worker
+    from support.cluster import node, start_worker
 
     with node(cluster, host=2):
         yield start_worker(host=2)
@@ -78,9 +80,8 @@ def far_actor(cluster, hosts):
 
 def pytest_ignore_collect(collection_path, config):
     """`pytest -m gpu` needs only torch and numpy, which is too little to import the other tests."""
-    name = collection_path.name
-    if config.option.markexpr == "gpu" and name.startswith(("test_", "softroce")):
-        return not name.startswith("test_devices") or None
+    if config.option.markexpr == "gpu" and collection_path.parent == TESTS:
+        return collection_path.name != "devices" or None
     return None
 
 

@@ -24,7 +24,7 @@ from tensorway._errors import (
 from tensorway._merge import merge
 from tensorway._native import VERSION as _VERSION
 from tensorway._ref import Ref
-from tensorway._settings import configure
+from tensorway._runtime.settings import configure
 from tensorway._stats import stats, trim
 from tensorway._store.store import Store
 from tensorway._sync.stream import Stream

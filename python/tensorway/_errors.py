@@ -2,8 +2,6 @@
 
 from collections.abc import Sequence
 
-from tensorway._text import plain
-
 
 class Error(Exception):
     """Anything that Tensorway raises."""
@@ -74,11 +72,20 @@ for _public in (Error, *_BY_KIND.values()):
     _public.__module__ = "tensorway"
 
 
+def printable(text: str) -> str:
+    """Escapes whatever could start a line or control a terminal, in text from a user or a peer."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
 def from_native(
     kind: str, message: str, touched: bool, keys: list[str], room: tuple[int, int, int] | None
 ) -> Error:
     """The exception for an error of the Rust core."""
-    error = (MissingKeyError if kind == "Missing" else _BY_KIND.get(kind, Error))(plain(message))
+    error = (MissingKeyError if kind == "Missing" else _BY_KIND.get(kind, Error))(
+        printable(message)
+    )
     error.out_touched = touched
     if keys:
         error.keys = keys

@@ -3,23 +3,28 @@
 import sys
 from collections.abc import Iterator, Sequence
 from types import FrameType
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any
 
-from tensorway import _failover, _native, _process, _ray_refs
+from tensorway import _native
 from tensorway._errors import ConfigError, MismatchError
-from tensorway._failover import Failover, UndescribedError
-from tensorway._holds import Hold
+from tensorway._objects import ray_refcount
+from tensorway._objects.failover import (
+    Failover,
+    MissingMetadataError,
+    metadata_sources,
+    run_with_failover,
+)
+from tensorway._objects.holds import Hold
+from tensorway._objects.tokens import Source
+from tensorway._plan.output import BoundDestinations, Destination, OutputPlan, listed
+from tensorway._plan.parts import Part, Path
+from tensorway._plan.structure import MergedStructure, PartialStructure, SourceStructure, Structure
+from tensorway._runtime import process
 from tensorway._values.dense import Spec, framework
-from tensorway._values.landing import Aimed, Landing, Want
-from tensorway._values.landing import listed as listed
-from tensorway._values.outline import Fragment, Outline, Single, Union
-from tensorway._values.parts import Part, Path
-from tensorway._values.places import spell
+from tensorway._values.places import format_path
 
 if TYPE_CHECKING:
     from tensorway._native import _Targets, _Whole, _Window
-
-Source: TypeAlias = _native.Ticket | _native.Merged
 
 
 def cast_of(dtype: object) -> str | None:
@@ -31,7 +36,7 @@ def cast_of(dtype: object) -> str | None:
     return name
 
 
-class _Describing:
+class _MetadataPlan:
     """The plan of a get that wants metadata, and at most a few buffers as they are."""
 
     relay = False
@@ -47,88 +52,93 @@ class _Describing:
         return self._wholes, [], [], None
 
 
-def outlines(
+def fetch_structures(
     tickets: list[_native.Ticket], timeout: float | None = None, failover: Failover | None = None
-) -> list[Single]:
-    plan = _Describing(len(tickets), failover)
-    return [Single(meta) for meta, _ in _process.node().get(tickets, plan, timeout, False, None)]
+) -> list[SourceStructure]:
+    plan = _MetadataPlan(len(tickets), failover)
+    return [
+        SourceStructure(meta) for meta, _ in process.node().get(tickets, plan, timeout, False, None)
+    ]
 
 
 def peek(
     tickets: list[_native.Ticket], wanted: list[tuple[int, int, Spec]], timeout: float | None
 ) -> list[_native.Block]:
     """The bytes of some buffers. Each is named by its value's index and its own, with its spec."""
-    node = _process.node()
-    blocks = node.allocate([Want(at, None, None, "", spec).nbytes for _, at, spec in wanted])
+    node = process.node()
+    blocks = node.allocate([Destination(at, None, None, "", spec).nbytes for _, at, spec in wanted])
     pairs = zip(wanted, blocks, strict=True)
     wholes = [(value, at, block.memory, "a replica") for (value, at, _), block in pairs]
-    node.get(tickets, _Describing(len(tickets), None, wholes), timeout, False, None)
+    node.get(tickets, _MetadataPlan(len(tickets), None, wholes), timeout, False, None)
     return blocks
 
 
-def _joined(merged: _native.Merged, members: dict[int, Single], missing: bytes | None) -> Outline:
+def _joined(
+    merged: _native.Merged, members: dict[int, SourceStructure], missing: bytes | None
+) -> Structure:
     """`members` are sources by number. They lack the keys of the source `missing`, if any."""
     if missing is None:
-        return Union(list(members.values()))
+        return MergedStructure(list(members.values()))
     held = ((member, merged.buffers(source)) for source, member in members.items())
-    return Fragment(held, merged.tensors, UndescribedError(missing))
+    return PartialStructure(held, merged.tensors, MissingMetadataError(missing))
 
 
-def _part(outline: Outline, path: Path, root: str) -> Part:
-    part = Part(outline, path, root)
-    if isinstance(outline, Fragment) and part.tensor is None:
-        raise outline.lack
+def _part(structure: Structure, path: Path, root: str) -> Part:
+    part = Part(structure, path, root)
+    if isinstance(structure, PartialStructure) and part.tensor is None:
+        raise structure.missing_error
     return part
 
 
 class Value:
     """What the refs to a value and to its parts share, in a pickle too."""
 
-    __slots__ = ("avoided", "holds", "outline", "source")
+    __slots__ = ("avoided", "holds", "source", "structure")
 
     def __init__(self, source: Source, holds: tuple[Hold, ...] = ()) -> None:
         self.source, self.holds = source, holds
-        self.outline: Outline | None = None
-        """Kept, or getting the parts one by one would take quadratic time."""
+        self.structure: Structure | None = None
+        """Cached, because getting the parts one by one would otherwise take quadratic time."""
         self.avoided: set[bytes] = set()
         """The sources of a merged value that have failed a get, or been slow to answer it."""
 
     def part(self, path: Path) -> Part:
         """Asks the source what the value holds, unless that is known."""
         source = self.source
-        if self.outline is not None:
-            return Part(self.outline, path, "ref")
+        if self.structure is not None:
+            return Part(self.structure, path, "ref")
         if isinstance(source, _native.Ticket):
-            self.outline = outlines([source])[0]
-            return Part(self.outline, path, "ref")
+            self.structure = fetch_structures([source])[0]
+            return Part(self.structure, path, "ref")
 
         def attempt(failover: Failover, timeout: float | None) -> Part:
-            asked, missing = _failover.describers(source, failover)
-            singles = outlines(list(asked.values()), timeout, failover)
-            outline = _joined(source, dict(zip(asked, singles, strict=True)), missing)
+            asked, missing = metadata_sources(source, failover)
+            structures = fetch_structures(list(asked.values()), timeout, failover)
+            structure = _joined(source, dict(zip(asked, structures, strict=True)), missing)
             if missing is None:
-                self.outline = outline
-            return _part(outline, path, "ref")
+                self.structure = structure
+            return _part(structure, path, "ref")
 
-        return _failover.run(attempt, [self.avoided], None)
+        return run_with_failover(attempt, [self.avoided], None)
 
     @property
     def tickets(self) -> list[_native.Ticket]:
         return [self.source] if isinstance(self.source, _native.Ticket) else self.source.tickets()
 
-    def export(self, pickler: FrameType | None) -> _ray_refs.Counted | None:
+    def export(self, pickler: FrameType | None) -> ray_refcount.Counted | None:
         """The state of a pickle that `pickler` is making."""
-        return _ray_refs.export(self.holds, self.tickets, pickler) if self.holds else None
+        return ray_refcount.export(self.holds, self.tickets, pickler) if self.holds else None
 
     def __reduce__(self) -> tuple[object, ...]:
         fields = self.source.to_bytes(), isinstance(self.source, _native.Merged)
         return _value_from_bytes, fields, self.export(sys._getframe().f_back)
 
-    def __setstate__(self, counted: _ray_refs.Counted) -> None:
-        self.holds = _ray_refs.borrow(counted, self.tickets)
+    def __setstate__(self, counted: ray_refcount.Counted) -> None:
+        self.holds = ray_refcount.borrow(counted, self.tickets)
 
 
 def _value_from_bytes(data: bytes, merged: bool) -> Value:
+    """Pickles name this function and its module, so neither can be renamed."""
     return Value((_native.Merged if merged else _native.Ticket).from_bytes(data))
 
 
@@ -143,13 +153,13 @@ def read(
     """Gets each of `refs`. `outs` has a name and an entry for each."""
 
     def attempt(failover: Failover | None, limit: float | None) -> list[Any]:
-        reading = Reading(refs, outs, cast, relay, failover)
-        return reading.finish(_process.node().get(reading.tickets, reading, limit, False, cancel))
+        plan = GetPlan(refs, outs, cast, relay, failover)
+        return plan.finish(process.node().get(plan.tickets, plan, limit, False, cancel))
 
     merged = {value for value, _ in refs if isinstance(value.source, _native.Merged)}
     if not merged:
         return attempt(None, timeout)
-    return _failover.run(attempt, [value.avoided for value in merged], timeout)
+    return run_with_failover(attempt, [value.avoided for value in merged], timeout)
 
 
 def out_names(refs: Sequence[tuple[Value, Path]]) -> list[str]:
@@ -158,7 +168,7 @@ def out_names(refs: Sequence[tuple[Value, Path]]) -> list[str]:
     names = []
     for at, (value, path) in enumerate(refs):
         if path:
-            names.append(spell(f"out for refs[{at}]" if several else "out for ref", path))
+            names.append(format_path(f"out for refs[{at}]" if several else "out for ref", path))
         elif isinstance(value.source, _native.Ticket) and (label := value.source.label):
             names.append(f"out for {label!r}" if not several else f"out for {label!r} (refs[{at}])")
         else:
@@ -166,7 +176,7 @@ def out_names(refs: Sequence[tuple[Value, Path]]) -> list[str]:
     return names
 
 
-class Reading:
+class GetPlan:
     """The plan that the core asks for. `outs` has a name and an entry for each ref."""
 
     def __init__(
@@ -186,17 +196,17 @@ class Reading:
         # However many parts of a value are wanted, it is opened once and counts one reader.
         self._opened: dict[_native.Ticket, int] = {}
         self.failover = failover
-        self._describers: list[tuple[dict[int, _native.Ticket], bytes | None]] = []
+        self._metadata_sources: list[tuple[dict[int, _native.Ticket], bytes | None]] = []
         self._values = [self._open(source, path) for source, path in self._refs]
-        self._landings: list[Landing] = []
+        self._outputs: list[OutputPlan] = []
 
     def _open(self, source: Source, path: Path) -> int:
         """The index of the value among the tickets, or among the merged ones."""
         if isinstance(source, _native.Merged):
             if source not in self.merged:
                 self.merged.append(source)
-                asked, missing = _failover.describers(source, self.failover or Failover(set()))
-                self._describers.append((asked, missing))
+                asked, missing = metadata_sources(source, self.failover or Failover(set()))
+                self._metadata_sources.append((asked, missing))
                 for ticket in asked.values():
                     self._share(ticket)
             return self.merged.index(source)
@@ -212,86 +222,88 @@ class Reading:
             self.tickets.append(ticket)
         return self._opened[ticket]
 
-    def _outlines(self, metas: list[bytes]) -> Iterator[Outline]:
+    def _structures(self, metas: list[bytes]) -> Iterator[Structure]:
         """One for each ref."""
-        made: dict[Source, Outline] = {}
+        made: dict[Source, Structure] = {}
         for (source, path), shared, value in zip(
             self._refs, self._shared, self._values, strict=True
         ):
             merged = isinstance(source, _native.Merged)
-            if (outline := shared.outline or made.get(source)) is None:
+            if (structure := shared.structure or made.get(source)) is None:
                 if isinstance(source, _native.Merged):
-                    asked, missing = self._describers[value]
-                    members = {at: Single(metas[self._opened[t]]) for at, t in asked.items()}
-                    outline = _joined(source, members, missing)
+                    asked, missing = self._metadata_sources[value]
+                    members = {
+                        at: SourceStructure(metas[self._opened[t]]) for at, t in asked.items()
+                    }
+                    structure = _joined(source, members, missing)
                 else:
-                    outline = Single(metas[value])
+                    structure = SourceStructure(metas[value])
             if path or merged:
-                made[source] = outline
-                if not isinstance(outline, Fragment):
-                    shared.outline = outline
-            yield outline
+                made[source] = structure
+                if not isinstance(structure, PartialStructure):
+                    shared.structure = structure
+            yield structure
 
     def targets(self, metas: list[bytes]) -> "_Targets":
         problems: list[str] = []
-        described = list(self._outlines(metas))
-        aimed: dict[Source, Aimed] = {}
-        for (source, path), outline, (name, out) in zip(
+        described = list(self._structures(metas))
+        bound: dict[Source, BoundDestinations] = {}
+        for (source, path), structure, (name, out) in zip(
             self._refs, described, self._outs, strict=True
         ):
             merged = isinstance(source, _native.Merged)
-            part = _part(outline, path, "ref")
-            landing = Landing(part, self._cast, merged, problems)
+            part = _part(structure, path, "ref")
+            output = OutputPlan(part, self._cast, merged, problems)
             if out is not None:
-                landing.match(name, out, aimed.setdefault(source, {}) if path or merged else {})
-            pooled = not (merged or path or self.relay) and outline.stays_on_host()
-            landing.add_rest(name, pooled)
-            self._landings.append(landing)
+                output.match(name, out, bound.setdefault(source, {}) if path or merged else {})
+            pooled = not (merged or path or self.relay) and structure.stays_on_host()
+            output.add_rest(name, pooled)
+            self._outputs.append(output)
         if problems:
             raise MismatchError(f"{listed(problems)}; the output is untouched")
-        allocate([want for each in self._landings for want in each.wants if want.into is None])
+        allocate([dest for each in self._outputs for dest in each.dests if dest.into is None])
 
         wholes: list[_Whole] = []
         windows: list[_Window] = []
-        for outline, value, landing in zip(described, self._values, self._landings, strict=True):
-            single = outline if isinstance(outline, Single) else None
-            for want in landing.wants:
-                if want.crop is None:
-                    wholes.append((value, want.tensor, want.memory, want.name))
+        for structure, value, output in zip(described, self._values, self._outputs, strict=True):
+            unmerged = structure if isinstance(structure, SourceStructure) else None
+            for dest in output.dests:
+                if dest.crop is None:
+                    wholes.append((value, dest.tensor, dest.memory, dest.name))
                 else:
-                    windows.append(_window(value, single, want))
-        copies = [(to.memory, to.name) for each in self._landings for to, _ in each.copies]
-        return wholes, windows, copies, self._landings
+                    windows.append(_window(value, unmerged, dest))
+        copies = [(to.memory, to.name) for each in self._outputs for to, _ in each.copies]
+        return wholes, windows, copies, self._outputs
 
     def finish(self, received: list[tuple[bytes, list[_native.Block]]]) -> list[Any]:
-        entries = zip(self._refs, self._values, self._landings, strict=True)
+        entries = zip(self._refs, self._values, self._outputs, strict=True)
         return [
-            landing.finish(
+            output.finish(
                 None if path or isinstance(source, _native.Merged) else received[value][1]
             )
-            for (source, path), value, landing in entries
+            for (source, path), value, output in entries
         ]
 
 
-def allocate(wants: list[Want]) -> None:
-    """Aims each at a new tensor."""
-    for want in wants:
-        if (tensor := framework(want.spec[0]).on_device(want.spec)) is not None:
-            want.aim(tensor)
-    if wants := [want for want in wants if want.into is None]:
-        blocks = _process.node().allocate([want.nbytes for want in wants])
-        for want, block in zip(wants, blocks, strict=True):
-            want.aim(framework(want.spec[0]).build(want.spec, block))
+def allocate(dests: list[Destination]) -> None:
+    """Binds each destination to a new tensor."""
+    for dest in dests:
+        if (tensor := framework(dest.spec[0]).on_device(dest.spec)) is not None:
+            dest.bind(tensor)
+    if dests := [dest for dest in dests if dest.into is None]:
+        blocks = process.node().allocate([dest.nbytes for dest in dests])
+        for dest, block in zip(dests, blocks, strict=True):
+            dest.bind(framework(dest.spec[0]).build(dest.spec, block))
 
 
-def _window(value: int, single: Single | None, want: Want) -> "_Window":
-    assert want.crop is not None and len(want.memory) == 3
-    address, size, dims = want.memory
-    kept = dict(zip(want.crop.kept, dims, strict=True))
-    memory = address, size, [kept.get(dim, (1, 0)) for dim in range(len(want.crop.axes))]
-    steps = [(axis.start, axis.step if len(axis) > 1 else 1) for axis in want.crop.axes]
-    if single is None:
-        return (value, want.tensor), steps, memory, want.cast, want.name
-    spec = single.specs[want.tensor]
-    source = value, want.tensor, spec[2], framework(spec[0]).in_elements(spec)[1]
-    return source, steps, memory, want.cast, want.name
+def _window(value: int, unmerged: SourceStructure | None, dest: Destination) -> "_Window":
+    assert dest.crop is not None and len(dest.memory) == 3
+    address, size, dims = dest.memory
+    kept = dict(zip(dest.crop.kept, dims, strict=True))
+    memory = address, size, [kept.get(dim, (1, 0)) for dim in range(len(dest.crop.axes))]
+    steps = [(axis.start, axis.step if len(axis) > 1 else 1) for axis in dest.crop.axes]
+    if unmerged is None:
+        return (value, dest.tensor), steps, memory, dest.cast, dest.name
+    spec = unmerged.specs[dest.tensor]
+    source = value, dest.tensor, spec[2], framework(spec[0]).in_elements(spec)[1]
+    return source, steps, memory, dest.cast, dest.name

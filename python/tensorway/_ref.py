@@ -5,11 +5,15 @@ import sys
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Self, final
 
-from tensorway import _holds, _native, _process, _tokens, _watching
-from tensorway._reading import Source, Value
-from tensorway._settings import Seconds, seconds
-from tensorway._values.parts import Part, Path
-from tensorway._values.places import spell
+from tensorway import _native
+from tensorway._objects import async_wait, tokens
+from tensorway._objects.holds import pin
+from tensorway._objects.tokens import Source
+from tensorway._plan.parts import Part, Path
+from tensorway._reading import Value
+from tensorway._runtime import process
+from tensorway._runtime.settings import Seconds, seconds
+from tensorway._values.places import format_path
 
 
 @final
@@ -111,24 +115,24 @@ class Ref:
 
     async def wait_async(self, timeout: Seconds | None = None) -> None:
         """Like :meth:`wait`, without blocking the event loop."""
-        node = _process.node()
+        node = process.node()
         limit = node.timeout if timeout is None else min(seconds("timeout", timeout) or 0, 1e9)
-        await _watching.wait(self._tickets, limit)
-        _process.collect_mail(node)
+        await async_wait.wait(self._tickets, limit)
+        process.collect_mail(node)
 
     def _call(
         self,
         method: Callable[[_native.Node, list[_native.Ticket], float | None], None],
         timeout: Seconds | None,
     ) -> None:
-        node = _process.node()
+        node = process.node()
         method(node, self._tickets, seconds("timeout", timeout))
-        _process.collect_mail(node)
+        process.collect_mail(node)
 
     def to_token(self) -> str:
         """The ref as one line of URL-safe text."""
-        token = _tokens.write(self._source, self._path)
-        _holds.pin(self._value.holds)
+        token = tokens.write(self._source, self._path)
+        pin(self._value.holds)
         return token
 
     @classmethod
@@ -138,7 +142,7 @@ class Ref:
         Raises:
             MismatchError: The token is damaged, or of another format version.
         """
-        return cls(*_tokens.read(token))
+        return cls(*tokens.read(token))
 
     def __reduce__(self) -> tuple[object, ...]:
         if self._whole is None:
@@ -168,7 +172,7 @@ class Ref:
         return hash((self._source, len(self._path)))
 
     def __repr__(self) -> str:
-        part = f"{spell('', self._path)} of " if self._path else ""
+        part = f"{format_path('', self._path)} of " if self._path else ""
         return f"<tensorway.Ref {part}{self._source}>"
 
 
@@ -183,5 +187,8 @@ def as_refs(refs: Any, usage: str) -> Sequence[Ref]:
 
 
 def _from_bytes(data: bytes) -> Ref:
-    """Not a class method, whose code Ray's pickler would put into every ref."""
+    """Pickles name this function and its module, so neither can be renamed.
+
+    It is not a class method, whose code Ray's pickler would put into every ref.
+    """
     return Ref(_native.Ticket.from_bytes(data))

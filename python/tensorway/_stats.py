@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
-from tensorway import _process
+from tensorway._runtime import process
 
-late_labels: dict[str | None, str] = {}
-"""For a value that was put under a stand-in label, the one that became known afterwards."""
+relabeled: dict[str | None, str] = {}
+"""For a value that was put under a temporary label, the final label."""
 
 
 @dataclass(frozen=True)
@@ -83,9 +83,9 @@ def stats() -> Stats:
     >>> tw.stats().transfers[-1].path
     'shm'
     """
-    fields = _process.node().stats()
+    fields = process.node().stats()
     return Stats(
-        refs=[LiveRef(late_labels.get(label, label), *rest) for label, *rest in fields["refs"]],
+        refs=[LiveRef(relabeled.get(label, label), *rest) for label, *rest in fields["refs"]],
         pool=Pool(*fields["pool"]),
         transfers=[Transfer(*transfer) for transfer in fields["transfers"]],
         threads=fields["threads"],
@@ -94,9 +94,9 @@ def stats() -> Stats:
 
 
 def counters() -> dict[str, Counters]:
-    return {path: Counters(*sums) for path, sums in _process.node().counters().items()}
+    return {path: Counters(*sums) for path, sums in process.node().counters().items()}
 
 
 def trim() -> int:
     """Gives the warm memory that is not in use back to the system, and returns its size."""
-    return _process.node().trim()
+    return process.node().trim()

@@ -6,17 +6,19 @@ import os
 from collections.abc import Sequence
 from typing import Any, TypedDict, Unpack, overload
 
-from tensorway import _native, _process, _requests, _threads
+from tensorway import _native
 from tensorway._devices import placement
 from tensorway._errors import CapacityError, ConfigError, MismatchError
-from tensorway._holds import Hold
+from tensorway._objects import requests
+from tensorway._objects.holds import Hold
+from tensorway._plan.unpack import unpack
 from tensorway._reading import Value, cast_of, out_names, read
 from tensorway._ref import Ref, as_refs
-from tensorway._settings import Seconds, seconds
+from tensorway._runtime import executor, process
+from tensorway._runtime.settings import Seconds, seconds
 from tensorway._values import guards
 from tensorway._values.dense import Memory
 from tensorway._values.pack import pack
-from tensorway._values.unpack import unpack
 
 
 class Options(TypedDict, total=False):
@@ -57,7 +59,7 @@ def put(
     """
     if readers is not None and operator.index(readers) < 1:
         raise ConfigError(f"readers is {readers}, but must be at least 1")
-    node, ttl, owner = _process.node(), seconds("ttl", ttl), None
+    node, ttl, owner = process.node(), seconds("ttl", ttl), None
     meta, memory, keep, device_copies = (
         _pack_copy(value) if copy else (*pack(value, lend=True, compact=True), False)
     )
@@ -72,7 +74,7 @@ def put(
             ttl=ttl,
             label=label,
         )
-        _process.collect_mail(node)
+        process.collect_mail(node)
         return Ref(Value(ticket := owner.ticket, (Hold(ticket, owner),)))
     except BaseException:
         # The traceback of a Ctrl-C would keep the owner alive.
@@ -159,11 +161,11 @@ async def get_async(
     limit = seconds("timeout", timeout)
     listed = as_refs(refs, "get takes a Ref or a list of them")
     distinct = {ref._value: ref for ref in listed}.values()
-    value = await _threads.run(
+    value = await executor.run(
         lambda left, cancel: fetch(
             refs, out, left, False, cancel, device=device, dtype=dtype, relay=relay
         ),
-        _process.node().timeout if limit is None else limit,
+        process.node().timeout if limit is None else limit,
         sources=[ticket for ref in distinct for ticket in ref._tickets],
     )
     if done:
@@ -181,7 +183,7 @@ def count_reader(refs: Ref | Sequence[Ref]) -> None:
     tickets = [ref._whole for ref in listed if ref._whole is not None]
     shared = {ref._source: ref for ref in listed if ref._whole is None}
     tickets += dict.fromkeys(ticket for ref in shared.values() for ticket in ref._tickets)
-    _requests.send(functools.partial(_process.node().done, os.urandom(16)), tickets)
+    requests.send(functools.partial(process.node().done, os.urandom(16)), tickets)
 
 
 def fetch(
@@ -198,7 +200,7 @@ def fetch(
     relay: bool = False,
 ) -> Any:
     """`get`, for callers that may need to stop it, or have `names` for the entries of `out`."""
-    node, single = _process.node(), isinstance(refs, Ref)
+    node, single = process.node(), isinstance(refs, Ref)
     listed = [refs] if isinstance(refs, Ref) else as_refs(refs, "get takes a Ref or a list of them")
     tickets = [ref._whole for ref in listed if ref._whole is not None]
     plain = out is None and device is None and dtype is None and not relay
@@ -212,11 +214,11 @@ def fetch(
         sources = [(ref._value, ref._path) for ref in listed]
         names = names or (["out"] * len(listed) if single or out is None else out_names(sources))
         outs = list(zip(names, [out] if single else _one_each(out, len(listed)), strict=True))
-        with placement.placing(device):
+        with placement.use_device(device):
             values = read(sources, outs, cast_of(dtype), relay, timeout, cancel)
     if done:
         count_reader(listed)
-    _process.collect_mail(node)
+    process.collect_mail(node)
     return values[0] if single else values
 
 

@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 from typing import Any, NoReturn, Self, final
 
-from tensorway import _native, _process
-from tensorway._collective.bypass import Bypass
+from tensorway import _native
+from tensorway._collective.nccl.offload import NcclOffload
 from tensorway._collective.operands import rank_number, split
-from tensorway._collective.rendezvous import KeyValueStore, Store
+from tensorway._collective.rendezvous import KeyValueStore, StoreAdapter
 from tensorway._collective.work import Work
-from tensorway._settings import Seconds, seconds
+from tensorway._runtime import process
+from tensorway._runtime.settings import Seconds, seconds
 
 
 @final
@@ -36,7 +37,7 @@ class Group:
     """
 
     __module__ = "tensorway"
-    __slots__ = ("__weakref__", "_bypass", "_call", "_group", "_name", "_rank", "_world_size")
+    __slots__ = ("__weakref__", "_call", "_group", "_name", "_offload", "_rank", "_world_size")
 
     def __init__(
         self,
@@ -60,11 +61,13 @@ class Group:
     ) -> None:
         self._rank, self._name = rank_number("rank", rank), name
         self._world_size = rank_number("world_size", world_size)
-        place = rendezvous if isinstance(rendezvous, str | Store) else Store(rendezvous)
+        place = (
+            rendezvous if isinstance(rendezvous, str | StoreAdapter) else StoreAdapter(rendezvous)
+        )
         limit = seconds("timeout", timeout)
-        self._bypass = Bypass(self._rank, self._world_size)
+        self._offload = NcclOffload(self._rank, self._world_size)
         self._group = _native.Group(
-            _process.node(), rank, world_size, place, name, limit, cancel, self._bypass
+            process.node(), rank, world_size, place, name, limit, cancel, self._offload
         )
         self._call = self._group.call
 
@@ -245,7 +248,7 @@ class Group:
         This rank's unfinished calls fail. The others can finish whatever it has completed.
         """
         self._group.close()
-        self._bypass.close()
+        self._offload.close()
 
     def __enter__(self) -> Self:
         return self

@@ -13,7 +13,7 @@ import numpy as np
 
 from tensorway._collective import readonly
 from tensorway._errors import ConfigError, MismatchError, UnsendableError
-from tensorway._settings import seconds
+from tensorway._runtime.settings import seconds
 from tensorway._values.dense import Memory, framework, tensor_types
 
 __all__ = [
@@ -39,12 +39,12 @@ class ReservedTag(int):
     """One of the two lowest tags, which only Tensorway itself may use."""
 
 
-class _Writing:
+class _PendingWrite:
     """Lives as long as a call that writes to a storage on a device."""
 
 
-_writings: weakref.WeakValueDictionary[int, _Writing] = weakref.WeakValueDictionary()
-_writers: weakref.WeakKeyDictionary[object, _Writing] = weakref.WeakKeyDictionary()
+_pending_writes: weakref.WeakValueDictionary[int, _PendingWrite] = weakref.WeakValueDictionary()
+_writers: weakref.WeakKeyDictionary[object, _PendingWrite] = weakref.WeakKeyDictionary()
 
 
 def op_name(op: Any) -> str:
@@ -80,13 +80,15 @@ def describe(
         _add(value, name, writable, operands, keep)
         return operands, keep
     _check_count(value, name, parts)
-    forms = []
+    signatures = []
     for rank, part in enumerate(value):
         start = len(operands)
         _add(part, f"{name}[{rank}]", writable, operands, keep)
-        forms.append([(_count(memory, size), dtype) for memory, dtype, size in operands[start:]])
-        if forms[rank] != forms[0]:
-            first, other = (", ".join(f"{n} x {t}" for n, t in forms[at]) for at in (0, rank))
+        signatures.append(
+            [(_count(memory, size), dtype) for memory, dtype, size in operands[start:]]
+        )
+        if signatures[rank] != signatures[0]:
+            first, other = (", ".join(f"{n} x {t}" for n, t in signatures[at]) for at in (0, rank))
             raise MismatchError(f"{name}[0] has {first}, but {name}[{rank}] has {other}")
     return operands, keep
 
@@ -96,15 +98,15 @@ def plain_tensor(value: Any) -> tuple[list[Operand], object] | None:
     torch = sys.modules.get("torch")
     if type(value) is not getattr(torch, "Tensor", None):
         return None
-    form = _real_dtypes().get(value.dtype)
-    if not (form and value.is_cpu and value.layout is form[2] and not value.is_nested):
+    info = _real_dtypes().get(value.dtype)
+    if not (info and value.is_cpu and value.layout is info[2] and not value.is_nested):
         return None
     if not value.is_contiguous() or value.is_neg() or value._is_zerotensor():
         return None
     storage, nbytes = value.untyped_storage(), value.nbytes
-    if value.storage_offset() * form[1] + nbytes > storage.nbytes():
+    if value.storage_offset() * info[1] + nbytes > storage.nbytes():
         return None
-    return [((value.data_ptr(), nbytes), form[0], form[1])], storage
+    return [((value.data_ptr(), nbytes), info[0], info[1])], storage
 
 
 @functools.cache
@@ -177,12 +179,12 @@ def _operand(value: Any, writable: bool) -> tuple[Memory, str, object]:
         memory, dtype, storage = tensors.operand(value, True)
         if not isinstance(memory[0], int):
             # The core holds the event for exactly as long as it may write to the memory.
-            _writers[memory[0].origin()[0].event] = _writings.setdefault(key, _Writing())
+            _writers[memory[0].origin()[0].event] = _pending_writes.setdefault(key, _PendingWrite())
         return memory, dtype, storage
-    if key not in _writings:
+    if key not in _pending_writes:
         return tensors.operand(value, False)
-    # Packing it now would miss what an unfinished call has yet to write. So it is read where it
-    # lies when its turn comes, as an output is.
+    # Packing it now would miss what an unfinished call has yet to write. So it is read in place
+    # when its own call starts, as an output is.
     if value.is_conj() or value.is_neg():
         raise ValueError(
             "is a lazy conjugate or negation of an unfinished call's output; wait first"

@@ -11,8 +11,8 @@ class KeyValueStore(Protocol):
     def get(self, key: str, /) -> Any: ...
 
 
-class Store:
-    """Evens out the ways in which stores say that a key is not there yet.
+class StoreAdapter:
+    """Wraps a user's store, so that `get` gives ``None`` for a key that is not there yet.
 
     If no two groups can have one name in it, forming spends no time looking for a second group.
     """
@@ -29,7 +29,7 @@ class Store:
         self._store.set(key, value)
 
     def get(self, key: str) -> bytes | None:
-        # torch's stores would wait in `get`, deaf to our deadline and to Ctrl-C.
+        # torch's stores would block in `get`, and ignore our deadline and Ctrl-C.
         if hasattr(self._store, "check") and not self._store.check([key]):
             return None
         try:

@@ -4,8 +4,9 @@ import math
 from collections.abc import Generator
 from typing import Any, final
 
-from tensorway import _native, _threads
-from tensorway._settings import Seconds, seconds
+from tensorway import _native
+from tensorway._runtime import executor
+from tensorway._runtime.settings import Seconds, seconds
 
 
 @final
@@ -41,7 +42,7 @@ class Work:
 
     def __await__(self) -> Generator[Any, None, int | None]:
         if not self.is_completed():
-            waiting = _threads.run(
+            waiting = executor.run(
                 lambda _, cancel: self._work.wait(None, cancel), math.inf, "groups"
             )
             yield from waiting.__await__()

@@ -10,9 +10,10 @@ from typing import Any
 
 import torch
 
-from tensorway import _native, _process
+from tensorway import _native
 from tensorway._devices import placement, worker
 from tensorway._errors import CapacityError, ConfigError
+from tensorway._runtime import process
 from tensorway._values.lending import as_bits, words
 
 _CPU = torch.device("cpu")
@@ -60,7 +61,7 @@ def destination(framework: str) -> torch.device:
     return device
 
 
-def _stream(device: torch.device) -> Any:
+def caller_stream(device: torch.device) -> Any:
     caller = placement.caller.get()
     if caller is not None and caller.kind == device.type:
         return caller.streams[device.index]
@@ -73,7 +74,7 @@ def working_on(device: torch.device) -> Iterator[None]:
     elsewhere = placement.caller.get() is not None and device.type != "cpu"
     try:
         if elsewhere:
-            with worker.on_stream(device, _stream(device)):
+            with worker.on_stream(device, caller_stream(device)):
                 yield
         else:
             yield
@@ -102,7 +103,7 @@ def has_plain_format(tensor: torch.Tensor) -> bool:
     return sys.modules["torch_npu"].get_npu_format(tensor) in _PLAIN_NPU_FORMATS
 
 
-def witness(storage: torch.UntypedStorage) -> int | None:
+def data_ptr_guard(storage: torch.UntypedStorage) -> int | None:
     """The address of the word in which `storage` keeps the address of its bytes.
 
     Nothing can keep those in place without breaking CUDA graphs, which hold addresses. By this word
@@ -114,7 +115,7 @@ def witness(storage: torch.UntypedStorage) -> int | None:
     return int(storage._cdata) + start.index(address) * ctypes.sizeof(ctypes.c_size_t)
 
 
-def resident(tensor: torch.Tensor, nbytes: int) -> _native.Resident | int:
+def device_buffer(tensor: torch.Tensor, nbytes: int) -> _native.Resident | int:
     """The `nbytes` from its first element on, for use after all that the caller has queued."""
     if nbytes == 0:
         return 0
@@ -123,14 +124,14 @@ def resident(tensor: torch.Tensor, nbytes: int) -> _native.Resident | int:
     if not hasattr(module, "Stream") or not storage.data_ptr():
         raise ValueError(f"is on {device}, which has no streams or no addresses")
     opened, event = _opened.get(device) or _open(device), module.Event()
-    event.record(_stream(device))
+    event.record(caller_stream(device))
     handle = event.cuda_event if opened.is_driven else None
-    holder = worker.Holder(storage, event)
-    return opened.settle(tensor.data_ptr(), nbytes, handle, witness(storage), holder)
+    holder = worker.KeepAlive(storage, event)
+    return opened.settle(tensor.data_ptr(), nbytes, handle, data_ptr_guard(storage), holder)
 
 
 def _open(device: torch.device) -> _native.Device:
-    node = _process.node()
+    node = process.node()
     with _lock:
         if device not in _opened:
             staging = host_buffer(_native.Device.STAGING)
@@ -149,5 +150,5 @@ def host_buffer(nbytes: int) -> torch.Tensor:
     try:
         return torch.empty(nbytes, dtype=torch.uint8, device="cpu", pin_memory=True)
     except RuntimeError as error:
-        _process.logger.info("device copies go through memory that is not pinned: %s", error)
+        process.logger.info("device copies go through memory that is not pinned: %s", error)
         return torch.empty(nbytes, dtype=torch.uint8, device="cpu")

@@ -1,4 +1,4 @@
-"""What a call's caller wants of devices, which the thread that runs it may not know by itself."""
+"""Carries a call's ``device=`` and its caller's current streams to the thread that runs it."""
 
 import contextlib
 import contextvars
@@ -23,13 +23,13 @@ caller: contextvars.ContextVar[Caller | None] = contextvars.ContextVar("caller",
 
 
 def stays_on_host(framework: str) -> bool:
-    """True if a tensor whose spec has this framework is known to, without asking torch."""
+    """Whether a tensor of this framework is sure to land on the host. It imports no torch."""
     device = wanted.get()
     return ":" not in framework if device is None else device == "cpu" or framework == "numpy"
 
 
 @contextlib.contextmanager
-def placing(device: object) -> Iterator[None]:
+def use_device(device: object) -> Iterator[None]:
     token = wanted.set(device)
     try:
         yield
@@ -38,7 +38,7 @@ def placing(device: object) -> Iterator[None]:
 
 
 def context() -> contextvars.Context:
-    """For another thread to run a call in. It starts no device."""
+    """A context in which another thread can run this call. It initializes no device."""
     copy, torch = contextvars.copy_context(), sys.modules.get("torch")
     if hasattr(torch, "Tensor") and (kind := torch.accelerator.current_accelerator()):  # type: ignore[union-attr]
         module: Any = getattr(torch, kind.type, None)

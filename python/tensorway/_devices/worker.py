@@ -15,16 +15,16 @@ from tensorway import _native
 if TYPE_CHECKING:
     from tensorway._native import _Move, _Side
 
-_NAP_MS = 1
+_POLL_MS = 1
 # Shorter tensors are gathered on the device, and cross to or from the host in one copy.
 _SMALL = 128 << 10
 _EXIT_WAIT = 5
 
 
-class Holder(NamedTuple):
+class KeepAlive(NamedTuple):
     storage: torch.UntypedStorage
     event: Any
-    """What must pass before the bytes are touched."""
+    """The event that must complete before the bytes are read or written."""
 
 
 def on_stream(device: torch.device, stream: Any) -> Any:
@@ -43,16 +43,16 @@ def start(jobs: _native.Device, device: torch.device) -> None:
     copier = _Copier(device, module.Stream(device))
 
     def work() -> None:
-        module.set_device(device.index)  # Asking about an event would start the first one.
-        bell, waiting = select.poll(), list[_native.Job]()
-        bell.register(jobs, select.POLLIN)
+        module.set_device(device.index)  # Or querying an event would initialize device 0.
+        poller, waiting = select.poll(), list[_native.Job]()
+        poller.register(jobs, select.POLLIN)
         while True:
-            bell.poll(_NAP_MS if waiting else None)
+            poller.poll(_POLL_MS if waiting else None)
             with busy:
                 waiting = [job for job in waiting + jobs.take_jobs() if not copier.attempt(job)]
 
     threading.Thread(target=work, name=f"tensorway-{device}", daemon=True).start()
-    # Python ends a daemon thread where it stands, and inside torch that aborts the process.
+    # At exit Python kills daemon threads, and killing one inside torch aborts the process.
     atexit.register(lambda: os.getpid() != pid or busy.acquire(timeout=_EXIT_WAIT))
 
 
@@ -109,7 +109,7 @@ class _Copier(NamedTuple):
             memory = (ctypes.c_char * extent).from_address(address)
             return torch.frombuffer(memory, dtype=torch.uint8).as_strided(shape, strides)
         offset = address - holder.storage.data_ptr()
-        # Or `set_` would make the storage larger.
+        # Without this check, `set_` would enlarge a storage that has been freed.
         if not 0 <= offset <= holder.storage.nbytes() - extent:
             raise ValueError("a tensor's storage was freed")
         view = torch.empty(0, dtype=torch.uint8, device=self.device)

@@ -8,33 +8,35 @@ import numpy.typing as npt
 
 from tensorway._errors import MismatchError
 from tensorway._store import memory
-from tensorway._store.forms import Dense
-from tensorway._store.reading import Found, Plan, separately
+from tensorway._store.reading import ColumnInfo, Plan, separately
+from tensorway._store.schemas import Dense
 from tensorway._values.dense import Memory, framework, packed_strides
 
 
-def _refuse(kind: str, found: Found, *culprits: int) -> MismatchError:
-    described = ", and ".join(map(found.describe, dict.fromkeys(culprits)))
+def _refuse(kind: str, info: ColumnInfo, *culprits: int) -> MismatchError:
+    described = ", and ".join(map(info.describe, dict.fromkeys(culprits)))
     return MismatchError(f"cannot make a {kind} batch: {described}")
 
 
-def _common_form(kind: str, found: Found) -> tuple[Dense, bool]:
-    """A form with the dtype that all the values have, and whether it has their `dims` too."""
-    if not found.forms:
+def _common_schema(kind: str, info: ColumnInfo) -> tuple[Dense, bool]:
+    """A schema with the dtype that all the values have, and whether it has their `dims` too."""
+    if not info.schemas:
         raise MismatchError(f"a {kind} batch needs at least one key")
-    first = found.forms[0]
-    if isinstance(first, Dense) and all(form[:2] == first[:2] for form in found.forms):
-        return first, all(form[:5] == first[:5] for form in found.forms)
-    each = found.each_form()
-    for index, form in enumerate(each):
-        if not isinstance(form, Dense):
-            raise _refuse(kind, found, index)
-    raise _refuse(kind, found, 0, [form[:2] == each[0][:2] for form in each].index(False))
+    first = info.schemas[0]
+    if isinstance(first, Dense) and all(schema[:2] == first[:2] for schema in info.schemas):
+        return first, all(schema[:5] == first[:5] for schema in info.schemas)
+    each = info.each_schema()
+    for index, schema in enumerate(each):
+        if not isinstance(schema, Dense):
+            raise _refuse(kind, info, index)
+    raise _refuse(kind, info, 0, [schema[:2] == each[0][:2] for schema in each].index(False))
 
 
-def _by_copying(batch: Callable[[Found, Any], Plan], found: Found, whole: Found, out: Any) -> Plan:
+def _by_copying(
+    batch: Callable[[ColumnInfo, Any], Plan], info: ColumnInfo, whole: ColumnInfo, out: Any
+) -> Plan:
     """Expanded tensors are stored as their bases, so these land apart and are then copied."""
-    planned, rows = batch(whole, out), separately(found)
+    planned, rows = batch(whole, out), separately(info)
 
     def finish() -> Any:
         result = planned.finish()
@@ -47,58 +49,56 @@ def _by_copying(batch: Callable[[Found, Any], Plan], found: Found, whole: Found,
     return Plan(rows.memory, finish, [(part, "out") for part in planned.memory])
 
 
-def dense(found: Found, out: Any = None) -> Plan:
-    if whole := found.expanded():
-        return _by_copying(dense, found, whole, out)
-    form, alike = _common_form("dense", found)
-    if not alike or (found.lens != found.lens[0]).any():
-        shapes = found.shapes()
-        raise _refuse("dense", found, 0, [shape == shapes[0] for shape in shapes].index(False))
-    shape = (len(found.lens), *form.shape(int(found.lens[0])))
+def dense(info: ColumnInfo, out: Any = None) -> Plan:
+    if whole := info.expanded():
+        return _by_copying(dense, info, whole, out)
+    schema, alike = _common_schema("dense", info)
+    if not alike or (info.lens != info.lens[0]).any():
+        shapes = info.shapes()
+        raise _refuse("dense", info, 0, [shape == shapes[0] for shape in shapes].index(False))
+    shape = (len(info.lens), *schema.shape(int(info.lens[0])))
     if out is None:
-        batch, place = memory.result(form, shape)
+        batch, place = memory.result(schema, shape)
         return Plan([place], lambda: batch)
-    return Plan([memory.target(form, shape, out, "out")], lambda: out)
+    return Plan([memory.target(schema, shape, out, "out")], lambda: out)
 
 
-def jagged(found: Found, out: Any = None) -> Plan:
+def jagged(info: ColumnInfo, out: Any = None) -> Plan:
     """`out` is a jagged tensor with these very lengths, or a dense one with at least these rows."""
-    if whole := found.expanded():
-        return _by_copying(jagged, found, whole, out)
-    form, alike = _common_form("jagged", found)
-    if form.framework != "torch":
-        raise MismatchError(
-            f"a jagged batch takes torch tensors, and {found.keys[0]!r} is an array"
-        )
-    if alike and form.has_rows:
-        dim, lengths, shape = 0, found.lens // form.row_size, [0, *form.dims]
+    if whole := info.expanded():
+        return _by_copying(jagged, info, whole, out)
+    schema, alike = _common_schema("jagged", info)
+    if schema.framework != "torch":
+        raise MismatchError(f"a jagged batch takes torch tensors, and {info.keys[0]!r} is an array")
+    if alike and schema.has_rows:
+        dim, lengths, shape = 0, info.lens // schema.row_size, [0, *schema.dims]
     else:
-        dim, lengths, shape = _raggedness(found)
+        dim, lengths, shape = _raggedness(info)
     offsets = np.zeros(len(lengths) + 1, np.int64)
     np.cumsum(lengths, out=offsets[1:])
     shape[dim] = int(offsets[-1])
     if out is None:
-        values, place = memory.result(form, tuple(shape))
+        values, place = memory.result(schema, tuple(shape))
     else:
         values = _values_of(out, dim, offsets)
-        place = memory.target(form, tuple(shape), values, "out")
-    parts = [place] if dim == 0 else _columns(place, form.itemsize, shape, dim, offsets)
+        place = memory.target(schema, tuple(shape), values, "out")
+    parts = [place] if dim == 0 else _columns(place, schema.itemsize, shape, dim, offsets)
     if getattr(out, "is_nested", False):
         return Plan(parts, lambda: out)
     return Plan(parts, lambda: _nest(values, offsets, dim, lengths))
 
 
-def _raggedness(found: Found) -> tuple[int, npt.NDArray[np.int64], list[int]]:
+def _raggedness(info: ColumnInfo) -> tuple[int, npt.NDArray[np.int64], list[int]]:
     """The one dimension in which the values differ, their lengths in it, and the first's shape."""
-    shapes = found.shapes()
+    shapes = info.shapes()
     for index, shape in enumerate(shapes):
         if not shape or len(shape) != len(shapes[0]):
-            raise _refuse("jagged", found, 0, index)
+            raise _refuse("jagged", info, 0, index)
     table = np.array(shapes, np.int64)
     differs = table != table[0]
     dims = np.flatnonzero(differs.any(axis=0)).tolist() or [0]
     if len(dims) > 1:
-        raise _refuse("jagged", found, 0, *(int(differs[:, dim].argmax()) for dim in dims[:2]))
+        raise _refuse("jagged", info, 0, *(int(differs[:, dim].argmax()) for dim in dims[:2]))
     return dims[0], table[:, dims[0]], list(shapes[0])
 
 

@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tensorway import _native, _process
+from tensorway import _native
 from tensorway._devices import placement
 from tensorway._errors import MismatchError
-from tensorway._store.forms import Dense
+from tensorway._runtime import process
+from tensorway._store.schemas import Dense
 from tensorway._values.arrays import shortest
 from tensorway._values.dense import Memory, Spec, framework, row_major
 
@@ -70,41 +71,41 @@ def size(memory: Memory) -> int:
 
 
 def allocate(lens: Sequence[int]) -> list[_native.Block]:
-    return _process.node().allocate(list(lens))
+    return process.node().allocate(list(lens))
 
 
 @functools.lru_cache(maxsize=4096)
-def _spec(form: Dense, shape: tuple[int, ...]) -> Spec:
-    unit = form.itemsize if form.framework == "numpy" else 1
-    return _framework(form), form.dtype, shape, row_major(shape, unit)
+def _spec(schema: Dense, shape: tuple[int, ...]) -> Spec:
+    unit = schema.itemsize if schema.framework == "numpy" else 1
+    return _framework(schema), schema.dtype, shape, row_major(shape, unit)
 
 
-def _framework(form: Dense) -> str:
-    return f"{form.framework}:{form.device}" if form.device else form.framework
+def _framework(schema: Dense) -> str:
+    return f"{schema.framework}:{schema.device}" if schema.device else schema.framework
 
 
-def stays_on_host(form: Dense) -> bool:
-    return placement.stays_on_host(_framework(form))
+def stays_on_host(schema: Dense) -> bool:
+    return placement.stays_on_host(_framework(schema))
 
 
-def build(form: Dense, shape: tuple[int, ...], block: _native.Block) -> Any:
+def build(schema: Dense, shape: tuple[int, ...], block: _native.Block) -> Any:
     """The row-major tensor that lies in `block`."""
-    return framework(form.framework).build(_spec(form, shape), block)
+    return framework(schema.framework).build(_spec(schema, shape), block)
 
 
-def result(form: Dense, shape: tuple[int, ...]) -> tuple[Any, Memory]:
+def result(schema: Dense, shape: tuple[int, ...]) -> tuple[Any, Memory]:
     """A new tensor to land in, and its memory."""
-    if (tensor := framework(form.framework).on_device(_spec(form, shape))) is not None:
-        return tensor, target(form, shape, tensor, "the result")
-    (block,) = allocate([form.itemsize * math.prod(shape)])
-    return build(form, shape, block), block.memory
+    if (tensor := framework(schema.framework).on_device(_spec(schema, shape))) is not None:
+        return tensor, target(schema, shape, tensor, "the result")
+    (block,) = allocate([schema.itemsize * math.prod(shape)])
+    return build(schema, shape, block), block.memory
 
 
-def target(form: Dense, shape: tuple[int, ...], out: Any, name: str) -> Memory:
+def target(schema: Dense, shape: tuple[int, ...], out: Any, name: str) -> Memory:
     """The memory of the caller's own tensor, in row-major order."""
     try:
         if not isinstance(out, np.ndarray) and not hasattr(out, "untyped_storage"):
             raise ValueError(f"is a {type(out).__name__}, but the value is a tensor")
-        return framework(form.framework).target(out, _spec(form, shape))
+        return framework(schema.framework).target(out, _spec(schema, shape))
     except ValueError as error:
         raise MismatchError(f"{name} {error}") from None

@@ -9,60 +9,62 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tensorway._errors import MismatchError
+from tensorway._plan.output import OutputPlan, listed
+from tensorway._plan.parts import Part
+from tensorway._plan.structure import SourceStructure
+from tensorway._plan.unpack import unpack
 from tensorway._reading import allocate
-from tensorway._store import forms, memory
-from tensorway._store.forms import Dense, Form, Packed, Pickled
+from tensorway._store import memory, schemas
+from tensorway._store.schemas import Dense, Packed, Pickled, Schema
 from tensorway._values.dense import Memory, framework
-from tensorway._values.landing import Landing, listed
-from tensorway._values.outline import Single
-from tensorway._values.parts import Part
-from tensorway._values.unpack import unpack
 
 
-class Found:
+class ColumnInfo:
     """What one field's value is for each key."""
 
     def __init__(self, keys: Sequence[str], description: tuple[list[bytes], bytes, bytes]) -> None:
         self.keys = keys
-        self.forms = list(map(forms.decode, description[0]))
+        self.schemas = list(map(schemas.decode, description[0]))
         """The distinct ones."""
-        self._form_of = description[1]
+        self._schema_of = description[1]
         self.lens = np.frombuffer(description[2], np.int64)
 
-    def each_form(self) -> list[Form]:
-        if len(self.forms) == 1:
-            return self.forms * len(self.keys)
-        return [self.forms[index] for index in np.frombuffer(self._form_of, np.uint32).tolist()]
+    def each_schema(self) -> list[Schema]:
+        if len(self.schemas) == 1:
+            return self.schemas * len(self.keys)
+        return [self.schemas[index] for index in np.frombuffer(self._schema_of, np.uint32).tolist()]
 
     def shapes(self) -> list[tuple[int, ...]]:
         """Every value must be a tensor."""
-        pairs = zip(self.each_form(), self.lens.tolist(), strict=True)
-        return [form.shape(nbytes) for form, nbytes in pairs if isinstance(form, Dense)]
+        pairs = zip(self.each_schema(), self.lens.tolist(), strict=True)
+        return [schema.shape(nbytes) for schema, nbytes in pairs if isinstance(schema, Dense)]
 
-    def expanded(self) -> "Found | None":
+    def expanded(self) -> "ColumnInfo | None":
         """As if expanded tensors had been stored in full. ``None`` if there is none."""
-        if not any(isinstance(form, Packed) for form in self.forms):
+        if not any(isinstance(schema, Packed) for schema in self.schemas):
             return None
         whole, lens = copy.copy(self), self.lens.copy()
-        whole.forms, whole.lens = self.forms.copy(), lens
-        for index, form in enumerate(self.forms):
-            if not isinstance(form, Packed) or len(form.lens) != 1:
+        whole.schemas, whole.lens = self.schemas.copy(), lens
+        for index, schema in enumerate(self.schemas):
+            if not isinstance(schema, Packed) or len(schema.lens) != 1:
                 continue
-            if (outline := Single(form.meta)).skeleton is None and outline.expansions:
-                (spec,), shape = outline.specs, outline.shape(0)
+            if (
+                structure := SourceStructure(schema.meta)
+            ).skeleton is None and structure.expansions:
+                (spec,), shape = structure.specs, structure.shape(0)
                 name, _, device = spec[0].partition(":")
                 size = framework(name).in_elements(spec)[0]
-                encoded = forms.of_dense(name, spec[1], size, device, shape, False)
-                whole.forms[index] = forms.decode(encoded)
-                lens[[each is form for each in self.each_form()]] = size * math.prod(shape)
-        return None if whole.forms == self.forms else whole
+                encoded = schemas.of_dense(name, spec[1], size, device, shape, False)
+                whole.schemas[index] = schemas.decode(encoded)
+                lens[[each is schema for each in self.each_schema()]] = size * math.prod(shape)
+        return None if whole.schemas == self.schemas else whole
 
     def describe(self, index: int) -> str:
-        form, key = self.each_form()[index], self.keys[index]
-        if not isinstance(form, Dense):
+        schema, key = self.each_schema()[index], self.keys[index]
+        if not isinstance(schema, Dense):
             return f"{key!r} is not a plain tensor"
-        dtype = f"torch.{form.dtype}" if form.framework == "torch" else np.dtype(form.dtype)
-        return f"{key!r} is {dtype} {list(form.shape(int(self.lens[index])))}"
+        dtype = f"torch.{schema.dtype}" if schema.framework == "torch" else np.dtype(schema.dtype)
+        return f"{key!r} is {dtype} {list(schema.shape(int(self.lens[index])))}"
 
 
 class Plan(NamedTuple):
@@ -74,75 +76,77 @@ class Plan(NamedTuple):
     """The caller's memory that the get or `finish` writes, by name, to be checked for overlap."""
 
 
-def separately(found: Found, outs: Sequence[Any] | None = None, name: str | None = None) -> Plan:
+def separately(
+    info: ColumnInfo, outs: Sequence[Any] | None = None, name: str | None = None
+) -> Plan:
     """A list of the values. An entry of `outs` that is not ``None`` is where one is to land."""
-    lens = found.lens.tolist()
-    if outs is None and all(isinstance(form, Pickled) for form in found.forms):
-        return _pickles(found.each_form(), lens)
-    if outs is None and all(isinstance(f, Dense) and memory.stays_on_host(f) for f in found.forms):
+    lens = info.lens.tolist()
+    if outs is None and all(isinstance(schema, Pickled) for schema in info.schemas):
+        return _pickles(info.each_schema(), lens)
+    if outs is None and all(isinstance(f, Dense) and memory.stays_on_host(f) for f in info.schemas):
         blocks = memory.allocate(lens)
-        values = list(map(_tensor, found.each_form(), lens, blocks))
+        values = list(map(_tensor, info.each_schema(), lens, blocks))
         return Plan([block.memory for block in blocks], lambda: (blocks, values)[1])
     plans = [
-        _one(form, nbytes, outs[index] if outs else None, name or f"out for {found.keys[index]!r}")
-        for index, (form, nbytes) in enumerate(zip(found.each_form(), lens, strict=True))
+        _one(schema, nbytes, outs[index] if outs else None, name or f"out for {info.keys[index]!r}")
+        for index, (schema, nbytes) in enumerate(zip(info.each_schema(), lens, strict=True))
     ]
     parts = [part for plan in plans for part in plan.memory]
     own = [target for plan in plans for target in plan.own]
     return Plan(parts, lambda: [plan.finish() for plan in plans], own)
 
 
-def _tensor(form: Any, nbytes: int, block: Any) -> Any:
-    tensor = memory.build(form, form.shape(nbytes), block)
-    return tensor.requires_grad_() if form.requires_grad else tensor
+def _tensor(schema: Any, nbytes: int, block: Any) -> Any:
+    tensor = memory.build(schema, schema.shape(nbytes), block)
+    return tensor.requires_grad_() if schema.requires_grad else tensor
 
 
-def _unpickle(form: Any, data: memoryview) -> Any:
-    return unpack(bytes(data), []) if form.is_meta else pickle.loads(data)
+def _unpickle(schema: Any, data: memoryview) -> Any:
+    return unpack(bytes(data), []) if schema.is_meta else pickle.loads(data)
 
 
-def _pickles(each: list[Form], lens: list[int]) -> Plan:
+def _pickles(each: list[Schema], lens: list[int]) -> Plan:
     (block,), ends = memory.allocate([sum(lens)]), np.cumsum(lens).tolist()
 
     def finish() -> list[Any]:
         data, places = memoryview(block), zip(each, lens, ends, strict=True)
-        return [_unpickle(form, data[end - nbytes : end]) for form, nbytes, end in places]
+        return [_unpickle(schema, data[end - nbytes : end]) for schema, nbytes, end in places]
 
     return Plan([block.memory], finish)
 
 
-def _one(form: Form, nbytes: int, out: Any, name: str) -> Plan:
-    if isinstance(form, Packed):
-        return _packed(form, out, name)
-    if out is None and isinstance(form, Dense):
-        tensor, place = memory.result(form, form.shape(nbytes))
-        return Plan([place], lambda: tensor.requires_grad_() if form.requires_grad else tensor)
+def _one(schema: Schema, nbytes: int, out: Any, name: str) -> Plan:
+    if isinstance(schema, Packed):
+        return _packed(schema, out, name)
+    if out is None and isinstance(schema, Dense):
+        tensor, place = memory.result(schema, schema.shape(nbytes))
+        return Plan([place], lambda: tensor.requires_grad_() if schema.requires_grad else tensor)
     if out is None:
         (block,) = memory.allocate([nbytes])
-        return Plan([block.memory], lambda: _unpickle(form, memoryview(block)))
-    if isinstance(form, Pickled):
+        return Plan([block.memory], lambda: _unpickle(schema, memoryview(block)))
+    if isinstance(schema, Pickled):
         raise MismatchError(f"{name} is given, but the value has no tensor")
-    place = memory.target(form, form.shape(nbytes), out, name)
+    place = memory.target(schema, schema.shape(nbytes), out, name)
     return Plan([place], lambda: out, [(place, name)])
 
 
-def _packed(form: Packed, out: Any, name: str) -> Plan:
-    outline, problems = Single(form.meta), list[str]()
-    if (on_host := outline.stays_on_host()) and out is None and not outline.shards:
-        blocks = memory.allocate(form.lens)
-        return Plan([block.memory for block in blocks], lambda: unpack(form.meta, blocks))
-    landing = Landing(Part(outline, (), name), None, False, problems, as_shards=True)
+def _packed(schema: Packed, out: Any, name: str) -> Plan:
+    structure, problems = SourceStructure(schema.meta), list[str]()
+    if (on_host := structure.stays_on_host()) and out is None and not structure.shards:
+        blocks = memory.allocate(schema.lens)
+        return Plan([block.memory for block in blocks], lambda: unpack(schema.meta, blocks))
+    output = OutputPlan(Part(structure, (), name), None, False, problems, as_shards=True)
     if out is not None:
-        landing.match(name, out, {})
-    landing.add_rest(name, pooled=on_host)
-    cropped = (want.name for want in landing.wants if want.crop is not None)
+        output.match(name, out, {})
+    output.add_rest(name, pooled=on_host)
+    cropped = (dest.name for dest in output.dests if dest.crop is not None)
     problems += [f"{name} is a shard, but not the one that was stored" for name in cropped]
     if problems:
         raise MismatchError(f"{listed(problems)}; the output is untouched")
-    targets = [want for want in landing.wants if want.into is not None]
-    own = [(to.memory, to.name) for to in targets + [to for to, _ in landing.copies]]
-    allocate([want for want in landing.wants if want.into is None])
-    given = {want.tensor: want.memory for want in landing.wants}
-    blocks = memory.allocate([0 if at in given else n for at, n in enumerate(form.lens)])
+    targets = [dest for dest in output.dests if dest.into is not None]
+    own = [(to.memory, to.name) for to in targets + [to for to, _ in output.copies]]
+    allocate([dest for dest in output.dests if dest.into is None])
+    given = {dest.tensor: dest.memory for dest in output.dests}
+    blocks = memory.allocate([0 if at in given else n for at, n in enumerate(schema.lens)])
     parts = [given.get(at) or block.memory for at, block in enumerate(blocks)]
-    return Plan(parts, lambda: landing.finish(blocks), own)
+    return Plan(parts, lambda: output.finish(blocks), own)

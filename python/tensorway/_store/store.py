@@ -6,11 +6,12 @@ from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
 from dataclasses import dataclass
 from typing import Any, Literal, Self, TypeAlias, final, overload
 
-from tensorway import _native, _process
+from tensorway import _native
 from tensorway._errors import ConfigError, Error, MismatchError
-from tensorway._settings import Seconds, seconds
+from tensorway._runtime import process
+from tensorway._runtime.settings import Seconds, seconds
 from tensorway._store import batches, reading, table
-from tensorway._store.reading import Found, Plan
+from tensorway._store.reading import ColumnInfo, Plan
 from tensorway._values.dense import tensor_types
 
 Keys: TypeAlias = str | Iterable[str]
@@ -54,7 +55,7 @@ class Store:
 
     def __init__(self, capacity: int | str | None = None) -> None:
         text = None if capacity is None else str(capacity)
-        self._native = _native.Store.start(_process.node(), text)
+        self._native = _native.Store.start(process.node(), text)
 
     def put(
         self,
@@ -164,10 +165,10 @@ class Store:
         def get(timeout: float | None, cancel: _native.Cancel | None) -> Any:
             attempts = 0
 
-            def counted(found: Found) -> Plan:
+            def counted(info: ColumnInfo) -> Plan:
                 nonlocal attempts
                 attempts += 1
-                return plan(found)
+                return plan(info)
 
             try:
                 (result,) = table.get(
@@ -202,7 +203,7 @@ class Store:
         )
 
     def _contains(self, keys: Keys) -> table.Call[bool | list[bool]]:
-        ask = functools.partial(self._native.contains, _process.node(), _listed(keys), _FIELD)
+        ask = functools.partial(self._native.contains, process.node(), _listed(keys), _FIELD)
         return (lambda *limits: ask(*limits)[0]) if isinstance(keys, str) else ask
 
     def __contains__(self, key: object) -> bool:
@@ -210,26 +211,26 @@ class Store:
 
     def delete(self, keys: Keys, *, timeout: Seconds | None = None) -> None:
         """Deletes a key or a list of them. One that the store does not have is no error."""
-        self._native.delete(_process.node(), _listed(keys), seconds("timeout", timeout), None)
+        self._native.delete(process.node(), _listed(keys), seconds("timeout", timeout), None)
 
     async def delete_async(self, keys: Keys, *, timeout: Seconds | None = None) -> None:
         """Like :meth:`delete`, without blocking the event loop."""
-        delete = functools.partial(self._native.delete, _process.node(), _listed(keys))
+        delete = functools.partial(self._native.delete, process.node(), _listed(keys))
         await table.in_background(self._native, delete, seconds("timeout", timeout))
 
     def keys(self, *, timeout: Seconds | None = None) -> list[str]:
         """Every key that the store has, in order."""
-        fields = self._native.listing(_process.node(), False, seconds("timeout", timeout), None)
+        fields = self._native.listing(process.node(), False, seconds("timeout", timeout), None)
         return list(fields.get(_FIELD, ()))
 
     def stats(self, *, timeout: Seconds | None = None) -> list[UnitStats]:
         """How full each unit is. One that has died is left out."""
-        units = self._native.usage(_process.node(), seconds("timeout", timeout))
+        units = self._native.usage(process.node(), seconds("timeout", timeout))
         return [UnitStats(*unit) for unit in units]
 
     def close(self, *, timeout: Seconds | None = None) -> None:
         """Drops every value and frees the memory, for all handles. Any process may call it."""
-        self._native.close(_process.node(), seconds("timeout", timeout))
+        self._native.close(process.node(), seconds("timeout", timeout))
 
     def __enter__(self) -> Self:
         return self
@@ -278,11 +279,13 @@ def _listed(keys: Keys) -> list[str]:
     return listed
 
 
-def _planner(single: bool, count: int, batch: Batch | None, out: Any) -> Callable[[Found], Plan]:
+def _planner(
+    single: bool, count: int, batch: Batch | None, out: Any
+) -> Callable[[ColumnInfo], Plan]:
     if batch not in (None, "dense", "jagged"):
         raise ConfigError(f"batch is {batch!r}, but must be 'dense', 'jagged' or None")
     if batch is None and single:
-        return lambda found: reading.separately(found, None if out is None else [out], "out")
+        return lambda info: reading.separately(info, None if out is None else [out], "out")
     if batch is None and isinstance(out, tensor_types()):
         batch = "jagged" if getattr(out, "is_nested", False) else "dense"
     if batch is not None:

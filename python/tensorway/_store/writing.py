@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tensorway._errors import MismatchError, UnsendableError
-from tensorway._store import forms, memory
+from tensorway._store import memory, schemas
 from tensorway._values.dense import Memory, tensor_types
 from tensorway._values.pack import pack
 
@@ -42,9 +42,9 @@ def column(keys: Sequence[str], values: Any) -> Column:
 def _of_dense(batch: Any) -> Column | None:
     if (source := memory.source(batch)) is None:
         return None
-    form = forms.of_dense(*source[:4], tuple(batch.shape[1:]), False)
+    schema = schemas.of_dense(*source[:4], tuple(batch.shape[1:]), False)
     lens = np.full(len(batch), memory.size(source.memory) // max(len(batch), 1), np.int64)
-    return Column(([form], b"", lens.tobytes()), [source.memory], source.keep)
+    return Column(([schema], b"", lens.tobytes()), [source.memory], source.keep)
 
 
 def _of_jagged(batch: Any) -> Column | None:
@@ -56,33 +56,33 @@ def _of_jagged(batch: Any) -> Column | None:
     rows = batch._values[int(offsets[0]) : int(offsets[-1])]
     if 0 in rows.shape[1:] or (source := memory.source(rows)) is None:
         return None
-    form = forms.of_dense(*source[:4], (0, *rows.shape[1:]), False)
+    schema = schemas.of_dense(*source[:4], (0, *rows.shape[1:]), False)
     lens = np.diff(offsets) * (source.itemsize * rows.shape[1:].numel())
-    return Column(([form], b"", lens.tobytes()), [source.memory], source.keep)
+    return Column(([schema], b"", lens.tobytes()), [source.memory], source.keep)
 
 
 def _of_values(keys: Sequence[str], values: Iterable[Any]) -> Column:
     known: dict[bytes, int] = {}
-    form_of: list[int] = []
+    schema_of: list[int] = []
     lens: list[int] = []
     parts: list[Memory | bytes] = []
     keep: list[object] = []
     for key, value in zip(keys, values, strict=True):
         if type(value) in _ATOMS:
-            form, data = forms.PICKLE, pickle.dumps(value, 5)
+            schema, data = schemas.PICKLE, pickle.dumps(value, 5)
             nbytes = len(data)
             parts.append(data)
         elif source := memory.source(value, compact=True):
             requires_grad = getattr(value, "requires_grad", False)
-            form = forms.of_dense(*source[:4], value.shape, requires_grad)
+            schema = schemas.of_dense(*source[:4], value.shape, requires_grad)
             nbytes = value.nbytes
             parts.append(source.memory)
             keep.append(source.keep)
         else:
-            form, nbytes = _pack(key, value, parts, keep)
-        form_of.append(known.setdefault(form, len(known)))
+            schema, nbytes = _pack(key, value, parts, keep)
+        schema_of.append(known.setdefault(schema, len(known)))
         lens.append(nbytes)
-    arrays = np.array(form_of, np.uint32).tobytes(), np.array(lens, np.int64).tobytes()
+    arrays = np.array(schema_of, np.uint32).tobytes(), np.array(lens, np.int64).tobytes()
     return Column((list(known), *arrays), _place_pickles(parts, keep), keep)
 
 
@@ -95,11 +95,11 @@ def _pack(
         raise UnsendableError(f"put of {key!r}: {error}") from error.__cause__
     if not buffers:
         parts.append(meta)
-        return forms.META, len(meta)
+        return schemas.META, len(meta)
     lens = list(map(memory.size, buffers))
     parts.extend(buffers)
     keep.append(owner)
-    return forms.encode(forms.Packed(meta, lens)), sum(lens)
+    return schemas.encode(schemas.Packed(meta, lens)), sum(lens)
 
 
 def _place_pickles(parts: list[Memory | bytes], keep: list[object]) -> list[Memory]:

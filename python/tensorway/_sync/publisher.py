@@ -5,10 +5,12 @@ import operator
 import threading
 import weakref
 
-from tensorway import _native, _process, _requests
+from tensorway import _native
 from tensorway._errors import CapacityError, ConfigError
+from tensorway._objects import requests
 from tensorway._ref import Ref
-from tensorway._sync.board import Board
+from tensorway._runtime import process
+from tensorway._sync.watch import WatchWriter
 from tensorway._transfer import put
 
 
@@ -21,7 +23,7 @@ class _Version:
 
 
 class _Announced:
-    """Keeps the live versions while the board does, even if the publisher has been dropped."""
+    """Keeps the live versions while the watch does, even if the publisher has been dropped."""
 
     def __init__(self, refs: list[Ref]) -> None:
         self.refs = refs
@@ -29,7 +31,7 @@ class _Announced:
 
 class Publisher:
     def __init__(self, keep: int, label: str) -> None:
-        self.board = Board(None, label)
+        self.watch = WatchWriter(None, label)
         self._keep, self._lock = keep, threading.Lock()
         self._live: list[_Version] = []
         self._superseded: list[_Version] = []
@@ -47,21 +49,21 @@ class Publisher:
             older = [each.ref for each in self._live[max(len(self._live) + 1 - self._keep, 0) :]]
             announced = _Announced([*older, ref])
             weakref.finalize(announced, _reap_soon, weakref.ref(self)).atexit = False
-            is_read = self.board.write((number, ref._unheld()), announced)
+            is_read = self.watch.write((number, ref._unheld()), announced)
             self._live.append(_Version(number, ref, is_read))
             ended, self._live = self._live[: -self._keep], self._live[-self._keep :]
             self._superseded += ended
             self._reap()
             # The owner of a lent version is free to write it now, whoever is still reading.
             read = [each for each in ended if each.is_read]
-            _requests.send(_process.node().recall, _only_in(read, self._live))
+            requests.send(process.node().recall, _only_in(read, self._live))
         return number
 
     def _put(self, value: object, number: int, copy: bool) -> Ref:
-        """Where memory is short, slow readers lose their versions and start again."""
+        """If memory is short, it releases superseded versions, and their readers start again."""
         while True:
             try:
-                return put(value, copy=copy, label=f"{self.board.ref.label} {number}")
+                return put(value, copy=copy, label=f"{self.watch.ref.label} {number}")
             except CapacityError:
                 if not self._superseded:
                     raise
@@ -80,11 +82,11 @@ class Publisher:
         self._release(unread)
 
     def _release(self, versions: list[_Version]) -> None:
-        _requests.send(_process.node().release, _only_in(versions, self._live + self._superseded))
+        requests.send(process.node().release, _only_in(versions, self._live + self._superseded))
 
     def close(self) -> None:
         with self._lock:
-            self.board.close()
+            self.watch.close()
             versions, self._live, self._superseded = self._live + self._superseded, [], []
             self._release(versions)
 
@@ -94,7 +96,7 @@ class Publisher:
 
 
 def _only_in(versions: list[_Version], others: list[_Version]) -> list[_native.Ticket]:
-    """A frozen part of a model may be a shard of one version after another."""
+    """The tickets that `others` do not share. Frozen layers may be in several versions."""
     if not versions:
         return []
     needed = {ticket for each in others for ticket in each.ref._tickets}

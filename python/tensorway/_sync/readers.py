@@ -2,21 +2,21 @@
 
 import time
 
-from tensorway import _process
 from tensorway._errors import DeadlineError, Error, PeerLostError
-from tensorway._reading import listed
+from tensorway._plan.output import listed
 from tensorway._ref import Ref
+from tensorway._runtime import process
 
 _RETRY_TIME = 5.0
 """How long a reader that has left before taking anything has to start again, or be replaced."""
-_LAGGARD_SHARE = 0.9
-"""Readers that are ahead wait with the same timeout, so the rest are left behind before it ends."""
+_STRAGGLER_SHARE = 0.9
+"""Stragglers get this share of the timeout, so that the readers ahead of them do not time out."""
 
 
 class Readers:
-    def __init__(self, board: Ref, expected: int) -> None:
-        self._board, self._expected = board, expected
-        self._positions = _process.node().track(board._tickets[0])
+    def __init__(self, watch: Ref, expected: int) -> None:
+        self._watch, self._expected = watch, expected
+        self._positions = process.node().track(watch._tickets[0])
         self._known: dict[int, tuple[str, int, bool]] = {}
         """Each reader's name, the buckets that it has had, and whether it is still there."""
         self._late: set[int] = set()
@@ -45,7 +45,7 @@ class Readers:
             absent = max(self._expected - self._absent - len(self._known), 0)
             if ahead >= self._expected or not (behind or absent):
                 break
-            left = started + timeout * (_LAGGARD_SHARE if ahead else 1) - now
+            left = started + timeout * (_STRAGGLER_SHARE if ahead else 1) - now
             if left <= 0:
                 self._late.update(behind)
                 self._absent, self._timeout = self._absent + absent, timeout
@@ -71,7 +71,7 @@ class Readers:
             problems.append(f"{absent} never came")
         timed_out = absent > 0 or not self._late.isdisjoint(failed)
         return (DeadlineError if timed_out else PeerLostError)(
-            f"send of {self._board._source}: "
+            f"send of {self._watch._source}: "
             + f"timed out after {self._timeout:g}s; " * timed_out
             + f"{listed(problems)}; {len(finished)} of {self._expected} readers have finished"
             + f": {listed(finished)}" * bool(finished)

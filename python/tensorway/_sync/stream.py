@@ -9,19 +9,20 @@ from typing import Any, final
 
 import numpy as np
 
-from tensorway import _native, _process
+from tensorway import _native
 from tensorway._errors import ConfigError, DeadlineError, Error, MismatchError, ReleasedError
-from tensorway._reading import cast_of, listed
+from tensorway._plan.output import listed
+from tensorway._reading import cast_of
 from tensorway._ref import Ref
-from tensorway._settings import Seconds, seconds
-from tensorway._sync import board
-from tensorway._sync.board import Board, Limit, is_writable
+from tensorway._runtime import process
+from tensorway._runtime.settings import Seconds, seconds
 from tensorway._sync.readers import Readers
+from tensorway._sync.watch import Deadline, WatchReader, WatchWriter, is_writable
 from tensorway._transfer import fetch, put
 from tensorway._values import shards
 from tensorway._values.places import find_tensors
 
-# So that a stream of tiny tensors holds few refs too.
+# This bounds the refs that a stream of tiny tensors holds.
 _MAX_IN_BUCKET = 1024
 
 
@@ -65,8 +66,8 @@ class Stream:
         if not (size := _native.parse_size(str(bucket))):
             raise ConfigError(f"bucket is {bucket!r}, but must be a size such as '128MiB'")
         self._size = size
-        self._board: Board | None = Board([], label)
-        self._ref = self._board.ref
+        self._watch: WatchWriter | None = WatchWriter([], label)
+        self._ref = self._watch.ref
         self._readers = Readers(self._ref, readers)
 
     def send(
@@ -83,19 +84,19 @@ class Stream:
             PeerLostError: A reader died or failed. The message says which, and which have finished.
             DeadlineError: The same, for one that did not read a bucket within `timeout`.
         """
-        limit, (notice, self._board) = seconds("timeout", timeout), (self._board, None)
-        if not is_writable(notice):
+        limit, (writer, self._watch) = seconds("timeout", timeout), (self._watch, None)
+        if not is_writable(writer):
             raise ConfigError("a Stream sends once, from the process that made it")
-        node, live = _process.node(), [_Bucket(0)]
+        node, live = process.node(), [_Bucket(0)]
         limit = node.timeout if limit is None else limit
 
         sent, count = 0, None
         if isinstance(tensors, Mapping):
             live[0].announced, count = list(tensors), len(tensors)
 
-        def post(keep: int) -> None:
+        def publish_bucket(keep: int) -> None:
             """Offers the bucket that was being filled, and waits until only `keep` are on offer."""
-            notice.write([_unheld(bucket) for bucket in live])
+            writer.write([_unheld(bucket) for bucket in live])
             live.append(_Bucket(live[-1].number + 1))
             while len(live) > keep + 1:
                 self._readers.wait(live[0].number + 1, limit, needed=bool(live[0].refs))
@@ -106,7 +107,7 @@ class Stream:
                 nbytes = sum(local.nbytes for local in _dense(tensor))
                 full = live[-1].nbytes + nbytes > self._size or len(live[-1].refs) == _MAX_IN_BUCKET
                 if full and live[-1].refs:
-                    post(keep=1)
+                    publish_bucket(keep=1)
                 label, fits = f"{self._ref.label} {name}"[:200], nbytes <= self._size
                 live[-1].refs.append(put(tensor, copy=fits, label=label))
                 live[-1].names.append(name)
@@ -115,12 +116,12 @@ class Stream:
                 sent += 1
                 # The end goes with the last tensor, for a reader that asks for no more.
                 if not fits and sent != count:
-                    post(keep=0)
+                    publish_bucket(keep=0)
             last, last.is_last = live[-1], True
-            post(keep=0)
+            publish_bucket(keep=0)
             self._readers.check(max(last.number + bool(last.refs), 1))
         finally:
-            notice.close()
+            writer.close()
             _release(live)
 
     def items(
@@ -178,7 +179,7 @@ class Stream:
     def _buckets(
         self, out: Mapping[Any, Any] | None, timeout: Seconds | None, options: dict[str, Any]
     ) -> Iterator[tuple[list[Hashable], list[Any]]]:
-        reader = board.Reader(self._ref)
+        reader = WatchReader(self._ref)
         try:
             yield from self._read(reader, out, seconds("timeout", timeout), options)
         finally:
@@ -186,13 +187,13 @@ class Stream:
 
     def _read(
         self,
-        reader: board.Reader,
+        reader: WatchReader,
         out: Mapping[Any, Any] | None,
         timeout: float | None,
         options: dict[str, Any],
     ) -> Iterator[tuple[list[Hashable], list[Any]]]:
         for number in itertools.count():
-            limit = Limit(timeout)
+            limit = Deadline(timeout)
             bucket = self._await(reader, number, limit)
             names = bucket.names
             outs: list[object] | None = None
@@ -221,7 +222,7 @@ class Stream:
             if bucket.is_last:
                 return
 
-    def _await(self, reader: board.Reader, number: int, limit: Limit) -> _Bucket:
+    def _await(self, reader: WatchReader, number: int, limit: Deadline) -> _Bucket:
         try:
             live: list[_Bucket] = reader.wait_for(
                 lambda live: bool(live) and live[-1].number >= number, "a bucket", limit, number
@@ -242,7 +243,7 @@ class Stream:
         )
 
     def __getstate__(self) -> dict[str, object]:
-        return {"_ref": self._ref, "_board": None}
+        return {"_ref": self._ref, "_watch": None}
 
     def __repr__(self) -> str:
         return f"<tensorway.Stream {self._ref._source}>"
@@ -253,9 +254,9 @@ def _unheld(bucket: _Bucket) -> _Bucket:
 
 
 def _release(buckets: list[_Bucket]) -> None:
-    node = _process.node()
+    node = process.node()
     node.release([t for bucket in buckets for ref in bucket.refs for t in ref._tickets], None)
-    _process.collect_mail(node)
+    process.collect_mail(node)
 
 
 def _left_out(out: Mapping[Any, Any], names: set[Hashable]) -> list[str]:

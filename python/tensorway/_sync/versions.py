@@ -6,37 +6,36 @@ import time
 from collections.abc import Callable
 from typing import Any, Self, final
 
-from tensorway import _process, _threads
 from tensorway._errors import ConfigError, DeadlineError, Error, ReleasedError
-from tensorway._holds import Hold
+from tensorway._objects.holds import Hold
 from tensorway._reading import cast_of
 from tensorway._ref import Ref
-from tensorway._settings import Seconds, seconds
-from tensorway._sync import board
-from tensorway._sync.board import Limit, is_writable
+from tensorway._runtime import executor, process
+from tensorway._runtime.settings import Seconds, seconds
 from tensorway._sync.publisher import Publisher
+from tensorway._sync.watch import Deadline, WatchReader, is_writable
 from tensorway._transfer import count_reader, fetch
 
-_handed_on: dict[Ref, tuple[float, Hold]] = {}
-"""For each board, the hold of the last version whose ref has left as a token or a plain pickle."""
+_pinned: dict[Ref, tuple[float, Hold]] = {}
+"""For each watch, the hold of the last version whose ref has left as a token or a plain pickle."""
 
 
 class _VersionHold(Hold):
     """Keeps the version that `reader` was last told of."""
 
-    __slots__ = ("_board",)
+    __slots__ = ("_watch",)
 
-    def __init__(self, notice: Ref, reader: board.Reader) -> None:
+    def __init__(self, watch: Ref, reader: WatchReader) -> None:
         super().__init__(None, reader)
-        self._board = notice._unheld()
+        self._watch = watch._unheld()
 
     def on_pin(self) -> None:
-        """Nobody will say when the other ranks have read it, so it stays until the next one."""
+        """Nobody counts a pinned ref's readers, so keep it until the next pin or the timeout."""
         now = time.monotonic()
-        _handed_on[self._board] = now + _process.node().timeout, self
-        for notice, (expires, _) in list(_handed_on.items()):
+        _pinned[self._watch] = now + process.node().timeout, self
+        for watch, (expires, _) in list(_pinned.items()):
             if expires < now:
-                _handed_on.pop(notice, None)
+                _pinned.pop(watch, None)
 
 
 @final
@@ -60,7 +59,7 @@ class Versions:
         if operator.index(keep) < 1:
             raise ConfigError(f"keep is {keep}, but must be at least 1")
         self._publisher: Publisher | None = Publisher(keep, label)
-        self._ref = self._publisher.board.ref
+        self._ref = self._publisher.watch.ref
 
     def publish(self, value: object, *, version: int | None = None, copy: bool = True) -> int:
         """Makes `value` the latest version, and releases the one that is no longer kept.
@@ -75,7 +74,7 @@ class Versions:
         Returns:
             Its number.
         """
-        if self._publisher is None or not is_writable(self._publisher.board):
+        if self._publisher is None or not is_writable(self._publisher.watch):
             raise ConfigError("only the process that made a Versions can publish, until it closes")
         if isinstance(value, list | tuple) and value and all(type(v) is Ref for v in value):
             raise TypeError("publish takes one Ref, not a list of them; see tensorway.merge")
@@ -88,10 +87,10 @@ class Versions:
 
         Unless it is lent, the version outlives later ones for as long as the ref is in use.
         """
-        return self._latest(after, Limit(seconds("timeout", timeout)))
+        return self._latest(after, Deadline(seconds("timeout", timeout)))
 
-    def _latest(self, after: int | None, limit: Limit) -> tuple[int, Ref]:
-        reader = board.Reader(self._ref)
+    def _latest(self, after: int | None, limit: Deadline) -> tuple[int, Ref]:
+        reader = WatchReader(self._ref)
         number, ref = reader.wait_for(
             lambda latest: latest is not None and (after is None or latest[0] > after),
             "the first version" if after is None else f"a version after {after}",
@@ -120,7 +119,7 @@ class Versions:
             Error: If its ``out_touched`` is true, `out` may hold a mix of versions.
         """
         get = functools.partial(fetch, device=device, dtype=cast_of(dtype), relay=relay)
-        return _finish(*self._get(get, out, after, Limit(seconds("timeout", timeout))), done)
+        return _finish(*self._get(get, out, after, Deadline(seconds("timeout", timeout))), done)
 
     async def get_async(
         self,
@@ -135,16 +134,16 @@ class Versions:
     ) -> tuple[int, Any]:
         """Like :meth:`get`, without blocking the event loop."""
         get = functools.partial(fetch, device=device, dtype=cast_of(dtype), relay=relay)
-        got = await _threads.run(
-            lambda left, cancel: self._get(get, out, after, Limit(left, cancel)),
-            Limit(seconds("timeout", timeout)).timeout,
+        got = await executor.run(
+            lambda left, cancel: self._get(get, out, after, Deadline(left, cancel)),
+            Deadline(seconds("timeout", timeout)).timeout,
             (self._ref, after),
             self._ref._tickets,
         )
         return _finish(*got, done)
 
     def _get(
-        self, get: Callable[..., Any], out: object, after: int | None, limit: Limit
+        self, get: Callable[..., Any], out: object, after: int | None, limit: Deadline
     ) -> tuple[int, Ref, Any]:
         touched, missed = False, 0
         try:
@@ -164,7 +163,7 @@ class Versions:
 
     def close(self) -> None:
         """Releases every version. In another process than the publisher it does nothing."""
-        if self._publisher is not None and is_writable(self._publisher.board):
+        if self._publisher is not None and is_writable(self._publisher.watch):
             publisher, self._publisher = self._publisher, None
             publisher.close()
 

@@ -62,7 +62,7 @@ def add(array: Array, buffers: "Buffers") -> int:
 
 
 def _base(array: Array) -> expansion.Base | None:
-    """Overlapping windows have none, as in numpy's own pickles."""
+    """The base of a broadcast array. Overlapping windows are sent in full, as numpy does."""
     return expansion.of_broadcast(array.shape, array.strides, array.itemsize)
 
 
@@ -130,7 +130,7 @@ def in_elements(spec: Spec) -> tuple[int, Sequence[int]]:
     return size, [max(stride, 0) // max(size, 1) for stride in spec[3]]
 
 
-def blank(spec: Spec) -> Array:
+def placeholder(spec: Spec) -> Array:
     return np.ndarray(spec[2], spec[1], np.zeros(1, spec[1]), 0, (0,) * len(spec[2]))
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 @dataclasses.dataclass(frozen=True)
 class Crop:
-    """A model has many tensors of few shapes, so the crops of those are made once."""
+    """A strided selection. Crops are cached, since a model has many tensors of few shapes."""
 
     axes: tuple[range, ...]
     """The indices along each of the tensor's dimensions."""
@@ -40,7 +40,7 @@ class Crop:
         return Crop(tuple(axes), self.kept)
 
     def __getitem__(self, key: Any) -> "Crop":
-        """Raises `LookupError` with the end of a sentence."""
+        """Raises `LookupError`, whose message is to follow the part's name."""
         items = list(key) if isinstance(key, tuple) else [key]
         dots = [at for at, item in enumerate(items) if item is ...]
         missing = len(self.kept) - len(items) + len(dots)

@@ -50,8 +50,8 @@ class Framework(Protocol):
     def in_elements(self, spec: Spec) -> tuple[int, Sequence[int]]:
         """The size of an element, and the strides in elements."""
 
-    def blank(self, spec: Spec) -> Any:
-        """A tensor of this dtype and shape that takes no memory, to stand in for a real one."""
+    def placeholder(self, spec: Spec) -> Any:
+        """A tensor of this dtype and shape that takes no memory, to use as a placeholder."""
 
     def respec(self, spec: Spec, shape: tuple[int, ...], cast: str | None) -> Spec:
         """The spec of a contiguous tensor of `shape`. Raises `ValueError` if it has no `cast`."""

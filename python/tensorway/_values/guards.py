@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tensorway import _native
-from tensorway._weak import WeakValues
+from tensorway._runtime.weak import WeakValues
 
 
 class Lent(NamedTuple):

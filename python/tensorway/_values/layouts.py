@@ -1,4 +1,7 @@
-"""Reduces every kind of torch tensor to dense ones, for pickling."""
+"""Reduces every kind of torch tensor to dense ones, for pickling.
+
+Pickles name `_dress`, `_join` and the other rebuilders here, so those names are part of the format.
+"""
 
 from typing import TYPE_CHECKING, Any
 
@@ -38,7 +41,7 @@ def reduce(value: Any, buffers: "Buffers") -> Any:
 
 def _nest(buffer: torch.Tensor, *shapes: torch.Tensor) -> Any:
     """Its sizes, strides and offsets belong on the host, whatever the ``device=`` of the get."""
-    if shapes[0].stride()[0] == 0 < len(shapes[0]):  # Only a stand-in, which has no real sizes.
+    if shapes[0].stride()[0] == 0 < len(shapes[0]):  # A placeholder, which has no real sizes.
         return torch.nested.nested_tensor([buffer.new_empty(0)] * len(shapes[0]))
     return torch._utils._rebuild_nested_tensor(buffer, *(each.cpu() for each in shapes))  # type: ignore[no-untyped-call]
 
@@ -92,7 +95,7 @@ def _reduce_storage(storage: Any) -> Any:
 
 def _storage_of(as_bytes: torch.Tensor, dtype: torch.dtype | None) -> Any:
     storage = as_bytes.untyped_storage()
-    if storage.nbytes() < len(as_bytes):  # Only a stand-in, but a view of it must be in bounds.
+    if storage.nbytes() < len(as_bytes):  # A placeholder, but a view of it must be in bounds.
         storage = as_bytes.new_empty(len(as_bytes)).untyped_storage()
     if dtype is None:
         return storage

@@ -10,12 +10,12 @@ import functools
 
 import torch
 
+from tensorway._runtime.weak import WeakValues
 from tensorway._values.guards import Lent
-from tensorway._weak import WeakValues
 
 _WORD = ctypes.sizeof(ctypes.c_size_t)
 
-_anchors = WeakValues[ctypes.Array[ctypes.c_char]]()
+_shared_owners = WeakValues[ctypes.Array[ctypes.c_char]]()
 
 
 def lend(tensor: torch.Tensor, storage: torch.UntypedStorage) -> Lent | None:
@@ -24,7 +24,7 @@ def lend(tensor: torch.Tensor, storage: torch.UntypedStorage) -> Lent | None:
         return watch(tensor, storage, storage)
     if _deleter_offset() is None or storage.is_shared() or _may_be_pinned(tensor):
         return None
-    return watch(tensor, storage, _anchor(storage))
+    return watch(tensor, storage, _share_ownership(storage))
 
 
 def watch(tensor: torch.Tensor, storage: torch.UntypedStorage, holder: object) -> Lent:
@@ -53,24 +53,24 @@ def _may_be_pinned(tensor: torch.Tensor) -> bool:
     return bool(torch.cuda.is_initialized() and tensor.is_pinned())  # type: ignore[no-untyped-call]
 
 
-def _anchor(storage: torch.UntypedStorage) -> object:
+def _share_ownership(storage: torch.UntypedStorage) -> object:
     """Moves ownership of the bytes to a Python object, of which the storage holds one reference.
 
     The bytes stay where they are, so arrays and DLPack exports of them stay valid. torch's own
     ``_swap_data_ptr_`` would also leave the storage unable to be resized.
     """
     key, offset = (storage._cdata, storage.data_ptr()), _deleter_offset() or 0
-    anchor = _anchors.get(key)
-    if anchor is None:
-        anchor = (ctypes.c_char * storage.nbytes()).from_address(key[1])
-        owner = torch.frombuffer(anchor, dtype=torch.uint8).untyped_storage()
-        anchor.owner = owner  # type: ignore[attr-defined]
+    shared = _shared_owners.get(key)
+    if shared is None:
+        shared = (ctypes.c_char * storage.nbytes()).from_address(key[1])
+        owner = torch.frombuffer(shared, dtype=torch.uint8).untyped_storage()
+        shared.owner = owner  # type: ignore[attr-defined]
         pair = ctypes.c_size_t * 2
         ours, theirs = (pair.from_address(each._cdata + offset) for each in (owner, storage))
         # No call comes between these reads and writes, so no other Python thread can run.
         ours[:], theirs[:] = theirs[:], ours[:]  # type: ignore[assignment]
-        _anchors.add(key, anchor)
-    return anchor
+        _shared_owners.add(key, shared)
+    return shared
 
 
 @functools.cache

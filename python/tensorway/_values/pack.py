@@ -13,7 +13,7 @@ from tensorway._errors import Error, UnsendableError
 from tensorway._values import arrays, shards
 from tensorway._values.dense import Memory, Spec, leaf
 from tensorway._values.expansion import Expansion
-from tensorway._values.places import Place, children, find_tensors, spell, too_much
+from tensorway._values.places import Place, children, find_tensors, format_path, limit_error
 
 _T = TypeVar("_T")
 
@@ -118,7 +118,7 @@ class _Pickle(list[Any]):
     def write(self, piece: Any) -> None:
         self.nbytes += memoryview(piece).nbytes
         if self.nbytes > _MAX_META:
-            raise too_much("1 GiB outside its tensors, and this has more")
+            raise limit_error("1 GiB outside its tensors, and this has more")
         self.append(piece)
 
 
@@ -181,8 +181,8 @@ def pack(
         limit = f"the nesting that Python's recursion limit of {sys.getrecursionlimit()} allows"
         raise UnsendableError(f"cannot send value: it has more than {limit}") from None
     except Exception as error:
-        place, culprit, cause = _blame((), value, error, set())
-        what = f"{spell('value', place)}, a {type(culprit).__name__},"
+        place, culprit, cause = _find_unpicklable((), value, error, set())
+        what = f"{format_path('value', place)}, a {type(culprit).__name__},"
         ours = isinstance(culprit, shards.leaf_types()) and str(cause).startswith(("is ", "has "))
         message = (
             f"cannot send {what} which {cause}" if ours else f"cannot send {what[:-1]}: {cause}"
@@ -194,7 +194,7 @@ def pack(
     return meta, buffers.memory, buffers.keep
 
 
-def _blame(
+def _find_unpicklable(
     place: Place, value: object, error: Exception, seen: set[int]
 ) -> tuple[Place, object, Exception]:
     """The innermost part of `value` that cannot be pickled by itself, and why."""
@@ -206,7 +206,7 @@ def _blame(
             try:
                 _dump(child, Buffers(lend=False))
             except Exception as inner:
-                found = _blame((*place, key), child, inner, seen)
+                found = _find_unpicklable((*place, key), child, inner, seen)
                 # A child that only leads back to a parent is not itself at fault.
                 if found[1] is not child or not any(id(c) in seen for _, c in children(child)):
                     return found

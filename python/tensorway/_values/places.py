@@ -115,7 +115,7 @@ def replace(value: Any, place: Place, new: object) -> Any:
     return value
 
 
-class _Again(NamedTuple):
+class _SharedContainer(NamedTuple):
     """A container that was first met at this depth, where it had these of the value's tensors."""
 
     depth: int
@@ -129,7 +129,7 @@ class _Search:
     def __init__(self, leaves: tuple[type, ...], opaque: list[tuple[Place, Any]] | None) -> None:
         self._types, self._opaque, self._count = leaves, opaque, 0
         self._found: list[tuple[Place, Any]] = []
-        self._met: dict[int, _Again | None] = {}
+        self._met: dict[int, _SharedContainer | None] = {}
         """``None`` while the search is inside."""
 
     def enter(self, place: Place, container: object) -> None:
@@ -140,8 +140,8 @@ class _Search:
             self._opaque.append((place, container))
         for key, child in entries:
             if len(place) >= MAX_DEPTH:
-                where = spell("value", place[:3])
-                raise too_much(f"{MAX_DEPTH} levels of nesting, and this has more, in {where}")
+                where = format_path("value", place[:3])
+                raise limit_error(f"{MAX_DEPTH} levels of nesting, and this has more, in {where}")
             if isinstance(child, leaves):
                 self._found.append(((*place, key), child))
                 self._count += 1
@@ -153,15 +153,15 @@ class _Search:
                 self._found.append(((*place, key), again))
                 self._count += len(again.tensors)
             if self._count > MAX_TENSORS:
-                raise too_much(f"{MAX_TENSORS} tensors, and this has more")
-        met[id(container)] = _Again(len(place), range(first, self._count), container)
+                raise limit_error(f"{MAX_TENSORS} tensors, and this has more")
+        met[id(container)] = _SharedContainer(len(place), range(first, self._count), container)
 
     def places(self) -> dict[Place, Any]:
         if len(self._met) == 1:
             return dict(self._found)
         listed: list[tuple[Place, Any]] = []
         for place, found in self._found:
-            if type(found) is _Again:
+            if type(found) is _SharedContainer:
                 before = listed[found.tensors.start : found.tensors.stop]
                 listed += [(place + at[found.depth :], tensor) for at, tensor in before]
             else:
@@ -169,18 +169,18 @@ class _Search:
         return dict(listed)
 
 
-def too_much(limit: str) -> CapacityError:
+def limit_error(limit: str) -> CapacityError:
     return CapacityError(f"a value may have at most {limit}")
 
 
-def spell(root: str, place: tuple[Any, ...]) -> str:
-    return root + "".join([f"[{_spell_key(key)}]" for key in place])
+def format_path(root: str, place: tuple[Any, ...]) -> str:
+    return root + "".join([f"[{_format_key(key)}]" for key in place])
 
 
-def _spell_key(key: Any) -> str:
+def _format_key(key: Any) -> str:
     if isinstance(key, slice):
         bounds = (key.start, key.stop) + (key.step,) * (key.step is not None)
         return ":".join("" if bound is None else str(bound) for bound in bounds)
     if type(key) is tuple and any(isinstance(item, slice) or item is ... for item in key):
-        return ", ".join(map(_spell_key, key))
+        return ", ".join(map(_format_key, key))
     return "..." if key is ... else repr(key)

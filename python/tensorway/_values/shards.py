@@ -150,7 +150,7 @@ def _replica(dtensor: Any) -> int | None:
 
 
 def unmerged(local: Sequence[int], position: Position) -> str:
-    """Why a shard of the shape `local` cannot be had as its whole, as the end of a sentence."""
+    """Why a shard of the shape `local` cannot be read whole. It is to follow the tensor's name."""
     box = ", ".join(f"{at}:{at + count}" for at, count in zip(position[0], local, strict=True))
     return (
         f"needs elements outside the one shard that the value has, [{box}] of {list(position[1])} "

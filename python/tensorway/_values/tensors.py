@@ -30,7 +30,7 @@ _versions.require("torch", torch.__version__)
 _HAS_NAMES = hasattr(torch.Tensor, "names")  # Newer releases have no named tensors.
 
 
-class _Form:
+class _Layout:
     """What follows from a dtype, a shape and strides. Most tensors share theirs with others."""
 
     __slots__ = ("base", "dims", "itemsize", "reach", "spec")
@@ -52,7 +52,7 @@ class _Form:
         self.spec: Spec = ("torch", str(dtype).removeprefix("torch."), shape, strides)
 
 
-_form = functools.lru_cache(maxsize=4096)(_Form)
+_layout = functools.lru_cache(maxsize=4096)(_Layout)
 
 
 def _is_contiguous(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
@@ -74,43 +74,45 @@ def _has_lazy_values(tensor: torch.Tensor) -> bool:
     return tensor.is_conj() or tensor.is_neg() or tensor._is_zerotensor()
 
 
-def _check_storage(tensor: torch.Tensor, storage: torch.UntypedStorage, form: _Form) -> None:
+def _check_storage(tensor: torch.Tensor, storage: torch.UntypedStorage, layout: _Layout) -> None:
     """FSDP and others free a storage and keep its tensors, whose bytes are then not there."""
-    if form.reach and tensor.storage_offset() * form.itemsize + form.reach > storage.nbytes():
+    if layout.reach and tensor.storage_offset() * layout.itemsize + layout.reach > storage.nbytes():
         raise ValueError("has a storage that has been freed or shrunk")
 
 
 def add(tensor: torch.Tensor, buffers: "Buffers") -> int:
-    held, form = tensor, _form(tensor.dtype, tensor.shape, tensor.stride())
-    if form.base and buffers.compacts and not tensor._is_zerotensor():
-        _check_storage(tensor, tensor.untyped_storage(), form)
-        base = tensor.detach().as_strided(form.base.shape, form.base.strides)
-        return buffers.add_base(tensor, base, form.base.expansion, add)
+    held, layout = tensor, _layout(tensor.dtype, tensor.shape, tensor.stride())
+    if layout.base and buffers.compacts and not tensor._is_zerotensor():
+        _check_storage(tensor, tensor.untyped_storage(), layout)
+        base = tensor.detach().as_strided(layout.base.shape, layout.base.strides)
+        return buffers.add_base(tensor, base, layout.base.expansion, add)
     if _has_lazy_values(tensor):
         held = torch.empty_like(tensor, requires_grad=False).copy_(tensor.detach())
-        form = _form(held.dtype, held.shape, held.stride())
+        layout = _layout(held.dtype, held.shape, held.stride())
     storage = held.untyped_storage()
-    _check_storage(held, storage, form)
+    _check_storage(held, storage, layout)
     if not held.is_cpu:
-        return _add_on_device(tensor, held, form, buffers)
+        return _add_on_device(tensor, held, layout, buffers)
     address = held.data_ptr()
-    view = (address, form.spec, held.stride() if form.dims else None)
+    view = (address, layout.spec, held.stride() if layout.dims else None)
     index = buffers.find(tensor, view)
     if index is not None:
         return index
     keep: object = storage
     if buffers.lend and held is tensor and (keep := lending.lend(tensor, storage)) is None:
         keep = held = lending.as_bits(tensor.detach()).clone().view(tensor.dtype)
-        address, form = held.data_ptr(), _form(held.dtype, held.shape, held.stride())
-    memory = (address, form.reach) if form.dims is None else (address, form.itemsize, form.dims)
-    return buffers.add(tensor, view, form.spec, memory, keep)
+        address, layout = held.data_ptr(), _layout(held.dtype, held.shape, held.stride())
+    memory = (
+        (address, layout.reach) if layout.dims is None else (address, layout.itemsize, layout.dims)
+    )
+    return buffers.add(tensor, view, layout.spec, memory, keep)
 
 
 def _add_on_device(
-    tensor: torch.Tensor, held: torch.Tensor, form: _Form, buffers: "Buffers"
+    tensor: torch.Tensor, held: torch.Tensor, layout: _Layout, buffers: "Buffers"
 ) -> int:
     """The core takes a device's bytes only in a row, so a tensor with gaps is packed there."""
-    spec: Spec = (f"torch:{held.device.type}", *form.spec[1:])
+    spec: Spec = (f"torch:{held.device.type}", *layout.spec[1:])
     view = (held.device, held.data_ptr(), spec, held.stride())
     index = buffers.find(tensor, view)
     if index is not None:
@@ -120,10 +122,10 @@ def _add_on_device(
         (buffers.snapshot and held is tensor)
         or any(count > 1 and step != packed for count, step, packed in steps)
         or not devices.has_plain_format(held)
-        or (buffers.lend and devices.witness(held.untyped_storage()) is None)
+        or (buffers.lend and devices.data_ptr_guard(held.untyped_storage()) is None)
     ):
         held = devices.copy(devices.allocate(held.device, held.dtype, *spec[2:]), held.detach())
-    memory = devices.resident(held, held.nbytes), held.nbytes
+    memory = devices.device_buffer(held, held.nbytes), held.nbytes
     # A temporary must keep its address, by which later tensors are compared with it.
     keep: object = None if original is tensor else original
     if buffers.lend and held is tensor:
@@ -172,7 +174,9 @@ def alias(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def is_expanded(tensor: torch.Tensor) -> bool:
-    return is_dense(tensor) and _form(tensor.dtype, tensor.shape, tensor.stride()).base is not None
+    return (
+        is_dense(tensor) and _layout(tensor.dtype, tensor.shape, tensor.stride()).base is not None
+    )
 
 
 def expand(base: torch.Tensor, how: expansion.Expansion) -> torch.Tensor:
@@ -193,11 +197,11 @@ def _writable_address(out: Any, spec: Spec) -> Address:
     ):
         raise ValueError("is not a plain dense tensor")
     check_fit(tuple(out.shape), out.dtype, spec, dtype(spec))
-    form = _form(out.dtype, out.shape, out.stride())
-    _check_storage(out, out.untyped_storage(), form)
+    layout = _layout(out.dtype, out.shape, out.stride())
+    _check_storage(out, out.untyped_storage(), layout)
     # Autograd must notice if this overwrites something that it saved.
     torch.autograd.graph.increment_version(out)
-    return out.data_ptr() if out.is_cpu else devices.resident(out, form.reach)
+    return out.data_ptr() if out.is_cpu else devices.device_buffer(out, layout.reach)
 
 
 def target(out: Any, spec: Spec) -> Memory:
@@ -223,7 +227,7 @@ def in_elements(spec: Spec) -> tuple[int, Sequence[int]]:
     return dtype(spec).itemsize, spec[3]
 
 
-def blank(spec: Spec) -> torch.Tensor:
+def placeholder(spec: Spec) -> torch.Tensor:
     one = torch.frombuffer(bytearray(dtype(spec).itemsize), dtype=dtype(spec))
     return one.as_strided(spec[2], (0,) * len(spec[2]))
 
@@ -242,13 +246,13 @@ def operand(tensor: torch.Tensor, writable: bool) -> tuple[Memory, str, torch.Un
             raise ValueError("is a lazy conjugate, negation or zero, which cannot be written")
         tensor = torch.empty_like(tensor, requires_grad=False).copy_(tensor.detach())
     shape, strides, storage = tensor.shape, tensor.stride(), tensor.untyped_storage()
-    form = _form(tensor.dtype, shape, strides)
-    _check_storage(tensor, storage, form)
-    start = tensor.data_ptr() if tensor.is_cpu else devices.resident(tensor, form.reach)
-    if form.dims is None:
-        return (start, form.reach), form.spec[1], storage
-    dims = [(count, step * form.itemsize) for count, step in zip(shape, strides, strict=True)]
-    return (start, form.itemsize, dims), form.spec[1], storage
+    layout = _layout(tensor.dtype, shape, strides)
+    _check_storage(tensor, storage, layout)
+    start = tensor.data_ptr() if tensor.is_cpu else devices.device_buffer(tensor, layout.reach)
+    if layout.dims is None:
+        return (start, layout.reach), layout.spec[1], storage
+    dims = [(count, step * layout.itemsize) for count, step in zip(shape, strides, strict=True)]
+    return (start, layout.itemsize, dims), layout.spec[1], storage
 
 
 def device_operand(tensor: torch.Tensor) -> tuple[Memory, str]:
@@ -256,7 +260,7 @@ def device_operand(tensor: torch.Tensor) -> tuple[Memory, str]:
     if not is_dense(tensor):
         raise ValueError("is not a plain dense tensor")
     _check_storage(
-        tensor, tensor.untyped_storage(), _form(tensor.dtype, tensor.shape, tensor.stride())
+        tensor, tensor.untyped_storage(), _layout(tensor.dtype, tensor.shape, tensor.stride())
     )
     if _has_lazy_values(tensor) or not (
         tensor.is_contiguous() and devices.has_plain_format(tensor)
@@ -265,7 +269,7 @@ def device_operand(tensor: torch.Tensor) -> tuple[Memory, str]:
             tensor.device, tensor.dtype, tensor.shape, row_major(tensor.shape, 1)
         )
         tensor = devices.copy(rows, tensor.detach())
-    memory = devices.resident(tensor, tensor.nbytes), tensor.nbytes
+    memory = devices.device_buffer(tensor, tensor.nbytes), tensor.nbytes
     return memory, str(tensor.dtype).removeprefix("torch.")
 
 

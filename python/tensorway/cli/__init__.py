@@ -5,8 +5,8 @@ import sys
 from collections.abc import Sequence
 
 import tensorway as tw
-from tensorway.cli import _bench, _demo, _doctor
-from tensorway.cli._errors import CommandError
+from tensorway.cli import _demo, _doctor
+from tensorway.cli._common.errors import CommandError
 
 __all__ = ["main"]
 
@@ -15,6 +15,8 @@ _INTERRUPTED = 130
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs the command with `argv`, or the process's arguments, and returns its exit status."""
+    import tensorway_bench  # Here, because it imports this package's `_common`.
+
     parser = argparse.ArgumentParser(
         prog="tensorway",
         description="Moves tensors directly between Ray actors.",
@@ -22,7 +24,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=f"tensorway {tw.__version__}")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
-    for name, command in (("demo", _demo), ("bench", _bench), ("doctor", _doctor)):
+    for name, command in (("demo", _demo), ("bench", tensorway_bench), ("doctor", _doctor)):
         subparser = commands.add_parser(
             name,
             help=command.SUMMARY,

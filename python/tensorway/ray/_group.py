@@ -15,7 +15,7 @@ from ray.util.collective.types import (
 
 from tensorway._collective.errors import as_runtime_error
 from tensorway._errors import Error, UnsendableError
-from tensorway.ray import _meeting
+from tensorway.ray import _rendezvous
 
 _NAME = "TENSORWAY"
 
@@ -29,7 +29,7 @@ class RayGroup(BaseGroup):
         super().__init__(world_size, rank, group_name)
         # Like actors' names, groups' are per Ray namespace.
         scope = ray.get_runtime_context().namespace
-        self._group = _call(_meeting.join, rank, world_size, group_name, scope=scope)
+        self._group = _call(_rendezvous.join, rank, world_size, group_name, scope=scope)
 
     @classmethod
     def backend(cls) -> str:

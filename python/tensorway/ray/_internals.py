@@ -270,7 +270,7 @@ def fetch_timeout() -> float:
     return seconds
 
 
-class TransportNote(NamedTuple):
+class TransportInfo(NamedTuple):
     """What the owner of a direct ref knows about it."""
 
     holder: Any
@@ -280,15 +280,15 @@ class TransportNote(NamedTuple):
     """None until the value exists."""
 
 
-def transport_note(obj_id: str) -> TransportNote | None:
+def transport_info(obj_id: str) -> TransportInfo | None:
     noted = _worker().rdt_manager._managed_rdt_metadata.get(obj_id)
     if noted is None:
         return None
     holder = noted.src_actor if isinstance(noted.src_actor, ray.actor.ActorHandle) else None
-    return TransportNote(holder, noted.tensor_transport_backend, noted.tensor_transport_meta)
+    return TransportInfo(holder, noted.tensor_transport_backend, noted.tensor_transport_meta)
 
 
-def drop_transport_note(obj_id: str) -> None:
+def drop_transport_info(obj_id: str) -> None:
     manager = _worker().rdt_manager
     with manager._lock:
         manager._managed_rdt_metadata.pop(obj_id, None)
@@ -298,8 +298,8 @@ def queue_transfer(actor: Any, obj_id: str) -> bool:
     """If this process awaits the value, has Ray call "transfer" once it exists."""
     manager = _worker().rdt_manager
     with manager._lock:
-        note = transport_note(obj_id)
-        if is_queued := note is not None and note.metadata is None:
+        info = transport_info(obj_id)
+        if is_queued := info is not None and info.metadata is None:
             manager._queued_transfers[obj_id].append(actor)
     return is_queued
 

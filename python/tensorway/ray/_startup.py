@@ -12,8 +12,8 @@ from typing import Any
 
 import ray
 
-from tensorway import _process
 from tensorway._imports import when_imported
+from tensorway._runtime import process
 from tensorway.ray import _internals, _metrics, _rdt  # noqa: F401
 
 _SETUP_HOOK = "worker_process_setup_hook"
@@ -28,7 +28,7 @@ def enable() -> None:
     The job's workers get the driver's ``TENSORWAY_*`` variables and whatever it has passed to
     :func:`tensorway.configure` by the time of ``ray.init``. A setup hook of your own still runs.
     """
-    _process.node()  # A wrong setting should fail here, and not in every worker.
+    process.node()  # A wrong setting should fail here, and not in every worker.
     _internals.require("enable")
     _register()
     _wrap_connect()
@@ -61,7 +61,7 @@ def _warn_if_workers_lack_the_hook() -> None:
     is_driver = context.worker.mode == ray.SCRIPT_MODE
     hook = context.runtime_env.get(_SETUP_HOOK)
     if is_driver and hook not in (_OUR_SETUP_HOOK, setup.__name__, "set_up_tensorway_first"):
-        _process.logger.warning(
+        process.logger.warning(
             "Ray started without Tensorway's worker hook, so plain tasks and restarted actors will "
             "lack the transport and workers will not get this process's settings; call enable() "
             "before ray.init, or make %r the runtime_env's %r",
@@ -87,7 +87,7 @@ def _connect(original: Callable[..., Any], *args: Any, **options: Any) -> Any:
 
 def _with_hook_and_settings(runtime_env: dict[str, Any]) -> dict[str, Any]:
     variables = {name: text for name, text in os.environ.items() if name.startswith("TENSORWAY_")}
-    variables |= {f"TENSORWAY_{name.upper()}": text for name, text in _process.settings.items()}
+    variables |= {f"TENSORWAY_{name.upper()}": text for name, text in process.settings.items()}
     variables |= runtime_env.get("env_vars") or {}
     # In a submitted job, Ray has exported the job's hook already.
     exported = variables.pop(_internals.EXPORTED_HOOK, None)
@@ -116,4 +116,4 @@ def _before(theirs: Callable[[], object]) -> Callable[[], None]:
 when_imported("torch", _register)
 # Ray's groups have a registry of their own, in a package that imports torch.
 when_imported("ray.util.collective", _register_groups)
-_process.when_started(_metrics.start)
+process.when_started(_metrics.start)

@@ -7,11 +7,11 @@ from typing import Any
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from tensorway import _process
 from tensorway._errors import ConfigError, DeadlineError, Error, PeerLostError
 from tensorway._imports import when_imported
 from tensorway._ref import Ref
-from tensorway._settings import Seconds, seconds
+from tensorway._runtime import process
+from tensorway._runtime.settings import Seconds, seconds
 from tensorway._store.store import Store, of_units, units_of
 
 
@@ -20,7 +20,7 @@ class TensorwayStoreUnit:
 
     def start(self, capacity: int | str | None, settings: dict[str, str]) -> list[bytes] | Error:
         try:
-            _process.change(settings)
+            process.change(settings)
             self._store = Store(capacity)
         except Error as error:
             return error
@@ -54,7 +54,7 @@ def start_store(
         ConfigError: A name fits no node, or the capacity is wrong.
     """
     limit = seconds("timeout", timeout)
-    limit = _process.node().timeout if limit is None else limit
+    limit = process.node().timeout if limit is None else limit
     if not ray.is_initialized():
         raise ConfigError("start_store needs Ray; call ray.init first")
     alive = [node for node in ray.nodes() if node["Alive"]]  # type: ignore[no-untyped-call]
@@ -63,7 +63,7 @@ def start_store(
     places = [NodeAffinitySchedulingStrategy(node["NodeID"], soft=False) for node in chosen]
     actors = [unit.options(scheduling_strategy=place).remote() for place in places]
     try:
-        started = [actor.start.remote(capacity, _process.settings) for actor in actors]
+        started = [actor.start.remote(capacity, process.settings) for actor in actors]
         ready, _ = ray.wait(started, num_returns=len(started), timeout=min(limit, 1e6))
         done = set(ready)
         units = [_unit(node, ref, ref in done) for node, ref in zip(chosen, started, strict=True)]
@@ -83,7 +83,7 @@ def offer_to_transfer_queue() -> None:
         try:
             import tensorway.transfer_queue  # noqa: F401
         except (ImportError, ConfigError) as error:
-            _process.logger.debug("TransferQueue does not get the backend: %s", error)
+            process.logger.debug("TransferQueue does not get the backend: %s", error)
 
     if ray.is_initialized():
         when_imported("transfer_queue", register)

@@ -32,12 +32,12 @@ class Transport(TensorTransportManager):
     def get_communicator_metadata(self, *args: Any, **kwargs: Any) -> CommunicatorMetadata:
         return CommunicatorMetadata()
 
-    def _bypassed(self, *args: Any, **kwargs: Any) -> NoReturn:
+    def _unreachable(self, *args: Any, **kwargs: Any) -> NoReturn:
         _internals.require("transport")
         raise NotImplementedError("Ray has taken a path around Tensorway's wrappers")
 
-    extract_tensor_transport_metadata = garbage_collect = _bypassed
-    send_multiple_tensors = recv_multiple_tensors = abort_transport = _bypassed
+    extract_tensor_transport_metadata = garbage_collect = _unreachable
+    send_multiple_tensors = recv_multiple_tensors = abort_transport = _unreachable
 
 
 for _name in source.COPIES:

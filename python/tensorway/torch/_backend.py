@@ -12,12 +12,12 @@ from torch import Tensor
 from torch._C import _distributed_c10d as c10d
 
 from tensorway._collective.group import Group
-from tensorway._collective.rendezvous import Store
+from tensorway._collective.rendezvous import StoreAdapter
 from tensorway._collective.work import Work as Call
 from tensorway._errors import Error
 from tensorway.torch import _lists, _sparse
 from tensorway.torch._errors import for_torch
-from tensorway.torch._work import Line, Work
+from tensorway.torch._work import CompletionQueue, Work
 
 _NAME = "tensorway"
 _RECORDER_SETTINGS = ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE")
@@ -46,7 +46,7 @@ def register() -> None:
 
 def _create(opts: Any, pg_options: object) -> "Backend":
     # Only a default group can meet another job's. The rest are named within its store.
-    store = Store(opts.store, has_unique_names=dist.is_initialized())
+    store = StoreAdapter(opts.store, has_unique_names=dist.is_initialized())
     return Backend(store, opts.group_rank, opts.group_size, opts.group_id, opts.timeout)
 
 
@@ -74,14 +74,16 @@ def _by_rank(wholes: _Tensors, size: int) -> list[Any]:
 class Backend(c10d.Backend):
     """torch calls these methods by name. One that is not asynchronous gives no `Work`."""
 
-    def __init__(self, store: Store, rank: int, size: int, name: str, timeout: timedelta) -> None:
+    def __init__(
+        self, store: StoreAdapter, rank: int, size: int, name: str, timeout: timedelta
+    ) -> None:
         super().__init__(rank, size)
         self._options = c10d.Backend.Options(_NAME, timeout)
         try:
             self._group = Group(rank, size, store, name=name, timeout=timeout)
         except Error as error:
             raise for_torch(error) from None
-        self._line = Line()
+        self._queue = CompletionQueue()
         self._latest: Call | None = None
         self._count = 0
 
@@ -100,11 +102,11 @@ class Backend(c10d.Backend):
         if started is None:
             return None
         self._latest = started
-        return Work(started, outputs, self._line)
+        return Work(started, outputs, self._queue)
 
     @contextlib.contextmanager
     def _preparing(self) -> Iterator[None]:
-        """A collective that fails in here still takes its turn, so the other ranks notice."""
+        """A failure in here counts as this rank's next collective, so the other ranks notice it."""
         try:
             yield
         except Exception as error:
@@ -148,7 +150,7 @@ class Backend(c10d.Backend):
             _sparse.allreduce(self._group, tensors, self._limit(opts))
         except Error as error:
             raise for_torch(error) from None
-        return Work(None, tensors, self._line)
+        return Work(None, tensors, self._queue)
 
     def allreduce_coalesced(self, tensors: _Tensors, opts: Any) -> Work | None:
         return self._run(opts, tensors, self._group.allreduce, tensors, _op(opts))
@@ -283,7 +285,11 @@ class Backend(c10d.Backend):
             return None
         rank = ranks.index(self._group.rank)
         return Backend(
-            Store(store, has_unique_names=True), rank, len(ranks), opts.group_name, opts._timeout
+            StoreAdapter(store, has_unique_names=True),
+            rank,
+            len(ranks),
+            opts.group_name,
+            opts._timeout,
         )
 
     def perform_nocolor_split(self, device: torch.device) -> None:

@@ -15,17 +15,19 @@ from tensorway._errors import Error
 from tensorway.torch._errors import for_torch
 
 # A thread with nothing to complete ends after this many seconds.
-_LINGER = 5.0
+_IDLE_TIMEOUT = 5.0
 # How many seconds the interpreter's exit waits for a future's callbacks.
-_EXIT_PATIENCE = 5.0
+_EXIT_TIMEOUT = 5.0
 
 
 class Work(dist.Work):
     """`call` is `None` if there is nothing left to wait for."""
 
-    def __init__(self, call: Call | None, outputs: list[torch.Tensor], line: "Line | None") -> None:
+    def __init__(
+        self, call: Call | None, outputs: list[torch.Tensor], queue: "CompletionQueue | None"
+    ) -> None:
         super().__init__()
-        self._call, self._outputs, self._line = call, outputs, line
+        self._call, self._outputs, self._queue = call, outputs, queue
         self._future: torch.futures.Future[Any] | None = None
 
     def _finish(self, timeout: timedelta | None = None) -> int | None:
@@ -57,8 +59,8 @@ class Work(dist.Work):
             # So that torch orders what a callback queues on a GPU before what waits for it.
             gpus = {output.device for output in self._outputs if output.is_cuda or output.is_xpu}
             self._future = torch.futures.Future(devices=list(gpus))
-            # Messages end in any order, so each waits in a line of its own.
-            (self._line or Line(linger=0)).add(self)
+            # Messages end in any order, so each gets a queue of its own.
+            (self._queue or CompletionQueue(idle_timeout=0)).add(self)
         return self._future
 
     def block(self) -> Exception | None:
@@ -98,17 +100,17 @@ def report_failures() -> None:
     dist.Work.is_success = lambda self: not failure(self) and is_success(self)  # type: ignore[method-assign]
 
 
-class Line:
+class CompletionQueue:
     """Completes futures in order, on a Python thread, since no Rust thread may take the GIL."""
 
-    def __init__(self, linger: float = _LINGER) -> None:
-        self._linger = linger
+    def __init__(self, idle_timeout: float = _IDLE_TIMEOUT) -> None:
+        self._idle_timeout = idle_timeout
         self._waiting: collections.deque[Work] = collections.deque()
         self._changed = threading.Condition(threading.Lock())
         self._thread: threading.Thread | None = None
         self._in_torch = threading.Lock()
         self._is_stopped = False
-        _lines.add(self)
+        _queues.add(self)
 
     def add(self, work: Work) -> None:
         # A callback may wait for a collective of its own, as PowerSGD's do.
@@ -132,7 +134,7 @@ class Line:
 
     def _next(self) -> Work | None:
         with self._changed:
-            if self._changed.wait_for(lambda: self._waiting, self._linger):
+            if self._changed.wait_for(lambda: self._waiting, self._idle_timeout):
                 return self._waiting.popleft()
             self._thread = None
             return None
@@ -140,13 +142,13 @@ class Line:
     def stop(self) -> None:
         """Keeps the thread out of torch, where the interpreter's exit would abort the process."""
         self._is_stopped = True
-        self._in_torch.acquire(timeout=_EXIT_PATIENCE)
+        self._in_torch.acquire(timeout=_EXIT_TIMEOUT)
 
 
-_lines: weakref.WeakSet[Line] = weakref.WeakSet()
+_queues: weakref.WeakSet[CompletionQueue] = weakref.WeakSet()
 
 
 @atexit.register
-def _stop_lines() -> None:
-    for line in list(_lines):
-        line.stop()
+def _stop_queues() -> None:
+    for queue in list(_queues):
+        queue.stop()

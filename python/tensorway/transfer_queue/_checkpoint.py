@@ -9,8 +9,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from tensorway import _native, _process
+from tensorway import _native
 from tensorway._errors import CapacityError, MismatchError, MissingKeyError
+from tensorway._runtime import process
 from tensorway._store import reading, table, writing
 from tensorway.transfer_queue import _parts
 
@@ -28,20 +29,20 @@ def save(
 ) -> None:
     """The manifest is replaced last, so a crash leaves the old checkpoint or the new one."""
     folder, parts = parent / _FOLDER, list[dict[str, Any]]()
-    listing = store.listing(_process.node(), True, timeout, cancel)
+    listing = store.listing(process.node(), True, timeout, cancel)
     is_new = not folder.exists()
     folder.mkdir(parents=True, exist_ok=True)
     try:
         for field, sizes in listing.items():
             for keys in _groups(sizes):
-                if values := _get_what_is_left(store, keys, field, timeout, cancel):
+                if values := _get_remaining(store, keys, field, timeout, cancel):
                     data = _parts.dumps(values)
                     digest = _digest(data)
                     _write(_path(folder, digest), data)
                     nbytes = sum(map(sizes.__getitem__, values))
                     parts.append({"field": field, "sha256": digest, "bytes": nbytes})
         _sync(folder)
-        manifest = {"format": FORMAT, "parts": parts, "sha256": _seal(parts)}
+        manifest = {"format": FORMAT, "parts": parts, "sha256": _checksum(parts)}
         _write(folder / _MANIFEST, json.dumps(manifest, indent=1).encode())
     except BaseException:
         if is_new:
@@ -57,9 +58,9 @@ def load(
     store: _native.Store, parent: Path, timeout: float | None, cancel: _native.Cancel | None
 ) -> None:
     """Replaces what the store has, once every part has been read and found sound."""
-    folder, node = parent / _FOLDER, _process.node()
+    folder, node = parent / _FOLDER, process.node()
     parts = _read_manifest(folder)
-    wanted = sum(_room(_read_part(folder, part)) for part in parts)
+    wanted = sum(_bytes_needed(_read_part(folder, part)) for part in parts)
     units = store.usage(node, timeout)
     if wanted > (capacity := sum(unit[2] for unit in units)):
         error = CapacityError(
@@ -74,10 +75,10 @@ def load(
         _put(store, part["field"], _read_part(folder, part), timeout, cancel)
 
 
-def _room(values: dict[str, Any]) -> int:
+def _bytes_needed(values: dict[str, Any]) -> int:
     """More than a part's ``bytes`` if its values have much beside their tensors."""
-    forms, _, lens = writing.column(list(values), list(values.values())).description
-    return sum(memoryview(lens).cast("q")) + sum(map(_native.Store.form_room, forms))
+    schemas, _, lens = writing.column(list(values), list(values.values())).description
+    return sum(memoryview(lens).cast("q")) + sum(map(_native.Store.form_room, schemas))
 
 
 def _groups(sizes: dict[str, int]) -> Iterator[list[str]]:
@@ -92,10 +93,10 @@ def _groups(sizes: dict[str, int]) -> Iterator[list[str]]:
     yield keys
 
 
-def _get_what_is_left(
+def _get_remaining(
     store: _native.Store, keys: list[str], field: str, *limits: Any
 ) -> dict[str, Any]:
-    """Other clients may be clearing samples."""
+    """Skips keys that have gone, since other clients may be clearing samples meanwhile."""
     while True:
         try:
             (values,) = table.get(store, keys, [field], reading.separately, *limits)
@@ -121,7 +122,7 @@ def _digest(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()
 
 
-def _seal(parts: object) -> str:
+def _checksum(parts: object) -> str:
     return _digest(json.dumps(parts, sort_keys=True, separators=(",", ":")).encode())
 
 
@@ -170,7 +171,7 @@ def _read_manifest(folder: Path) -> list[dict[str, Any]]:
             f"{path} has format {manifest['format']}, and this Tensorway reads format {FORMAT}"
         )
     parts = manifest.get("parts")
-    if not isinstance(parts, list) or manifest.get("sha256") != _seal(parts):
+    if not isinstance(parts, list) or manifest.get("sha256") != _checksum(parts):
         raise _damaged(path, "does not match its checksum")
     if not all(map(_is_entry, parts)):
         raise _damaged(path, "has an entry without a field, a size and a checksum")

@@ -10,8 +10,8 @@ from tensordict import LazyStackedTensorDict, NonTensorData, NonTensorStack, Ten
 
 from tensorway._errors import MismatchError
 from tensorway._store import batches, reading
-from tensorway._store.forms import Dense
-from tensorway._store.reading import Found, Plan
+from tensorway._store.reading import ColumnInfo, Plan
+from tensorway._store.schemas import Dense
 
 
 def columns(data: Any, count: int, parser: Callable[[Any], Any] | None) -> dict[str, Any]:
@@ -52,13 +52,13 @@ def _parse(fields: dict[str, Any], count: int, parser: Callable[[Any], Any]) -> 
     return {name: _rows(field, count) for name, field in parsed.items()}
 
 
-def plan(found: Found) -> Plan:
+def plan(info: ColumnInfo) -> Plan:
     """Scalars land in a dense tensor, and other tensors in a jagged one if they make one."""
-    if all(isinstance(form, Dense) and form.framework == "torch" for form in found.forms):
-        scalars = all(isinstance(f, Dense) and not (f.has_rows or f.dims) for f in found.forms)
+    if all(isinstance(schema, Dense) and schema.framework == "torch" for schema in info.schemas):
+        scalars = all(isinstance(f, Dense) and not (f.has_rows or f.dims) for f in info.schemas)
         with contextlib.suppress(MismatchError):
-            return batches.dense(found) if scalars else batches.jagged(found)
-    rows = reading.separately(found)
+            return batches.dense(info) if scalars else batches.jagged(info)
+    rows = reading.separately(info)
     return Plan(rows.memory, lambda: _join(rows.finish()))
 
 

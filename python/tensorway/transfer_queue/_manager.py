@@ -9,8 +9,9 @@ from tensordict import TensorDict
 from transfer_queue import StorageKeyNotFoundError
 from transfer_queue.storage.managers import StorageManager
 
-from tensorway import _native, _process
+from tensorway import _native
 from tensorway._errors import ConfigError, MissingKeyError
+from tensorway._runtime import process
 from tensorway._store import table
 from tensorway._store.store import Store
 from tensorway.transfer_queue import _checkpoint, _fields, _schema
@@ -84,7 +85,7 @@ class Manager(StorageManager):  # type: ignore[misc]
 
     async def clear_data(self, metadata: Any) -> None:
         def clear(timeout: float | None, cancel: _native.Cancel | None) -> None:
-            self._store.delete(_process.node(), _keys(metadata, 1), timeout, cancel)
+            self._store.delete(process.node(), _keys(metadata, 1), timeout, cancel)
 
         await table.in_background(self._store, clear, self._handle.timeout)
 

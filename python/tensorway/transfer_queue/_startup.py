@@ -15,9 +15,9 @@ from transfer_queue.storage.bootstrap import StorageBootstrapProvider
 from transfer_queue.storage.managers import AsyncSimpleStorageManager, StorageManagerFactory
 
 import tensorway.ray
-from tensorway import _process
 from tensorway._errors import ConfigError, Error
-from tensorway._settings import seconds
+from tensorway._runtime import process
+from tensorway._runtime.settings import seconds
 from tensorway._store.store import Store
 from tensorway.transfer_queue._manager import HANDLE, Handle, Manager
 
@@ -33,12 +33,12 @@ def register() -> None:
     # That is how `save_checkpoint` knows a backend whose data would not survive a restart, and
     # must therefore be saved despite `include_storage=False`.
     AsyncSimpleStorageManager.register(Manager)
-    logging.getLogger("transfer_queue.interface").addFilter(_is_true)
+    logging.getLogger("transfer_queue.interface").addFilter(_is_not_close_warning)
     if not ray.is_initialized():
         tensorway.ray.enable()
 
 
-def _is_true(record: logging.LogRecord) -> bool:
+def _is_not_close_warning(record: logging.LogRecord) -> bool:
     """``tq.close`` warns that it cannot close a backend that it does not know. `_Owner` does."""
     return f"with key {NAME} is not supported" not in str(record.msg)
 
@@ -59,7 +59,7 @@ def _close(store: Store, owner: int) -> None:
         try:
             store.close(timeout=_CLOSE_SECONDS)
         except Error as error:
-            _process.logger.warning("a unit may keep its memory until this job ends: %s", error)
+            process.logger.warning("a unit may keep its memory until this job ends: %s", error)
 
 
 def _start(config: Any) -> _Owner:
@@ -68,7 +68,7 @@ def _start(config: Any) -> _Owner:
         timeout = seconds("timeout", options["timeout"])
         store = tensorway.ray.start_store(options["capacity"], nodes=options["nodes"])
     except BaseException:
-        # Or the next `tq.init` would find a controller, and wait for its config for ever.
+        # Otherwise the next `tq.init` would find a controller, and wait for its config for ever.
         _end_the_controller()
         raise
     with open_dict(config):

@@ -154,12 +154,12 @@ def make(kind: str, out: Any, tensor: Any, op: Any, root: Any, rank: int, size: 
             return None
     assert device is not None
     ready = torch.get_device_module(device).Event()
-    ready.record(memory._stream(device))
+    ready.record(memory.caller_stream(device))
     return Plan(kind, outputs, inputs, op, root, rank, size, device, ready)
 
 
 def _leaves(value: Any) -> Iterator[Any]:
-    """Leaves out what is empty, wherever it lies."""
+    """The tensors in nested lists, without the empty ones, whose device does not matter."""
     if isinstance(value, list | tuple):
         for entry in value:
             yield from _leaves(entry)
@@ -202,38 +202,38 @@ def _bytes(tensor: Tensor, count: int | None = None) -> Tensor:
 
 
 class _Flat:
-    """The bytes of some tensors end to end: where they lie if they lie so, or else a copy."""
+    """Some tensors as one run of bytes: a view if they are adjacent, and otherwise a copy."""
 
     def __init__(self, tensors: _Tensors, device: torch.device) -> None:
-        self._apart = [] if tensors and _lie_in_a_row(tensors) else tensors
+        self._scattered = [] if tensors and _are_adjacent(tensors) else tensors
         self._tensors, self._device = tensors, device
 
     @functools.cached_property
     def bytes(self) -> Tensor:
         total = sum(tensor.nbytes for tensor in self._tensors)
-        if self._tensors and not self._apart:
+        if self._tensors and not self._scattered:
             return _bytes(self._tensors[0], total // self._tensors[0].itemsize)
         return torch.empty(total, dtype=torch.uint8, device=self._device)
 
     def packed(self) -> Tensor:
-        if not self._apart:
+        if not self._scattered:
             return self.bytes
-        rows = [_bytes(as_bits(tensor).contiguous()) for tensor in self._apart]
+        rows = [_bytes(as_bits(tensor).contiguous()) for tensor in self._scattered]
         self.bytes = rows[0] if len(rows) == 1 else torch.cat(rows)
         return self.bytes
 
     def unpack(self) -> bool:
         """Says whether there was anything to copy."""
-        if not self._apart:
+        if not self._scattered:
             return False
-        parts = self.bytes.split_with_sizes([tensor.nbytes for tensor in self._apart])
-        for tensor, part in zip(map(as_bits, self._apart), parts, strict=True):
+        parts = self.bytes.split_with_sizes([tensor.nbytes for tensor in self._scattered])
+        for tensor, part in zip(map(as_bits, self._scattered), parts, strict=True):
             aligned = part.clone() if part.storage_offset() % tensor.itemsize else part
             tensor.copy_(aligned.view(tensor.dtype).view(tensor.shape))
         return True
 
 
-def _lie_in_a_row(tensors: _Tensors) -> bool:
+def _are_adjacent(tensors: _Tensors) -> bool:
     first, end = tensors[0], tensors[0].data_ptr()
     for tensor in tensors:
         if not tensor.is_contiguous() or (tensor.dtype, tensor.data_ptr()) != (first.dtype, end):

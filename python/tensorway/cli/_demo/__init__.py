@@ -3,7 +3,7 @@
 import argparse
 import sys
 
-from tensorway.cli._errors import require
+from tensorway.cli._common.errors import require
 
 SUMMARY = "sync a real model's weights from a trainer to two rollout actors"
 

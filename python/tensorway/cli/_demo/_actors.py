@@ -7,8 +7,8 @@ import torch
 from numpy.typing import NDArray
 from ray.experimental import wait_tensor_freed
 
-from tensorway.cli._errors import CommandError
-from tensorway.cli._paths import last_path
+from tensorway.cli._common.errors import CommandError
+from tensorway.cli._common.paths import last_path
 
 _TEXT = "The trainer takes a step, and the rollout actors need its new weights at once."
 _FREED_SECONDS = 60

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from tensorway.cli import _terminal
-from tensorway.cli._errors import CommandError
-from tensorway.cli._ray import local_ray, result, start_actor
-from tensorway.cli._units import format_bytes, format_seconds, significant
+from tensorway.cli._common import terminal
+from tensorway.cli._common.errors import CommandError
+from tensorway.cli._common.local_ray import local_ray, result, start_actor
+from tensorway.cli._common.units import format_bytes, format_seconds, significant
 
 _ROLLOUTS = 2
 _WARM_SYNCS = 3
@@ -30,7 +30,7 @@ class _Sync:
 
 
 def run(model: str, folder: Path) -> None:
-    with _terminal.progress() as say:
+    with terminal.progress() as say:
         say("Starting Ray")
         with local_ray():
             say(f"Loading {model} into a trainer and {_ROLLOUTS} rollout actors")
@@ -90,7 +90,7 @@ def _gaps(expected: Any, rollouts: list[Any]) -> list[float]:
 
 def _report(title: str, syncs: dict[str, list[_Sync]], path: str) -> None:
     warm = {name: statistics.median(s.seconds for s in runs[1:]) for name, runs in syncs.items()}
-    table = _terminal.table(
+    table = terminal.table(
         title,
         transport="left",
         cold="right",
@@ -110,7 +110,7 @@ def _report(title: str, syncs: dict[str, list[_Sync]], path: str) -> None:
             style="bold" if name == "tensorway" else None,
         )
     steps = [sync for runs in syncs.values() for sync in runs]
-    console = _terminal.console()
+    console = terminal.console()
     console.print(table)
     console.print(
         f"{len(steps)} AdamW steps took the loss from {steps[0].loss:.3f} to {steps[-1].loss:.3f}. "

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from huggingface_hub import snapshot_download
 
-from tensorway.cli._errors import CommandError, one_line
+from tensorway.cli._common.errors import CommandError, one_line
 
 _WANTED = ["*.json", "*.safetensors", "*.model", "*.txt"]
 _TOKENIZERS = ("tokenizer.json", "tokenizer.model", "vocab.json")

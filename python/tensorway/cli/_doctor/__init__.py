@@ -4,10 +4,10 @@ import argparse
 import json
 from dataclasses import asdict
 
+from tensorway.cli._common.errors import CommandError, require
+from tensorway.cli._common.units import MIB, exact_bytes, parse_bytes
 from tensorway.cli._doctor import _text
 from tensorway.cli._doctor._findings import Cluster, Host, examine
-from tensorway.cli._errors import CommandError, require
-from tensorway.cli._units import MIB, exact_bytes, parse_bytes
 
 SUMMARY = "check the network, RDMA, GPUs and limits, and say how to mend what is wrong"
 

@@ -17,9 +17,9 @@ from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 import tensorway as tw
+from tensorway.cli._common.errors import CommandError, one_line
 from tensorway.cli._doctor import _findings
 from tensorway.cli._doctor._findings import Cluster, Host, Pair, Problem
-from tensorway.cli._errors import CommandError, one_line
 
 _START_SECONDS = 120
 _GET_SECONDS = 60

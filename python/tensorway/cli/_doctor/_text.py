@@ -3,9 +3,9 @@
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
-from tensorway._text import plain
+from tensorway._errors import printable
+from tensorway.cli._common.units import exact_bytes, format_bytes, significant
 from tensorway.cli._doctor._findings import Cluster, Gpu, Host, Interface, Problem, RdmaPort
-from tensorway.cli._units import exact_bytes, format_bytes, significant
 
 _PLACES_SHOWN = 6
 
@@ -14,7 +14,7 @@ def render(findings: Host | Cluster) -> str:
     sections = _host(findings) if isinstance(findings, Host) else _cluster(findings)
     sections["Problems"] = [line for problem in findings.problems for line in _problem(problem)]
     return "\n\n".join(
-        "\n".join([plain(title), *(f"  {plain(line)}" for line in lines or ["none"])])
+        "\n".join([printable(title), *(f"  {printable(line)}" for line in lines or ["none"])])
         for title, lines in sections.items()
     )
 

@@ -18,14 +18,14 @@ _MOST_BORROWED = 1024
 _borrowed: OrderedDict[str, tuple[Any, bytes]] = OrderedDict()
 
 
-def _is_ours(note: Any) -> bool:
-    return note is not None and note.transport in source.COPIES
+def _is_ours(info: Any) -> bool:
+    return info is not None and info.transport in source.COPIES
 
 
 def _origin(ref: Any) -> tuple[Any, bytes]:
     """The actor that holds a ref's tensors, and their ticket, as far as they are known here."""
-    if note := _internals.transport_note(ref.hex()):
-        return note.holder, getattr(note.metadata, "ticket", b"")
+    if info := _internals.transport_info(ref.hex()):
+        return info.holder, getattr(info.metadata, "ticket", b"")
     return _borrowed.get(ref.hex(), (None, b""))
 
 
@@ -36,7 +36,7 @@ def holder(ref: Any) -> Any:
 
 def _is_managed(original: Callable[..., bool], manager: Any, obj_id: str) -> bool:
     """Ray then passes our refs like ordinary ones: it pushes nothing, and nests them unfinished."""
-    return original(manager, obj_id) and not _is_ours(_internals.transport_note(obj_id))
+    return original(manager, obj_id) and not _is_ours(_internals.transport_info(obj_id))
 
 
 def _hint(actor: Any, held_by: Any, ticket: bytes) -> None:
@@ -64,27 +64,27 @@ def _call(original: Callable[..., Any], actor: Any, method: str, *rest: Any, **c
 
 def _transfer(original: Callable[..., None], manager: Any, actor: Any, obj_id: str) -> None:
     """Ray calls this for a queued transfer, once the value exists."""
-    note = _internals.transport_note(obj_id)
-    if note is None:  # The ref has just been freed.
+    info = _internals.transport_info(obj_id)
+    if info is None:  # The ref has just been freed.
         return
-    if _is_ours(note):
-        _hint(actor, note.holder, note.metadata.ticket)
+    if _is_ours(info):
+        _hint(actor, info.holder, info.metadata.ticket)
     else:
         original(manager, actor, obj_id)
 
 
 def _free(original: Callable[..., None], manager: Any, obj_id: str) -> None:
-    note = _internals.transport_note(obj_id)
-    if note is None or not _is_ours(note):
+    info = _internals.transport_info(obj_id)
+    if info is None or not _is_ours(info):
         original(manager, obj_id)
         return
-    _internals.drop_transport_note(obj_id)
+    _internals.drop_transport_info(obj_id)
     targets.forget(obj_id)
     # An actor that has called `ray.put` need not have the threads of RDT.
-    if note.holder is None or source.holds(obj_id):
+    if info.holder is None or source.holds(obj_id):
         source.free(None, obj_id)
-    elif note.metadata.ticket and ray.is_initialized():
-        _internals.run_beside_tasks(note.holder, source.free, obj_id)
+    elif info.metadata.ticket and ray.is_initialized():
+        _internals.run_beside_tasks(info.holder, source.free, obj_id)
 
 
 def _reduce(original: Callable[[Any], Any], ref: Any) -> Any:
@@ -92,7 +92,7 @@ def _reduce(original: Callable[[Any], Any], ref: Any) -> Any:
     if _internals.transport_of(ref) not in source.COPIES:
         return reduced
     held_by, ticket = _origin(ref)
-    # A borrower's note of a counted handle would keep the actor alive after the ref has gone.
+    # A borrower that cached a counted handle would keep the actor alive after the ref has gone.
     is_weak = held_by is not None and _internals.is_weak(held_by)
     return _borrow, (*reduced, held_by if is_weak else None, ticket)
 

@@ -10,8 +10,8 @@ from collections import deque
 from concurrent.futures import Future
 from typing import Any
 
-from tensorway import _process
 from tensorway._errors import DeadlineError, Error
+from tensorway._runtime import process
 from tensorway._transfer import fetch
 from tensorway.ray import _internals
 from tensorway.ray._rdt import source
@@ -24,22 +24,22 @@ _lock = threading.Lock()
 _copies: dict[bytes, deque[Future[list[Any]]]] = {}
 _queue: deque[tuple[bytes, Future[list[Any]]]] = deque()
 _queued = threading.Condition(_lock)
-_overtaken: deque[bytes] = deque(maxlen=256)
+_already_read: deque[bytes] = deque(maxlen=256)
 """The latest values that a task read before its hint came."""
 _is_running = False
 _swept = 0.0
 
 
 def time_limit() -> float:
-    return min(_process.node().timeout, _internals.fetch_timeout())
+    return min(process.node().timeout, _internals.fetch_timeout())
 
 
 def hint(actor: object, ticket: bytes) -> None:
     """Runs in an actor that has been sent a task with this value as an argument."""
     global _is_running
     with _lock:
-        if ticket in _overtaken:
-            _overtaken.remove(ticket)
+        if ticket in _already_read:
+            _already_read.remove(ticket)
             return
         copy: Future[list[Any]] = Future()
         _copies.setdefault(ticket, deque()).append(copy)
@@ -55,7 +55,7 @@ def take(ticket: bytes) -> list[Any] | None:
     with _lock:
         copies = _copies.get(ticket)
         if not copies:
-            _overtaken.append(ticket)
+            _already_read.append(ticket)
             return None
         copy = copies.popleft()
         if not copies:

@@ -50,7 +50,7 @@ def _fetch(values: list[_Incoming], seconds: float, use_targets: bool) -> None:
     """Fetches what has not arrived, with one request to each source for each target device."""
     ends = time.monotonic() + seconds
     batches: dict[object, list[tuple[_Incoming, list[Any] | None]]] = {}
-    aimed: dict[bytes, list[Any]] = {}
+    bound: dict[bytes, list[Any]] = {}
     for value in values:
         if value.tensors is not None:
             continue
@@ -60,10 +60,10 @@ def _fetch(values: list[_Incoming], seconds: float, use_targets: bool) -> None:
                 raise MismatchError(
                     f"{value.object_ref} has {value.count} tensors, but {len(out)} targets"
                 )
-            if value.ticket in aimed:  # The same ref twice fills its targets once.
-                value.tensors = aimed[value.ticket]
+            if value.ticket in bound:  # The same ref twice fills its targets once.
+                value.tensors = bound[value.ticket]
                 continue
-            aimed[value.ticket] = out
+            bound[value.ticket] = out
         batches.setdefault(device, []).append((value, out))
     for device, batch in batches.items():
         refs = [source.ref_of(value.ticket) for value, _ in batch]

@@ -12,10 +12,11 @@ from typing import Any
 import ray
 from ray.experimental import TensorTransportMetadata
 
-from tensorway import _native, _process, _stats
+from tensorway import _native, _stats
+from tensorway._plan.unpack import unpack
 from tensorway._ref import Ref
+from tensorway._runtime import process
 from tensorway._transfer import put
-from tensorway._values.unpack import unpack
 from tensorway.ray import _internals
 
 COPIES = {"TENSORWAY": True, "TENSORWAY_COPY": True, "TENSORWAY_LEND": False}
@@ -138,7 +139,7 @@ def _hold(
     with _freed:
         _held[obj_id] = [*_held.get(obj_id, ()), held]
     if held.ref.label != _label(obj_id):
-        _stats.late_labels[held.ref.label] = _label(obj_id)
+        _stats.relabeled[held.ref.label] = _label(obj_id)
     return Metadata([], ticket=held.ticket)
 
 
@@ -155,7 +156,7 @@ def free(actor: object, obj_id: str) -> None:
 def _free_one(obj_id: str, ticket: bytes) -> None:
     ref = ref_of(ticket)
     ref.release()
-    _stats.late_labels.pop(ref.label, None)
+    _stats.relabeled.pop(ref.label, None)
     with _freed:
         if others := [held for held in _held.get(obj_id, ()) if held.ticket != ticket]:
             _held[obj_id] = others
@@ -182,7 +183,7 @@ def view(obj_id: str, ticket: bytes) -> list[Any] | None:
         return None
     if held.is_unshared:
         return held.tensors
-    found = _native.View.of(_process.node(), held.ref._tickets[0])
+    found = _native.View.of(process.node(), held.ref._tickets[0])
     if found is None:
         return None
     meta, buffers = found

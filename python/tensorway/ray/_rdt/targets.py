@@ -59,9 +59,9 @@ def find(ref: Any) -> tuple[list[Any] | None, object]:
 
 
 def filled(ref: Any) -> None:
-    """Ray does not tell a borrower when a ref has gone, so its targets are let go of here."""
+    """Ray does not tell a borrower when a ref has gone, so once filled its targets become weak."""
     target = _targets.get(ref.hex())
-    if target and target.tensors and not _internals.transport_note(ref.hex()):
+    if target and target.tensors and not _internals.transport_info(ref.hex()):
         _targets[ref.hex()] = _Target(weak=list(map(_Weak, target.tensors)))
 
 

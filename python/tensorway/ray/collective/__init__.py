@@ -24,9 +24,9 @@ import ray
 from tensorway._collective.operands import op_name
 from tensorway._errors import ConfigError
 from tensorway.ray import _internals
+from tensorway.ray._driver_ops import checks
+from tensorway.ray._driver_ops.ops import Call, Kind
 from tensorway.ray._rdt import caller
-from tensorway.ray._steering import checks
-from tensorway.ray._steering.kinds import Call, Kind
 from tensorway.ray.collective._submit import submit
 
 __all__ = [

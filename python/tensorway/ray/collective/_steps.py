@@ -17,50 +17,50 @@ from typing import Any
 import ray
 import torch
 
-from tensorway import _process
 from tensorway._devices import placement
 from tensorway._errors import DeadlineError, PeerLostError
 from tensorway._native import Cancel
 from tensorway._ref import Ref
+from tensorway._runtime import process
 from tensorway._transfer import put
 from tensorway._values.dense import Spec
+from tensorway.ray._driver_ops import ops
+from tensorway.ray._driver_ops.flat_value import FlatValue, Input
+from tensorway.ray._driver_ops.group import ActorGroup
 from tensorway.ray._rdt.source import ReadOnly, Unshared
-from tensorway.ray._steering import kinds
-from tensorway.ray._steering.parcel import Input, Parcel
-from tensorway.ray._steering.team import Team
 
 # Each holds rings and sockets, and another forms in milliseconds.
-_MOST_IDLE_TEAMS = 8
-_PULSE_SECONDS = 0.25
+_MAX_IDLE_GROUPS = 8
+_LIVENESS_INTERVAL = 0.25
 
 
 @dataclass(frozen=True)
 class Staged:
-    team: str | None
+    group: str | None
     """The key of the idle group that the rank has set aside."""
-    pulse: Ref
-    """Lives until the rank is through with the call, or its process exits."""
+    liveness: Ref
+    """An empty value that is released when the rank ends the call, or its process exits."""
 
 
-class _IdleTeams:
+class _IdleGroups:
     """A call has its group to itself, so calls that overlap in time need no order."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._teams: dict[tuple[str, ...], Team] = {}
+        self._groups: dict[tuple[str, ...], ActorGroup] = {}
 
-    def take(self, members: tuple[str, ...]) -> Team | None:
+    def take(self, members: tuple[str, ...]) -> ActorGroup | None:
         with self._lock:
-            return self._teams.pop(members, None)
+            return self._groups.pop(members, None)
 
-    def give(self, team: Team) -> None:
+    def give(self, group: ActorGroup) -> None:
         with self._lock:
-            spare = self._teams.pop(team.members, None)
-            if spare is not None and spare.key < team.key:
-                team, spare = spare, team  # So that every rank keeps the same one.
-            self._teams[team.members] = team
-            if len(self._teams) > _MOST_IDLE_TEAMS:
-                spare = self._teams.pop(next(iter(self._teams)))
+            spare = self._groups.pop(group.members, None)
+            if spare is not None and spare.key < group.key:
+                group, spare = spare, group  # So that every rank keeps the same one.
+            self._groups[group.members] = group
+            if len(self._groups) > _MAX_IDLE_GROUPS:
+                spare = self._groups.pop(next(iter(self._groups)))
         if spare is not None:
             spare.close()
 
@@ -69,61 +69,61 @@ class _Job:
     """One rank's part in one call."""
 
     def __init__(
-        self, key: str, call: kinds.Call, members: tuple[str, ...], rank: int, value: Any
+        self, key: str, call: ops.Call, members: tuple[str, ...], rank: int, value: Any
     ) -> None:
         self._key, self._call, self._members, self._rank = key, call, members, rank
         self._given = Input(value) if call.reads(rank) else None
         self._context = placement.context()
         """The actor's current device and streams, which the job's own thread would not have."""
-        self._pulse = put(None, label=f"a rank of {call.kind}")
-        self._team = _idle.take(members)
-        self.staged = Staged(self._team.key if self._team else None, self._pulse)
+        self._liveness = put(None, label=f"a rank of {call.kind}")
+        self._group = _idle.take(members)
+        self.staged = Staged(self._group.key if self._group else None, self._liveness)
         self._lock, self._ended = threading.Lock(), threading.Event()
         self._cancel = Cancel()
         self._everyone: tuple[Staged, ...] = ()
         self._has_formed = self._is_dropped = False
-        self._outcome: Parcel | BaseException | None = None
+        self._outcome: FlatValue | BaseException | None = None
 
     def launch(self, everyone: tuple[Staged, ...], keep: bool) -> None:
-        if self._team and any(other.team != self._team.key for other in everyone):
-            self._team.close()
-            self._team = None
+        if self._group and any(other.group != self._group.key for other in everyone):
+            self._group.close()
+            self._group = None
         work = functools.partial(self._context.run, self._run, keep)
         thread = threading.Thread(None, work, "tensorway-collective", daemon=True)
         self._everyone = everyone
         thread.start()
 
     def _run(self, keep: bool) -> None:
-        team = self._team
+        group = self._group
         try:
-            forming = _process.node().timeout
-            team = team or Team(self._key, self._members, self._rank, forming, self._cancel)
+            forming = process.node().timeout
+            group = group or ActorGroup(self._key, self._members, self._rank, forming, self._cancel)
             with self._lock:
-                self._team, self._has_formed, given = team, True, self._given
+                self._group, self._has_formed, given = group, True, self._given
                 if self._is_dropped:
                     raise PeerLostError("the call has failed on another rank")
-            self._outcome = kinds.run(team, self._call, given, keep)
+            self._outcome = ops.run(group, self._call, given, keep)
             with self._lock:
-                self._team = None
+                self._group = None
                 if self._is_dropped:
                     raise PeerLostError("the call has failed on another rank")
-            _idle.give(team)
+            _idle.give(group)
         except BaseException as error:
             self._outcome = error
-            if team is not None:
-                team.close()
+            if group is not None:
+                group.close()
         finally:
             self._ended.set()
 
     def result(self) -> Any:
-        while not self._ended.wait(_PULSE_SECONDS):
-            self._check_pulses()
+        while not self._ended.wait(_LIVENESS_INTERVAL):
+            self._check_liveness()
         outcome, self._outcome = self._outcome, None
         if isinstance(outcome, BaseException):
             try:
                 raise outcome
             finally:
-                del outcome  # Or its traceback would hold the tensors until a collection.
+                del outcome  # Otherwise its traceback would hold the tensors until a collection.
         given = self._given
         if outcome is None and given is not None and self._call.kind != "broadcast":
             if not _has_arrays(given.specs):
@@ -133,13 +133,13 @@ class _Job:
             return None
         return _AsTensors(outcome) if _has_arrays(outcome.specs) else outcome.value()
 
-    def _check_pulses(self) -> None:
+    def _check_liveness(self) -> None:
         """A group notices a death only once it has formed."""
         for rank, other in enumerate(self._everyone):
             if self._has_formed:
                 return
             try:
-                other.pulse.wait(_PULSE_SECONDS / len(self._everyone))
+                other.liveness.wait(_LIVENESS_INTERVAL / len(self._everyone))
             except DeadlineError:
                 continue
             if not self._has_formed:
@@ -151,12 +151,12 @@ class _Job:
     def drop(self) -> None:
         self._cancel.set()
         with self._lock:
-            self._is_dropped, self._given, team = True, None, self._team
-            if team is not None and self._everyone:
-                team.abort("the call has failed on another rank")
-        if team is not None and not self._everyone:
-            _idle.give(team)
-        self._pulse.release()
+            self._is_dropped, self._given, group = True, None, self._group
+            if group is not None and self._everyone:
+                group.abort("the call has failed on another rank")
+        if group is not None and not self._everyone:
+            _idle.give(group)
+        self._liveness.release()
 
 
 def _has_arrays(specs: list[Spec]) -> bool:
@@ -164,17 +164,17 @@ def _has_arrays(specs: list[Spec]) -> bool:
 
 
 class _AsTensors:
-    """Unpickles as a parcel's value. Ray keeps only torch tensors on the actor, and would send
-    numpy arrays to the object store, or to the driver if they are small."""
+    """Unpickles as the value in a `FlatValue`. Ray keeps only torch tensors on the actor, and would
+    send numpy arrays to the object store, or to the driver if they are small."""
 
-    def __init__(self, parcel: Parcel) -> None:
-        self._parcel = parcel
+    def __init__(self, flat: FlatValue) -> None:
+        self._flat = flat
 
     def __reduce__(self) -> tuple[Any, ...]:
-        parcel = self._parcel
-        forms = zip(parcel.specs, parcel.raw(), parcel.tensors(), strict=True)
-        tensors = [torch.from_numpy(raw) if spec[0] == "numpy" else t for spec, raw, t in forms]
-        return _from_tensors, (parcel.specs, parcel.skeleton, tensors)
+        flat = self._flat
+        entries = zip(flat.specs, flat.raw(), flat.tensors(), strict=True)
+        tensors = [torch.from_numpy(raw) if spec[0] == "numpy" else t for spec, raw, t in entries]
+        return _from_tensors, (flat.specs, flat.skeleton, tensors)
 
 
 def _from_tensors(specs: list[Spec], skeleton: Any, tensors: list[torch.Tensor]) -> Any:
@@ -182,17 +182,17 @@ def _from_tensors(specs: list[Spec], skeleton: Any, tensors: list[torch.Tensor])
         tensor if spec[0] != "numpy" else tensor.cpu().numpy() if tensor.numel() else bytearray()
         for spec, tensor in zip(specs, tensors, strict=True)
     ]
-    return Parcel(specs, skeleton, blocks).value()
+    return FlatValue(specs, skeleton, blocks).value()
 
 
-_idle = _IdleTeams()
+_idle = _IdleGroups()
 _jobs: dict[str, _Job] = {}
 
 
 def stage(
     actor: object,
     key: str,
-    call: kinds.Call,
+    call: ops.Call,
     members: tuple[str, ...],
     rank: int,
     value: Any,

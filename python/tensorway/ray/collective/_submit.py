@@ -12,8 +12,8 @@ from ray.exceptions import RayError
 
 from tensorway._errors import ConfigError
 from tensorway.ray import _internals
+from tensorway.ray._driver_ops.ops import Call
 from tensorway.ray._rdt.source import ReadOnly
-from tensorway.ray._steering.kinds import Call
 
 # An ordinary actor runs a caller's tasks in order, so two calls must not interleave theirs.
 _submitting = threading.Lock()
@@ -55,22 +55,22 @@ def submit(call: Call, refs: list[Any], actors: list[Any], helper: Any = None) -
             if helper is not None:
                 task(helper, _steps.finish, *launches)
     except BaseException:
-        _Sweeper(key, ranks, stages + launches, has_failed=True)
+        _FailureCleanup(key, ranks, stages + launches, has_failed=True)
         raise
-    _Sweeper(key, ranks, launches, has_failed=False)
+    _FailureCleanup(key, ranks, launches, has_failed=False)
     return results
 
 
-class _Sweeper:
-    """Ray skips the tasks that follow a failed one, so the actors must be told to let go."""
+class _FailureCleanup:
+    """Ray skips the tasks that follow a failed one, so this tells the actors to drop the call."""
 
     def __init__(self, key: str, actors: list[Any], refs: list[Any], has_failed: bool) -> None:
         self._key, self._actors, self._has_failed = key, actors, has_failed
         self._lock, self._left = threading.Lock(), len(refs)
         for ref in refs:
-            ref.future().add_done_callback(self._note)
+            ref.future().add_done_callback(self._on_done)
 
-    def _note(self, future: Future[Any]) -> None:
+    def _on_done(self, future: Future[Any]) -> None:
         with self._lock:
             self._has_failed |= future.exception() is not None
             self._left -= 1

@@ -16,12 +16,12 @@ from ray.experimental.channel.common import ChannelInterface, ChannelOutputType
 from tensorway._collective.operands import op_name
 from tensorway._errors import ConfigError
 from tensorway.ray import _internals
-from tensorway.ray._steering import checks, kinds
-from tensorway.ray._steering.parcel import Input
-from tensorway.ray.dag import _members
+from tensorway.ray._driver_ops import checks, ops
+from tensorway.ray._driver_ops.flat_value import Input
+from tensorway.ray.dag import _group
 
 # For each graph, by its input node: collectives over the same actors share one group.
-_groups: weakref.WeakKeyDictionary[Any, dict[tuple[Any, ...], _members.Members]]
+_groups: weakref.WeakKeyDictionary[Any, dict[tuple[Any, ...], _group.GraphCommunicator]]
 _groups = weakref.WeakKeyDictionary()
 
 
@@ -34,14 +34,14 @@ def _pass_on(actor: object, value: Any) -> Any:
     return value
 
 
-class _Shield(ChannelInterface, ChannelOutputType):
+class _ErrorAsValueChannel(ChannelInterface, ChannelOutputType):
     """A channel within one actor, and its own type. Ray closes a copy of it at teardown."""
 
     def __init__(self, key: str) -> None:
         self._key = key
         self._value: Any = None
 
-    def create_channel(self, *args: Any, **kwargs: Any) -> "_Shield":
+    def create_channel(self, *args: Any, **kwargs: Any) -> "_ErrorAsValueChannel":
         return self
 
     def ensure_registered_as_writer(self) -> None:
@@ -55,24 +55,24 @@ class _Shield(ChannelInterface, ChannelOutputType):
 
     def read(self, timeout: float | None = None) -> Any:
         value, self._value = self._value, None
-        _members.team(self._key)  # After a teardown this raises, which ends Ray's loop.
+        _group.lookup(self._key)  # After a teardown this raises, which ends Ray's loop.
         return value
 
     def close(self) -> None:
-        _members.leave(self._key)
+        _group.leave(self._key)
 
 
 class _Operation(_internals.operation_base()):  # type: ignore[misc]
-    def __init__(self, call: kinds.Call, nodes: list[Any], members: _members.Members) -> None:
+    def __init__(self, call: ops.Call, nodes: list[Any], members: _group.GraphCommunicator) -> None:
         super().__init__([nodes], call, members)
         self._call, self._key = call, members._key
 
     def execute(self, value: Any) -> Any:
-        team = _members.team(self._key)
+        group = _group.lookup(self._key)
         try:
-            if (small := kinds.allreduce_small(team, self._call, value)) is not None:
+            if (small := ops.allreduce_small(group, self._call, value)) is not None:
                 return small
-            result = kinds.run(team, self._call, self._read(value, team.rank))
+            result = ops.run(group, self._call, self._read(value, group.rank))
         except RayTaskError as error:
             # Returned, it reaches the driver as it would have without a collective in between.
             return error.with_traceback(None)
@@ -87,7 +87,7 @@ class _Operation(_internals.operation_base()):  # type: ignore[misc]
             return error
 
 
-def _bind(kind: kinds.Kind, nodes: Any, **given: Any) -> list[Any]:
+def _bind(kind: ops.Kind, nodes: Any, **given: Any) -> list[Any]:
     inputs = checks.listed("nodes", nodes, ClassMethodNode, "a bound method of an actor")
     actors = [_internals.actor_of(node) for node in inputs]
     if None in actors:
@@ -95,17 +95,17 @@ def _bind(kind: kinds.Kind, nodes: Any, **given: Any) -> list[Any]:
     checks.distinct_actors("the actor of nodes", actors)
     root = checks.root_rank(given["root"], "nodes", inputs) if "root" in given else None
     op = op_name(given["op"]) if "op" in given else None
-    call = kinds.Call(kind, root, op, given.get("device"))
+    call = ops.Call(kind, root, op, given.get("device"))
 
     shared = _groups.setdefault(_internals.input_of(inputs[0]), {})
-    members = shared.setdefault(tuple(actors), _members.Members(actors))
-    shielded = []
+    members = shared.setdefault(tuple(actors), _group.GraphCommunicator(actors))
+    guarded = []
     for actor, node in zip(actors, inputs, strict=True):
-        shielded.append(actor.__ray_call__.bind(_pass_on, node))
-        shielded[-1].type_hint = _Shield(members._key)
-    operation = _Operation(call, shielded, members)
+        guarded.append(actor.__ray_call__.bind(_pass_on, node))
+        guarded[-1].type_hint = _ErrorAsValueChannel(members._key)
+    operation = _Operation(call, guarded, members)
     _internals.forget_with(operation)
-    return [_internals.collective_node(f"tensorway.{kind}", node, operation) for node in shielded]
+    return [_internals.collective_node(f"tensorway.{kind}", node, operation) for node in guarded]
 
 
 class _Broadcast:

@@ -5,15 +5,15 @@ from typing import Any, final
 
 from tensorway._errors import PeerLostError
 from tensorway.ray import _internals
-from tensorway.ray._steering.team import Team
-from tensorway.ray.dag import _members
+from tensorway.ray._driver_ops.group import ActorGroup
+from tensorway.ray.dag import _group
 
 # The communicators that a graph is using in this actor, each with what will close it.
 _running: dict[str, "weakref.finalize[Any, Any]"] = {}
 
 
 @final
-class Communicator(_members.Members):
+class Communicator(_group.GraphCommunicator):
     """Runs Ray's own ``allreduce``, ``allgather`` and ``reducescatter`` nodes, on any actors.
 
         from ray.experimental.collective import allreduce
@@ -28,36 +28,36 @@ class Communicator(_members.Members):
     __module__ = "tensorway.ray.dag"
 
     def allreduce(self, send_buf: Any, recv_buf: Any, op: Any = "sum") -> None:
-        self._meet("allreduce", send_buf).call("_allreduce_into", recv_buf, send_buf, op)
+        self._synchronize("allreduce", send_buf).call("_allreduce_into", recv_buf, send_buf, op)
 
     def allgather(self, send_buf: Any, recv_buf: Any) -> None:
-        self._meet("allgather", send_buf).call("allgather", recv_buf, send_buf)
+        self._synchronize("allgather", send_buf).call("allgather", recv_buf, send_buf)
 
     def reducescatter(self, send_buf: Any, recv_buf: Any, op: Any = "sum") -> None:
-        self._meet("reducescatter", send_buf).call("reducescatter", recv_buf, send_buf, op)
+        self._synchronize("reducescatter", send_buf).call("reducescatter", recv_buf, send_buf, op)
 
-    def _meet(self, kind: str, tensor: Any) -> Team:
+    def _synchronize(self, kind: str, tensor: Any) -> ActorGroup:
         """Waits until every rank is at this very node, in this very execution.
 
         Ray skips the node on a rank whose input is an error, and tells nobody. That rank then
         turns up further along, and those that it has left behind give up their call.
         """
-        team, (task, tasks) = _members.team(self._key), _internals.running_task()
+        group, (task, tasks) = _group.lookup(self._key), _internals.running_task()
         if self._key not in _running:
             _running[self._key] = weakref.finalize(task, _end, self._key)
         mine = list(_internals.position(task, tasks))
-        while min(everyone := team.exchange(*mine)) != (furthest := max(everyone)):
+        while min(everyone := group.exchange(*mine)) != (furthest := max(everyone)):
             if mine != furthest:
                 rank = everyone.index(furthest)
                 raise PeerLostError(
-                    f"rank {rank}, {team.members[rank]}, skipped this {kind}, since its input "
+                    f"rank {rank}, {group.members[rank]}, skipped this {kind}, since its input "
                     "was an error or not a tensor"
                 )
         failure = None
         if tensor.is_meta or tensor.is_sparse:
             failure = TypeError(f"{kind} takes dense tensors")
-        team.agree(failure, [kind, f"{tensor.dtype} {list(tensor.shape)}"])
-        return team
+        group.agree(failure, [kind, f"{tensor.dtype} {list(tensor.shape)}"])
+        return group
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # Ray never destroys a communicator that it was given. The one sign of a teardown that a
@@ -69,4 +69,4 @@ class Communicator(_members.Members):
 
 def _end(key: str) -> None:
     del _running[key]
-    _members.leave(key)
+    _group.leave(key)

@@ -13,7 +13,7 @@ from ray.experimental.channel.shared_memory_channel import SharedMemoryType
 from tensorway._errors import DeadlineError, Error
 from tensorway._ref import Ref
 from tensorway._transfer import get, put
-from tensorway.ray._steering.team import as_task_error
+from tensorway.ray._driver_ops.group import as_task_error
 
 _Node = TypeVar("_Node")
 
@@ -59,14 +59,14 @@ class _DirectType(ChannelOutputType):
         return _DirectChannel(inner, others, self._device) if others else inner
 
 
-class _Letter:
+class _Message:
     """A reader in the writer's own actor gets this very object, and so the value itself."""
 
     def __init__(self, ref: Ref, *value: Any) -> None:
         self.ref, self.value = ref, value
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Letter, (self.ref,)
+        return _Message, (self.ref,)
 
 
 class _DirectChannel(ChannelInterface):
@@ -87,39 +87,39 @@ class _DirectChannel(ChannelInterface):
             except Error as error:
                 value = as_task_error(error)  # Raising would end the whole graph.
             else:
-                self._post(_Letter(ref, value), timeout)
+                self._send(_Message(ref, value), timeout)
                 return
         self._inner.write(value, timeout)
 
-    def _post(self, letter: _Letter, timeout: float | None) -> None:
+    def _send(self, message: _Message, timeout: float | None) -> None:
         unread = _unread.setdefault(self._key, deque())
         with contextlib.suppress(DeadlineError):
             while unread:
                 unread[0].wait(0)
                 unread.popleft()
-        unread.append(letter.ref)
+        unread.append(message.ref)
         try:
-            self._inner.write(letter, timeout)
+            self._inner.write(message, timeout)
         except BaseException:
-            letter.ref.release()
+            message.ref.release()
             raise
 
     def read(self, timeout: float | None = None) -> Any:
-        letter = self._inner.read(timeout)
-        if not isinstance(letter, _Letter):
-            return letter
-        if letter.value:
-            return letter.value[0]
+        message = self._inner.read(timeout)
+        if not isinstance(message, _Message):
+            return message
+        if message.value:
+            return message.value[0]
         try:
-            return get(letter.ref, done=True, device=self._device)
+            return get(message.ref, done=True, device=self._device)
         except Exception as error:
-            _let_go(letter)
+            _mark_done(message)
             return as_task_error(error)
 
     def release_buffer(self, timeout: float | None = None) -> None:
         """The driver has dropped a result unread."""
-        if isinstance(letter := self._inner.read(timeout), _Letter):
-            _let_go(letter)
+        if isinstance(message := self._inner.read(timeout), _Message):
+            _mark_done(message)
 
     def close(self) -> None:
         self._inner.close()
@@ -127,6 +127,6 @@ class _DirectChannel(ChannelInterface):
             ref.release()
 
 
-def _let_go(letter: _Letter) -> None:
+def _mark_done(message: _Message) -> None:
     with contextlib.suppress(Error):
-        letter.ref.done()
+        message.ref.done()

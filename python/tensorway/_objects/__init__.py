@@ -1,0 +1,1 @@
+"""What refs and gets are built on: reference counting, tokens, failover and waits for releases."""

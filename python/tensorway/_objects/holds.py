@@ -1,0 +1,86 @@
+"""Keeps a value alive for as long as a ref to it may exist.
+
+A ref holds its value in one of three ways. In its source, Python counts it. Once Ray has pickled
+it, Ray counts it (see `_ray_refs`). Once it has left by any other route nobody can count it, so the
+value is pinned, and lives until it is released.
+"""
+
+import os
+import threading
+from collections.abc import Sequence
+
+from tensorway import _native
+from tensorway._objects import requests
+from tensorway._runtime import process
+from tensorway._runtime.weak import WeakValues
+
+
+class Hold:
+    """Keeps one value alive from this process."""
+
+    __slots__ = ("__weakref__", "is_pinned", "keeps", "sentinel", "ticket")
+
+    def __init__(self, ticket: _native.Ticket | None, keeps: object) -> None:
+        self.ticket = ticket
+        """The value to pin. `None` if it is kept in some other way, as a published version is."""
+        self.keeps = keeps
+        """The object whose life keeps the value alive."""
+        self.sentinel: tuple[bytes, object] | None = None
+        """A Ray worker's id, and the `ObjectRef` by which Ray counts the value there."""
+        self.is_pinned = False
+        _live.add(id(self), self)
+
+    def on_pin(self) -> None:
+        """Called when a ref with this hold first leaves by a route that nobody counts."""
+
+
+_live = WeakValues[Hold]()
+
+
+def pin(holds: Sequence[Hold]) -> None:
+    if not (loose := [hold for hold in holds if not hold.is_pinned]):
+        return
+    if tickets := [hold.ticket for hold in loose if hold.ticket is not None]:
+        requests.send(process.node().pin, tickets, keep=loose)
+    for hold in loose:
+        hold.is_pinned = True
+        hold.on_pin()
+
+
+class _Fork(threading.local):
+    """A forked child inherits every ref. Its parent holds their values until the child has exited,
+    which it learns from the end of a pipe."""
+
+    pending: tuple[int, int, list[Hold]] | None = None
+
+    def before(self) -> None:
+        holds = [hold for hold in _live.values() if not hold.is_pinned]
+        try:
+            self.pending = (*os.pipe(), holds) if holds else None
+        except OSError:
+            pin(holds)
+
+    def in_parent(self) -> None:
+        if self.pending:
+            (ours, theirs, holds), self.pending = self.pending, None
+            os.close(theirs)
+            name = "tensorway-fork"
+            threading.Thread(target=_outlive, args=(ours, holds), name=name, daemon=True).start()
+
+    def in_child(self) -> None:
+        if self.pending:
+            os.close(self.pending[0])
+            self.pending = None
+        _live.clear()
+
+
+def _outlive(pipe: int, holds: list[Hold]) -> None:
+    os.read(pipe, 1)
+    os.close(pipe)
+    holds.clear()
+
+
+_fork = _Fork()
+os.register_at_fork(
+    before=_fork.before, after_in_parent=_fork.in_parent, after_in_child=_fork.in_child
+)

@@ -1,0 +1,41 @@
+"""Rebuilds a whole value of one source around the memory that its tensors were read into."""
+
+import pickle
+from typing import TYPE_CHECKING, Any
+
+from tensorway._errors import MismatchError
+from tensorway._plan.output import OutputPlan, listed
+from tensorway._plan.parts import Part
+from tensorway._plan.structure import SourceStructure
+from tensorway._values.assemble import Leaves, assemble
+from tensorway._values.dense import framework
+
+if TYPE_CHECKING:
+    from tensorway._native import Block
+
+
+def unpack(meta: bytes, blocks: "list[Block]", landed: dict[int, Any] | None = None) -> Any:
+    """`landed` has the caller's own tensor for each buffer that went into one."""
+    specs, skeleton, _, *rest = pickle.loads(meta)
+    if rest:  # It has shards or expanded tensors.
+        return _unpack_with_plan(meta, blocks)
+    if not landed:
+        if skeleton is None:
+            return framework(specs[0][0]).build(specs[0], blocks[0])
+        if isinstance(skeleton, list) and len(skeleton) == len(specs):
+            return list(map(framework("torch").build, specs, blocks))
+
+    def build(buffer: int) -> Any:
+        return framework(specs[buffer][0]).build(specs[buffer], blocks[buffer])
+
+    return assemble(skeleton, Leaves(specs, build, landed or {}).make)
+
+
+def _unpack_with_plan(meta: bytes, blocks: "list[Block]") -> Any:
+    """The whole value of one source that has shards or expanded tensors, from its `blocks`."""
+    problems: list[str] = []
+    output = OutputPlan(Part(SourceStructure(meta), (), "ref"), None, False, problems)
+    output.add_rest("ref", pooled=True)
+    if problems:
+        raise MismatchError(listed(problems))
+    return output.finish(blocks)

@@ -1,0 +1,1 @@
+"""What every suite uses: processes, payloads, timing, results and targets."""

@@ -1,0 +1,60 @@
+"""The two ends of a `tw.get`, each held by a `Process`."""
+
+import time
+from collections.abc import Sequence
+
+import tensorway as tw
+from tensorway.cli._common.paths import last_path
+from tensorway_bench._harness._case import Case
+from tensorway_bench._harness._payload import array_rotation, check, pack, unpack
+from tensorway_bench._harness._process import Process
+from tensorway_bench._harness._suite import SYNONYMS
+
+# The names of the Ray transports, and whether each puts a copy or lends.
+COPIES = {"tensorway": True, "tensorway_lend": False, "tensorway_copy": True}
+DISTINCT = tuple(peer for peer in COPIES if peer not in SYNONYMS)
+
+Offer = tuple[tw.Ref, int]
+
+
+class Source:
+    def __init__(self, case: Case) -> None:
+        self._rotation = array_rotation(case)
+        self._refs: list[tw.Ref] = []
+
+    def offer(self, runs: int, copy: bool) -> list[Offer]:
+        """Puts `runs` different values, and returns each one's ref and seed."""
+        taken = [self._rotation.take() for _ in range(runs)]
+        self._refs = [tw.put(pack(arrays), copy=copy) for arrays, _ in taken]
+        return [(ref, seed) for ref, (_, seed) in zip(self._refs, taken, strict=True)]
+
+    def withdraw(self) -> None:
+        while self._refs:
+            self._refs.pop().release()
+        self._rotation.refill()
+
+
+class Reader:
+    def __init__(self, case: Case) -> None:
+        self._case = case
+
+    def read(self, offers: Sequence[Offer]) -> list[float]:
+        """Gets and checks each value, and returns how long each `get` took."""
+        return [self._read(ref, seed) for ref, seed in offers]
+
+    def _read(self, ref: tw.Ref, seed: int) -> float:
+        start = time.perf_counter()
+        value = tw.get(ref)
+        seconds = time.perf_counter() - start
+        check(unpack(value), self._case, seed)
+        return seconds
+
+    def path(self) -> str:
+        return last_path()
+
+
+def transfer(source: Process[Source], reader: Process[Reader], peer: str, runs: int) -> list[float]:
+    """Puts, gets, checks and releases `runs` values, and returns the time of each `get`."""
+    seconds = reader.call(Reader.read, source.call(Source.offer, runs, COPIES[peer]))
+    source.call(Source.withdraw)
+    return seconds

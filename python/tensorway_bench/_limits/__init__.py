@@ -1,0 +1,1 @@
+"""The limits of the machine and the network, which transfers are compared with."""

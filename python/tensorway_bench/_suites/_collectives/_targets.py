@@ -1,0 +1,63 @@
+"""Targets that only collectives have."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tensorway_bench._harness._case import Case
+from tensorway_bench._harness._results import Result, Timing, hosts_in_words
+from tensorway_bench._harness._targets import Verdict
+
+
+def work_name(operation: str, ranks: int) -> str:
+    return f"{operation} on {ranks} ranks"
+
+
+def _timings(results: Sequence[Result], hosts: int, peer: str) -> dict[tuple[str, Case], Timing]:
+    return {
+        (result.work, result.case): result
+        for result in results
+        if isinstance(result, Timing) and (result.hosts, result.peer) == (hosts, peer)
+    }
+
+
+@dataclass(frozen=True)
+class NeverSlower:
+    """`peer` is as fast as `rival` in every case that was run."""
+
+    hosts: int
+    peer: str
+    rival: str
+
+    def judge(self, results: Sequence[Result]) -> Verdict:
+        ours, theirs = (_timings(results, self.hosts, peer) for peer in (self.peer, self.rival))
+        ratios = [
+            (theirs[key].p50 / ours[key].p50, f"{key[0]}, {key[1]}")
+            for key in ours
+            if key in theirs
+        ]
+        worst, which = min(ratios) if ratios else (None, "")
+        work = f"{hosts_in_words(self.hosts)}, {self.peer}, worst of {len(ratios)} cases"
+        work += which and f": {which}"
+        holds = None if worst is None else worst >= 1
+        return Verdict(work, f"speed vs {self.rival}", "ratio", True, 1, worst, holds)
+
+
+@dataclass(frozen=True)
+class BusShare:
+    """With one rank a host, the bus bandwidth is at least `goal` of iperf3's rate."""
+
+    hosts: int
+    operation: str
+    case: Case
+    goal: float
+
+    def judge(self, results: Sequence[Result]) -> Verdict:
+        name = work_name(self.operation, self.hosts)
+        ours = _timings(results, self.hosts, "tensorway").get((name, self.case))
+        link = next(iter(_timings(results, self.hosts, "iperf3").values()), None)
+        share = None
+        if ours and link and ours.bus_bytes_per_second and link.bytes_per_second:
+            share = ours.bus_bytes_per_second / link.bytes_per_second
+        work = f"{hosts_in_words(self.hosts)}, {name}, {self.case}, tensorway"
+        holds = None if share is None else share >= self.goal
+        return Verdict(work, "bus bandwidth vs iperf3", "ratio", True, self.goal, share, holds)

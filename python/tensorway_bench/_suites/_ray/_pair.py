@@ -1,0 +1,82 @@
+"""A sender and a receiver, and the timed hop between them."""
+
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import ray
+from ray.exceptions import RayError
+from ray.experimental.collective import create_collective_group, destroy_collective_group
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from tensorway.cli._common.errors import CommandError, one_line
+from tensorway.cli._common.local_ray import result, start_actor
+from tensorway_bench._harness._case import Case
+from tensorway_bench._harness._hosts import Host, Link
+from tensorway_bench._suites._ray._actors import NixlSender, Receiver, Sender
+from tensorway_bench._suites._ray._peers import Peer, environment
+
+
+class Pair:
+    """The actors of one family of peers."""
+
+    def __init__(self, peer: Peer, link: Link | None, here: str, there: str) -> None:
+        def start(cls: type, host: Host | None, node: str) -> Any:
+            return start_actor(
+                cls,
+                direct=peer.transport is not None,
+                env=environment(peer.family, host),
+                scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=False),
+            )
+
+        self._family = peer.family
+        self._group: Any = None
+        sender = NixlSender if peer.family == "nixl" else Sender
+        self._sender = start(sender, link.there, there) if link else start(sender, None, here)
+        self._receiver = start(Receiver, link.here if link else None, here)
+
+    def connect(self, peer: Peer, cases: Sequence[Case]) -> None:
+        """Sets the transport up and makes one tiny hop, so that no timing pays for either."""
+        try:
+            if self._family == "gloo":
+                self._group = create_collective_group([self._sender, self._receiver], "gloo")
+            elif self._family == "nixl":
+                pooled = max((case.nbytes for case in cases if case.count > 1), default=1)
+                result(self._sender.make_pool.remote(pooled))
+            self.prepare(Case(1))
+        except RayError as error:
+            raise CommandError(one_line(error)) from error
+        self.hop(peer)
+
+    def prepare(self, case: Case) -> None:
+        self._case = case
+        self._seed = result(self._sender.prepare.remote(case))
+
+    def hop(self, peer: Peer) -> float:
+        """Seconds from the driver's first call until it hears that the receiver has the value."""
+        send = self._sender.send
+        if peer.transport:
+            send = send.options(tensor_transport=peer.transport)
+        try:
+            start = time.perf_counter()
+            value = send.remote()
+            result(self._receiver.receive.remote(value))
+            seconds = time.perf_counter() - start
+            result(self._receiver.check.remote(self._case, self._seed))
+            del value
+            self._seed = result(self._sender.advance.remote())
+        except RayError as error:
+            raise CommandError(one_line(error)) from error
+        return seconds
+
+    def trim(self) -> None:
+        result([self._sender.trim.remote(), self._receiver.trim.remote()])
+
+    def path(self) -> str:
+        return str(result(self._receiver.path.remote())) if self._family == "tensorway" else ""
+
+    def close(self) -> None:
+        if self._group is not None:
+            destroy_collective_group(self._group)
+        ray.kill(self._sender)
+        ray.kill(self._receiver)

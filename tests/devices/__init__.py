@@ -1,0 +1,1 @@
+"""Tests of tensors on devices. They import nothing but torch, numpy and pytest."""

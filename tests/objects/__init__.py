@@ -1,0 +1,1 @@
+"""Tests of refs, their lifetimes and their faults."""

@@ -1,0 +1,1 @@
+"""Tests of gets of parts, of shards, and into `out`."""

@@ -1,0 +1,1 @@
+"""Tests of a process's settings, threads, forks and exit."""

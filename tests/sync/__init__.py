@@ -1,0 +1,1 @@
+"""Tests of `tw.Versions` and `tw.Stream`."""

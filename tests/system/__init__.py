@@ -1,0 +1,1 @@
+"""Tests of the whole: networks, security, compatibility, the examples and the soak."""

@@ -1,0 +1,141 @@
+"""RDMA: with no device here, and with real verbs in the VM of tools/softroce-vm."""
+
+import json
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import tensorway as tw
+from support import ROOT
+from support.transfers import MIB, get, put
+
+VM = ROOT / "tools/softroce-vm"
+
+
+@pytest.fixture(scope="module")
+def vm():
+    """Runs a shell script in a new VM, and returns its output."""
+    if subprocess.run([VM, "--ready"]).returncode != 0:
+        pytest.skip("needs the Soft-RoCE VM; on Debian 12, run: tools/softroce-vm --prepare")
+
+    def vm(script):
+        env = {name: text for name, text in os.environ.items() if not name.startswith("TENSORWAY_")}
+        done = subprocess.run(
+            [VM, "bash", "-ec", f"exec 2>&1; {script}"],
+            cwd=ROOT,
+            env=env,
+            stdout=subprocess.PIPE,
+            text=True,
+        )
+        print(done.stdout)
+        assert done.returncode == 0, "see the VM's output"
+        return done.stdout
+
+    return vm
+
+
+@pytest.fixture(scope="module")
+def programs():
+    """The test programs that cargo builds, by name."""
+    if not shutil.which("cargo"):
+        pytest.skip("needs cargo")
+    command = ["cargo", "test", "--locked", "--offline", "--no-run", "--message-format=json"]
+    built = map(json.loads, subprocess.check_output(command, cwd=ROOT).splitlines())
+    tests = (one for one in built if one.get("executable") and one["profile"]["test"])
+    return {one["target"]["name"]: shlex.quote(one["executable"]) for one in tests}
+
+
+def passed(output):
+    return [int(count) for count in re.findall(r"test result: ok\. (\d+) passed", output)]
+
+
+def test_the_bindings_match_the_systems_header(programs):
+    if not Path("/usr/include/infiniband/verbs.h").exists():
+        pytest.skip("needs libibverbs-dev")
+    command = f"{programs['tensorway_sys']} --ignored the_bindings_match_the_header"
+    assert passed(subprocess.check_output(command, shell=True, text=True)) == [1]
+
+
+def test_a_tiny_read_into_a_gpu_is_not_copied_by_the_cpu_as_mlx5_can_have_it(programs, tmp_path):
+    if not Path("/usr/include/infiniband/verbs.h").exists():
+        pytest.skip("needs libibverbs-dev")
+    source, library = ROOT / "tests/support/doubles/libibverbs.c", tmp_path / "libibverbs.so.1"
+    subprocess.run(["gcc", "-shared", "-fPIC", "-Werror", source, "-o", library], check=True)
+    command = f"{programs['verbs']} --ignored a_tiny_read"
+    env = os.environ | {"LD_LIBRARY_PATH": str(tmp_path)}
+    assert passed(subprocess.check_output(command, shell=True, text=True, env=env)) == [1]
+
+
+@pytest.mark.timeout(900)
+def test_the_verbs_and_the_conformance_suite_pass_over_soft_roce(vm, programs):
+    output = vm(f"""
+        {programs["verbs"]} --ignored
+        RDMAV_FORK_SAFE=1 {programs["verbs"]} --ignored fork
+        {programs["conformance"]} --ignored rdma_
+        echo packets: $(cat /sys/class/infiniband/rxe0/ports/1/hw_counters/rcvd_pkts)
+    """)
+    listed = subprocess.check_output(f"{programs['conformance']} --list tcp_", shell=True)
+    *verbs, conformance = passed(output)
+    assert all(verbs) and conformance == listed.count(b": test")
+    assert int(re.search(r"packets: (\d+)", output)[1]) > 100 * MIB // 4096
+
+
+def run_checks(vm, pattern, variables=""):
+    files = shlex.join(map(str, sorted(ROOT.glob(f"tests/system/softroce/{pattern}"))))
+    # The fixtures in tests/conftest.py import torch, which takes the VM over a minute.
+    options = (
+        "-v -p no:cacheprovider -p pytest_timeout --confcutdir=tests/system/softroce --durations=5"
+    )
+    command = f"{sys.executable} -m pytest {options} {files}"
+    output = vm(f"PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 {variables} {command}")
+    assert re.search(r"= \d+ passed in", output)
+
+
+@pytest.mark.timeout(900)
+def test_python_passes_its_own_suite_over_soft_roce(vm):
+    run_checks(vm, "check_*.py")
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1800)
+def test_gpudirect_works_over_soft_roce_or_says_why_not(vm, doubles):
+    run_checks(vm, "gpudirect.py", f"DOUBLES={shlex.quote(str(doubles))}")
+
+
+@pytest.fixture
+def no_device():
+    if any(Path("/sys/class/infiniband").glob("*")):
+        pytest.skip("this host has an RDMA device")
+
+
+def test_hosts_with_no_device_use_tcp_and_call_it_no_fallback(no_device, hosts, spawn):
+    transfer = spawn(3)(get, *spawn(2)(put, MIB))
+    assert (transfer.path, transfer.fallback) == ("tcp", None)
+
+
+@pytest.mark.parametrize("strict", ["source", "reader"])
+@pytest.mark.parametrize("nbytes", [1, MIB])
+def test_required_rdma_with_no_device_is_an_error_and_not_tcp(
+    no_device, hosts, spawn, strict, nbytes
+):
+    source = spawn(2, transports="shm,rdma" if strict == "source" else "")
+    reader = spawn(3, transports="shm,rdma" if strict == "reader" else "")
+    value = source(put, nbytes)
+    whose = "the peer's" if strict == "source" else "this process's"
+    said = f"over rdma: .* no RDMA device.*modprobe.*add tcp to {whose} TENSORWAY_TRANSPORTS"
+    with pytest.raises(tw.UnreachableError, match=said):
+        reader(get, *value)
+    assert spawn(2, transports="shm,rdma")(get, *value).path == "shm"
+
+
+def test_a_named_device_must_exist(no_device, spawn):
+    with pytest.raises(tw.ConfigError, match="no RDMA device 'mlx5_0'; this host has no RDMA"):
+        spawn()(tw.configure, rdma_devices="mlx5_0")
+    # One glob can serve a cluster in which only some hosts have cards.
+    assert spawn()(get, *spawn(rdma_devices="mlx5_*")(put, MIB)).path == "shm"

@@ -1,0 +1,11 @@
+"""A short run of the seeded fault test. `make soak` is the long one."""
+
+import subprocess
+
+from support import ROOT
+
+SOAK = ROOT / "tools" / "soak"
+
+
+def test_faults_of_every_kind_cause_no_wrong_byte_hang_stray_error_or_leak(hosts):
+    subprocess.run([SOAK, "--seed=1", "--faults=80", "--seconds=0"], check=True)
