@@ -271,7 +271,7 @@ IDLE_WORKERS = """
 import os, time
 import ray
 import tensorway as tw
-from processes import eventually, has_ended
+from support.processes import eventually, has_ended
 
 ray.init(address="local", num_cpus=1, include_dashboard=False, object_store_memory=100 << 20)
 

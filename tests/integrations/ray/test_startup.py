@@ -105,7 +105,7 @@ def test_enable_keeps_a_job_config_for_one_job_after_another(driver, cluster):
 
         runtime_env = {
             "env_vars": PATH | {"DATASET": "train"},
-            "worker_process_setup_hook": "test_ray_startup.hook_that_calls_setup",
+            "worker_process_setup_hook": "integrations.ray.test_startup.hook_that_calls_setup",
         }
         config = kept.setdefault("config", ray.job_config.JobConfig(runtime_env=runtime_env))
         config.set_metadata("owner", "me")

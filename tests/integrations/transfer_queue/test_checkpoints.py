@@ -201,7 +201,7 @@ def test_nonsense_under_true_checksums_is_refused_or_loads_whole(backend, load, 
             data = (damage(data[:header], noise) or b"") + data[header:]
             entry["sha256"] = hashlib.sha256(data).hexdigest()
             (folder / f"{entry['sha256'][:32]}.safetensors").write_bytes(data)
-        manifest = {"format": 1, "parts": [entry], "sha256": backend._checkpoint._seal([entry])}
+        manifest = {"format": 1, "parts": [entry], "sha256": backend._checkpoint._checksum([entry])}
         (folder / "manifest.json").write_text(json.dumps(manifest))
         put(store, ["5"], {"x": ["mine"]})
         before = contents(store)

@@ -141,7 +141,7 @@ class State:
 
     plan = group = unit = None
     stop = threading.Event()
-    held, threads, hands, children = [], [], [], []
+    held, threads, callers, children = [], [], [], []
 
 
 def start_up():
@@ -319,7 +319,7 @@ def begin(plan):
     State.plan = plan
     State.stop.clear()
     for job in put, get, use_store, use_group:
-        State.hands.append(caller := Caller(plan, job.__name__))
+        State.callers.append(caller := Caller(plan, job.__name__))
         State.threads.append(threading.Thread(target=caller.guarded, args=(job,), daemon=True))
         State.threads[-1].start()
 
@@ -329,8 +329,8 @@ def finish():
     report = Report()
     while State.threads:
         State.threads.pop().join()
-    while State.hands:
-        report.add(State.hands.pop().finish())
+    while State.callers:
+        report.add(State.callers.pop().finish())
     while State.children:
         child, pipe = State.children.pop()
         with open(pipe, "rb") as file:
@@ -366,7 +366,7 @@ def _until_one_is_stopped(name, fetch):
             if not get_once(caller, lambda refs, d=delay, **options: fetch(d, refs, options)):
                 return
 
-    State.hands.append(caller := Caller(State.plan, name))
+    State.callers.append(caller := Caller(State.plan, name))
     caller.guarded(attempts)
 
 
