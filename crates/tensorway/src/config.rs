@@ -6,11 +6,9 @@ use log::LevelFilter;
 use tensorway_proto::identity::Transport;
 use tensorway_proto::units::{parse_duration, parse_size};
 
+use crate::host;
 use crate::host::ports::Ports;
 use crate::host::selector::Selector;
-use crate::host::{self, interface};
-
-use crate::transport::rdma;
 use crate::{Error, ErrorKind, Result};
 
 const PREFIX: &str = "TENSORWAY_";
@@ -156,15 +154,6 @@ impl Config {
             _ => return Err(unknown_setting(name)),
         }
         Ok(())
-    }
-
-    /// Checks that this host has what the settings name. A node finds that out by itself, but
-    /// only when it first needs the network.
-    pub fn check(&self) -> Result<()> {
-        if self.interfaces.is_set() {
-            interface::choose(&interface::survey(), &self.interfaces)?;
-        }
-        rdma::check(self)
     }
 
     pub(crate) fn allows(&self, transport: Transport) -> bool {

@@ -155,7 +155,7 @@ impl Error {
 impl From<io::Error> for Error {
     fn from(error: io::Error) -> Self {
         use io::ErrorKind::*;
-        if crate::runtime::descriptors::ran_out(&error) {
+        if ran_out(&error) {
             return Self::out_of_descriptors(error);
         }
         let kind = match error.kind() {
@@ -184,4 +184,9 @@ impl From<DecodeError> for Error {
     fn from(error: DecodeError) -> Self {
         Self::new(ErrorKind::Mismatch, error.to_string())
     }
+}
+
+/// Whether the process or the system has no descriptor left.
+pub(crate) fn ran_out(error: &std::io::Error) -> bool {
+    matches!(Errno::from_io_error(error), Some(Errno::MFILE | Errno::NFILE))
 }

@@ -55,7 +55,7 @@ pub use node::Node;
 pub use node::store::{Store, UnitUsage};
 #[doc(hidden)]
 pub use object::{Failover, Merged, Position, Positions, Subscription};
-pub use object::{Get, PutOptions, Ref, Value, Watch};
+pub use object::{Get, PutOptions, Value, Watch};
 pub use runtime::wait::Wait;
 pub use stats::{Counters, LiveRef, PoolStats, Stats, Transfer};
 #[doc(hidden)]
@@ -66,3 +66,4 @@ pub use tensorway_proto::layout::Layout;
 pub use tensorway_proto::store::{Column, Form};
 pub use tensorway_sys::arena::Block;
 pub use tensorway_sys::region::{Region, RegionMut};
+pub use transfer::Ref;

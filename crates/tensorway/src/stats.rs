@@ -5,8 +5,6 @@ use std::time::Duration;
 
 use tensorway_sys::sync::Mutex;
 
-use crate::{Node, Result};
-
 const RECENT_TRANSFERS: usize = 256;
 
 /// A snapshot from [`Node::stats`](crate::Node::stats).
@@ -103,14 +101,6 @@ impl Counters {
     }
 }
 
-impl Node {
-    /// The counters of each [path](Transfer::path) that has been used. Unlike [`Self::stats`], it
-    /// takes no longer when many values are live.
-    pub fn counters(&self) -> Result<BTreeMap<&'static str, Counters>> {
-        Ok(self.parts()?.transfer_log.counters.lock().clone())
-    }
-}
-
 /// Keeps the latest transfers, and counts and logs them all.
 #[derive(Default)]
 pub(crate) struct TransferLog {
@@ -142,6 +132,10 @@ impl TransferLog {
     fn is_new(&self, reason: &str) -> bool {
         let mut warned = self.warned.lock();
         warned.len() < RECENT_TRANSFERS && warned.insert(reason.to_owned())
+    }
+
+    pub fn counters(&self) -> BTreeMap<&'static str, Counters> {
+        self.counters.lock().clone()
     }
 
     pub fn recent(&self) -> Vec<Transfer> {

@@ -17,10 +17,10 @@ use super::engine::{Caller, Engine, interruption};
 use super::offload::Offload;
 use super::operation::{Collective, RankInfo, Task};
 use super::work::Job;
-use super::{Operation, Rendezvous, Work};
+use super::{GroupContext, Operation, Rendezvous, Work};
 use crate::config::CudaPaths;
 use crate::runtime::wait::FOREVER;
-use crate::{Error, ErrorKind, Node, Result, Wait};
+use crate::{Config, Error, ErrorKind, Result, Wait};
 
 /// Far beyond what rank 0's descriptors allow, and small enough for every count to fit.
 const MAX_RANKS: usize = 1 << 20;
@@ -94,9 +94,9 @@ struct SubmitQueue {
 }
 
 impl Group {
-    /// Joins a group as `rank`, and returns once all `size` ranks have. Each needs its own node.
-    pub fn new(
-        node: &Arc<Node>,
+    pub(crate) fn join(
+        context: GroupContext,
+        config: &Config,
         rank: usize,
         size: usize,
         rendezvous: Rendezvous<'_>,
@@ -112,21 +112,26 @@ impl Group {
         if name.len() > MAX_NAME {
             return wrong(format!("a group's name may have at most {MAX_NAME} bytes"));
         }
-        let (parts, info) = (node.parts()?, RankInfo { me: Rank(rank as u32), size });
-        let bootstrap =
-            Bootstrap { parts, info, name: &name, rendezvous, deadline: parts.deadline(wait) };
+        let info = RankInfo { me: Rank(rank as u32), size };
+        let bootstrap = Bootstrap {
+            context: &context,
+            info,
+            name: &name,
+            rendezvous,
+            deadline: wait.start(config.timeout),
+        };
         let (id, control) = bootstrap.form().map_err(|error| {
             error.during(format_args!(
                 "forming group '{}' as rank {rank} of {size}",
                 name.escape_debug()
             ))
         })?;
-        let engine = Some(Box::new(Engine::new(node.clone(), id, control.clone())));
+        let engine = Some(Box::new(Engine::new(context.clone(), id, control.clone())));
         let queue =
             SubmitQueue { engine, inbox: VecDeque::new(), has_thread: false, is_closed: false };
         let shared = Shared { control, queue: Mutex::new(queue), wanted: Condvar::default() };
         let (shared, may_offer) =
-            (ProcessLocal::new(Arc::new(shared)), node.config()?.cuda != CudaPaths::Staged);
+            (ProcessLocal::new(Arc::new(shared)), config.cuda != CudaPaths::Staged);
         let group = Self { shared, timeout: AtomicU64::default(), may_offer };
         group.set_timeout(bootstrap.deadline.limits().0);
         Ok(group)

@@ -16,8 +16,25 @@ mod overlap;
 mod work;
 
 pub use bootstrap::rendezvous::{KeyValueStore, Rendezvous};
+use std::sync::Arc;
+
+use tensorway_sys::region::Owner;
+
 pub use group::{Group, GroupOptions};
 pub(crate) use mesh::Groups;
 pub use offload::OffloadResult;
 pub use operation::{Input, Operation, Output, Tensor};
 pub use work::Work;
+
+use crate::peer::Network;
+use crate::stats::TransferLog;
+
+/// What a group needs of its node.
+#[derive(Clone)]
+pub(crate) struct GroupContext {
+    pub network: Arc<Network>,
+    pub log: Arc<TransferLog>,
+    pub groups: Arc<Groups>,
+    /// A node lives for as long as any of its groups does.
+    pub _node: Owner,
+}

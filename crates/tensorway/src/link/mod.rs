@@ -3,6 +3,7 @@
 pub(crate) mod tcp;
 pub(crate) mod unix;
 
+use std::io;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -15,7 +16,6 @@ use tensorway_sys::fork::Fd;
 
 use crate::runtime::descriptors;
 use crate::runtime::wait::{Deadline, Spin};
-use crate::transport::{arrived, progress};
 use crate::{Error, Result, Transport};
 
 /// A buffer larger than this is freed after use, and none grows faster than bytes arrive.
@@ -159,5 +159,25 @@ impl Link {
                 deadline.poll(&mut [PollFd::new(&*self.socket, PollFlags::IN)])?;
             }
         }
+    }
+}
+
+/// The count from a non-blocking call, with "try again" as zero.
+pub(crate) fn progress(result: Result<usize, impl Into<io::Error>>) -> Result<usize> {
+    match result.map_err(Into::into) {
+        Err(error)
+            if matches!(error.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted) =>
+        {
+            Ok(0)
+        }
+        result => Ok(result?),
+    }
+}
+
+/// Like [`progress`] for a read, where a real zero means that the peer has closed the socket.
+pub(crate) fn arrived(result: Result<usize, impl Into<io::Error>>) -> Result<usize> {
+    match result {
+        Ok(0) => Err(io::Error::from(io::ErrorKind::UnexpectedEof).into()),
+        result => progress(result),
     }
 }

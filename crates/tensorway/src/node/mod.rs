@@ -1,64 +1,70 @@
 //! One process's end of every transfer.
 
-pub(crate) mod dispatch;
+mod dispatch;
+mod objects;
 pub(crate) mod store;
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use tensorway_sys::fork::ProcessLocal;
 use tensorway_sys::sync::RwLock;
 
-use crate::collective::Groups;
+use crate::collective::{GroupContext, Groups};
+use crate::host::interface;
 use crate::memory::{Pool, Workers};
-use crate::object::{Imports, Objects};
+use crate::object::{ObjectContext, Objects};
 use crate::peer::Network;
-use crate::runtime::wait::Deadline;
-use crate::stats::{Stats, TransferLog};
-use crate::store::Stores;
-use crate::{Block, Config, Error, ErrorKind, Result, Wait};
+use crate::stats::{Counters, Stats};
+use crate::store::{StoreContext, Stores};
+use crate::transfer::TransferContext;
+use crate::transport::rdma;
+use crate::{Block, Config, Error, ErrorKind, Group, GroupOptions, Rendezvous, Result};
 
 /// Holds values, serves them from threads of its own, and gets those of others.
 ///
 /// A process normally has one, shared between its threads. It opens no socket and starts no
 /// thread until it needs to. Dropping it releases its values. A forked child must make a new one.
-pub struct Node(ProcessLocal<Parts>);
+pub struct Node(ProcessLocal<Inner>);
 
-pub(crate) struct Parts {
-    // Declared first, so that the threads end before what they use.
-    pub network: Network,
-    pub objects: Arc<Objects>,
-    pub imports: Imports,
-    pub groups: Arc<Groups>,
-    pub stores: Arc<Stores>,
-    pub pool: Arc<Pool>,
-    pub workers: Workers,
-    pub transfer_log: TransferLog,
+/// Each folder is given only its own context.
+struct Inner {
+    objects: ObjectContext,
+    stores: StoreContext,
+    groups: Arc<Groups>,
     config: RwLock<Config>,
-}
-
-impl Parts {
-    pub fn deadline(&self, wait: Wait) -> Deadline {
-        wait.start(self.config.read().timeout)
-    }
 }
 
 impl Node {
     /// Makes a node with a new identity and secret.
     pub fn new(config: Config) -> Self {
-        Self(ProcessLocal::new(Parts {
-            network: Network::new(&config),
-            objects: Arc::new(Objects::new(&config)),
-            imports: Imports::default(),
-            groups: Arc::default(),
-            stores: Arc::default(),
+        let objects = Arc::new(Objects::new(&config));
+        let (groups, stores) = (Arc::<Groups>::default(), Arc::<Stores>::default());
+        let dispatch = dispatch::to(objects.clone(), groups.clone(), stores.clone());
+        let transfers = Arc::new(TransferContext {
+            network: Arc::new(Network::new(&config, dispatch)),
             pool: Pool::new(config.pool_limit),
             workers: Workers::new(config.threads),
-            transfer_log: TransferLog::default(),
+            log: Arc::default(),
+            timeout: RwLock::new(config.timeout),
+        });
+        Self(ProcessLocal::new(Inner {
+            stores: StoreContext { transfers: transfers.clone(), objects: objects.clone(), stores },
+            objects: ObjectContext { transfers, objects, imports: Default::default() },
+            groups,
             config: RwLock::new(config),
         }))
     }
 
-    pub(crate) fn parts(&self) -> Result<&Parts> {
+    fn objects(&self) -> Result<&ObjectContext> {
+        Ok(&self.inner()?.objects)
+    }
+
+    fn stores(&self) -> Result<&StoreContext> {
+        Ok(&self.inner()?.stores)
+    }
+
+    fn inner(&self) -> Result<&Inner> {
         if self.0.is_inherited() {
             return Err(Error::new(
                 ErrorKind::Config,
@@ -70,14 +76,14 @@ impl Node {
 
     /// The settings in force.
     pub fn config(&self) -> Result<Config> {
-        Ok(self.parts()?.config.read().clone())
+        Ok(self.inner()?.config.read().clone())
     }
 
     /// Changes the settings. Once the node has put a value or called a peer, only `timeout`,
     /// `pool_limit` and `log` may change.
     pub fn reconfigure(&self, new: Config) -> Result<()> {
-        let parts = self.parts()?;
-        let mut config = parts.config.write();
+        let context = self.objects()?;
+        let mut config = self.0.config.write();
         let fixed = |config: &Config| Config {
             timeout: new.timeout,
             pool_limit: new.pool_limit,
@@ -86,33 +92,69 @@ impl Node {
         };
         if fixed(&config) != new {
             new.check()?;
-            parts.network.reconfigure(&new)?;
-            parts.workers.set_threads(new.threads);
+            context.transfers.network.reconfigure(&new)?;
+            context.transfers.workers.set_threads(new.threads);
         }
-        parts.objects.reconfigure(&new);
-        parts.pool.set_limit(new.pool_limit);
+        context.objects.reconfigure(&new);
+        context.transfers.pool.set_limit(new.pool_limit);
+        *context.transfers.timeout.write() = new.timeout;
         *config = new;
         Ok(())
     }
 
     /// What this node holds and has lately moved.
     pub fn stats(&self) -> Result<Stats> {
-        let parts = self.parts()?;
+        let context = self.objects()?;
         Ok(Stats {
-            refs: parts.objects.live(),
-            pool: parts.pool.stats(),
-            transfers: parts.transfer_log.recent(),
+            refs: context.objects.live(),
+            pool: context.transfers.pool.stats(),
+            transfers: context.transfers.log.recent(),
         })
+    }
+
+    /// The counters of each [path](crate::Transfer::path) that has been used. Unlike [`Self::stats`], it
+    /// takes no longer when many values are live.
+    pub fn counters(&self) -> Result<BTreeMap<&'static str, Counters>> {
+        Ok(self.objects()?.transfers.log.counters())
     }
 
     /// Warm memory from the pool, as a get's results have. Its contents are unspecified.
     pub fn allocate(&self, lens: &[usize]) -> Result<Vec<Block>> {
-        self.parts()?.pool.private(lens)
+        self.objects()?.transfers.pool.private(lens)
     }
 
     /// Gives the warm memory that is not in use back to the system, and says how many bytes.
     pub fn trim(&self) -> Result<usize> {
-        let parts = self.parts()?;
-        Ok(parts.pool.trim() + parts.objects.rings.trim() + parts.network.trim())
+        let context = self.objects()?;
+        Ok(context.transfers.pool.trim()
+            + context.objects.rings.trim()
+            + context.transfers.network.trim())
+    }
+}
+
+impl Config {
+    /// Checks that this host has what the settings name. A node finds that out by itself, but
+    /// only when it first needs the network.
+    pub fn check(&self) -> Result<()> {
+        if self.interfaces.is_set() {
+            interface::choose(&interface::survey(), &self.interfaces)?;
+        }
+        rdma::check(self)
+    }
+}
+
+impl Group {
+    /// Joins a group as `rank`, and returns once all `size` ranks have. Each needs its own node.
+    pub fn new(
+        node: &Arc<Node>,
+        rank: usize,
+        size: usize,
+        rendezvous: Rendezvous<'_>,
+        options: GroupOptions,
+    ) -> Result<Self> {
+        let TransferContext { network, log, .. } = &*node.objects()?.transfers;
+        let (network, log, groups) = (network.clone(), log.clone(), node.0.groups.clone());
+        let context = GroupContext { network, log, groups, _node: node.clone() };
+        Self::join(context, &node.config()?, rank, size, rendezvous, options)
     }
 }

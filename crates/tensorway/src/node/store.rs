@@ -80,19 +80,19 @@ impl Store {
     /// Starts a store of one unit, which `node` runs until it is closed. It takes memory as it
     /// fills, up to `capacity` bytes: by default, half of the host's or the container's.
     pub fn new(node: &Arc<Node>, capacity: Option<usize>) -> Result<Self> {
-        let (parts, capacity) =
-            (node.parts()?, capacity.unwrap_or(host::memory::total_memory() / 2));
+        let (context, capacity) =
+            (node.stores()?, capacity.unwrap_or(host::memory::total_memory() / 2));
         if capacity == 0 {
             return Err(Error::new(ErrorKind::Config, "a store's capacity must be above zero"));
         }
-        let source = parts.contact()?.clone();
-        let unit = Unit::new(node, capacity).map_err(|error| {
+        let source = context.transfers.network.contact()?.clone();
+        let unit = Unit::new(&context.transfers, capacity).map_err(|error| {
             error.during(format_args!("cannot start a store of {}", Size(capacity as u64)))
         })?;
-        parts.objects.insert_segment(unit.id, &unit.segment);
+        context.objects.insert_segment(unit.id, &unit.segment);
         let label = Some("store".to_owned());
         let ticket = Ticket { source, object: unit.id, nbytes: capacity as u64, label };
-        parts.stores.units.lock().insert(unit.id, unit);
+        context.stores.units.lock().insert(unit.id, unit);
         Ok(Self { units: vec![Ref(ticket)] })
     }
 
@@ -117,8 +117,12 @@ impl Store {
     }
 
     fn call<'a>(&self, node: &'a Node, wait: Wait) -> Result<Call<'a>> {
-        let parts = node.parts()?;
-        Ok(Call { parts, units: parts.stores.clients(&self.units), deadline: parts.deadline(wait) })
+        let context = node.stores()?;
+        Ok(Call {
+            context,
+            units: context.stores.clients(&self.units),
+            deadline: context.transfers.deadline(wait),
+        })
     }
 
     /// Stores a batch, whole or not at all. Each of `fields` is a name, the description of its
@@ -150,7 +154,7 @@ impl Store {
         if batch.names.keys.is_empty() || batch.columns.is_empty() {
             return Ok(());
         }
-        let put = Put { node, batch, wanted, sources, waits_for_room: wait_for_room };
+        let put = Put { batch, wanted, sources, waits_for_room: wait_for_room };
         self.call(node, wait)?.put(&put).map_err(|error| {
             error.during(format_args!("{} ({})", activity("put", &put.batch.names), Size(wanted)))
         })

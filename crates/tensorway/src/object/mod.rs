@@ -7,18 +7,18 @@
 pub(crate) mod cuda_ipc;
 mod fingerprint;
 pub(crate) mod get;
-mod lifetime;
-mod put;
+pub(crate) mod lifetime;
+pub(crate) mod put;
 pub(crate) mod relay;
 mod server;
 mod subscription;
 mod table;
-mod view;
+
 mod watch;
 
-pub(crate) use crate::transfer::ranges::{Ranges, read_ranges};
-pub use crate::transfer::reference::Ref;
-pub(crate) use cuda_ipc::import::Imports;
+use std::sync::Arc;
+
+use cuda_ipc::import::Imports;
 pub use get::replicas::Failover;
 pub use get::shards::Merged;
 pub use get::{Get, Value};
@@ -27,3 +27,12 @@ pub(crate) use server::ObjectServer;
 pub use subscription::{Position, Positions, Subscription};
 pub(crate) use table::{Objects, OnRelease};
 pub use watch::Watch;
+
+use crate::transfer::TransferContext;
+
+/// What gets, puts and releases need of a node.
+pub(crate) struct ObjectContext {
+    pub transfers: Arc<TransferContext>,
+    pub objects: Arc<Objects>,
+    pub imports: Imports,
+}

@@ -10,13 +10,13 @@ use tensorway_proto::units::Size;
 use tensorway_sys::region::Owner;
 
 use super::fingerprint::Fingerprint;
-use super::table::{Object, OnRelease};
+use super::table::{Object, Objects, OnRelease};
 use crate::memory::ScatterList;
-use crate::node::Parts;
 use crate::runtime::random;
 use crate::runtime::reactor::{Next, Waker};
 use crate::runtime::wait::FOREVER;
-use crate::{Error, ErrorKind, Node, Ref, Region, RegionMut, Result, Source, Wait};
+use crate::transfer::TransferContext;
+use crate::{Error, ErrorKind, Ref, Region, RegionMut, Result, Source, Wait};
 
 /// Labels travel in every ref, which should stay small.
 const MAX_LABEL: usize = 1024;
@@ -28,7 +28,7 @@ pub struct PutOptions {
     /// Serves the buffers where they are instead of copying them. The caller must not change
     /// them until the value is released. A change that is noticed releases the value.
     pub lend: bool,
-    /// Releases the value once this many readers are [done](Node::done).
+    /// Releases the value once this many readers are [done](crate::Node::done).
     pub readers: Option<usize>,
     /// Releases the value after this long.
     pub ttl: Option<Duration>,
@@ -47,37 +47,38 @@ pub struct PutOptions {
     pub kept: Option<Owner>,
 }
 
-impl Node {
-    /// Holds a value until it is released, and serves it to anyone with the ref.
-    pub fn put(&self, meta: Vec<u8>, buffers: Vec<Source>, mut options: PutOptions) -> Result<Ref> {
-        let parts = self.parts()?;
-        let nbytes = check(&meta, &buffers, &options)?;
-        let (source, label, ttl) = (parts.contact()?, options.label.clone(), options.ttl);
-        let mut object = Object::lent(meta, buffers);
-        if options.lend {
-            let counters = std::mem::take(&mut options.write_counters);
-            object.fingerprint = Some(Fingerprint::new(&object.bytes, counters));
-        } else {
-            copy_to_pool(parts, &mut object, &options).map_err(|error| match &label {
-                Some(label) => error.during(format_args!(
-                    "put of '{}' ({})",
-                    label.escape_debug(),
-                    Size(nbytes)
-                )),
-                None => error.during(format_args!("put of {}", Size(nbytes))),
-            })?;
-        }
-        let id = ObjectId(random::bytes());
-        parts.objects.insert(id, object, options);
-        if let Some(ttl) = ttl {
-            expire(parts, id, Instant::now() + ttl.min(FOREVER))?;
-        }
-        Ok(Ref(Ticket { source: source.clone(), object: id, nbytes, label }))
+/// Holds a value in `objects`, lent or copied to the pool.
+pub(crate) fn put(
+    context: &TransferContext,
+    objects: &Arc<Objects>,
+    meta: Vec<u8>,
+    buffers: Vec<Source>,
+    mut options: PutOptions,
+) -> Result<Ref> {
+    let nbytes = check(&meta, &buffers, &options)?;
+    let (source, label, ttl) = (context.network.contact()?, options.label.clone(), options.ttl);
+    let mut object = Object::lent(meta, buffers);
+    if options.lend {
+        let counters = std::mem::take(&mut options.write_counters);
+        object.fingerprint = Some(Fingerprint::new(&object.bytes, counters));
+    } else {
+        copy_to_pool(context, &mut object, &options).map_err(|error| match &label {
+            Some(label) => {
+                error.during(format_args!("put of '{}' ({})", label.escape_debug(), Size(nbytes)))
+            }
+            None => error.during(format_args!("put of {}", Size(nbytes))),
+        })?;
     }
+    let id = ObjectId(random::bytes());
+    objects.insert(id, object, options);
+    if let Some(ttl) = ttl {
+        expire(context, objects.clone(), id, Instant::now() + ttl.min(FOREVER))?;
+    }
+    Ok(Ref(Ticket { source: source.clone(), object: id, nbytes, label }))
 }
 
 /// Gives the value's size.
-pub(super) fn check(meta: &[u8], buffers: &[Source], options: &PutOptions) -> Result<u64> {
+pub(crate) fn check(meta: &[u8], buffers: &[Source], options: &PutOptions) -> Result<u64> {
     let too_much = |what: String| {
         Err(Error::new(ErrorKind::Capacity, format!("a value may have at most {what}")))
     };
@@ -106,8 +107,12 @@ pub(super) fn check(meta: &[u8], buffers: &[Source], options: &PutOptions) -> Re
     }
 }
 
-fn copy_to_pool(parts: &Parts, object: &mut Object, options: &PutOptions) -> Result<()> {
-    let deadline = parts.deadline(options.wait.clone());
+fn copy_to_pool(
+    context: &TransferContext,
+    object: &mut Object,
+    options: &PutOptions,
+) -> Result<()> {
+    let deadline = context.deadline(options.wait.clone());
     let (whole, mut host) = (std::mem::take(&mut object.bytes), ScatterList::default());
     let views = || whole.parts(0..whole.len());
     let host_only = options.device_copies && whole.is_on_device();
@@ -117,10 +122,10 @@ fn copy_to_pool(parts: &Parts, object: &mut Object, options: &PutOptions) -> Res
             .for_each(|(view, ..)| host.push(view.clone()));
     }
     let from = if host_only { &host } else { &whole };
-    let (block, segment) = parts.pool.shared(from.len(), &parts.workers, &deadline)?;
+    let (block, segment) = context.pool.shared(from.len(), &context.workers, &deadline)?;
     let offset = block.as_ptr().addr() - segment.file.bytes().span().as_ptr().addr();
     let copy = RegionMut::from(block);
-    parts.workers.copy(&ScatterList::of([copy.clone().into()]), from, &deadline)?;
+    context.workers.copy(&ScatterList::of([copy.clone().into()]), from, &deadline)?;
     if !host_only {
         object.bytes = ScatterList::of([Region::from(copy).into()]);
         object.pooled = Some((segment, offset));
@@ -138,9 +143,14 @@ fn copy_to_pool(parts: &Parts, object: &mut Object, options: &PutOptions) -> Res
 }
 
 /// The timer ends with the value, so that long lives do not pile up.
-fn expire(parts: &Parts, id: ObjectId, at: Instant) -> Result<()> {
-    let (objects, mut watcher) = (parts.objects.clone(), None);
-    parts.network.running()?.reactor.spawn(move |waker: &Waker| {
+fn expire(
+    context: &TransferContext,
+    objects: Arc<Objects>,
+    id: ObjectId,
+    at: Instant,
+) -> Result<()> {
+    let mut watcher = None;
+    context.network.running()?.reactor.spawn(move |waker: &Waker| {
         let waker = waker.clone();
         let watcher = watcher.insert(Arc::new(move || waker.wake()) as OnRelease);
         if Instant::now() < at && objects.watch(id, watcher) {

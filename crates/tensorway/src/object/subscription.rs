@@ -1,4 +1,4 @@
-//! Reads a value whose metadata its source keeps [replacing](Node::amend).
+//! Reads a value whose metadata its source keeps [replacing](crate::Node::amend).
 //!
 //! A subscription has a connection of its own, so the source learns when its subscriber has gone.
 //! Until then the source keeps whatever belongs to the metadata that the subscriber read last.
@@ -13,12 +13,13 @@ use tensorway_sys::fork::{Fd, ProcessLocal};
 use tensorway_sys::region::Owner;
 use tensorway_sys::sync::Mutex;
 
-use super::get::open::SourceBatch;
+use super::ObjectContext;
 use super::table::Objects;
 use crate::peer::Connection;
 use crate::runtime::reactor;
 use crate::runtime::wait::Deadline;
-use crate::{Error, ErrorKind, Node, Ref, Result, Wait, host};
+use crate::transfer::SourceBatch;
+use crate::{Error, ErrorKind, Ref, Result, Wait, host};
 
 /// How far one subscriber says that it has come.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -39,6 +40,10 @@ pub struct Positions {
 }
 
 impl Positions {
+    pub(crate) fn new() -> Result<Self> {
+        Ok(Self { all: Mutex::default(), changed: reactor::new_notifier()? })
+    }
+
     /// Waits for a change since the last call, or for `longest`, and gives the positions.
     pub fn poll(&self, longest: Duration, wait: Wait) -> Result<Vec<Option<Position>>> {
         match wait.start(longest).poll(&mut [PollFd::new(&self.changed, PollFlags::IN)]) {
@@ -136,28 +141,32 @@ impl Subscription {
         Self { reference, state: ProcessLocal::new(Mutex::default()) }
     }
 
-    /// Reports a position, or withdraws the last one, and gives the value's metadata.
-    pub fn read(&self, node: &Node, reached: Option<u64>, wait: Wait) -> Result<Vec<u8>> {
-        let parts = node.parts()?;
+    pub(crate) fn read_in(
+        &self,
+        context: &ObjectContext,
+        reached: Option<u64>,
+        wait: Wait,
+    ) -> Result<Vec<u8>> {
+        let ObjectContext { transfers, objects, .. } = context;
         if self.state.is_inherited() {
             return Err(Error::new(ErrorKind::Config, "a forked child cannot go on reading this"));
         }
-        let (source, id) = (SourceBatch::new(parts, &self.reference)?, self.reference.0.object);
+        let (source, id) = (SourceBatch::new(transfers, &self.reference)?, self.reference.0.object);
         let state = &mut *self.state.lock();
         let mut read = |deadline: &Deadline| {
             let Some(remote) = &source.remote else {
-                let meta = state.local.read(&parts.objects, id, &host::name(), reached);
+                let meta = state.local.read(objects, id, &host::name(), reached);
                 return meta.map_err(|id| source.denied(Reply::Released(id)));
             };
             let request = Request::Subscribe { object: id, reached };
             let mut connection = match state.connection.take() {
                 Some(connection) => connection,
-                None => remote.connect(&parts.network, deadline)?,
+                None => remote.connect(&transfers.network, deadline)?,
             };
             let reply = match connection.ask(&request, deadline) {
                 // Either a new connection works, or it tells why the source has gone.
                 Err(error) if error.is_disconnection() => {
-                    connection = remote.connect(&parts.network, deadline)?;
+                    connection = remote.connect(&transfers.network, deadline)?;
                     connection.ask(&request, deadline)?
                 }
                 reply => reply?,
@@ -168,29 +177,6 @@ impl Subscription {
                 reply => Err(source.denied(reply)),
             }
         };
-        read(&parts.deadline(wait)).map_err(|error| source.annotate("get", error))
+        read(&transfers.deadline(wait)).map_err(|error| source.annotate("get", error))
     }
-}
-
-impl Node {
-    /// Replaces the metadata of one of this node's values that has no buffers. `kept` is dropped
-    /// once that metadata has been replaced in turn, and no subscriber still has it.
-    #[doc(hidden)]
-    pub fn amend(&self, reference: &Ref, meta: Vec<u8>, kept: Owner) -> Result<()> {
-        super::put::check(&meta, &[], &Default::default())?;
-        self.parts()?.objects.amend(reference.0.object, meta, kept).map_err(|_| not_here(reference))
-    }
-
-    /// Starts to note the positions that the subscribers of one of this node's values report.
-    #[doc(hidden)]
-    pub fn track(&self, reference: &Ref) -> Result<Arc<Positions>> {
-        let positions =
-            Arc::new(Positions { all: Mutex::default(), changed: reactor::new_notifier()? });
-        let tracked = self.parts()?.objects.track(reference.0.object, positions.clone());
-        tracked.map(|()| positions).map_err(|_| not_here(reference))
-    }
-}
-
-fn not_here(reference: &Ref) -> Error {
-    Error::new(ErrorKind::Released, format!("{reference} is not held by this process"))
 }

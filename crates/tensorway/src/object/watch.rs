@@ -10,12 +10,11 @@ use tensorway_proto::message::{Reply, Request};
 use tensorway_sys::fork::{Fd, ProcessLocal};
 use tensorway_sys::sync::Mutex;
 
-use super::get::open::SourceBatch;
 use super::table::{Objects, OnRelease};
-use crate::node::Parts;
 use crate::peer::Connection;
 use crate::runtime::reactor;
 use crate::runtime::wait::Deadline;
+use crate::transfer::SourceBatch;
 use crate::{Ref, Result};
 
 /// The source's side: the values that one reader is waiting for.
@@ -81,14 +80,18 @@ impl AsFd for Watch {
 
 impl Watch {
     /// A watch on none of the source's values yet.
-    pub(super) fn open(source: &SourceBatch, parts: &Parts, deadline: &Deadline) -> Result<Self> {
+    pub(crate) fn open(
+        source: &SourceBatch,
+        objects: &Arc<Objects>,
+        deadline: &Deadline,
+    ) -> Result<Self> {
         let (fd, target) = match &source.remote {
             None => {
-                let target = WatchTarget::Local(parts.objects.clone(), Watchlist::default());
+                let target = WatchTarget::Local(objects.clone(), Watchlist::default());
                 (Arc::new(reactor::new_notifier()?), target)
             }
             Some(remote) => {
-                let connection = remote.connect(&parts.network, deadline)?;
+                let connection = remote.connect(&source.context.network, deadline)?;
                 (connection.link.socket().clone(), WatchTarget::Remote(connection.into()))
             }
         };

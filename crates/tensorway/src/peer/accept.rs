@@ -15,10 +15,10 @@ use tensorway_proto::handshake::{self, Expected, Hello, PREAMBLE_LEN, Proof};
 use tensorway_proto::identity::Secret;
 use tensorway_sys::fork::Fd;
 
-use crate::link::Link;
+use crate::error::ran_out;
+use crate::link::{Link, arrived};
 use crate::runtime::reactor::{Next, Task, Waker, new_notifier};
 use crate::runtime::{descriptors, random};
-use crate::transport::arrived;
 use crate::{Error, ErrorKind, Result, Transport};
 
 /// The most connections that may be unauthenticated at once.
@@ -34,14 +34,11 @@ const ACCEPTS_PER_POLL: usize = 64;
 const PAUSE: Duration = Duration::from_millis(20);
 const WARNING_INTERVAL: Duration = Duration::from_secs(60);
 
-/// Makes the task that serves a authenticated peer.
-pub(crate) type Dispatch = Box<dyn Fn(Link) -> Box<dyn Task> + Send + Sync>;
-
 /// All of a node's listeners, and the connections from them that have yet to prove themselves.
 pub(super) struct Acceptor {
     listeners: Vec<(Fd, Transport)>,
     secret: Secret,
-    dispatch: Dispatch,
+    dispatch: Box<dyn Fn(Link) -> Box<dyn Task> + Send>,
     /// Oldest first.
     pending: VecDeque<PendingHandshake>,
     /// Given up when the process has no other descriptor, so that a peer can be told so.
@@ -58,7 +55,11 @@ enum Queue {
 }
 
 impl Acceptor {
-    pub fn new(listeners: Vec<(Fd, Transport)>, secret: Secret, dispatch: Dispatch) -> Self {
+    pub fn new(
+        listeners: Vec<(Fd, Transport)>,
+        secret: Secret,
+        dispatch: Box<dyn Fn(Link) -> Box<dyn Task> + Send>,
+    ) -> Self {
         let (pending, spare) = (VecDeque::new(), new_notifier().ok());
         Self { listeners, secret, dispatch, pending, spare, warned_at: None }
     }
@@ -129,7 +130,7 @@ impl Acceptor {
                         return Queue::Blocked;
                     }
                 }
-                Err(error) if descriptors::ran_out(&error) => {
+                Err(error) if ran_out(&error) => {
                     if !descriptors::close_idle()
                         && !self.make_room()
                         && !self.refuse(listener, error.into())

@@ -16,11 +16,10 @@ use tensorway_proto::identity::Contact;
 use tensorway_sys::fork::Fd;
 
 use super::route::{Locality, Route};
-use crate::link::Link;
-use crate::link::{tcp, unix};
+use crate::error::ran_out;
+use crate::link::{Link, arrived, progress, tcp, unix};
 use crate::runtime::wait::Deadline;
 use crate::runtime::{descriptors, random};
-use crate::transport::{arrived, progress};
 use crate::{Error, ErrorKind, Result, Transport};
 
 /// The head start that each address has over the next.
@@ -215,7 +214,7 @@ impl Race<'_> {
                         + if self.missed_at.is_some() { Duration::ZERO } else { STAGGER };
                 }
                 Err(error) if error.kind() == WouldBlock => self.retry(route),
-                Err(error) if descriptors::ran_out(&error) && descriptors::close_idle() => {
+                Err(error) if ran_out(&error) && descriptors::close_idle() => {
                     self.retry(route);
                 }
                 Err(error) => self.fail(route, error.into()),

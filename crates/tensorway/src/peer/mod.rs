@@ -14,7 +14,7 @@ use std::sync::{Arc, OnceLock};
 use tensorway_proto::identity::{Contact, Name, PeerId, Secret};
 use tensorway_sys::sync::Mutex;
 
-use accept::{Acceptor, Dispatch};
+use accept::Acceptor;
 use route::LocalInterfaces;
 
 use backoff::Backoff;
@@ -22,11 +22,15 @@ pub(crate) use listen::listen_on;
 pub(crate) use monitor::{Connections, Monitor};
 pub(crate) use remote::{Connection, Remote};
 
+use crate::link::Link;
 use crate::link::unix;
 use crate::runtime::random;
-use crate::runtime::reactor::Reactor;
+use crate::runtime::reactor::{Reactor, Task};
 use crate::transport::rdma::Rdma;
 use crate::{Config, Error, ErrorKind, Result, Transport, host};
+
+/// Makes the task that serves a authenticated peer.
+pub(crate) type Dispatch = Arc<dyn Fn(Link, &Arc<Rdma>) -> Box<dyn Task> + Send + Sync>;
 
 /// The sources to which this node has a connection.
 #[derive(Default)]
@@ -52,15 +56,17 @@ pub(crate) struct Network {
     config: Mutex<Config>,
     running: OnceLock<Running>,
     contact: OnceLock<Arc<Contact>>,
+    dispatch: Dispatch,
 }
 
 impl Network {
-    pub fn new(config: &Config) -> Self {
+    pub fn new(config: &Config, dispatch: Dispatch) -> Self {
         Self {
             id: PeerId(random::bytes()),
             config: Mutex::new(config.clone()),
             running: OnceLock::new(),
             contact: OnceLock::new(),
+            dispatch,
         }
     }
 
@@ -113,7 +119,7 @@ impl Network {
     }
 
     /// How peers reach this node. The first call starts to listen.
-    pub fn contact(&self, dispatch: impl FnOnce() -> Dispatch) -> Result<&Arc<Contact>> {
+    pub fn contact(&self) -> Result<&Arc<Contact>> {
         let running = self.running()?;
         self.once(&self.contact, |config| {
             running.reactor.ensure_threads(config.threads)?;
@@ -129,7 +135,9 @@ impl Network {
                 }
             }
             let secret = Secret(random::bytes());
-            running.reactor.spawn(Acceptor::new(sockets, secret.clone(), dispatch()));
+            let (dispatch, rdma) = (self.dispatch.clone(), running.rdma.clone());
+            let dispatch = Box::new(move |link| dispatch(link, &rdma));
+            running.reactor.spawn(Acceptor::new(sockets, secret.clone(), dispatch));
             Ok(Arc::new(Contact {
                 id: self.id,
                 secret,

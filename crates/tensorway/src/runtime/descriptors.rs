@@ -5,7 +5,6 @@
 use std::os::fd::AsRawFd;
 use std::sync::{Mutex, PoisonError, Weak};
 
-use rustix::io::Errno;
 use rustix::process::{Resource, getrlimit};
 use tensorway_sys::fork::{self, Fd, ForkGeneration};
 
@@ -62,8 +61,4 @@ pub(crate) fn open_before(new: &Fd) -> usize {
 pub(crate) fn are_scarce(open: usize) -> bool {
     let limit = limit();
     open >= limit.saturating_sub(MIN_MARGIN.max(limit / 8))
-}
-
-pub(crate) fn ran_out(error: &std::io::Error) -> bool {
-    matches!(Errno::from_io_error(error), Some(Errno::MFILE | Errno::NFILE))
 }

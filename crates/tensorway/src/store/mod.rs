@@ -23,10 +23,18 @@ pub(crate) use unit::UnitServer;
 
 use crate::memory::ScatterList;
 use crate::object::Objects;
+use crate::transfer::TransferContext;
 use crate::{Error, Ref, Region, Result};
 
 /// Up to this many bytes travel in a message, which saves the further round trips.
 const INLINE_BUDGET: usize = 64 << 10;
+
+/// What a call on a store needs of a node.
+pub(crate) struct StoreContext {
+    pub transfers: Arc<TransferContext>,
+    pub objects: Arc<Objects>,
+    pub stores: Arc<Stores>,
+}
 
 /// The units that a node runs, and its connections to those that it has used.
 #[derive(Default)]

@@ -8,9 +8,8 @@ use tensorway_proto::selection::Selection;
 
 use super::stream_read::StreamRead;
 use super::to_device;
+use super::{SourceBatch, TransferContext};
 use crate::memory::ScatterList;
-use crate::node::Parts;
-use crate::object::get::open::SourceBatch;
 use crate::runtime::random;
 use crate::runtime::wait::Deadline;
 use crate::{Error, Region, RegionMut, Result, Target};
@@ -73,7 +72,7 @@ impl<'a> Plan<'a> {
 
 /// Moves ranges of a sequence from `sources`, which its reads count.
 pub(crate) struct Executor<'a> {
-    pub parts: &'a Parts,
+    pub context: &'a TransferContext,
     pub sources: &'a [SourceBatch<'a>],
     pub ops: &'a [ReadOp<'a>],
     pub into: &'a ScatterList<RegionMut>,
@@ -127,7 +126,7 @@ impl<'a> Executor<'a> {
         (into, mut at): (&ScatterList<RegionMut>, usize),
         deadline: &Deadline,
     ) -> Result<()> {
-        let Self { parts, sources, touched, .. } = *self;
+        let Self { context, sources, touched, .. } = *self;
         let (mut from, mut to) = (ScatterList::default(), ScatterList::default());
         let mut reads: Vec<Option<StreamRead>> = sources.iter().map(|_| None).collect();
         for (op, place) in ranges.iter().flat_map(|range| self.ops_in(range.clone())) {
@@ -138,7 +137,7 @@ impl<'a> Executor<'a> {
                 from.push_range(&op.select_from(bytes)?, part);
                 to.push_range(into, place);
             } else if let Some(remote) = &source.remote {
-                let rdma = &parts.network.running()?.rdma;
+                let rdma = &context.network.running()?.rdma;
                 let fetch =
                     reads[op.source].get_or_insert_with(|| StreamRead::new(source, remote, rdma));
                 fetch.add((op.object, &op.selection, part.start), into, place);
@@ -147,29 +146,29 @@ impl<'a> Executor<'a> {
 
         let copy = || {
             touched.store(true, Ordering::Relaxed);
-            parts
+            context
                 .workers
                 .copy(&to, &from, deadline)
                 .map_err(|error| sources[0].annotate("get", error))
         };
         let round = |copying: bool| {
             // Every source's first lane comes before any source's second, so that all send at once.
-            let threads = parts.workers.threads();
+            let threads = context.workers.threads();
             let mut lanes: Vec<_> = reads
                 .iter()
                 .flatten()
                 .flat_map(|fetch| (0..fetch.lanes(threads)).map(move |rank| (rank, Some(fetch))))
                 .collect();
-            if lanes.len() > parts.workers.streams() {
+            if lanes.len() > context.workers.streams() {
                 // Start at a random source. Otherwise all readers would start on the same few.
                 let rotation = usize::from_ne_bytes(random::bytes()) % lanes.len();
                 lanes.rotate_left(rotation);
             }
             lanes.extend(copying.then_some((0, None)));
             lanes.sort_by_key(|&(rank, _)| rank);
-            parts.workers.each_on(parts.workers.streams(), lanes.len(), deadline, |index| {
+            context.workers.each_on(context.workers.streams(), lanes.len(), deadline, |index| {
                 match lanes[index] {
-                    (rank, Some(fetch)) => fetch.run_lane(rank, parts, deadline),
+                    (rank, Some(fetch)) => fetch.run_lane(rank, deadline),
                     (_, None) => copy(),
                 }
             })

@@ -2,13 +2,13 @@
 
 use std::sync::atomic::AtomicBool;
 
+use tensorway_proto::message::Request;
 use tensorway_proto::selection::Selection;
 use tensorway_proto::store::Extent;
 
 use super::plan::{Executor, ReadOp};
+use super::{SourceBatch, TransferContext};
 use crate::memory::ScatterList;
-use crate::node::Parts;
-use crate::object::get::open::SourceBatch;
 use crate::runtime::wait::Deadline;
 use crate::{Error, Ref, Region, RegionMut, Result, Transfer};
 
@@ -25,17 +25,21 @@ pub(crate) struct Ranges<'a> {
 }
 
 /// Reads from all the sources at once. Nothing is written once this has returned.
-pub(crate) fn read_ranges(parts: &Parts, reads: Vec<Ranges>, deadline: &Deadline) -> Result<()> {
+pub(crate) fn read_ranges(
+    context: &TransferContext,
+    reads: Vec<Ranges>,
+    deadline: &Deadline,
+) -> Result<()> {
     let open_time = deadline.elapsed();
-    let sources = reads.iter().map(|read| SourceBatch::new(parts, read.reference));
+    let sources = reads.iter().map(|read| SourceBatch::new(context, read.reference));
     let sources = sources.collect::<Result<Vec<_>>>()?;
-    let moved = move_bytes(parts, &reads, &sources, deadline);
+    let moved = move_bytes(context, &reads, &sources, deadline);
     for (read, source) in reads.iter().zip(&sources) {
         let (path, fallback) = match read.local_memory {
             Some((_, path)) => (Some(path), None),
             None => source.path(),
         };
-        parts.transfer_log.record(Transfer {
+        context.log.record(Transfer {
             peer: read.reference.0.source.name.to_string(),
             path: path.unwrap_or("none"),
             nics: source.report.lock().nics.iter().cloned().collect(),
@@ -52,7 +56,7 @@ pub(crate) fn read_ranges(parts: &Parts, reads: Vec<Ranges>, deadline: &Deadline
 }
 
 fn move_bytes(
-    parts: &Parts,
+    context: &TransferContext,
     reads: &[Ranges],
     sources: &[SourceBatch],
     deadline: &Deadline,
@@ -67,7 +71,9 @@ fn move_bytes(
             (None, None) => return Err(Error::protocol("a value of this very process")),
             // The choice of path starts from the transport of a connection.
             (None, Some(remote)) if remote.path().0.is_none() => {
-                source.confirm(parts, deadline).map_err(|error| source.annotate("get", error))?;
+                source
+                    .tell(remote, &Request::Confirm(source.ids()), deadline)
+                    .map_err(|error| source.annotate("get", error))?;
             }
             _ => {}
         }
@@ -81,5 +87,5 @@ fn move_bytes(
         into.push_range(&read.into, 0..read.into.len());
     }
     let (ops, touched) = (&ops, &AtomicBool::new(false));
-    Executor { parts, sources, ops, into: &into, touched }.execute(0..into.len(), deadline)
+    Executor { context, sources, ops, into: &into, touched }.execute(0..into.len(), deadline)
 }

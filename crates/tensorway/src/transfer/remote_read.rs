@@ -7,10 +7,9 @@ use tensorway_proto::message::{Piece, Reply, Request};
 use tensorway_proto::rdma::{RdmaReply, RdmaRequest};
 use tensorway_proto::units::Size;
 
+use super::SourceBatch;
 use crate::link::Link;
 use crate::memory::{ScatterList, store_hint};
-use crate::node::Parts;
-use crate::object::get::open::SourceBatch;
 use crate::peer::{Connection, Remote};
 use crate::runtime::wait::Deadline;
 use crate::transport::rdma::{Control, Lanes, Need, Outcome, PathError, Rdma, Read};
@@ -40,19 +39,21 @@ impl<'a, P: Fn(&Range<usize>) -> Vec<Piece>> RemoteRead<'a, P> {
     pub fn run(
         &mut self,
         (remote, to_gpu): (&Arc<Remote>, bool),
-        parts: &Parts,
+
         deadline: &Deadline,
     ) -> Result<()> {
-        let (rdma, source) = (&parts.network.running()?.rdma, &self.source.refs[0].0.source);
+        let (rdma, source) =
+            (&self.source.context.network.running()?.rdma, &self.source.refs[0].0.source);
         let read = Read {
             into: self.into,
-            pool: &parts.pool,
+            pool: &self.source.context.pool,
             hint: store_hint(self.into.len()),
             last_resort: rdma.need(source) == Need::Required,
             deadline,
         };
-        let unusable =
-            remote.call(&parts.network, deadline, |connection| self.over(connection, rdma, &read));
+        let unusable = remote.call(&self.source.context.network, deadline, |connection| {
+            self.over(connection, rdma, &read)
+        });
         let mut report = self.source.report.lock();
         report.nics.extend(self.outcome.ports.drain(..));
         (report.rdma, report.fallback) =

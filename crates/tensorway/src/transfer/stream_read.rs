@@ -15,10 +15,9 @@ use tensorway_sys::mapping;
 use tensorway_sys::ring::End;
 use tensorway_sys::sync::Mutex;
 
+use super::SourceBatch;
 use super::remote_read::RemoteRead;
 use crate::memory::{ScatterList, store_hint};
-use crate::node::Parts;
-use crate::object::get::open::SourceBatch;
 use crate::peer::{Connection, Remote};
 use crate::runtime::wait::Deadline;
 use crate::transport::rdma::{Need, Rdma};
@@ -126,11 +125,11 @@ impl<'a> StreamRead<'a> {
     }
 
     /// Works as the `rank`th lane until no stripe is left.
-    pub fn run_lane(&self, rank: usize, parts: &Parts, deadline: &Deadline) -> Result<()> {
+    pub fn run_lane(&self, rank: usize, deadline: &Deadline) -> Result<()> {
         if self.progress.lock().pulling {
-            return self.pull(false, parts, deadline);
+            return self.pull(false, deadline);
         }
-        let lanes = self.width(parts.workers.threads());
+        let lanes = self.width(self.source.context.workers.threads());
         let mut stripe = self.claim(lanes);
         if stripe.is_empty() {
             return Ok(());
@@ -165,15 +164,15 @@ impl<'a> StreamRead<'a> {
             connection.link.send(&Request::Finish, deadline)
         };
         self.remote
-            .call_on(rank, &parts.network, deadline, lane)
+            .call_on(rank, &self.source.context.network, deadline, lane)
             .map_err(|error| self.source.annotate("get", error))
     }
 
     /// Reads what RDMA can. With `to_gpu`, every target is contiguous memory of one.
-    pub fn pull(&self, to_gpu: bool, parts: &Parts, deadline: &Deadline) -> Result<()> {
+    pub fn pull(&self, to_gpu: bool, deadline: &Deadline) -> Result<()> {
         let (source, remote, into) = (self.source, self.remote, &self.into);
         let mut pull = RemoteRead::new(source, into, |range| self.pieces(range));
-        let result = pull.run((remote, to_gpu), parts, deadline);
+        let result = pull.run((remote, to_gpu), deadline);
         let (landed, touched) = pull.progress();
         *self.progress.lock() = Progress { claimed: landed, landed, pulling: false, touched };
         result.map_err(|error| source.annotate("get", error))

@@ -67,7 +67,7 @@ fn direct_to<'a, 'b>(
     view: &Target,
     known: &'b mut Option<Direct<'a>>,
 ) -> Result<Option<&'b mut Direct<'a>>> {
-    let (source, rdma) = (&executor.sources[op.source], &executor.parts.network.running()?.rdma);
+    let (source, rdma) = (&executor.sources[op.source], &executor.context.network.running()?.rdma);
     let (Some(device), Some(remote)) = (view.device(), &source.remote) else { return Ok(None) };
     if !view.layout().is_contiguous() || !StreamRead::pulls(source, remote, rdma) {
         return Ok(None);
@@ -87,15 +87,16 @@ fn pull(
     direct: Vec<Direct>,
     deadline: &Deadline,
 ) -> Result<Vec<Range<usize>>> {
-    let Executor { parts, into, touched, .. } = *executor;
+    let Executor { context, into, touched, .. } = *executor;
     let mut targets = ScatterList::default();
     let places = direct.iter().flat_map(|direct| &direct.places);
     places.for_each(|place| targets.push_range(into, place.clone()));
     let settled = EventWait::new([&targets.read_only()]).wait(deadline);
     settled.map_err(|error| executor.sources[0].annotate("get", error))?;
-    let pulled = parts.workers.each_on(parts.workers.streams(), direct.len(), deadline, |index| {
-        direct[index].fetch.pull(true, parts, deadline)
-    });
+    let pulled =
+        context.workers.each_on(context.workers.streams(), direct.len(), deadline, |index| {
+            direct[index].fetch.pull(true, deadline)
+        });
     touched.fetch_or(direct.iter().any(|direct| direct.fetch.has_written()), Ordering::Relaxed);
     pulled?;
     let mut rest = Vec::new();

@@ -7,7 +7,6 @@ pub(crate) mod rdma;
 pub(crate) mod shm;
 pub(crate) mod socket;
 
-use std::io;
 use std::ops::Range;
 use std::os::fd::BorrowedFd;
 use std::time::Duration;
@@ -98,24 +97,4 @@ pub(crate) fn receive_all(
     let result = run();
     fence();
     result
-}
-
-/// The count from a non-blocking call, with "try again" as zero.
-pub(crate) fn progress(result: Result<usize, impl Into<io::Error>>) -> Result<usize> {
-    match result.map_err(Into::into) {
-        Err(error)
-            if matches!(error.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted) =>
-        {
-            Ok(0)
-        }
-        result => Ok(result?),
-    }
-}
-
-/// Like [`progress`] for a read, where a real zero means that the peer has closed the socket.
-pub(crate) fn arrived(result: Result<usize, impl Into<io::Error>>) -> Result<usize> {
-    match result {
-        Ok(0) => Err(io::Error::from(io::ErrorKind::UnexpectedEof).into()),
-        result => progress(result),
-    }
 }

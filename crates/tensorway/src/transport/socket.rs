@@ -10,7 +10,8 @@ use tensorway_sys::copy::StoreHint;
 use tensorway_sys::fork::Fd;
 use tensorway_sys::socket::{self, Splicer};
 
-use super::{Channel, Direction, Interest, arrived, progress};
+use super::{Channel, Direction, Interest};
+use crate::link::{arrived, progress};
 use crate::memory::ScatterList;
 use crate::{ErrorKind, Region, RegionMut, Result};
 

@@ -22,7 +22,7 @@ use tensorway_proto::ticket::Ticket;
 use super::Rendezvous;
 use super::control::{Control, State, UNIQUE_NAMES_HINT};
 use super::operation::RankInfo;
-use crate::node::Parts;
+use crate::collective::GroupContext;
 use crate::runtime::random;
 use crate::runtime::wait::Deadline;
 use crate::{Error, ErrorKind, Result};
@@ -38,7 +38,7 @@ const POLL: Duration = Duration::from_millis(25);
 const MIN_OPEN: Duration = Duration::from_millis(80);
 
 pub(super) struct Bootstrap<'a> {
-    pub parts: &'a Parts,
+    pub context: &'a GroupContext,
     pub info: RankInfo,
     pub name: &'a str,
     pub rendezvous: Rendezvous<'a>,
@@ -48,7 +48,7 @@ pub(super) struct Bootstrap<'a> {
 impl Bootstrap<'_> {
     pub fn form(&self) -> Result<(GroupId, Arc<Control>)> {
         self.rendezvous.check()?;
-        let contact = self.parts.contact()?.clone();
+        let contact = self.context.network.contact()?.clone();
         let (id, control, waited) = if self.info.me == Rank::COORDINATOR {
             let (id, control) = (GroupId(random::bytes()), Control::new(self.info, self.name)?);
             let waited = self.invite(id, &control, &contact);
@@ -80,7 +80,7 @@ impl Bootstrap<'_> {
             control.seal();
             return Ok(());
         }
-        self.parts.groups.register(id, control);
+        self.context.groups.register(id, control);
         let (source, label) = (contact.clone(), Some(self.name.to_owned()));
         let invitation = Ticket { source, object: ObjectId(id.0), nbytes: 0, label }.to_token();
         let may_clash = !self.rendezvous.has_unique_names();
@@ -186,7 +186,7 @@ impl Bootstrap<'_> {
         }
         let (id, control) = (GroupId(object.0), Control::new(self.info, self.name)?);
         let stale = || no_use("the invitation is to a group that is no longer forming");
-        if let Some(existing) = self.parts.groups.register(id, &control) {
+        if let Some(existing) = self.context.groups.register(id, &control) {
             let other = existing.info.me;
             if other == self.info.me || is_settled(&existing.state()) {
                 return Err(stale());
@@ -194,7 +194,7 @@ impl Bootstrap<'_> {
             let why = format!("this process is {other} already, and each rank needs its own");
             return Err(Error::new(ErrorKind::Config, why));
         }
-        let (network, RankInfo { me, size }) = (&self.parts.network, self.info);
+        let (network, RankInfo { me, size }) = (&self.context.network, self.info);
         let (mut link, ..) = network.remote(&source)?.link(network, deadline)?;
         link.queue(&Request::Join(id));
         link.send(

@@ -23,8 +23,9 @@ use super::mesh::pipe::StepError;
 use super::mesh::{Mesh, host_key};
 use super::operation::{Collective, Task};
 use super::work::{CallName, Job, Outcome};
+use crate::collective::GroupContext;
 use crate::runtime::wait::{Deadline, TICK, timespec};
-use crate::{Error, ErrorKind, Node, Result, Wait};
+use crate::{Error, ErrorKind, Result, Wait};
 use messages::Messages;
 use run::{Run, Runner};
 
@@ -55,13 +56,13 @@ pub(super) struct Caller<'a> {
 }
 
 impl Engine {
-    pub fn new(node: Arc<Node>, id: GroupId, control: Arc<Control>) -> Self {
+    pub fn new(context: GroupContext, id: GroupId, control: Arc<Control>) -> Self {
         let me = control.info.me;
         let topology =
             Topology::new(control.state().roster.iter().map(|contact| host_key(contact)));
         let neighbours = topology.neighbours(me).len();
         Self {
-            mesh: Mesh::new(node, id, control.clone(), neighbours),
+            mesh: Mesh::new(context, id, control.clone(), neighbours),
             control,
             runner: Runner::new(me, topology),
             running: None,

@@ -12,6 +12,7 @@ use tensorway_sys::mapping::{HUGE_PAGE, SharedFile};
 use tensorway_sys::ring::End;
 
 use super::pipe::Pipe;
+use crate::collective::GroupContext;
 use crate::collective::control::Control;
 use crate::link::Link;
 use crate::link::tcp;
@@ -20,7 +21,7 @@ use crate::transport::Channel;
 use crate::transport::rdma::{Need, PathError, open_channel};
 use crate::transport::shm::RingChannel;
 use crate::transport::socket::Stream;
-use crate::{ErrorKind, Node, Result, Transfer, Transport, Wait};
+use crate::{ErrorKind, Result, Transfer, Transport, Wait};
 
 /// The most ring memory that a rank makes for one lane, unless its rings are down to the smallest.
 const RING_BUDGET: usize = 32 << 20;
@@ -35,15 +36,20 @@ fn ring_len(peers: usize) -> usize {
 
 #[derive(Clone)]
 pub(crate) struct Dialer {
-    pub node: Arc<Node>,
+    pub context: GroupContext,
     id: GroupId,
     control: Arc<Control>,
     ring_len: usize,
 }
 
 impl Dialer {
-    pub fn new(node: Arc<Node>, id: GroupId, control: Arc<Control>, neighbours: usize) -> Self {
-        Self { node, id, control, ring_len: ring_len(neighbours) }
+    pub fn new(
+        context: GroupContext,
+        id: GroupId,
+        control: Arc<Control>,
+        neighbours: usize,
+    ) -> Self {
+        Self { context, id, control, ring_len: ring_len(neighbours) }
     }
 
     /// Opens the channel for messages to a rank on another thread, so that a stopped rank delays no
@@ -89,7 +95,7 @@ impl Dialer {
 
     fn open_control_link(&self, to: Rank) -> Result<()> {
         let (network, deadline) =
-            (&self.node.parts()?.network, Wait::default().start(CONTROL_LINK_TIMEOUT));
+            (&self.context.network, Wait::default().start(CONTROL_LINK_TIMEOUT));
         let contact = self.control.state().roster[to.index()].clone();
         let (mut link, ..) = network.remote(&contact)?.link(network, &deadline)?;
         link.queue(&Request::Join(self.id));
@@ -104,10 +110,9 @@ impl Dialer {
     }
 
     pub fn open(&self, lane: Lane, to: Rank, deadline: &Deadline) -> Result<Pipe> {
-        let (parts, contact) =
-            (self.node.parts()?, self.control.state().roster[to.index()].clone());
+        let (context, contact) = (&self.context, self.control.state().roster[to.index()].clone());
         let (mut link, mut nic, mut fallback) =
-            parts.network.remote(&contact)?.link(&parts.network, deadline)?;
+            context.network.remote(&contact)?.link(&context.network, deadline)?;
         link.send(&Request::Join(self.id), deadline)?;
         let (channel, path) =
             match self.try_rdma(lane, &contact, &mut link, &mut fallback, deadline)? {
@@ -117,7 +122,7 @@ impl Dialer {
                 }
                 None => self.negotiate(lane, &mut link, &mut fallback, deadline)?,
             };
-        parts.transfer_log.record(Transfer {
+        context.log.record(Transfer {
             peer: contact.name.to_string(),
             path: path.name(),
             fallback,
@@ -141,7 +146,7 @@ impl Dialer {
         fallback: &mut Option<String>,
         deadline: &Deadline,
     ) -> Result<Option<(Box<dyn Channel>, String)>> {
-        let rdma = &self.node.parts()?.network.running()?.rdma;
+        let rdma = &self.context.network.running()?.rdma;
         let (need, info) = (rdma.need(peer), &self.control.info);
         if link.transport() == Transport::Shm || need == Need::Unwanted {
             return Ok(None);

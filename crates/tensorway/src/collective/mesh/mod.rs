@@ -23,6 +23,7 @@ use tensorway_sys::sync::Mutex;
 use super::control::Control;
 use super::engine::staging::Wake;
 use super::offload::OffloadResult;
+use crate::collective::GroupContext;
 use crate::link::Link;
 use crate::runtime::reactor::{Next, Task, Waker};
 use crate::runtime::wait::Deadline;
@@ -30,7 +31,7 @@ use crate::transport::rdma::{ChannelAcceptor, Rdma};
 use crate::transport::shm::RingChannel;
 use crate::transport::socket::Stream;
 use crate::transport::{Channel, Direction, Interest};
-use crate::{Error, Node, Result, Transfer, Transport};
+use crate::{Error, Result, Transfer, Transport};
 use dialer::Dialer;
 use pipe::{Pipe, StepError};
 use spin::SpinPolicy;
@@ -143,9 +144,14 @@ pub(super) struct Mesh {
 }
 
 impl Mesh {
-    pub fn new(node: Arc<Node>, id: GroupId, control: Arc<Control>, neighbours: usize) -> Self {
+    pub fn new(
+        context: GroupContext,
+        id: GroupId,
+        control: Arc<Control>,
+        neighbours: usize,
+    ) -> Self {
         let (dialer, spin_policy) =
-            (Dialer::new(node, id, control.clone(), neighbours), SpinPolicy::new(neighbours));
+            (Dialer::new(context, id, control.clone(), neighbours), SpinPolicy::new(neighbours));
         let (send_pipes, receive_pipes, expected, opening) = Default::default();
         Self { dialer, control, spin_policy, send_pipes, receive_pipes, expected, opening }
     }
@@ -179,7 +185,7 @@ impl Mesh {
             OffloadResult::Done(path) => (*path, None),
             OffloadResult::Declined(reason) => ("staged", Some(reason.clone())),
         };
-        self.dialer.node.parts()?.transfer_log.record(Transfer {
+        self.dialer.context.log.record(Transfer {
             peer: "the other ranks".to_owned(),
             path,
             fallback,

@@ -18,12 +18,11 @@ use tensorway_sys::region::Owner;
 use tensorway_sys::sync::Mutex;
 
 use crate::memory::{Cuda, Device, DeviceBuffer, ScatterList};
-use crate::node::Parts;
 use crate::object::get::batch::Batch;
-use crate::object::get::open::SourceBatch;
 use crate::object::get::{Get, ReadRequest, RequestedValue};
 use crate::runtime::reactor;
 use crate::runtime::wait::Deadline;
+use crate::transfer::SourceBatch;
 use crate::{Error, Layout, Region, Result, Transport, View};
 
 /// Each has a thread, as closing a handle may wait for the GPU.
@@ -54,7 +53,7 @@ impl Get<'_> {
     /// For each source on this host from whose devices `requests` take much to a GPU, what that
     /// sees.
     pub(crate) fn import(&self, requests: &[ReadRequest]) -> Result<HashMap<usize, Arc<Import>>> {
-        let Batch { parts, deadline, sources, .. } = &self.batch;
+        let Batch { context, deadline, sources, .. } = &self.batch;
         let (mut wanted, mut imports) = (BTreeMap::new(), HashMap::new());
         for ReadRequest { value, target, .. } in requests {
             let RequestedValue { source, reference, opened, .. } = &self.wanted[*value];
@@ -69,7 +68,7 @@ impl Get<'_> {
             let path = source.remote.as_ref().and_then(|remote| remote.path().0);
             if len >= MIN_IMPORT && path == Some(Transport::Shm) {
                 values.dedup();
-                let import = parts.imports.open((source, &values), device, parts, deadline);
+                let import = context.imports.open((source, &values), device, deadline);
                 let import = import.map_err(|error| source.annotate("get", error))?;
                 let why = import.as_ref().map_or(device.fallback(), |it| it.fallback.as_deref());
                 source.note_staging(why.map(str::to_owned));
@@ -103,7 +102,7 @@ impl Imports {
         &self,
         (source, values): (&SourceBatch, &[(ObjectId, usize)]),
         device: &Arc<Device>,
-        parts: &Parts,
+
         deadline: &Deadline,
     ) -> Result<Option<Arc<Import>>> {
         let (Some(remote), Some(cuda)) = (&source.remote, device.direct()) else { return Ok(None) };
@@ -115,7 +114,7 @@ impl Imports {
         if let Some(import) = kept.into_iter().find(has_all) {
             return Ok(Some(import));
         }
-        let mut connection = remote.connect(&parts.network, deadline)?;
+        let mut connection = remote.connect(&source.context.network, deadline)?;
         let request = Request::Export(values.iter().map(|&(id, _)| id).collect());
         let Exported { gpus, mut fallback } = match connection.ask(&request, deadline)? {
             Reply::Exported(exported) => *exported,

@@ -7,18 +7,19 @@ use std::time::Duration;
 use tensorway_proto::message::MAX_COUNT;
 use tensorway_sys::sync::Mutex;
 
-use super::open::{Detail, Opened, SourceBatch};
+use super::open::{Detail, Opened};
 use super::replicas::Failover;
-use crate::node::Parts;
+use crate::object::ObjectContext;
 use crate::runtime::wait::Deadline;
-use crate::{Error, ErrorKind, Ref, Result};
+use crate::transfer::SourceBatch;
+use crate::{Error, ErrorKind, Ref, Result, Wait};
 
 /// How long a source may take to answer before a get with failover looks for another that has its
 /// shards.
 const REPLY_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub(crate) struct Batch<'a> {
-    pub parts: &'a Parts,
+    pub context: &'a ObjectContext,
     pub deadline: Deadline,
     pub sources: Vec<SourceBatch<'a>>,
     pub failover: Failover,
@@ -29,9 +30,10 @@ pub(crate) struct Batch<'a> {
 pub(crate) type Placed<'a> = (usize, &'a Ref);
 
 impl<'a> Batch<'a> {
-    pub fn new(parts: &'a Parts, deadline: Deadline) -> Self {
+    pub fn new(context: &'a ObjectContext, wait: Wait) -> Self {
+        let deadline = context.transfers.deadline(wait);
         let (sources, failover) = Default::default();
-        Self { parts, deadline, sources, failover, open_time: Duration::ZERO }
+        Self { context, deadline, sources, failover, open_time: Duration::ZERO }
     }
 
     /// Adds a batch for each source among `refs`.
@@ -54,7 +56,7 @@ impl<'a> Batch<'a> {
                     index
                 }
                 Entry::Vacant(entry) => {
-                    self.sources.push(SourceBatch::new(self.parts, reference)?);
+                    self.sources.push(SourceBatch::new(&self.context.transfers, reference)?);
                     *entry.insert(self.sources.len() - 1)
                 }
             };
@@ -78,7 +80,8 @@ impl<'a> Batch<'a> {
                 let hasty = self.failover.hasty && !self.failover.avoids(source.refs[0]);
                 let brief = hasty.then(|| self.deadline.within(REPLY_TIMEOUT));
                 let deadline = brief.as_ref().unwrap_or(&self.deadline);
-                *opened[index].lock() = source.open(self.parts, detail, deadline)?.into_iter();
+                *opened[index].lock() =
+                    source.open(&self.context.objects, detail, deadline)?.into_iter();
             }
             Ok(())
         });
@@ -95,7 +98,7 @@ impl<'a> Batch<'a> {
         verb: &str,
         task: impl Fn(usize, &SourceBatch<'a>) -> Result<()> + Sync,
     ) -> Result<()> {
-        let workers = &self.parts.workers;
+        let workers = &self.context.transfers.workers;
         workers.each_on(workers.streams(), self.sources.len(), &self.deadline, |index| {
             task(index, &self.sources[index])
                 .map_err(|error| self.sources[index].annotate(verb, error))
@@ -104,6 +107,6 @@ impl<'a> Batch<'a> {
 
     pub fn record(&self, error: Option<&Error>) {
         let times = (self.deadline.elapsed(), self.open_time);
-        self.sources.iter().for_each(|source| source.record(self.parts, times, error));
+        self.sources.iter().for_each(|source| source.record(times, error));
     }
 }

@@ -11,10 +11,11 @@ use tensorway_proto::identity::CallId;
 use tensorway_proto::message::MAX_COUNT;
 use tensorway_proto::selection::Selection;
 
+use super::ObjectContext;
 use super::relay::reader as relay;
 use crate::memory::find_overlap;
 use crate::transfer::plan::{Executor, Plan};
-use crate::{Block, Error, ErrorKind, Node, Ref, RegionMut, Result, Target, Wait};
+use crate::{Block, Error, ErrorKind, Ref, RegionMut, Result, Target, Wait};
 use batch::{Batch, Placed};
 use open::{Detail, Opened};
 use replicas::Failover;
@@ -28,58 +29,6 @@ pub struct Value {
     pub meta: Vec<u8>,
     /// The bytes of each buffer, packed. One that [landed elsewhere](Get::land_in) is empty.
     pub buffers: Vec<Block>,
-}
-
-impl Node {
-    /// Gets one value.
-    pub fn get(&self, reference: &Ref, wait: Wait) -> Result<Value> {
-        Ok(self.open([reference], wait)?.finish(false)?.swap_remove(0))
-    }
-
-    /// Starts to get a batch of values, with one request to each source. `wait` covers the
-    /// whole get, [`Get::finish`] included.
-    pub fn open<'a>(
-        &'a self,
-        refs: impl IntoIterator<Item = &'a Ref>,
-        wait: Wait,
-    ) -> Result<Get<'a>> {
-        self.start(refs, Detail::Whole, Failover::default(), wait)
-    }
-
-    /// Like [`Self::open`], for a caller that may want few of the bytes or none.
-    #[doc(hidden)]
-    pub fn describe<'a>(
-        &'a self,
-        refs: impl IntoIterator<Item = &'a Ref>,
-        failover: Failover,
-        wait: Wait,
-    ) -> Result<Get<'a>> {
-        self.start(refs, Detail::Meta, failover, wait)
-    }
-
-    fn start<'a>(
-        &'a self,
-        refs: impl IntoIterator<Item = &'a Ref>,
-        detail: Detail,
-        failover: Failover,
-        wait: Wait,
-    ) -> Result<Get<'a>> {
-        let parts = self.parts()?;
-        let mut batch = Batch::new(parts, parts.deadline(wait));
-        batch.failover = failover;
-        let opened = batch.open(refs, detail).inspect_err(|error| batch.record(Some(error)))?;
-        Ok(Get {
-            batch,
-            asked: opened.len(),
-            wanted: opened.into_iter().map(RequestedValue::new).collect(),
-            requests: Vec::new(),
-            targets: Vec::new(),
-            shard_plans: ShardPlans::default(),
-            relays: false,
-            has_targets: false,
-            touched: AtomicBool::new(false),
-        })
-    }
 }
 
 pub(crate) struct RequestedValue<'a> {
@@ -142,7 +91,30 @@ pub struct Get<'a> {
     touched: AtomicBool,
 }
 
-impl Get<'_> {
+impl<'a> Get<'a> {
+    pub(crate) fn open(
+        context: &'a ObjectContext,
+        refs: impl IntoIterator<Item = &'a Ref>,
+        detail: Detail,
+        failover: Failover,
+        wait: Wait,
+    ) -> Result<Self> {
+        let mut batch = Batch::new(context, wait);
+        batch.failover = failover;
+        let opened = batch.open(refs, detail).inspect_err(|error| batch.record(Some(error)))?;
+        Ok(Self {
+            batch,
+            asked: opened.len(),
+            wanted: opened.into_iter().map(RequestedValue::new).collect(),
+            requests: Vec::new(),
+            targets: Vec::new(),
+            shard_plans: ShardPlans::default(),
+            relays: false,
+            has_targets: false,
+            touched: AtomicBool::new(false),
+        })
+    }
+
     /// The metadata of the batch's `value`th value. Panics if there is none.
     pub fn meta(&self, value: usize) -> &[u8] {
         &self.wanted[value].opened.meta
@@ -192,7 +164,7 @@ impl Get<'_> {
         self.relays = true;
     }
 
-    /// Moves the bytes. With `done`, it then counts this reader as [finished](Node::done).
+    /// Moves the bytes. With `done`, it then counts this reader as [finished](crate::Node::done).
     /// Once this has returned, with an error or without, nothing writes to the targets.
     pub fn finish(mut self, done: bool) -> Result<Vec<Value>> {
         let moved = self.check_overlap().and_then(|()| self.allocate()).and_then(|blocks| {
@@ -273,7 +245,7 @@ impl Get<'_> {
         }
         // A block must be the caller's alone on return, which one that was served may not be.
         self.relays &= lens.iter().all(|&len| len == 0);
-        let blocks = self.batch.parts.pool.private(&lens);
+        let blocks = self.batch.context.transfers.pool.private(&lens);
         let blocks = blocks.map_err(|error| self.batch.sources[0].annotate("get", error))?;
         let blocks: Vec<_> = blocks.into_iter().map(RegionMut::from).collect();
         let mut next = blocks.iter();
@@ -299,7 +271,7 @@ impl Get<'_> {
         }
         requests.sort_by_key(|request| (request.value, request.selection.first));
         let imports = self.import(&requests)?;
-        let (Batch { parts, deadline, sources, .. }, mut plan) = (&self.batch, Plan::default());
+        let (Batch { context, deadline, sources, .. }, mut plan) = (&self.batch, Plan::default());
         for ReadRequest { value, selection, target } in requests {
             let RequestedValue { source, reference, opened, .. } = &self.wanted[value];
             let (object, import) = (reference.0.object, imports.get(source));
@@ -311,9 +283,10 @@ impl Get<'_> {
             plan.push((*source, object, opened.bytes.as_ref().or(imported)), selection, target);
         }
         let Plan { ops, into } = &plan;
-        let executor = Executor { parts, sources, ops, into, touched: &self.touched };
+        let executor =
+            Executor { context: &context.transfers, sources, ops, into, touched: &self.touched };
         if self.relays && relay::pays(&executor) {
-            return relay::relay(&executor, deadline);
+            return relay::relay(&executor, &context.objects, deadline);
         }
         executor.count(0..into.len());
         executor.execute(0..into.len(), deadline)
@@ -325,10 +298,10 @@ impl Get<'_> {
             // Relayed bytes were read by another reader, perhaps after they were confirmed here.
             unconfirmed[*source] |= self.relays || !opened.confirmed;
         }
-        let Batch { parts, deadline, .. } = &self.batch;
+        let Batch { context, deadline, .. } = &self.batch;
         if unconfirmed.contains(&true) {
             self.batch.for_each_source("get", |index, source| {
-                if unconfirmed[index] { source.confirm(parts, deadline) } else { Ok(()) }
+                if unconfirmed[index] { source.confirm(&context.objects, deadline) } else { Ok(()) }
             })?;
         }
         // No source counts this reader until all have confirmed, so a failed get can run again.
@@ -338,7 +311,9 @@ impl Get<'_> {
             let batch = &mut self.batch;
             let counted = batch.group_by_source(unread).and_then(|_| {
                 let call = CallId(crate::runtime::random::bytes());
-                batch.for_each_source("get", |_, it| it.done(call, batch.parts, &batch.deadline))
+                batch.for_each_source("get", |_, it| {
+                    it.done(call, &batch.context.objects, &batch.deadline)
+                })
             });
             batch.sources.truncate(opened);
             counted?;

@@ -15,10 +15,10 @@ use tensorway_proto::selection::Selection;
 use tensorway_proto::ticket::Ticket;
 
 use super::progress::RelayProgress;
-use crate::object::get::open::SourceBatch;
-use crate::object::table::Object;
+use crate::object::table::{Object, Objects};
 use crate::runtime::random;
 use crate::runtime::wait::Deadline;
+use crate::transfer::SourceBatch;
 use crate::transfer::plan::{Executor, Plan, ReadOp};
 use crate::{Error, ErrorKind, Ref, Result, host};
 
@@ -48,24 +48,24 @@ fn digest(ops: &[ReadOp]) -> Digest {
     Digest::of(ops.iter().map(|op| (op.object, &op.selection)))
 }
 
-pub(crate) fn relay(executor: &Executor, deadline: &Deadline) -> Result<()> {
+pub(crate) fn relay(executor: &Executor, objects: &Objects, deadline: &Deadline) -> Result<()> {
     // A chain reads one source after another. Those of other bytes are to start on other sources.
     let Plan { ops, into } = &executor.rotated(digest(executor.ops).choose(executor.ops.len()));
-    relay_in_order(&Executor { ops, into, ..*executor }, deadline)
+    relay_in_order(&Executor { ops, into, ..*executor }, objects, deadline)
 }
 
-fn relay_in_order(executor: &Executor, deadline: &Deadline) -> Result<()> {
-    let Executor { parts, sources, ops, into, .. } = *executor;
+fn relay_in_order(executor: &Executor, objects: &Objects, deadline: &Deadline) -> Result<()> {
+    let Executor { context, sources, ops, into, .. } = *executor;
     let (id, progress, started) =
         (ObjectId(random::bytes()), RelayProgress::default(), Instant::now());
     let label = Some(format!("relay of {}", sources[ops[0].source].refs[0]));
-    let (source, nbytes) = (parts.contact()?.clone(), into.len() as u64);
+    let (source, nbytes) = (context.network.contact()?.clone(), into.len() as u64);
     let member = Ticket { source, object: id, nbytes, label: label.clone() };
     let entry = Entry { object: ops[0].object, digest: digest(ops), member, gone: None };
     let options = crate::PutOptions { label, ..Default::default() };
-    parts.objects.insert(id, Object::relayed(into.read_only(), progress.clone()), options);
+    objects.insert(id, Object::relayed(into.read_only(), progress.clone()), options);
 
-    let mut relay = Relay { executor, deadline, entry, progress, has: 0 };
+    let mut relay = Relay { executor, objects, deadline, entry, progress, has: 0 };
     let result = relay.run();
     if result.is_ok() {
         let _ = relay.enter(Some(id), &relay.within(REPLY_TIMEOUT));
@@ -80,7 +80,7 @@ fn relay_in_order(executor: &Executor, deadline: &Deadline) -> Result<()> {
         }
     }
     // The caller may free its memory on return. Our own threads let go of it within moments.
-    parts.objects.release(id);
+    objects.release(id);
     relay.progress.close();
     let closed = Instant::now();
     while relay.progress.is_shared() {
@@ -96,6 +96,7 @@ fn relay_in_order(executor: &Executor, deadline: &Deadline) -> Result<()> {
 
 struct Relay<'a> {
     executor: &'a Executor<'a>,
+    objects: &'a Objects,
     deadline: &'a Deadline,
     entry: Entry,
     progress: RelayProgress,
@@ -110,10 +111,10 @@ impl Relay<'_> {
             && let Some(other) = self.enter(gone, self.deadline)?
         {
             self.progress.set_indirect(true);
-            let source = SourceBatch::new(self.executor.parts, &other)?;
+            let source = SourceBatch::new(self.executor.context, &other)?;
             let (started, result) = (self.deadline.elapsed(), self.follow(&source));
             let times = (self.deadline.elapsed() - started, Duration::ZERO);
-            source.record(self.executor.parts, times, result.as_ref().err());
+            source.record(times, result.as_ref().err());
             match result {
                 Ok(()) => {}
                 Err(error) if error.kind() == ErrorKind::Interrupted => return Err(error),
@@ -134,11 +135,11 @@ impl Relay<'_> {
 
     /// Tells the roster who is `gone`, and gives the reader to follow.
     fn enter(&self, gone: Option<ObjectId>, deadline: &Deadline) -> Result<Option<Ref>> {
-        let Executor { parts, sources, ops, .. } = *self.executor;
+        let Executor { sources, ops, .. } = *self.executor;
         let (registry, entry) = (&sources[ops[0].source], Entry { gone, ..self.entry.clone() });
         let reply = match &registry.remote {
-            Some(remote) => registry.ask(remote, &Request::Enter(entry.into()), parts, deadline),
-            None => Ok(parts.objects.enter(entry).map_or_else(Reply::Released, Reply::Follow)),
+            Some(remote) => registry.ask(remote, &Request::Enter(entry.into()), deadline),
+            None => Ok(self.objects.enter(entry).map_or_else(Reply::Released, Reply::Follow)),
         };
         let other = reply.and_then(|reply| match reply {
             Reply::Follow(other) => Ok(other.map(Ref)),
@@ -148,7 +149,7 @@ impl Relay<'_> {
     }
 
     fn follow(&mut self, source: &SourceBatch) -> Result<()> {
-        let Executor { parts, into, touched, .. } = *self.executor;
+        let Executor { context, into, touched, .. } = *self.executor;
         let (object, len) = (source.refs[0].0.object, into.len());
         let ops = &[ReadOp {
             source: 0,
@@ -158,7 +159,7 @@ impl Relay<'_> {
             place: 0..len,
         }];
         let executor =
-            Executor { parts, sources: std::slice::from_ref(source), ops, into, touched };
+            Executor { context, sources: std::slice::from_ref(source), ops, into, touched };
         let (mut landed, mut slowest, mut moved) = (self.has, Duration::ZERO, Instant::now());
         loop {
             let timeout = self.timeout().max(4 * slowest);
@@ -193,7 +194,7 @@ impl Relay<'_> {
         let request = Request::Await { object, follower, has: has as u64, wait: has == self.has };
         let deadline = self.within(REPLY_TIMEOUT);
         deadline.check()?;
-        match source.ask(remote, &request, self.executor.parts, &deadline)? {
+        match source.ask(remote, &request, &deadline)? {
             Reply::Ready(ready) => Ok((ready as usize, false)),
             Reply::Behind(ready) => Ok((ready as usize, true)),
             reply => Err(source.denied(reply)),

@@ -6,8 +6,8 @@ use tensorway_proto::store::{Names, StoreReply, StoreRequest};
 use tensorway_sys::sync::Mutex;
 
 use super::{UnitClient, UnitConnection};
-use crate::node::Parts;
 use crate::runtime::wait::Deadline;
+use crate::store::StoreContext;
 use crate::{Error, ErrorKind, Result};
 
 /// How often something is tried again after its connection broke.
@@ -17,7 +17,7 @@ const MAX_SPELLED: usize = 8;
 
 /// One call on a store.
 pub(crate) struct Call<'a> {
-    pub parts: &'a Parts,
+    pub context: &'a StoreContext,
     pub units: Vec<Arc<UnitClient>>,
     pub deadline: Deadline,
 }
@@ -96,10 +96,10 @@ impl Call<'_> {
         let connections: Vec<_> = units.iter().map(known).collect();
         let unknown: Vec<_> =
             (0..units.len()).filter(|&at| connections[at].lock().is_none()).collect();
-        let workers = &self.parts.workers;
+        let workers = &self.context.transfers.workers;
         workers.each_on(workers.streams(), unknown.len(), &self.deadline, |index| {
             let (at, unit) = (unknown[index], &self.units[units[unknown[index]]]);
-            match unit.dial(self.parts, &self.deadline) {
+            match unit.dial(self.context, &self.deadline) {
                 Err(error) if !is_unavailable(&error) => return Err(unit.annotate(error)),
                 connection => *connections[at].lock() = Some(connection),
             }

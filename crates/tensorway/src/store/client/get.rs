@@ -8,7 +8,7 @@ use super::UnitConnection;
 use super::fanout::{Call, RETRIES, Responses, is_unavailable, wrong_answer};
 use super::resolve::{Moves, Resolution};
 use crate::memory::{ScatterList, find_overlap};
-use crate::object::{Ranges, read_ranges};
+use crate::transfer::{Ranges, read_ranges};
 use crate::{Error, ErrorKind, Region, RegionMut, Result, Target};
 
 /// What the units have, and the best of it.
@@ -28,11 +28,11 @@ impl Call<'_> {
         let ask = |connection: &mut UnitConnection| {
             let want = match read {
                 false => Want::Presence,
-                true if connection.may_carry(self.parts)? => Want::Bytes,
+                true if connection.may_carry(self.context)? => Want::Bytes,
                 true => Want::Extents,
             };
             if read {
-                connection.map(self.parts, &self.deadline)?;
+                connection.map(self.context, &self.deadline)?;
             }
             Ok(StoreRequest::Find(names.clone(), want))
         };
@@ -79,7 +79,7 @@ impl Call<'_> {
             let into = scatter_targets(&columns, targets)?;
             let sources = self.sources(&mut responses, moves, &into);
             *touched = true;
-            let read = read_ranges(self.parts, sources, &self.deadline);
+            let read = read_ranges(&self.context.transfers, sources, &self.deadline);
             match read.and_then(|()| self.confirm(responses)) {
                 Ok(true) => return Ok(()),
                 Ok(false) => self.deadline.check()?,
@@ -88,7 +88,7 @@ impl Call<'_> {
                     breaks += 1;
                     // A failed read has stopped the deadline.
                     let wait = self.deadline.interrupt().timeout(self.deadline.left());
-                    self.deadline = self.parts.deadline(wait);
+                    self.deadline = self.context.transfers.deadline(wait);
                 }
                 Err(error) => return Err(error),
             }
@@ -108,7 +108,7 @@ impl Call<'_> {
             let Some(moves) = moves.next().filter(|moves| !moves.to.is_empty()) else {
                 return false;
             };
-            let mapped = connection.local_memory(self.parts);
+            let mapped = connection.local_memory(self.context);
             let path = mapped.as_ref().map_or(connection.transport().name(), |(_, path)| path);
             let local_memory =
                 found.bytes.take().map(|bytes| (Region::from(bytes), path)).or(mapped);
@@ -176,7 +176,7 @@ pub fn check_apart<'a>(
     }
     match find_overlap(targets).map(|(a, b)| (names.get(a), names.get(b))) {
         Some((Some(a), Some(b))) => mismatch(&format!("{a} and {b} share memory")),
-        Some(_) => mismatch("two parts of the output share memory"),
+        Some(_) => mismatch("two context of the output share memory"),
         None => Ok(()),
     }
 }

@@ -19,9 +19,9 @@ use tensorway_sys::mapping;
 use tensorway_sys::sync::Mutex;
 
 use crate::link::Link;
-use crate::node::Parts;
 use crate::peer::{Connections, Monitor};
 use crate::runtime::wait::Deadline;
+use crate::store::StoreContext;
 use crate::transport::rdma::Need;
 use crate::{Error, ErrorKind, Ref, Region, RegionMut, Result, Transport};
 
@@ -72,19 +72,29 @@ impl UnitClient {
         UnitConnection { client: self.clone(), link: Some(link), stage: Stage::Idle }
     }
 
-    pub fn dial(self: &Arc<Self>, parts: &Parts, deadline: &Deadline) -> Result<UnitConnection> {
-        let remote = parts.network.remote(&self.unit.0.source)?;
-        let (mut link, ..) = remote.link(&parts.network, deadline).inspect_err(|error| {
-            if error.is_disconnection() {
-                self.mark_unavailable(error);
-            }
-        })?;
+    pub fn dial(
+        self: &Arc<Self>,
+        context: &StoreContext,
+        deadline: &Deadline,
+    ) -> Result<UnitConnection> {
+        let remote = context.transfers.network.remote(&self.unit.0.source)?;
+        let (mut link, ..) =
+            remote.link(&context.transfers.network, deadline).inspect_err(|error| {
+                if error.is_disconnection() {
+                    self.mark_unavailable(error);
+                }
+            })?;
         link.queue(&Request::Store(self.unit.0.object));
         let mut state = self.state.lock();
         state.open += 1;
         state.unavailable.take_if(|(_, until)| until.is_some());
         drop(state);
-        parts.network.running()?.reactor.spawn(Monitor::new(self.clone(), link.socket().clone()));
+        context
+            .transfers
+            .network
+            .running()?
+            .reactor
+            .spawn(Monitor::new(self.clone(), link.socket().clone()));
         Ok(self.connection(link))
     }
 
@@ -153,8 +163,8 @@ impl UnitConnection {
     }
 
     /// Whether the settings let a value's bytes travel on this connection's socket.
-    pub fn may_carry(&self, parts: &Parts) -> Result<bool> {
-        let need = parts.network.running()?.rdma.need(&self.client.unit.0.source);
+    pub fn may_carry(&self, context: &StoreContext) -> Result<bool> {
+        let need = context.transfers.network.running()?.rdma.need(&self.client.unit.0.source);
         Ok(self.transport() == Transport::Shm || need != Need::Required)
     }
 
@@ -192,8 +202,8 @@ impl UnitConnection {
     }
 
     /// The unit's memory, if this process has it, and the name of that path.
-    pub fn local_memory(&self, parts: &Parts) -> Option<(Region, &'static str)> {
-        if let Some(unit) = parts.stores.unit(self.client.unit.0.object) {
+    pub fn local_memory(&self, context: &StoreContext) -> Option<(Region, &'static str)> {
+        if let Some(unit) = context.stores.unit(self.client.unit.0.object) {
             return Some((unit.memory().clone().into(), "local"));
         }
         let state = self.client.state.lock();
@@ -202,8 +212,8 @@ impl UnitConnection {
     }
 
     /// Maps the unit's memory for [`Self::local_memory`], if that can be done and has not been.
-    pub fn map(&mut self, parts: &Parts, deadline: &Deadline) -> Result<()> {
-        if self.local_memory(parts).is_none() {
+    pub fn map(&mut self, context: &StoreContext, deadline: &Deadline) -> Result<()> {
+        if self.local_memory(context).is_none() {
             let mapped = self.mapped(false, mapping::map_readable, deadline)?;
             self.client.state.lock().readable = mapped;
         }
@@ -211,8 +221,12 @@ impl UnitConnection {
     }
 
     /// The unit's memory, if this process can write it.
-    pub fn writable(&mut self, parts: &Parts, deadline: &Deadline) -> Result<Option<RegionMut>> {
-        let own = parts.stores.unit(self.client.unit.0.object).map(|unit| unit.memory().clone());
+    pub fn writable(
+        &mut self,
+        context: &StoreContext,
+        deadline: &Deadline,
+    ) -> Result<Option<RegionMut>> {
+        let own = context.stores.unit(self.client.unit.0.object).map(|unit| unit.memory().clone());
         if let Some(memory) = own.or_else(|| self.client.state.lock().writable.clone()) {
             return Ok(Some(memory));
         }

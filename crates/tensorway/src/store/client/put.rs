@@ -11,13 +11,12 @@ use super::fanout::{Call, RETRIES, Responses, is_unavailable, wrong_answer};
 use crate::memory::ScatterList;
 use crate::runtime::wait::TICK;
 use crate::store::{INLINE_BUDGET, scatter_over};
-use crate::{Error, ErrorKind, Node, PutOptions, Ref, Region, Result, Room, Source, host};
+use crate::{Error, ErrorKind, PutOptions, Ref, Region, Result, Room, Source, host, object};
 
 /// A put that waits for room asks again after this long, and then half as often each time.
 const FIRST_PAUSE: Duration = Duration::from_millis(1);
 
-pub(crate) struct Put<'a> {
-    pub node: &'a Node,
+pub(crate) struct Put {
     pub batch: Arc<Batch>,
     /// The room that it takes.
     pub wanted: u64,
@@ -30,7 +29,7 @@ struct LentValue<'a>(&'a Call<'a>, Ref);
 
 impl Drop for LentValue<'_> {
     fn drop(&mut self) {
-        self.0.parts.objects.release(self.1.0.object);
+        self.0.context.objects.release(self.1.0.object);
     }
 }
 
@@ -108,10 +107,10 @@ impl Call<'_> {
         }
         let mut usages: Vec<_> =
             responses.answers.iter().map(|(unit, _, usage)| (*unit, *usage)).collect();
-        let here = self.parts.stores.host.get_or_init(host::id);
+        let here = self.context.stores.host.get_or_init(host::id);
         usages.sort_by_key(|(unit, usage)| {
             let contact = &self.units[*unit].unit.0.source;
-            (!self.parts.network.is_self(contact), contact.host != *here, usage.used)
+            (!self.context.transfers.network.is_self(contact), contact.host != *here, usage.used)
         });
         Ok(usages)
     }
@@ -124,20 +123,29 @@ impl Call<'_> {
         bytes: &ScatterList<Region>,
         after: u64,
     ) -> Result<Result<Version, Usage>> {
-        let (Self { parts, deadline, .. }, client) = (self, &self.units[unit]);
+        let (Self { context, deadline, .. }, client) = (self, &self.units[unit]);
         let known = client.unavailable(true).map(Err).or_else(|| client.idle().map(Ok));
-        let mut connection = known.unwrap_or_else(|| client.dial(parts, deadline))?;
+        let mut connection = known.unwrap_or_else(|| client.dial(context, deadline))?;
         let (mut memory, mut _loan) = (None, None);
         let is_small = bytes.len() <= INLINE_BUDGET && !bytes.is_on_device();
-        let delivery = if is_small && (bytes.len() == 0 || connection.may_carry(parts)?) {
+        let delivery = if is_small && (bytes.len() == 0 || connection.may_carry(context)?) {
             Delivery::Inline(bytes.to_vec(0..bytes.len()))
-        } else if let Some(writable) = connection.writable(parts, deadline)? {
+        } else if let Some(writable) = connection.writable(context, deadline)? {
             memory = Some(writable);
             Delivery::Written
         } else {
             let label = Some("a put to a store".to_owned());
             let options = PutOptions { lend: true, label, ..PutOptions::default() };
-            let loan = LentValue(self, put.node.put(Vec::new(), put.sources.clone(), options)?);
+            let loan = LentValue(
+                self,
+                object::put::put(
+                    &context.transfers,
+                    &context.objects,
+                    Vec::new(),
+                    put.sources.clone(),
+                    options,
+                )?,
+            );
             let millis = deadline.left().as_millis() as u64 + 1000;
             Delivery::Lent { ticket: _loan.insert(loan).1.to_bytes(), millis }
         };
@@ -149,7 +157,7 @@ impl Call<'_> {
                 if room.len() != bytes.len() {
                     return Err(Error::protocol("room of another size than was asked for"));
                 }
-                parts.workers.copy(&room, bytes, deadline)?;
+                context.transfers.workers.copy(&room, bytes, deadline)?;
             }
             deadline.check()?;
             answer = connection.ask(&StoreRequest::Commit, deadline)?;

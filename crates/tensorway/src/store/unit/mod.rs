@@ -21,6 +21,7 @@ use tensorway_sys::mapping::HUGE_PAGE;
 use tensorway_sys::sync::Mutex;
 
 use crate::runtime::blocking::BlockingPool;
+use crate::transfer::TransferContext;
 use leases::{LeaseId, Leases};
 pub(crate) use server::UnitServer;
 use space::Space;
@@ -31,7 +32,7 @@ use crate::host;
 use crate::memory::{ArenaMemory, Segment, Workers, new_file_id};
 use crate::runtime::random;
 use crate::runtime::wait::Deadline;
-use crate::{Error, ErrorKind, Node, Region, RegionMut, Result};
+use crate::{Error, ErrorKind, Region, RegionMut, Result};
 
 /// Memory is warmed this far ahead at most, so that a run of small puts seldom has to wait.
 const WARM_AHEAD: usize = 32 << 20;
@@ -59,7 +60,7 @@ impl State {
 pub(crate) struct Unit {
     pub id: ObjectId,
     pub segment: Arc<Segment>,
-    node: Weak<Node>,
+    transfers: Weak<TransferContext>,
     /// Sets this unit's versions apart from those of the others.
     tiebreak: u64,
     state: Mutex<State>,
@@ -71,13 +72,13 @@ pub(crate) struct Unit {
 }
 
 impl Unit {
-    pub fn new(node: &Arc<Node>, capacity: usize) -> Result<Arc<Self>> {
+    pub fn new(transfers: &Arc<TransferContext>, capacity: usize) -> Result<Arc<Self>> {
         let (arena, file) = Arena::shared("tensorway-store", capacity)?;
         let segment = Segment { id: new_file_id(), file, backing: ArenaMemory::new(&arena, false) };
         Ok(Arc::new(Self {
             id: ObjectId(random::bytes()),
             segment: Arc::new(segment),
-            node: Arc::downgrade(node),
+            transfers: Arc::downgrade(transfers),
             tiebreak: u64::from_le_bytes(random::bytes()),
             state: Mutex::new(State {
                 table: Table::default(),

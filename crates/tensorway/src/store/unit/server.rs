@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use rustix::event::epoll::EventFlags;
+use tensorway_proto::identity::ObjectId;
 use tensorway_proto::message::MAX_META;
 use tensorway_proto::store::{Batch, Delivery, Extent, Names, StoreReply, StoreRequest, Want};
 use tensorway_proto::units::Size;
@@ -17,11 +18,11 @@ use tensorway_sys::sync::Mutex;
 use super::{LeaseId, Reservation, Unit};
 use crate::link::Link;
 use crate::memory::ScatterList;
-use crate::node::Parts;
-use crate::object::{Objects, OnRelease, Ranges, read_ranges};
+use crate::object::{Objects, OnRelease};
 use crate::runtime::reactor::{Next, Task, Waker};
 use crate::runtime::wait::Deadline;
-use crate::store::scatter_over;
+use crate::store::{Stores, scatter_over};
+use crate::transfer::{Ranges, TransferContext, read_ranges};
 use crate::{Error, ErrorKind, Ref, RegionMut, Result, Transport, Wait};
 
 /// A put that has its room.
@@ -50,6 +51,7 @@ pub(crate) struct UnitServer {
     /// `None` if it has been closed.
     unit: Option<Arc<Unit>>,
     objects: Arc<Objects>,
+    stores: Arc<Stores>,
     /// Whether the settings let a value's bytes travel on this connection's socket.
     may_send: bool,
     holding: Holding,
@@ -103,15 +105,17 @@ fn over_a_limit(why: String) -> Error {
 impl UnitServer {
     pub fn new(
         link: Link,
-        unit: Option<Arc<Unit>>,
+        id: ObjectId,
         objects: Arc<Objects>,
+        stores: Arc<Stores>,
         may_use_tcp: bool,
     ) -> Self {
         let may_send = link.transport() == Transport::Shm || may_use_tcp;
         Self {
             link,
-            unit,
+            unit: stores.unit(id),
             objects,
+            stores,
             may_send,
             holding: Holding::Nothing,
             on_close: None,
@@ -158,9 +162,7 @@ impl UnitServer {
                 StoreReply::Listed(listings)
             }
             StoreRequest::Close => {
-                unit.node.upgrade().iter().try_for_each(|node| {
-                    node.parts().map(|parts| parts.stores.close(unit, &parts.objects))
-                })?;
+                self.stores.close(unit, &self.objects);
                 self.unit = None;
                 StoreReply::Closed
             }
@@ -273,26 +275,26 @@ impl Put {
     /// The part of a put that may block.
     fn prepare(&self, delivery: &Delivery, wait: Wait) -> Result<(), StoreReply> {
         let refused = |error: Error| StoreReply::Refused(error.to_string());
-        let node = self.room.unit.node.upgrade().ok_or(StoreReply::Closed)?;
-        let parts = node.parts().map_err(refused)?;
-        let deadline = parts.deadline(match delivery {
+        let context = self.room.unit.transfers.upgrade().ok_or(StoreReply::Closed)?;
+
+        let deadline = context.deadline(match delivery {
             Delivery::Lent { millis, .. } => wait.timeout(Duration::from_millis(*millis)),
             _ => wait,
         });
-        self.room.warm(&parts.workers, &deadline).map_err(refused)?;
+        self.room.warm(&context.workers, &deadline).map_err(refused)?;
         match delivery {
             Delivery::Lent { ticket, .. } => self
-                .pull(ticket, parts, &deadline)
+                .pull(ticket, &context, &deadline)
                 .map_err(|error| StoreReply::Undelivered(error.to_string())),
             _ => self.write(delivery).map_err(refused),
         }
     }
 
     /// It need not confirm the read: a writer that has taken its bytes back does not commit.
-    fn pull(&self, ticket: &[u8], parts: &Parts, deadline: &Deadline) -> Result<()> {
+    fn pull(&self, ticket: &[u8], context: &TransferContext, deadline: &Deadline) -> Result<()> {
         let (reference, into) = (Ref::from_bytes(ticket)?, self.target()?);
         let from = vec![Extent { start: 0, len: into.len() as u64 }];
         let ranges = Ranges { reference: &reference, values: 1, local_memory: None, from, into };
-        read_ranges(parts, vec![ranges], deadline)
+        read_ranges(context, vec![ranges], deadline)
     }
 }

@@ -21,8 +21,9 @@ use tensorway_sys::verbs::{self, Completion, Depths, QueuePair, Registered};
 use super::devices::retry_with_room;
 use super::fabric::End;
 use super::unavailable;
+use crate::link::arrived;
 use crate::memory::ScatterList;
-use crate::transport::{Channel, Direction, Interest, arrived};
+use crate::transport::{Channel, Direction, Interest};
 use crate::{Error, Region, RegionMut, Result};
 
 const SLOTS: usize = 8;

@@ -16,7 +16,8 @@ use tensorway_sys::region::{Span, SpanMut};
 use tensorway_sys::ring::{End, Ring};
 use tensorway_sys::sync::Mutex;
 
-use super::{Channel, Direction, Interest, arrived};
+use super::{Channel, Direction, Interest};
+use crate::link::arrived;
 use crate::memory::{Cache, MIN_RETENTION, ScatterList, Trimmer, new_file_id, note_file_dropped};
 use crate::runtime::descriptors;
 use crate::{Error, ErrorKind, Region, RegionMut, Result};

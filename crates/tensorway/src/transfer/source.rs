@@ -1,0 +1,151 @@
+//! One source of a call: its connections, the path that its bytes took, and its errors.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tensorway_proto::identity::ObjectId;
+use tensorway_proto::message::{Reply, Request};
+use tensorway_sys::sync::Mutex;
+
+use super::TransferContext;
+use crate::peer::Remote;
+use crate::runtime::wait::Deadline;
+use crate::{Error, ErrorKind, Ref, Result, Transfer, Transport};
+
+/// The values of a batch that one source holds.
+pub(crate) struct SourceBatch<'a> {
+    /// `None` if this node is the source.
+    pub remote: Option<Arc<Remote>>,
+    pub refs: Vec<&'a Ref>,
+    pub context: &'a TransferContext,
+    pub report: Mutex<PathReport>,
+}
+
+/// What a get has found out about the way that its bytes took.
+#[derive(Default)]
+pub(crate) struct PathReport {
+    /// Whether it is RDMA rather than the connection's own transport.
+    pub rdma: bool,
+    /// This host's interfaces and RDMA ports that carried some.
+    pub nics: BTreeSet<String>,
+    pub fallback: Option<String>,
+    /// Whether CUDA IPC carried some.
+    pub ipc: bool,
+    /// Why bytes for a GPU went through the host, where they might not have.
+    pub staging: Option<String>,
+    /// How many bytes it has set out to move.
+    pub nbytes: u64,
+}
+
+impl<'a> SourceBatch<'a> {
+    pub fn new(context: &'a TransferContext, first: &'a Ref) -> Result<Self> {
+        let source = &first.0.source;
+        let remote = if context.network.is_self(source) {
+            None
+        } else {
+            Some(context.network.remote(source)?)
+        };
+        Ok(Self { remote, refs: vec![first], context: context, report: Mutex::default() })
+    }
+
+    pub fn ids(&self) -> Vec<ObjectId> {
+        self.refs.iter().map(|reference| reference.0.object).collect()
+    }
+
+    /// The name of the path, and why it is not a better one.
+    pub fn path(&self) -> (Option<&'static str>, Option<String>) {
+        let Some(remote) = &self.remote else { return (Some("local"), None) };
+        let ((transport, detour), report) = (remote.path(), self.report.lock());
+        let name = match transport {
+            _ if report.ipc => Some("ipc"),
+            _ if report.rdma => Some(Transport::Rdma.name()),
+            transport => transport.map(Transport::name),
+        };
+        let staging =
+            report.staging.as_ref().map(|why| format!("staged through the host, as {why}"));
+        let reasons = [report.fallback.clone(), detour.filter(|_| !report.rdma), staging];
+        let reasons: Vec<_> = reasons.into_iter().flatten().collect();
+        (name, (!reasons.is_empty()).then(|| reasons.join("; ")))
+    }
+
+    pub fn note_staging(&self, why: Option<String>) {
+        let staging = &mut self.report.lock().staging;
+        *staging = staging.take().or(why);
+    }
+
+    /// Adds this batch to the statistics, with the time that it took and its open took.
+    pub fn record(&self, (time, open_time): (Duration, Duration), error: Option<&Error>) {
+        let ((path, fallback), report) = (self.path(), self.report.lock());
+        self.context.log.record(Transfer {
+            peer: self.refs[0].0.source.name.to_string(),
+            path: path.unwrap_or("none"),
+            nics: report.nics.iter().cloned().collect(),
+            fallback,
+            label: self.refs[0].0.label.clone(),
+            values: self.refs.len(),
+            nbytes: report.nbytes,
+            time,
+            open_time,
+            error: error.map(Error::to_string),
+        });
+    }
+
+    /// Makes `error` name the values, the source and the path.
+    pub fn annotate(&self, verb: &str, error: Error) -> Error {
+        let others = match self.refs.len() - 1 {
+            0 => String::new(),
+            count => format!(", with {count} more,"),
+        };
+        let path = self
+            .remote
+            .as_ref()
+            .and(self.path().0)
+            .map(|path| format!(" over {path}"))
+            .unwrap_or_default();
+        let error = error.with_failed_source(self.refs[0].0.source.id);
+        error.during(format_args!("{verb} of {}{others}{path}", self.refs[0]))
+    }
+
+    pub fn released(&self, id: ObjectId) -> Error {
+        let which = match self.refs.iter().find(|reference| reference.0.object == id) {
+            Some(reference) if self.refs.len() > 1 => reference.to_string(),
+            _ => "it".to_owned(),
+        };
+        Error::new(
+            ErrorKind::Released,
+            format!(
+                "{which} has been released, by a call, its last reader or its ttl, or because its source had dropped it, or had lent it and then written or freed it"
+            ),
+        )
+    }
+
+    /// The error for a reply that is not the one hoped for.
+    pub fn denied(&self, reply: Reply) -> Error {
+        match reply {
+            Reply::Released(id) => self.released(id),
+            Reply::Refused(reason) => {
+                Error::new(ErrorKind::Capacity, format!("the source refused: {reason}"))
+            }
+            _ => Error::protocol("the wrong kind of reply"),
+        }
+    }
+
+    pub fn ask(
+        &self,
+        remote: &Arc<Remote>,
+        request: &Request,
+
+        deadline: &Deadline,
+    ) -> Result<Reply> {
+        remote.call(&self.context.network, deadline, |connection| connection.ask(request, deadline))
+    }
+
+    /// Sends a request whose only good answer is `Ok`.
+    pub fn tell(&self, remote: &Arc<Remote>, request: &Request, deadline: &Deadline) -> Result<()> {
+        match self.ask(remote, request, deadline)? {
+            Reply::Ok => Ok(()),
+            reply => Err(self.denied(reply)),
+        }
+    }
+}
