@@ -112,7 +112,8 @@ fn all_are_served_fairly_within_the_caps(path: &str) {
     gets.sort_unstable();
     let (least, median, most) = (gets[0], gets[PEERS / 2], gets[PEERS - 1]);
     println!("{path}: {least} to {most} gets a peer, median {median}; {rings} rings");
-    assert_eq!(threads, THREADS);
+    // Idle rings add the one thread that gives their memory back.
+    assert_eq!(threads, THREADS + usize::from(path == "shm"));
     assert!(rings <= MAX_RINGS && (rings > 0) == (path == "shm"), "{rings} rings");
     // The peers compete for cores too, which is what the slack is for.
     assert!(most <= 8 * least, "one peer had {least} gets while another had {most}");
