@@ -2,6 +2,7 @@
 
 mod algorithms;
 pub mod call;
+pub mod membership;
 pub mod notice;
 pub mod plan;
 pub mod schedule;

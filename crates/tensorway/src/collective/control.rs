@@ -1,9 +1,6 @@
-//! What a group's ranks know of each other: who has come, who has gone, and why it is broken.
+//! Runs a rank's [`Membership`] on its control links.
 //!
-//! Every rank keeps one connection, its control link, to rank 0, which passes news on to all. The
-//! reactor serves the control links, so a rank answers whatever its program is doing. Once rank 0
-//! has gone, a rank opens a control link to each rank that it waits for, and news spreads along
-//! those.
+//! The reactor serves those, so a rank answers whatever its program is doing.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -14,6 +11,7 @@ use std::time::{Duration, Instant};
 use rustix::event::epoll::EventFlags;
 use rustix::event::{PollFd, PollFlags};
 use tensorway_proto::collective::Rank;
+use tensorway_proto::collective::membership::{Membership, Progress, ROLL_CALL, Transmit};
 use tensorway_proto::collective::notice::{Cause, Failure, Lane, Notice};
 use tensorway_proto::identity::Contact;
 use tensorway_sys::fork::Fd;
@@ -25,12 +23,6 @@ use crate::link::Link;
 use crate::runtime::reactor::{self, Next, Task, Waker};
 use crate::runtime::wait::{TICK, timespec};
 use crate::{Error, ErrorKind, Result};
-
-/// How long a rank has to answer a roll call before it is taken to be stopped.
-pub(super) const ROLL_CALL: Duration = Duration::from_millis(500);
-pub(super) const UNIQUE_NAMES_HINT: &str = "groups that form at the same time need different names";
-/// The most ranks that one message names.
-const MAX_NAMED: usize = 8;
 
 /// The other rank, and whether it has dialled to watch this one. Two ranks may watch each other.
 type LinkKey = (Rank, bool);
@@ -58,42 +50,10 @@ impl Drop for ControlLink {
     }
 }
 
-/// A rank that is no longer there.
-#[derive(Clone, Copy)]
-pub(super) struct Departure {
-    /// Whether it announced that it was leaving.
-    pub announced: bool,
-    /// It cannot have taken part in any collective after this many.
-    pub completed: u64,
-}
-
-impl Departure {
-    fn notice(self, rank: Rank) -> Notice {
-        match self.announced {
-            true => Notice::Gone { rank, completed: Some(self.completed) },
-            false => Notice::Exited { rank, completed: self.completed },
-        }
-    }
-}
-
-struct RollCall {
-    overdue: Failure,
-    until: Instant,
-    entered: BTreeMap<Rank, u64>,
-}
-
-#[derive(Default)]
 pub(super) struct State {
+    pub members: Membership,
     links: BTreeMap<LinkKey, ControlLink>,
     serials: u64,
-    /// On rank 0, those who have come, until all have.
-    joined: BTreeMap<Rank, Arc<Contact>>,
-    roll_call: Option<RollCall>,
-    /// Empty until the group has formed.
-    pub roster: Vec<Arc<Contact>>,
-    pub welcomed: bool,
-    pub gone: BTreeMap<Rank, Departure>,
-    pub failure: Option<Failure>,
     /// Whether this rank itself has failed or left, rather than heard of a failure.
     pub has_given_up: bool,
     /// Channels that other ranks have opened, for the engine to collect.
@@ -105,34 +65,20 @@ pub(super) struct State {
 }
 
 impl State {
-    /// Reads `rank 2 (node-4 pid 811)`.
-    pub fn name(&self, rank: Rank) -> String {
-        match self.roster.get(rank.index()) {
-            Some(contact) => format!("{rank} ({})", contact.name),
-            None => rank.to_string(),
-        }
-    }
-
-    pub fn names(&self, ranks: impl IntoIterator<Item = Rank>) -> String {
-        let mut ranks = ranks.into_iter();
-        let named: Vec<_> = ranks.by_ref().take(MAX_NAMED).map(|rank| self.name(rank)).collect();
-        match ranks.count() {
-            0 => named.join(", "),
-            more => format!("{} and {more} more", named.join(", ")),
-        }
-    }
-
     pub fn peer_lost_error(&self, rank: Rank) -> Error {
-        let announced = self.gone.get(&rank).is_some_and(|departure| departure.announced);
+        let announced = self.members.gone().get(&rank).is_some_and(|departure| departure.announced);
         let how = if announced { "has left the group" } else { "has exited" };
-        Error::new(ErrorKind::PeerLost, format!("{} {how}", self.name(rank)))
+        Error::new(ErrorKind::PeerLost, format!("{} {how}", self.members.name(rank)))
     }
 
     /// Adds the ranks that have exited without leaving, one of which may be the real cause.
     pub fn noting_exits(&self, error: Error, except: Option<Rank>) -> Error {
-        let exited =
-            self.gone.iter().filter(|&(&rank, how)| !how.announced && Some(rank) != except);
-        match self.names(exited.map(|(&rank, _)| rank)) {
+        let exited = self
+            .members
+            .gone()
+            .iter()
+            .filter(|&(&rank, how)| !how.announced && Some(rank) != except);
+        match self.members.names(exited.map(|(&rank, _)| rank)) {
             names if names.is_empty() => error,
             names => error.noting(format_args!("; exited before: {names}")),
         }
@@ -140,20 +86,18 @@ impl State {
 
     /// Whether `rank` could go, or fail, without this one hearing of it.
     pub fn is_out_of_touch(&self, rank: Rank) -> bool {
-        self.gone.contains_key(&Rank::COORDINATOR)
-            && !self.gone.contains_key(&rank)
+        self.members.gone().contains_key(&Rank::COORDINATOR)
+            && !self.members.gone().contains_key(&rank)
             && !self.links.contains_key(&(rank, false))
     }
 
-    fn tell(&mut self, rank: Rank, notice: &Notice) {
-        self.links
-            .get_mut(&(rank, false))
-            .into_iter()
-            .for_each(|control_link| control_link.say(notice));
-    }
-
-    fn tell_all(&mut self, notice: &Notice) {
-        self.links.values_mut().for_each(|control_link| control_link.say(notice));
+    /// Sends what the membership has to say.
+    fn transmit(&mut self) {
+        while let Some(Transmit { to, notice }) = self.members.poll_transmit() {
+            let keys = to
+                .map_or((Rank(0), false)..=(Rank(u32::MAX), true), |to| (to, false)..=(to, false));
+            self.links.range_mut(keys).for_each(|(_, control_link)| control_link.say(&notice));
+        }
     }
 }
 
@@ -188,7 +132,10 @@ const CAUSES: [(Cause, ErrorKind); 5] = [
 
 impl Control {
     pub fn new(info: RankInfo, name: &str) -> Result<Arc<Self>> {
-        let (state, changed, entered, begun, completed) = Default::default();
+        let (links, serials, has_given_up, arrivals, opened, is_dialling) = Default::default();
+        let members = Membership::new(info.me, info.size);
+        let state = State { members, links, serials, has_given_up, arrivals, opened, is_dialling };
+        let (state, (changed, entered, begun, completed)) = (Mutex::new(state), Default::default());
         let (name, notifier) = (name.to_owned(), reactor::new_notifier()?);
         Ok(Arc::new(Self { info, name, state, changed, notifier, entered, begun, completed }))
     }
@@ -217,7 +164,7 @@ impl Control {
         loop {
             self.clear_notifier();
             let mut state = self.state();
-            self.conclude_roll_call(&mut state);
+            self.check_timeout(&mut state);
             let left = until.saturating_duration_since(Instant::now());
             if left.is_zero() || is_settled(&state) {
                 return;
@@ -233,7 +180,7 @@ impl Control {
 
     /// Why the group is broken.
     pub fn error(&self) -> Error {
-        let Some(Failure { cause, message, .. }) = self.state().failure.clone() else {
+        let Some(Failure { cause, message, .. }) = self.state().members.failure().cloned() else {
             return Error::new(ErrorKind::System, "the call was dropped");
         };
         let kind = CAUSES.iter().find(|(known, _)| *known == cause).map(|&(_, kind)| kind);
@@ -253,36 +200,41 @@ impl Control {
     pub fn fail(&self, error: &Error) {
         let mut state = self.state();
         state.has_given_up = true;
-        self.spread(&mut state, self.failure(error));
+        self.update(&mut state, |members, _| members.fail(self.failure(error)));
+    }
+
+    /// Changes the membership, sends what comes of that, and wakes the thread that drives the group.
+    fn update(&self, state: &mut State, change: impl FnOnce(&mut Membership, Progress)) {
+        let [entered, begun, completed] =
+            [&self.entered, &self.begun, &self.completed].map(|count| count.load(Ordering::SeqCst));
+        change(&mut state.members, Progress { entered, begun, completed });
+        state.transmit();
         self.announce();
     }
 
-    fn spread(&self, state: &mut State, failure: Failure) {
-        if state.failure.is_none() {
-            state.tell_all(&Notice::Failed(failure.clone()));
-            state.failure = Some(failure);
+    fn check_timeout(&self, state: &mut State) {
+        if state.members.handle_timeout(Instant::now()) {
+            self.update(state, |_, _| {});
         }
     }
 
     /// Breaks the group because a collective, or its forming, is late, and names who is missing.
     pub fn report_overdue(&self, error: Error) {
-        let (mut state, overdue) = (self.state(), self.failure(&error));
-        match state.links.get_mut(&(Rank::COORDINATOR, false)) {
-            Some(control_link) => control_link.say(&Notice::Overdue(overdue)),
-            None if self.info.me == Rank::COORDINATOR => self.call_roll(&mut state, overdue),
-            None => {}
-        }
-        drop(state);
-        let coordinator_has_gone = |state: &State| state.gone.contains_key(&Rank::COORDINATOR);
+        self.update(&mut self.state(), |members, progress| {
+            members.report_overdue(self.failure(&error), progress, Instant::now())
+        });
+        let coordinator_has_gone =
+            |state: &State| state.members.gone().contains_key(&Rank::COORDINATOR);
         self.wait_until(2 * ROLL_CALL, |state| {
-            state.failure.is_some() || coordinator_has_gone(state)
+            state.members.failure().is_some() || coordinator_has_gone(state)
         });
         let state = self.state();
         let error = match coordinator_has_gone(&state) {
             true => state.noting_exits(error, None),
-            false => {
-                error.noting(format_args!("; {} does not answer", state.name(Rank::COORDINATOR)))
-            }
+            false => error.noting(format_args!(
+                "; {} does not answer",
+                state.members.name(Rank::COORDINATOR)
+            )),
         };
         drop(state);
         self.fail(&error);
@@ -290,19 +242,12 @@ impl Control {
 
     /// Leaves the group. Collectives that this rank has completed can still finish on the others.
     pub fn leave(&self) {
-        let (mut state, completed) = (self.state(), self.completed.load(Ordering::Relaxed));
-        let departure = Departure { announced: true, completed };
-        state.tell_all(&departure.notice(self.info.me));
-        if state.failure.is_none() {
-            state.gone.insert(self.info.me, departure);
-        }
-        let message = "the group has been closed".to_owned();
-        state.failure.get_or_insert(Failure { cause: Cause::Other, message, completed });
+        let mut state = self.state();
         state.has_given_up = true;
+        self.update(&mut state, Membership::leave);
         state.links.clear();
         state.arrivals.clear();
         state.opened.clear();
-        self.announce();
     }
 
     /// On rank 0: counts a rank in, itself included, and gives the task that serves its control
@@ -314,64 +259,28 @@ impl Control {
         link: Option<Link>,
     ) -> Option<impl Task + use<>> {
         let mut state = self.state();
-        if self.info.me != Rank::COORDINATOR || !state.roster.is_empty() || state.failure.is_some()
-        {
-            return None;
-        }
-        let twin = state
-            .joined
-            .get(&rank)
-            .filter(|known| known.id != contact.id || rank == Rank::COORDINATOR);
-        let complaint = match twin {
-            Some(twin) => Some(format!(
-                "{} and {} both claim to be {rank}; {UNIQUE_NAMES_HINT}",
-                twin.name, contact.name
-            )),
-            None if size != self.info.size || rank.index() >= size => Some(format!(
-                "rank 0 has world_size={}, but {rank} ({}) has world_size={size}",
-                self.info.size, contact.name
-            )),
-            None => None,
-        };
-        if let Some(complaint) = complaint {
-            let failure = self.failure(&Error::new(ErrorKind::Mismatch, complaint));
-            if let Some(link) = link {
-                ControlLink { link, serial: 0, waker: None }.say(&Notice::Failed(failure.clone()));
+        let task = match (state.members.admit(rank, size, contact), link) {
+            (Ok(()), Some(link)) => Some(self.add_link(&mut state, (rank, false), link)),
+            (Err(Some(failure)), Some(link)) => {
+                ControlLink { link, serial: 0, waker: None }.say(&Notice::Failed(failure));
+                None
             }
-            self.spread(&mut state, failure);
-            self.announce();
-            return None;
-        }
-        state.joined.insert(rank, contact);
-        let task = link.map(|link| self.add_link(&mut state, (rank, false), link));
-        state.tell(rank, &Notice::Welcome);
-        self.announce();
+            _ => None,
+        };
+        self.update(&mut state, |_, _| {});
         task
-    }
-
-    /// On rank 0: whether every rank has come.
-    pub fn is_full(&self) -> bool {
-        self.state().joined.len() == self.info.size
     }
 
     /// On rank 0: forms the group, if it is full and has not failed.
     pub fn seal(&self) {
-        let mut state = self.state();
-        if state.joined.len() == self.info.size && state.failure.is_none() {
-            let roster: Vec<_> = std::mem::take(&mut state.joined).into_values().collect();
-            state.tell_all(&Notice::Roster(roster.clone()));
-            state.roster = roster;
-        }
+        self.update(&mut self.state(), |members, _| members.seal());
     }
 
     /// Tells a rank that has dialled to watch this one all the news so far, and gives the task that
     /// serves its control link.
     pub fn add_watcher(self: &Arc<Self>, rank: Rank, mut link: Link) -> impl Task + use<> {
         let mut state = self.state();
-        // The failure that a closed group gives its own calls is no news for others.
-        let failure = state.failure.iter().filter(|_| !state.gone.contains_key(&self.info.me));
-        failure.for_each(|failure| link.queue(&Notice::Failed(failure.clone())));
-        state.gone.iter().for_each(|(&rank, departure)| link.queue(&departure.notice(rank)));
+        state.members.history().for_each(|notice| link.queue(&notice));
         self.add_link(&mut state, (rank, true), link)
     }
 
@@ -411,104 +320,21 @@ impl Control {
                 Ok(notice)
             });
             match received {
-                Ok(Some(notice)) => self.hear(&mut state, rank, notice),
+                Ok(Some(notice)) => self.update(&mut state, |members, progress| {
+                    members.handle(rank, notice, progress, Instant::now())
+                }),
                 Ok(None) => break,
                 Err(_) => {
                     state.links.remove(&key);
-                    // Until the group has formed, a rank may come again.
-                    if state.joined.remove(&rank).is_none() {
-                        self.note_exit(&mut state, rank);
-                    }
+                    self.note_exit(&mut state, rank);
                 }
             }
         }
-        self.conclude_roll_call(&mut state);
-        Next::Sleep(state.roll_call.as_ref().map(|roll_call| roll_call.until))
-    }
-
-    fn hear(&self, state: &mut State, from: Rank, notice: Notice) {
-        match notice {
-            Notice::Welcome => state.welcomed = true,
-            Notice::Roster(roster) if roster.len() == self.info.size && state.roster.is_empty() => {
-                state.roster = roster;
-            }
-            Notice::Roster(_) => {}
-            Notice::Failed(failure) => self.spread(state, failure),
-            Notice::Gone { rank, completed } => {
-                let (announced, completed) = (completed.is_some(), completed.unwrap_or(u64::MAX));
-                self.note_departure(state, rank, Departure { announced, completed });
-            }
-            Notice::Exited { rank, completed } => {
-                self.note_departure(state, rank, Departure { announced: false, completed });
-            }
-            Notice::Overdue(overdue) => self.call_roll(state, overdue),
-            Notice::RollCall => {
-                let present = Notice::Present { entered: self.entered.load(Ordering::Relaxed) };
-                state.tell(from, &present);
-            }
-            Notice::Present { entered } => {
-                state.roll_call.iter_mut().for_each(|roll| _ = roll.entered.insert(from, entered));
-            }
-        }
-        self.announce();
+        self.check_timeout(&mut state);
+        Next::Sleep(state.members.poll_timeout())
     }
 
     pub fn note_exit(&self, state: &mut State, rank: Rank) {
-        self.hear(state, rank, Notice::Gone { rank, completed: None });
-    }
-
-    fn note_departure(&self, state: &mut State, rank: Rank, heard: Departure) {
-        // No rank completes a collective before every other has begun it. So a rank that is late
-        // for one can tell the others that the rank which has gone did not finish it.
-        let completed = heard.completed.min(self.begun.load(Ordering::SeqCst));
-        let is_known = state.gone.get(&rank).is_some_and(|known| known.completed <= completed);
-        if is_known || rank == self.info.me || !state.joined.is_empty() {
-            return;
-        }
-        let departure = Departure { completed, ..heard };
-        state.gone.insert(rank, departure);
-        let forwards_notices =
-            self.info.me == Rank::COORDINATOR || state.gone.contains_key(&Rank::COORDINATOR);
-        if forwards_notices || completed < heard.completed {
-            state.tell_all(&departure.notice(rank));
-        }
-    }
-
-    fn call_roll(&self, state: &mut State, mut overdue: Failure) {
-        if state.roster.is_empty() {
-            let missing = Rank::all(self.info.size).filter(|rank| !state.joined.contains_key(rank));
-            overdue.message += &format!("; not joined: {}", state.names(missing));
-            return self.spread(state, overdue);
-        }
-        if state.roll_call.is_none() {
-            let entered = [(self.info.me, self.entered.load(Ordering::Relaxed))].into();
-            state.roll_call =
-                Some(RollCall { overdue, until: Instant::now() + ROLL_CALL, entered });
-            state.tell_all(&Notice::RollCall);
-        }
-    }
-
-    fn conclude_roll_call(&self, state: &mut State) {
-        let is_over = |roll: &mut RollCall| {
-            roll.entered.len() == self.info.size || Instant::now() >= roll.until
-        };
-        let Some(RollCall { mut overdue, entered, .. }) = state.roll_call.take_if(is_over) else {
-            return;
-        };
-        let late = entered.iter().filter(|(_, count)| **count <= overdue.completed);
-        let late = state.names(late.map(|(&rank, _)| rank));
-        let silent =
-            state.names(Rank::all(self.info.size).filter(|rank| !entered.contains_key(rank)));
-        if !late.is_empty() {
-            overdue.message += &format!("; not called by: {late}");
-        }
-        if !silent.is_empty() {
-            overdue.message += &format!("; not answering, as if stopped: {silent}");
-        }
-        if late.is_empty() && silent.is_empty() {
-            overdue.message += "; every rank has called it, so a link is slow or cut";
-        }
-        self.spread(state, overdue);
-        self.announce();
+        self.update(state, |members, progress| members.handle_disconnect(rank, progress));
     }
 }

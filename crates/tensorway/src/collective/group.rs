@@ -8,11 +8,12 @@ use std::time::Duration;
 
 use tensorway_proto::collective::Rank;
 use tensorway_proto::collective::call::Kind;
+use tensorway_proto::collective::membership::ROLL_CALL;
 use tensorway_sys::fork::ProcessLocal;
 use tensorway_sys::sync::{Condvar, Mutex, MutexGuard};
 
 use super::bootstrap::Bootstrap;
-use super::control::{Control, ROLL_CALL};
+use super::control::Control;
 use super::engine::{Caller, Engine, interruption};
 use super::offload::Offload;
 use super::operation::{Collective, RankInfo, Task};
@@ -248,7 +249,7 @@ impl Group {
     /// `reason`. Any thread may call it.
     pub fn abort(&self, reason: &str) {
         let Ok(shared) = self.shared() else { return };
-        let name = shared.control.state().name(shared.control.info.me);
+        let name = shared.control.state().members.name(shared.control.info.me);
         let reason = if reason.is_empty() { String::new() } else { format!(": {reason}") };
         shared.fail(&Error::new(ErrorKind::PeerLost, format!("{name} aborted the group{reason}")));
     }

@@ -116,8 +116,10 @@ impl Outcome {
         let error = match self.end.get() {
             Some(Ok(sender)) => return Ok(sender.map(Rank::index)),
             Some(Err(Some(error))) => {
-                // The program did need the rank that has gone, and others may be waiting for it.
-                if error.kind() == ErrorKind::PeerLost {
+                // The program did need a rank that has died, and other ranks may be waiting for
+                // this one. A rank that has left in good order concerns only those who ask for it.
+                let has_died = || control.state().members.gone().values().any(|how| !how.announced);
+                if error.kind() == ErrorKind::PeerLost && has_died() {
                     control.fail(error);
                 }
                 Error::clone(error)

@@ -14,13 +14,14 @@ use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags};
 use tensorway_proto::collective::Rank;
+use tensorway_proto::collective::membership::UNIQUE_NAMES_HINT;
 use tensorway_proto::collective::notice::Purpose;
 use tensorway_proto::identity::{Contact, GroupId, ObjectId};
 use tensorway_proto::message::Request;
 use tensorway_proto::ticket::Ticket;
 
 use super::Rendezvous;
-use super::control::{Control, State, UNIQUE_NAMES_HINT};
+use super::control::{Control, State};
 use super::operation::RankInfo;
 use crate::collective::GroupContext;
 use crate::runtime::random;
@@ -59,7 +60,7 @@ impl Bootstrap<'_> {
             (id, control, waited)
         };
         match waited {
-            Ok(()) if !control.state().roster.is_empty() => return Ok((id, control)),
+            Ok(()) if !control.state().members.roster().is_empty() => return Ok((id, control)),
             Err(error) if error.kind() == ErrorKind::Mismatch => control.fail(&error),
             Ok(()) => {
                 let peer_lost_error = control.state().peer_lost_error(Rank::COORDINATOR);
@@ -96,7 +97,7 @@ impl Bootstrap<'_> {
         let mut looked = opened;
         loop {
             control.clear_notifier();
-            let is_ready = control.is_full() && opened.elapsed() >= least;
+            let is_ready = control.state().members.is_full() && opened.elapsed() >= least;
             if may_be_replaced && (is_ready || looked.elapsed() >= POLL) {
                 if let Some(rival) = challenge()? {
                     let message = format!("{} is also rank 0; {UNIQUE_NAMES_HINT}", rival.name);
@@ -119,7 +120,9 @@ impl Bootstrap<'_> {
             let mut fds: Vec<_> = fds.map(|fd| PollFd::new(fd, PollFlags::IN)).collect();
             let sleep_time =
                 least.checked_sub(opened.elapsed()).map_or(POLL, |left| left.min(POLL));
-            self.deadline.poll_for(&mut fds, sleep_time)?;
+            if !self.deadline.poll_for(&mut fds, sleep_time)? {
+                self.deadline.note_stall();
+            }
             listener.iter().for_each(|listener| listener.serve());
         }
     }
@@ -156,6 +159,7 @@ impl Bootstrap<'_> {
                 Err(error) if error.is_disconnection() => problem = format!(" ({error})"),
                 Err(error) => return Err(error),
             }
+            self.deadline.note_stall();
             let paused =
                 attempt.check_interrupt().and_then(|()| self.deadline.poll_for(&mut [], pause));
             paused.map_err(|error| error.noting(format_args!("; not joined: rank 0{problem}")))?;
@@ -203,8 +207,9 @@ impl Bootstrap<'_> {
         )?;
         let control_link = control.add_link(&mut control.state(), (Rank::COORDINATOR, false), link);
         network.running()?.reactor.spawn(control_link);
-        let is_answered = |state: &State| state.welcomed || state.failure.is_some();
-        wait(&control, deadline, |state| is_answered(state) || !state.gone.is_empty())?;
+        let is_answered =
+            |state: &State| state.members.is_welcomed() || state.members.failure().is_some();
+        wait(&control, deadline, |state| is_answered(state) || !state.members.gone().is_empty())?;
         let answered = is_answered(&control.state());
         if answered { Ok((id, control)) } else { Err(stale()) }
     }
@@ -212,7 +217,9 @@ impl Bootstrap<'_> {
 
 /// Whether a group has formed, or has failed to.
 fn is_settled(state: &State) -> bool {
-    !state.roster.is_empty() || state.failure.is_some() || !state.gone.is_empty()
+    !state.members.roster().is_empty()
+        || state.members.failure().is_some()
+        || !state.members.gone().is_empty()
 }
 
 fn wait(control: &Control, deadline: &Deadline, has_ended: impl Fn(&State) -> bool) -> Result<()> {

@@ -14,11 +14,12 @@ use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags};
 use tensorway_proto::collective::Rank;
+use tensorway_proto::collective::membership::Departure;
 use tensorway_proto::collective::notice::Lane;
 use tensorway_proto::collective::topology::Topology;
 use tensorway_proto::identity::GroupId;
 
-use super::control::{Control, Departure, State};
+use super::control::{Control, State};
 use super::mesh::pipe::StepError;
 use super::mesh::{Mesh, host_key};
 use super::operation::{Collective, Task};
@@ -59,7 +60,7 @@ impl Engine {
     pub fn new(context: GroupContext, id: GroupId, control: Arc<Control>) -> Self {
         let me = control.info.me;
         let topology =
-            Topology::new(control.state().roster.iter().map(|contact| host_key(contact)));
+            Topology::new(control.state().members.roster().iter().map(|contact| host_key(contact)));
         let neighbours = topology.neighbours(me).len();
         Self {
             mesh: Mesh::new(context, id, control.clone(), neighbours),
@@ -88,7 +89,7 @@ impl Engine {
                 self.check_receiver(to);
             }
             Task::Receive(from, message) => {
-                if self.control.state().failure.is_some() {
+                if self.control.state().members.failure().is_some() {
                     return;
                 }
                 if let Err(step_error) = self.messages.receive(from, message, job) {
@@ -101,7 +102,8 @@ impl Engine {
     /// A small message needs no receiver, so it would seem to reach one that has gone.
     fn check_receiver(&mut self, to: Rank) {
         let state = self.control.state();
-        let (has_gone, is_broken) = (state.gone.contains_key(&to), state.failure.is_some());
+        let (has_gone, is_broken) =
+            (state.members.gone().contains_key(&to), state.members.failure().is_some());
         drop(state);
         if is_broken {
             self.give_up(self.control.error().into());
@@ -200,7 +202,7 @@ impl Engine {
             Err(StepError::Link(rank, error)) => {
                 self.investigate(rank, &error);
                 let state = self.control.state();
-                if state.failure.is_some() || !state.gone.contains_key(&rank) {
+                if state.members.failure().is_some() || !state.members.gone().contains_key(&rank) {
                     return Err(self.link_error(&state, rank, error).into());
                 }
                 drop(state);
@@ -218,7 +220,8 @@ impl Engine {
             let is_missing =
                 |(&rank, how): (&Rank, &Departure)| rank == to || how.completed <= index;
             started.elapsed() >= GRACE
-                && (state.failure.is_some() || state.gone.iter().any(is_missing))
+                && (state.members.failure().is_some()
+                    || state.members.gone().iter().any(is_missing))
         };
         let wait = caller.map_or_else(Wait::default, |caller| caller.deadline.interrupt());
         let left = self.collectives().map(|job| job.left(started)).min().unwrap_or_default();
@@ -234,7 +237,7 @@ impl Engine {
     fn check_membership(&mut self) -> Result<()> {
         self.mesh.collect();
         let state = self.control.state();
-        self.has_lost_peers = state.failure.is_some() || !state.gone.is_empty();
+        self.has_lost_peers = state.members.failure().is_some() || !state.members.gone().is_empty();
         let (has_given_up, doomed) = (state.has_given_up, self.fatal_error(&state));
         drop(state);
         match doomed {
@@ -247,10 +250,12 @@ impl Engine {
     fn fatal_error(&self, state: &State) -> Option<Error> {
         let index =
             self.running.as_ref().map(|_| self.control.completed.load(Ordering::Relaxed))?;
-        if let Some(failure) = state.failure.as_ref().filter(|failure| failure.completed <= index) {
+        if let Some(failure) = state.members.failure().filter(|failure| failure.completed <= index)
+        {
             return Some(Error::new(ErrorKind::System, &failure.message));
         }
-        let missing = state.gone.iter().filter(|(_, departure)| departure.completed <= index);
+        let missing =
+            state.members.gone().iter().filter(|(_, departure)| departure.completed <= index);
         let (&rank, _) = missing.min_by_key(|(_, departure)| departure.announced)?;
         Some(state.peer_lost_error(rank))
     }
@@ -299,7 +304,7 @@ impl Engine {
     fn check_peers(&mut self, still_for: Duration) -> Result<()> {
         let (control, info) = (self.control.clone(), self.control.info);
         let state = control.state();
-        let (gone, has_failed) = (state.gone.clone(), state.failure.is_some());
+        let (gone, has_failed) = (state.members.gone().clone(), state.members.failure().is_some());
         drop(state);
         // A rank opens its channels before it goes, so all of those that have gone are here now.
         self.mesh.collect();
@@ -354,7 +359,7 @@ impl Engine {
         let state = self.control.state();
         let awaited = |peer| match peer == me {
             true => "earlier work on its own device".to_owned(),
-            false => state.name(peer),
+            false => state.members.name(peer),
         };
         let error = match peer.map(awaited) {
             Some(peer) => error.noting(format_args!("; it was waiting for {peer}")),
@@ -401,7 +406,9 @@ impl Engine {
 
     /// Waits to hear why the channel to or from `rank` has closed.
     fn investigate(&self, rank: Rank, error: &Error) {
-        let has_heard = |state: &State| state.failure.is_some() || state.gone.contains_key(&rank);
+        let has_heard = |state: &State| {
+            state.members.failure().is_some() || state.members.gone().contains_key(&rank)
+        };
         let started = Instant::now();
         while error.kind() == ErrorKind::PeerLost
             && started.elapsed() < CAUSE_WAIT
@@ -422,7 +429,7 @@ impl Engine {
         }
         self.investigate(rank, &error);
         let state = self.control.state();
-        let gone = state.gone.contains_key(&rank).then(|| state.peer_lost_error(rank));
+        let gone = state.members.gone().contains_key(&rank).then(|| state.peer_lost_error(rank));
         self.fatal_error(&state).unwrap_or_else(|| {
             state.noting_exits(
                 gone.unwrap_or_else(|| self.link_error(&state, rank, error)),
@@ -435,7 +442,11 @@ impl Engine {
         if error.kind() == ErrorKind::Interrupted {
             return interruption(&self.control);
         }
-        error.during(format_args!("between {} and {}", self.control.info.me, state.name(rank)))
+        error.during(format_args!(
+            "between {} and {}",
+            self.control.info.me,
+            state.members.name(rank)
+        ))
     }
 }
 

@@ -96,7 +96,7 @@ impl Dialer {
     fn open_control_link(&self, to: Rank) -> Result<()> {
         let (network, deadline) =
             (&self.context.network, Wait::default().start(CONTROL_LINK_TIMEOUT));
-        let contact = self.control.state().roster[to.index()].clone();
+        let contact = self.control.state().members.roster()[to.index()].clone();
         let (mut link, ..) = network.remote(&contact)?.link(network, &deadline)?;
         link.queue(&Request::Join(self.id));
         link.send(&Purpose::Watch { rank: self.control.info.me }, &deadline)?;
@@ -110,7 +110,8 @@ impl Dialer {
     }
 
     pub fn open(&self, lane: Lane, to: Rank, deadline: &Deadline) -> Result<Pipe> {
-        let (context, contact) = (&self.context, self.control.state().roster[to.index()].clone());
+        let (context, contact) =
+            (&self.context, self.control.state().members.roster()[to.index()].clone());
         let (mut link, mut nic, mut fallback) =
             context.network.remote(&contact)?.link(&context.network, deadline)?;
         link.send(&Request::Join(self.id), deadline)?;
