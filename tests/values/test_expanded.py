@@ -120,3 +120,22 @@ def test_parameters_and_lazy_values_may_be_expanded_too():
         assert ref.nbytes == 100 * (4 + 8)
         got = tw.get(pickle.loads(pickle.dumps(ref)))
     assert type(got[0]) is torch.nn.Parameter and all(map(torch.equal, got, sent))
+
+
+def test_a_small_part_of_an_expanded_value_can_be_written_element_by_element():
+    for whole in np.broadcast_to(np.arange(900.0), (8, 900)), grid(1, 900).expand(8, -1):
+        column = tw.get(tw.put(whole)[:, 5])
+        column[0] = -1
+        assert column.tolist() == [-1] + [5] * 7
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_an_expanded_result_can_be_the_output_of_the_next_get(tied):
+    def value(step):
+        mask = (grid(1, 900) + step).expand(8, -1)
+        return {"mask": mask, "other": mask if tied else mask + 1}
+
+    out = {key: tw.get(tw.put(tensor)) for key, tensor in value(0).items()}
+    tw.get(tw.put(value(1)), out=out)
+    torch.testing.assert_close(out, value(1), rtol=0, atol=0)
+    assert out["mask"].stride() == (0, 1)

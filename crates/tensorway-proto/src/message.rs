@@ -99,9 +99,16 @@ pub enum Request {
     /// Asks to read values where they lie on GPUs: [`Reply::Exported`], and [`Reply::Released`] once
     /// one of them is. The reader then closes what it has opened, and after that the connection.
     Export(Vec<ObjectId>),
-    /// Keeps values until they are released, even if their source drops its own refs:
-    /// [`Reply::Ok`].
-    Pin(Vec<ObjectId>),
+    /// Adds or removes a pin on each value: [`Reply::Ok`]. A value that has a pin lives until it is
+    /// released, even if its source drops its own refs.
+    Pin {
+        /// The values.
+        objects: Vec<ObjectId>,
+        /// Names the pin, so that a retry changes nothing.
+        pin: CallId,
+        /// Whether to add it.
+        add: bool,
+    },
     /// Releases those of the values that are lent: [`Reply::Ok`].
     Recall(Vec<ObjectId>),
     /// Asks for a value's metadata: [`Reply::Meta`]. The source keeps what belongs to that metadata

@@ -151,9 +151,15 @@ impl Node {
         call.run(py, || self.node.recall_all(&refs, call.wait(timeout, None)))
     }
 
-    fn pin(&self, py: Python<'_>, tickets: Tickets, timeout: Option<f64>) -> PyResult<()> {
+    fn pin(
+        &self,
+        py: Python<'_>,
+        pin: ([u8; 16], bool),
+        tickets: Tickets,
+        timeout: Option<f64>,
+    ) -> PyResult<()> {
         let (call, refs) = (Call::default(), refs(&tickets));
-        call.run(py, || self.node.pin_all(&refs, call.wait(timeout, None)))
+        call.run(py, || self.node.pin_all(&refs, pin, call.wait(timeout, None)))
     }
 
     fn done(

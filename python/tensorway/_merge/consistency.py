@@ -12,7 +12,10 @@ from tensorway._values.dense import Spec, framework
 from tensorway._values.places import ATOMS, Place, format_path
 
 # Words that identify a process within a job. Ranks are expected to differ in what these name.
-_WHO = "rank|shard|stage|part|worker|trainer|replica|expert|node|host|gpu|cuda|device|pid|[tpdec]p"
+_WHO = (
+    "(?<!lora_)rank|shard|stage|part|worker|trainer|actor|learner|replica|expert|node|host|gpu|cuda"
+    "|device|pid|[tpdec]p"
+)
 _KEY = re.compile(rf"(?<![a-z])({_WHO}|hostname)[\W_]?(id|idx|index)?$", re.IGNORECASE)
 _NUMBERED = re.compile(
     rf"(?<![a-z])(?:({_WHO}|r)[\W_]*\d+|(layers?)[\W_]*\d+(?:[-:]\d+)?)", re.IGNORECASE

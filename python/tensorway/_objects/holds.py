@@ -5,6 +5,7 @@ it, Ray counts it (see `_ray_refs`). Once it has left by any other route nobody 
 value is pinned, and lives until it is released.
 """
 
+import functools
 import os
 import threading
 from collections.abc import Sequence
@@ -41,10 +42,14 @@ def pin(holds: Sequence[Hold]) -> None:
     if not (loose := [hold for hold in holds if not hold.is_pinned]):
         return
     if tickets := [hold.ticket for hold in loose if hold.ticket is not None]:
-        requests.send(process.node().pin, tickets, keep=loose)
+        requests.send(_pinning(os.urandom(16), add=True), tickets, keep=loose)
     for hold in loose:
         hold.is_pinned = True
         hold.on_pin()
+
+
+def _pinning(name: bytes, add: bool) -> requests.Request:
+    return functools.partial(process.node().pin, (name, add))
 
 
 class _Fork(threading.local):

@@ -5,13 +5,15 @@ import math
 from collections.abc import Hashable
 from typing import TYPE_CHECKING, Any, TypeAlias
 
+import numpy as np
+
 from tensorway._devices import placement
 from tensorway._plan.parts import Part
 from tensorway._values import shards
 from tensorway._values.assemble import Leaves
 from tensorway._values.crop import Crop
 from tensorway._values.dense import Memory, Spec, framework
-from tensorway._values.expansion import Expansion
+from tensorway._values.expansion import SMALL, Expansion
 from tensorway._values.places import (
     Place,
     find_tensors,
@@ -120,9 +122,10 @@ class OutputPlan:
                 local, position = shards.split(tensors[place])
                 crop = self._part.crop if position is None else self._box(tensor, local, position)
                 dest = source = self._destination(tensor, crop, local.itemsize == 2, name)
-                if source.expansion is not None:
-                    dest = _expanded(source)
-                dest.bind(local)
+                base = local if source.expansion is None else _base_of(local, source)
+                if base is None:
+                    dest, base = _expanded(source), local
+                dest.bind(base)
             except ValueError as error:
                 self._problems.append(f"{name} {error}")
                 continue
@@ -201,7 +204,7 @@ class OutputPlan:
     def finish(self, blocks: "list[Block] | None") -> Any:
         """`blocks` has what the core has allocated, if this is a whole value of one source."""
         for to, source in self.copies:
-            framework(to.spec[0]).copy(to.into, source.result)
+            framework(to.spec[0]).copy(to.into, source.into if to.expansion else source.result)
         if self._out is not None:
             return self._out
         structure, part = self._structure, self._part
@@ -209,6 +212,8 @@ class OutputPlan:
         def first(tensor: int) -> Any:
             if tensor in self._fresh:
                 made = self._fresh[tensor].result
+                if self._fresh[tensor].expansion and made.nbytes <= SMALL:
+                    made = made.copy() if isinstance(made, np.ndarray) else made.contiguous()
             elif blocks is None:
                 return structure.placeholder(tensor)
             else:
@@ -227,6 +232,16 @@ class OutputPlan:
         for place, tensor in self._others.items():
             value = replace(value, place, tensor)
         return value
+
+
+def _base_of(target: Any, base: Destination) -> Any:
+    """The distinct elements of a target that is broadcast as its value is. Otherwise ``None``."""
+    how = base.expansion
+    if how is None or how.strides is not None or tuple(target.shape) != how.shape:
+        return None
+    strides = target.strides if isinstance(target, np.ndarray) else target.stride()
+    distinct = target[tuple(slice(None if step else 1) for step in strides)]
+    return distinct if tuple(distinct.shape) == base.spec[2] else None
 
 
 def _expanded(base: Destination) -> Destination:

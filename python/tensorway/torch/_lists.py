@@ -11,7 +11,6 @@ from tensorway._errors import ConfigError, MismatchError
 
 _FOLDS: dict[str, Callable[..., Tensor]] = {
     "sum": torch.add,
-    "avg": torch.add,
     "product": torch.mul,
     "min": torch.minimum,
     "max": torch.maximum,
@@ -37,7 +36,7 @@ def fold(tensors: list[Tensor], op: str) -> None:
     """Leaves the reduction of this rank's tensors in each of them."""
     check_alike(tensors)
     if op not in _FOLDS:
-        raise ConfigError(f"op is {op!r}, but must be one of {', '.join(_FOLDS)}")
+        raise ConfigError(f"op is {op!r}, but for a list it must be one of {', '.join(_FOLDS)}")
     operands = (tensor.to(tensors[0].device) for tensor in tensors)
     total = functools.reduce(_FOLDS[op], operands)
     for tensor in tensors:

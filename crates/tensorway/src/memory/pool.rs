@@ -245,7 +245,8 @@ impl Pool {
 
 impl Cache for Pool {
     fn expire(&self, now: Instant) -> bool {
-        let retention = self.state.lock().retention.time;
+        let PoolStats { used, reserved, .. } = self.stats();
+        let retention = self.state.lock().retention.time(reserved.saturating_sub(used));
         let (freed, more) = self.free_idle(now, retention);
         if freed > 0 {
             let PoolStats { used, reserved, .. } = self.stats();

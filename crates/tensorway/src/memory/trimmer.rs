@@ -63,19 +63,30 @@ impl Trimmer {
     }
 }
 
-/// How long to keep idle memory. A pool that has to grow again soon after it shrank is serving a
-/// slow loop, so the time is raised to cover that loop's period.
+/// How long to keep idle memory. A pool that has twice had to grow again soon after it shrank is
+/// serving a slow loop, so the time is raised to cover that loop's period.
 pub(super) struct Retention {
-    pub time: Duration,
+    time: Duration,
     /// The bytes lately given back, each lot with the time of its last use, oldest first.
     freed: VecDeque<(Instant, usize)>,
     /// How much of those has been needed again since the pool last shrank.
     regrown: usize,
+    /// After how many shrinks in a row that was significant, and how much it was the last time.
+    repeats: usize,
+    loop_bytes: usize,
 }
 
 impl Retention {
     pub fn new() -> Self {
-        Self { time: MIN_RETENTION, freed: VecDeque::new(), regrown: 0 }
+        Self { time: MIN_RETENTION, freed: VecDeque::new(), regrown: 0, repeats: 0, loop_bytes: 0 }
+    }
+
+    /// How long to keep `idle` bytes. Far more than the loop needs are a burst beside it.
+    pub fn time(&mut self, idle: usize) -> Duration {
+        if idle > 2 * self.loop_bytes + SIGNIFICANT && self.time > MIN_RETENTION {
+            (self.time, self.repeats) = (MIN_RETENTION, 0);
+        }
+        self.time
     }
 
     /// Notes that `freed` bytes have expired, which leaves `kept`.
@@ -83,9 +94,9 @@ impl Retention {
         self.forget_old(now);
         self.freed.push_back((now.checked_sub(self.time).unwrap_or(now), freed));
         self.regrown = 0;
-        if freed >= kept.max(SIGNIFICANT) {
+        if freed >= kept.max(SIGNIFICANT) && self.time > MIN_RETENTION {
             // The loop that the time was raised for has ended.
-            self.time = MIN_RETENTION;
+            (self.time, self.repeats) = (MIN_RETENTION, 0);
         }
     }
 
@@ -95,10 +106,15 @@ impl Retention {
         while bytes > 0
             && let Some((used_at, left)) = self.freed.back_mut()
         {
-            let again = bytes.min(*left);
+            let (again, was_significant) = (bytes.min(*left), self.regrown >= SIGNIFICANT);
             (bytes, *left, self.regrown) = (bytes - again, *left - again, self.regrown + again);
             if self.regrown >= SIGNIFICANT {
-                self.time = self.time.max(2 * (now - *used_at) + MIN_RETENTION);
+                self.repeats += usize::from(!was_significant);
+                let is_loop = self.time > MIN_RETENTION;
+                self.loop_bytes = if is_loop { self.loop_bytes + again } else { self.regrown };
+                if self.repeats >= 2 {
+                    self.time = self.time.max(2 * (now - *used_at) + MIN_RETENTION);
+                }
             }
             if *left == 0 {
                 self.freed.pop_back();
@@ -117,19 +133,34 @@ mod tests {
 
     const GIB: usize = 1 << 30;
 
+    /// After so many steps that each use `bytes` for a moment, 30 s apart. Gives the last one's time.
+    fn after_steps(steps: u32, bytes: usize) -> (Retention, Instant) {
+        let (mut retention, mut now) = (Retention::new(), Instant::now());
+        retention.grew(bytes, now);
+        for _ in 1..steps {
+            retention.shrank(bytes, 0, now + MIN_RETENTION);
+            now += Duration::from_secs(30);
+            retention.grew(bytes, now);
+        }
+        (retention, now)
+    }
+
     #[test]
     fn the_retention_covers_a_slow_loop_until_that_ends() {
-        let (mut retention, start) = (Retention::new(), Instant::now());
-        let at = |seconds| start + Duration::from_secs(seconds);
-        retention.shrank(GIB, 0, at(10));
-        retention.grew(1 << 20, at(20));
-        assert_eq!(retention.time, MIN_RETENTION);
-        retention.grew(GIB, at(30));
-        assert!(retention.time > Duration::from_secs(60));
-        retention.shrank(GIB / 10, GIB, at(200));
-        assert!(retention.time > Duration::from_secs(60));
-        retention.shrank(GIB, 0, at(300));
+        let (mut retention, now) = after_steps(3, GIB);
+        let at = |seconds| now + Duration::from_secs(seconds);
+        assert!(retention.time(GIB) > Duration::from_secs(60));
+        retention.shrank(GIB / 10, GIB, at(170));
+        assert!(retention.time(GIB) > Duration::from_secs(60));
+        retention.shrank(GIB, 0, at(270));
         retention.grew(GIB, at(1000));
-        assert_eq!(retention.time, MIN_RETENTION);
+        assert_eq!(retention.time(GIB), MIN_RETENTION);
+    }
+
+    #[test]
+    fn two_bursts_are_no_loop_and_a_small_loop_keeps_no_burst() {
+        assert_eq!(after_steps(2, GIB).0.time(GIB), MIN_RETENTION);
+        assert_eq!(after_steps(3, 1 << 20).0.time(1 << 20), MIN_RETENTION);
+        assert_eq!(after_steps(3, 16 << 20).0.time(GIB), MIN_RETENTION);
     }
 }

@@ -100,18 +100,20 @@ impl Node {
         })
     }
 
-    /// Keeps [`Self::abandon`] from releasing the values.
+    /// Adds or removes a pin, which keeps [`Self::abandon`] from releasing the values.
     #[doc(hidden)]
-    pub fn pin_all(&self, refs: &[&Ref], wait: Wait) -> Result<()> {
+    pub fn pin_all(&self, refs: &[&Ref], (pin, add): ([u8; 16], bool), wait: Wait) -> Result<()> {
+        let pin = CallId(pin);
         for_all_sources(self.objects()?, "pin", refs, wait, |source, objects, deadline| {
-            source.apply(Request::Pin, Objects::pin, objects, deadline)
+            let request = |objects| Request::Pin { objects, pin, add };
+            source.apply(request, |objects, id| objects.set_pin(id, pin, add), objects, deadline)
         })
     }
 
-    /// Releases one of this node's values, unless it has been pinned.
+    /// Releases one of this node's values as soon as it has no pin.
     #[doc(hidden)]
     pub fn abandon(&self, reference: &Ref) -> Result<()> {
-        self.objects()?.objects.release_unless_pinned(reference.0.object);
+        self.objects()?.objects.abandon(reference.0.object);
         Ok(())
     }
 

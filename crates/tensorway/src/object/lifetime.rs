@@ -69,8 +69,8 @@ impl SourceBatch<'_> {
     /// Has the source make a change to each of the values.
     pub fn apply(
         &self,
-        request: fn(Vec<ObjectId>) -> Request,
-        change: fn(&Objects, ObjectId),
+        request: impl Fn(Vec<ObjectId>) -> Request,
+        change: impl Fn(&Objects, ObjectId),
         objects: &Objects,
         deadline: &Deadline,
     ) -> Result<()> {

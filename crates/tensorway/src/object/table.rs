@@ -1,6 +1,6 @@
 //! The values that a node holds.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, OnceLock, Weak};
 use std::time::{Duration, Instant};
 
@@ -79,8 +79,10 @@ struct Entry {
     created: Instant,
     /// False for the memory of a store, which is no ref that anyone could forget to release.
     listed: bool,
-    /// Whether a ref to it may exist that nobody counts.
-    pinned: bool,
+    /// One for each reason to think that a ref to it exists which nobody counts.
+    pins: HashSet<CallId>,
+    /// Whether all the refs that are counted have gone.
+    abandoned: bool,
     /// Dropped at the release, although a reader may hold `object` for a moment longer.
     kept: Option<Owner>,
     positions: Option<Arc<Positions>>,
@@ -226,27 +228,31 @@ impl Objects {
         Ok((object.meta.clone(), kept.clone(), positions.clone()))
     }
 
-    pub fn pin(&self, id: ObjectId) {
-        if let Some(entry) = self.state.lock().entries.get_mut(&id) {
-            entry.pinned = true;
-        }
+    pub fn set_pin(&self, id: ObjectId, pin: CallId, add: bool) {
+        self.release_if(id, |entry| {
+            let _ = if add { entry.pins.insert(pin) } else { entry.pins.remove(&pin) };
+            entry.abandoned && entry.pins.is_empty()
+        });
     }
 
     pub fn release(&self, id: ObjectId) {
         self.release_if(id, |_| true);
     }
 
-    pub fn release_unless_pinned(&self, id: ObjectId) {
-        self.release_if(id, |entry| !entry.pinned);
+    pub fn abandon(&self, id: ObjectId) {
+        self.release_if(id, |entry| {
+            entry.abandoned = true;
+            entry.pins.is_empty()
+        });
     }
 
     pub fn release_if_lent(&self, id: ObjectId) {
         self.release_if(id, |entry| entry.object.fingerprint.is_some());
     }
 
-    fn release_if(&self, id: ObjectId, condition: impl FnOnce(&Entry) -> bool) {
+    fn release_if(&self, id: ObjectId, condition: impl FnOnce(&mut Entry) -> bool) {
         let mut state = self.state.lock();
-        let entry = state.entries.get(&id).is_some_and(condition).then(|| state.remove(&id));
+        let entry = state.entries.get_mut(&id).is_some_and(condition).then(|| state.remove(&id));
         drop(state);
         entry.flatten().into_iter().for_each(Entry::end);
     }
@@ -282,7 +288,8 @@ impl Entry {
             label: None,
             created: Instant::now(),
             listed: false,
-            pinned: false,
+            pins: HashSet::new(),
+            abandoned: false,
             kept: None,
             positions: None,
             readers: None,

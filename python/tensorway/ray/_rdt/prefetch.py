@@ -18,6 +18,8 @@ from tensorway.ray._rdt import source
 
 SMALLEST = 1 << 20
 """A smaller value arrives in less time than Ray needs for the task that carries a hint."""
+_MOST_AHEAD = 2
+"""Each copy that waits for its task takes memory, and one is enough to keep an actor busy."""
 _SWEEP_SECONDS = 1
 
 _lock = threading.Lock()
@@ -60,6 +62,7 @@ def take(ticket: bytes) -> list[Any] | None:
         copy = copies.popleft()
         if not copies:
             del _copies[ticket]
+        _queued.notify()
     # An earlier failure, such as a full pool, may have passed.
     if copy.cancel() or (copy.done() and copy.exception()):
         return None
@@ -78,30 +81,42 @@ def _are_on_current_devices(tensors: list[Any]) -> bool:
 def _run() -> None:
     while True:
         with _lock:
-            _queued.wait_for(lambda: _queue, _SWEEP_SECONDS if _copies else None)
+            _queued.wait_for(_may_fetch, _SWEEP_SECONDS if _copies else None)
         _fetch_next()
         _sweep()
 
 
+def _may_fetch() -> bool:
+    """Call with the lock."""
+    while _queue and _queue[0][1].cancelled():
+        _queue.popleft()
+    return bool(_queue) and sum(copy.done() for it in _copies.values() for copy in it) < _MOST_AHEAD
+
+
 def _fetch_next() -> None:
-    if _queue:
+    with _lock:
+        if not _may_fetch():
+            return
         ticket, copy = _queue.popleft()
-        if copy.set_running_or_notify_cancel():
-            try:
-                copy.set_result(fetch(source.ref_of(ticket), None, time_limit(), False, None))
-            except Exception as error:
-                copy.set_exception(error)
+    if copy.set_running_or_notify_cancel():
+        try:
+            copy.set_result(fetch(source.ref_of(ticket), None, time_limit(), False, None))
+        except Exception as error:
+            copy.set_exception(error)
 
 
 def _sweep() -> None:
     """Drops the copies of released values, whose tasks were cancelled or failed unstarted."""
     global _swept
-    if _queue or time.monotonic() < _swept + _SWEEP_SECONDS:
+    if time.monotonic() < _swept + _SWEEP_SECONDS:
         return
-    for ticket in list(_copies):
+    with _lock:
+        fetched = [ticket for ticket, copies in _copies.items() if copies[0].done()]
+    for ticket in fetched:
         if _has_gone(ticket):
             with _lock:
-                _copies.pop(ticket, None)
+                for copy in _copies.pop(ticket, ()):
+                    copy.cancel()
     _swept = time.monotonic()
 
 

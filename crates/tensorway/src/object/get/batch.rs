@@ -78,7 +78,8 @@ impl<'a> Batch<'a> {
         let result = self.for_each_source("get", |index, source| {
             if index >= first {
                 let hasty = self.failover.hasty && !self.failover.avoids(source.refs[0]);
-                let brief = hasty.then(|| self.deadline.within(REPLY_TIMEOUT));
+                let brief = hasty
+                    .then(|| self.deadline.within(REPLY_TIMEOUT.min(self.deadline.left() / 2)));
                 let deadline = brief.as_ref().unwrap_or(&self.deadline);
                 *opened[index].lock() =
                     source.open(&self.context.objects, detail, deadline)?.into_iter();

@@ -318,7 +318,9 @@ impl ObjectServer {
                 return Ok(Some(Reply::Ok));
             }
             Request::Release(ids) => return Ok(Some(self.apply(ids, Objects::release))),
-            Request::Pin(ids) => return Ok(Some(self.apply(ids, Objects::pin))),
+            Request::Pin { objects: ids, pin, add } => {
+                return Ok(Some(self.apply(ids, |objects, id| objects.set_pin(id, pin, add))));
+            }
             Request::Recall(ids) => return Ok(Some(self.apply(ids, Objects::release_if_lent))),
             Request::Subscribe { object, reached } => {
                 let meta = self.subscriber.read(&self.objects, object, &self.reader, reached)?;
@@ -341,7 +343,7 @@ impl ObjectServer {
         Ok(None)
     }
 
-    fn apply(&self, ids: Vec<ObjectId>, change: fn(&Objects, ObjectId)) -> Reply {
+    fn apply(&self, ids: Vec<ObjectId>, change: impl Fn(&Objects, ObjectId)) -> Reply {
         ids.into_iter().for_each(|id| change(&self.objects, id));
         Reply::Ok
     }
