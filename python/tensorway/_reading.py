@@ -1,8 +1,6 @@
 """A get that needs a plan: one of parts or shards, into ``out``, cast, relayed or on a device."""
 
-import sys
 from collections.abc import Iterator, Sequence
-from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 from tensorway import _native
@@ -125,13 +123,13 @@ class Value:
     def tickets(self) -> list[_native.Ticket]:
         return [self.source] if isinstance(self.source, _native.Ticket) else self.source.tickets()
 
-    def export(self, pickler: FrameType | None) -> ray_refcount.Counted | None:
-        """The state of a pickle that `pickler` is making."""
-        return ray_refcount.export(self.holds, self.tickets, pickler) if self.holds else None
+    def export(self) -> ray_refcount.Counted | None:
+        """The state of the pickle that is being made."""
+        return ray_refcount.export(self.holds, self.tickets) if self.holds else None
 
     def __reduce__(self) -> tuple[object, ...]:
         fields = self.source.to_bytes(), isinstance(self.source, _native.Merged)
-        return _value_from_bytes, fields, self.export(sys._getframe().f_back)
+        return _value_from_bytes, fields, self.export()
 
     def __setstate__(self, counted: ray_refcount.Counted) -> None:
         self.holds = ray_refcount.borrow(counted, self.tickets)

@@ -1,7 +1,6 @@
 """The handle on a value."""
 
 import os
-import sys
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Self, final
 
@@ -147,7 +146,7 @@ class Ref:
     def __reduce__(self) -> tuple[object, ...]:
         if self._whole is None:
             return Ref, (self._value, self._path)
-        return _from_bytes, (self._whole.to_bytes(),), self._value.export(sys._getframe().f_back)
+        return _from_bytes, (self._whole.to_bytes(),), self._value.export()
 
     def __setstate__(self, counted: Any) -> None:
         self._value.__setstate__(counted)

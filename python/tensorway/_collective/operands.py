@@ -12,6 +12,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from tensorway._collective import readonly
+from tensorway._compat.torch import impl_address, is_zero_tensor
 from tensorway._errors import ConfigError, MismatchError, UnsendableError
 from tensorway._runtime.settings import seconds
 from tensorway._values.dense import Memory, framework, tensor_types
@@ -101,7 +102,7 @@ def plain_tensor(value: Any) -> tuple[list[Operand], object] | None:
     info = _real_dtypes().get(value.dtype)
     if not (info and value.is_cpu and value.layout is info[2] and not value.is_nested):
         return None
-    if not value.is_contiguous() or value.is_neg() or value._is_zerotensor():
+    if not value.is_contiguous() or value.is_neg() or is_zero_tensor(value):
         return None
     storage, nbytes = value.untyped_storage(), value.nbytes
     if value.storage_offset() * info[1] + nbytes > storage.nbytes():
@@ -174,7 +175,7 @@ def _operand(value: Any, writable: bool) -> tuple[Memory, str, object]:
     tensors = framework("torch")
     if value.is_cpu or value.layout is not sys.modules["torch"].strided:
         return tensors.operand(value, writable)
-    key = value.untyped_storage()._cdata
+    key = impl_address(value.untyped_storage())
     if writable:
         memory, dtype, storage = tensors.operand(value, True)
         if not isinstance(memory[0], int):

@@ -1,7 +1,6 @@
 """Where results go, and the memory of tensors on devices as the core knows it."""
 
 import contextlib
-import ctypes
 import os
 import sys
 import threading
@@ -11,10 +10,10 @@ from typing import Any
 import torch
 
 from tensorway import _native
+from tensorway._compat.torch.memory import data_ptr_guard
 from tensorway._devices import placement, worker
 from tensorway._errors import CapacityError, ConfigError
 from tensorway._runtime import process
-from tensorway._values.lending import as_bits, words
 
 _CPU = torch.device("cpu")
 # Of Ascend's formats, these keep elements where the strides say: NCHW, NHWC, ND and NCDHW.
@@ -89,6 +88,11 @@ def allocate(
         return torch.empty_strided(shape, strides, dtype=dtype, device=device)
 
 
+def as_bits(tensor: torch.Tensor) -> torch.Tensor:
+    """A view that torch can copy, which it cannot do for sub-byte dtypes such as ``int4``."""
+    return tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor
+
+
 def copy(to: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
     """Queues a copy. One from or to the host has ended when this returns."""
     with working_on(source.device if to.is_cpu else to.device), torch.inference_mode():
@@ -101,18 +105,6 @@ def has_plain_format(tensor: torch.Tensor) -> bool:
     if tensor.device.type != "npu":
         return True
     return sys.modules["torch_npu"].get_npu_format(tensor) in _PLAIN_NPU_FORMATS
-
-
-def data_ptr_guard(storage: torch.UntypedStorage) -> int | None:
-    """The address of the word in which `storage` keeps the address of its bytes.
-
-    Nothing can keep those in place without breaking CUDA graphs, which hold addresses. By this word
-    the core sees, without the GIL, that they have been freed, and fails the get.
-    """
-    start = words(storage._cdata)
-    if (address := storage.data_ptr()) not in start:
-        return None
-    return int(storage._cdata) + start.index(address) * ctypes.sizeof(ctypes.c_size_t)
 
 
 def device_buffer(tensor: torch.Tensor, nbytes: int) -> _native.Resident | int:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 
 from tensorway import _native
+from tensorway._compat.torch.tensors import copy_each
 
 if TYPE_CHECKING:
     from tensorway._native import _Move, _Side
@@ -99,7 +100,7 @@ class _Copier(NamedTuple):
         else:
             parts = [self._view(to, size) for to, _, size in group]
             arrived = host.to(self.device, non_blocking=True)
-            torch._foreach_copy_(parts, list(torch.split(arrived, lens)))
+            copy_each(parts, list(torch.split(arrived, lens)))
 
     def _view(self, side: "_Side", size: tuple[int, int]) -> torch.Tensor:
         (holder, address, step), (run, count) = side, size

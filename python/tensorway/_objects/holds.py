@@ -1,8 +1,8 @@
 """Keeps a value alive for as long as a ref to it may exist.
 
 A ref holds its value in one of three ways. In its source, Python counts it. Once Ray has pickled
-it, Ray counts it (see `_ray_refs`). Once it has left by any other route nobody can count it, so the
-value is pinned, and lives until it is released.
+it, Ray counts it (see `ray_refcount`). Once it has left by any other route nobody can count it, so
+the value is pinned, and lives until it is released.
 """
 
 import functools

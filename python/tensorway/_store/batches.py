@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
+from tensorway._compat.torch import jagged_values, ragged_dim
 from tensorway._errors import MismatchError
 from tensorway._store import memory
 from tensorway._store.reading import ColumnInfo, Plan, separately
@@ -110,9 +111,9 @@ def _values_of(out: Any, dim: int, offsets: npt.NDArray[np.int64]) -> Any:
     if out.is_nested:
         nested: Any = out
         same = nested.lengths() is None and np.array_equal(nested.offsets().cpu().numpy(), offsets)
-        if not same or nested._ragged_idx != dim + 1:
+        if not same or ragged_dim(nested) != dim + 1:
             raise MismatchError("out has other lengths than the values")
-        return nested._values
+        return jagged_values(nested)
     if out.ndim <= dim or out.shape[dim] < offsets[-1]:
         raise MismatchError(f"out is {list(out.shape)}, but dimension {dim} needs {offsets[-1]}")
     return out.narrow(dim, 0, int(offsets[-1]))
@@ -139,15 +140,7 @@ def _nest(
 ) -> Any:
     import torch
 
-    # The public `nested_tensor_from_jagged` takes four times as long, and logs a warning about
-    # tracing. This is how torch's own operators make their results.
-    from torch.nested._internal import nested_tensor
+    from tensorway._compat.torch.jagged import make
 
-    internals: Any = nested_tensor
-    bounds = {"min_seqlen": int(lengths.min()), "max_seqlen": int(lengths.max())}
-    return internals.NestedTensor(
-        values,
-        torch.from_numpy(offsets).to(values.device),
-        _ragged_idx=dim + 1,
-        _metadata_cache={name: internals._store_val_in_tensor(n) for name, n in bounds.items()},
-    )
+    on_device = torch.from_numpy(offsets).to(values.device)
+    return make(values, on_device, dim + 1, int(lengths.min()), int(lengths.max()))

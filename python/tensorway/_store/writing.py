@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tensorway._compat.torch import jagged_values, ragged_dim
 from tensorway._errors import MismatchError, UnsendableError
 from tensorway._store import memory, schemas
 from tensorway._values.dense import Memory, tensor_types
@@ -50,10 +51,10 @@ def _of_dense(batch: Any) -> Column | None:
 def _of_jagged(batch: Any) -> Column | None:
     """``None`` unless the rows lie end to end, and differ only in their first dimension."""
     torch = sys.modules["torch"]
-    if batch.layout is not torch.jagged or batch.lengths() is not None or batch._ragged_idx != 1:
+    if batch.layout is not torch.jagged or batch.lengths() is not None or ragged_dim(batch) != 1:
         return None
     offsets = batch.offsets().cpu().numpy().astype(np.int64, copy=False)
-    rows = batch._values[int(offsets[0]) : int(offsets[-1])]
+    rows = jagged_values(batch)[int(offsets[0]) : int(offsets[-1])]
     if 0 in rows.shape[1:] or (source := memory.source(rows)) is None:
         return None
     schema = schemas.of_dense(*source[:4], (0, *rows.shape[1:]), False)

@@ -10,6 +10,7 @@ from typing import Any, final
 import numpy as np
 
 from tensorway import _native
+from tensorway._compat.torch import impl_address
 from tensorway._errors import ConfigError, DeadlineError, Error, MismatchError, ReleasedError
 from tensorway._plan.output import listed
 from tensorway._reading import cast_of
@@ -281,7 +282,12 @@ def _view(name: Hashable, entry: object) -> Hashable:
     views = tuple(
         (local.ctypes.data, local.strides, local.shape, local.dtype)
         if isinstance(local, np.ndarray)
-        else (local.untyped_storage()._cdata, local.storage_offset(), local.stride(), local.shape)
+        else (
+            impl_address(local.untyped_storage()),
+            local.storage_offset(),
+            local.stride(),
+            local.shape,
+        )
         for local in _dense(entry)
     )
     return views or (None, name)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from tensorway._compat.torch import tensors as internals
 from tensorway._values import tensors
 from tensorway._values.dense import leaf
 
@@ -27,7 +28,7 @@ def reduce(value: Any, buffers: "Buffers") -> Any:
         names = getattr(value, "names", ())
         if kind is torch.Tensor and not value.__dict__ and not any(names):
             return leaf, (tensors.add(value, buffers), value.requires_grad)
-        with torch._C.DisableTorchFunctionSubclass():
+        with internals.without_subclass_overrides():
             plain = value.detach().rename(None) if any(names) else value.detach()  # type: ignore[attr-defined,unused-ignore]
         stand_in = buffers.stand_in(value, plain, tensors.add)
         return _dress, (stand_in, kind, value.requires_grad, names), _state(value), None, None, _set
@@ -36,23 +37,23 @@ def reduce(value: Any, buffers: "Buffers") -> Any:
     # torch's own reducers come down to dense tensors and storages. Calling them here gets past
     # the serializer that Ray registers for tensors.
     reduced: Any = value.__reduce_ex__(5)  # type: ignore[no-untyped-call]
-    return (_nest, reduced[1]) if reduced[0] is torch._utils._rebuild_nested_tensor else reduced
+    return (_nest, reduced[1]) if reduced[0] is internals.rebuild_nested else reduced
 
 
 def _nest(buffer: torch.Tensor, *shapes: torch.Tensor) -> Any:
     """Its sizes, strides and offsets belong on the host, whatever the ``device=`` of the get."""
     if shapes[0].stride()[0] == 0 < len(shapes[0]):  # A placeholder, which has no real sizes.
         return torch.nested.nested_tensor([buffer.new_empty(0)] * len(shapes[0]))
-    return torch._utils._rebuild_nested_tensor(buffer, *(each.cpu() for each in shapes))  # type: ignore[no-untyped-call]
+    return internals.rebuild_nested(buffer, *(each.cpu() for each in shapes))
 
 
 def _state(tensor: torch.Tensor) -> Any:
-    return torch._utils._get_obj_state(tensor) or None  # type: ignore[no-untyped-call]
+    return internals.get_state(tensor) or None
 
 
 def _set(tensor: torch.Tensor, state: Any) -> None:
     if type(tensor).__setstate__ is torch.Tensor.__setstate__:
-        torch._utils._set_obj_state(tensor, state)  # type: ignore[no-untyped-call]
+        internals.set_state(tensor, state)
     else:
         tensor.__setstate__(state)  # type: ignore[no-untyped-call]
 
@@ -60,7 +61,7 @@ def _set(tensor: torch.Tensor, state: Any) -> None:
 def _dress(plain: torch.Tensor, kind: Any, requires_grad: bool, names: Any) -> torch.Tensor:
     if any(names):
         plain = plain.rename(*names)  # type: ignore[attr-defined,unused-ignore]
-    dressed: torch.Tensor = torch.Tensor._make_subclass(kind, plain, requires_grad)
+    dressed: torch.Tensor = internals.make_subclass(kind, plain, requires_grad)
     return dressed
 
 
@@ -68,7 +69,7 @@ def _split(tensor: torch.Tensor) -> tuple[Any, ...]:
     if tensor.is_mkldnn:
         return (tensor.to_dense(),)
     if tensor.layout is torch.sparse_coo:
-        return tensor._indices(), tensor._values(), tensor.is_coalesced()
+        return *internals.coo_parts(tensor), tensor.is_coalesced()
     if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
         return tensor.crow_indices(), tensor.col_indices(), tensor.values()
     return tensor.ccol_indices(), tensor.row_indices(), tensor.values()
@@ -88,7 +89,7 @@ def _join(layout: torch.layout, shape: Any, requires_grad: bool, *parts: Any) ->
 
 def _reduce_storage(storage: Any) -> Any:
     typed = isinstance(storage, torch.TypedStorage)
-    untyped = storage._untyped_storage if typed else storage
+    untyped = internals.untyped(storage) if typed else storage
     as_bytes = torch.empty(0, dtype=torch.uint8, device=untyped.device).set_(untyped)
     return _storage_of, (as_bytes, storage.dtype if typed else None)
 
@@ -97,6 +98,4 @@ def _storage_of(as_bytes: torch.Tensor, dtype: torch.dtype | None) -> Any:
     storage = as_bytes.untyped_storage()
     if storage.nbytes() < len(as_bytes):  # A placeholder, but a view of it must be in bounds.
         storage = as_bytes.new_empty(len(as_bytes)).untyped_storage()
-    if dtype is None:
-        return storage
-    return torch.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)  # type: ignore[no-untyped-call]
+    return storage if dtype is None else internals.typed(storage, dtype)

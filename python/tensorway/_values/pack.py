@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from tensorway._compat import tensordict
 from tensorway._errors import Error, UnsendableError
 from tensorway._values import arrays, shards
 from tensorway._values.dense import Memory, Spec, leaf
@@ -88,7 +89,10 @@ def _reducer_for(kind: Any) -> Callable[[Any, Buffers], Any] | None:
         return arrays.reduce
     if shards.is_shard_type(kind):
         return shards.reduce
-    if any(base.__module__.partition(".")[0] == "torch" for base in kind.__mro__):
+    libraries = {base.__module__.partition(".")[0] for base in kind.__mro__}
+    if "tensordict" in libraries:
+        tensordict.require()
+    if "torch" in libraries:
         from tensorway._values import layouts
 
         return layouts.reduce if issubclass(kind, layouts.TYPES) else None

@@ -10,6 +10,8 @@ from collections import UserDict
 from collections.abc import Hashable, Iterable, Iterator
 from typing import Any, NamedTuple, TypeAlias
 
+from tensorway._compat import tensordict
+from tensorway._compat.torch import module_tables
 from tensorway._errors import CapacityError
 from tensorway._values.shards import Shard, leaf_types
 
@@ -30,11 +32,13 @@ def children(value: Any) -> Iterable[tuple[Hashable, Any]]:
         return value.items()
     if isinstance(value, list | tuple):
         return () if ATOMS.issuperset(map(type, value)) else enumerate(value)
-    if (entries := getattr(value, "__dict__", {}).get("_tensordict")) is not None:
+    if (entries := getattr(value, "__dict__", {}).get(tensordict.ENTRIES)) is not None:
         return children(entries)
     if is_module(value):
         own = _attributes_of_every_module()
-        return [item for held in _tables(value) for item in held.items() if item[0] not in own]
+        return [
+            item for held in module_tables(value) for item in held.items() if item[0] not in own
+        ]
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return ((f.name, getattr(value, f.name, None)) for f in dataclasses.fields(value))
     if isinstance(value, types.SimpleNamespace | argparse.Namespace):
@@ -44,11 +48,6 @@ def children(value: Any) -> Iterable[tuple[Hashable, Any]]:
 
 def is_module(value: object) -> bool:
     return isinstance(value, getattr(sys.modules.get("torch.nn"), "Module", ()))
-
-
-def _tables(module: Any) -> list[Any]:
-    """Where a module keeps its attributes."""
-    return [module._parameters, module._buffers, module._modules, vars(module)]
 
 
 @functools.cache
@@ -98,7 +97,7 @@ def replace(value: Any, place: Place, new: object) -> Any:
     if not place:
         return new
     key: Any = place[0]
-    holder = getattr(value, "__dict__", {}).get("_tensordict", value)
+    holder = getattr(value, "__dict__", {}).get(tensordict.ENTRIES, value)
     if isinstance(holder, tuple):
         items = list(holder)
         items[key] = replace(holder[key], place[1:], new)
@@ -108,7 +107,7 @@ def replace(value: Any, place: Place, new: object) -> Any:
     elif holder is not value:
         replace(holder, place, new)
     elif is_module(holder):
-        table = next(table for table in _tables(holder) if key in table)
+        table = next(table for table in module_tables(holder) if key in table)
         table[key] = replace(table[key], place[1:], new)
     else:
         object.__setattr__(holder, key, replace(getattr(holder, key), place[1:], new))

@@ -3,12 +3,12 @@
 import dataclasses
 import functools
 import operator
-import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias, final
 
 import numpy as np
 
+from tensorway._compat.torch import dtensor_types, local_tensor
 from tensorway._errors import MismatchError
 from tensorway._values import arrays
 from tensorway._values.dense import leaf, tensor_types
@@ -60,10 +60,7 @@ def leaf_types() -> tuple[type, ...]:
 
 @functools.cache
 def is_shard_type(kind: Any) -> bool:
-    # No DTensor can exist before its module has been imported.
-    return issubclass(
-        kind, (Shard, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", Shard))
-    )
+    return issubclass(kind, (Shard, *dtensor_types()))
 
 
 def split(value: Any) -> tuple[Any, Position | None]:
@@ -73,7 +70,7 @@ def split(value: Any) -> tuple[Any, Position | None]:
         return value, None
     if isinstance(value, Shard):
         return value.tensor, (tuple(value.offset), tuple(value.global_shape))
-    local, mesh, whole = value._local_tensor, value.device_mesh, tuple(value.shape)
+    local, mesh, whole = local_tensor(value), value.device_mesh, tuple(value.shape)
     local = local.wait() if hasattr(local, "wait") else local  # The result of a collective.
     coordinate = mesh.get_coordinate()
     if coordinate is None:

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from tensorway import _versions
+from tensorway._compat.torch import is_zero_tensor
+from tensorway._compat.torch.memory import data_ptr_guard
 from tensorway._devices import memory as devices
 from tensorway._devices import placement
 from tensorway._values import expansion, lending
@@ -25,7 +26,6 @@ if TYPE_CHECKING:
     from tensorway._native import Block
     from tensorway._values.pack import Buffers
 
-_versions.require("torch", torch.__version__)
 
 _HAS_NAMES = hasattr(torch.Tensor, "names")  # Newer releases have no named tensors.
 
@@ -71,7 +71,7 @@ def is_dense(tensor: torch.Tensor) -> bool:
 
 
 def _has_lazy_values(tensor: torch.Tensor) -> bool:
-    return tensor.is_conj() or tensor.is_neg() or tensor._is_zerotensor()
+    return tensor.is_conj() or tensor.is_neg() or is_zero_tensor(tensor)
 
 
 def _check_storage(tensor: torch.Tensor, storage: torch.UntypedStorage, layout: _Layout) -> None:
@@ -82,7 +82,7 @@ def _check_storage(tensor: torch.Tensor, storage: torch.UntypedStorage, layout: 
 
 def add(tensor: torch.Tensor, buffers: "Buffers") -> int:
     held, layout = tensor, _layout(tensor.dtype, tensor.shape, tensor.stride())
-    if layout.base and buffers.compacts and not tensor._is_zerotensor():
+    if layout.base and buffers.compacts and not is_zero_tensor(tensor):
         _check_storage(tensor, tensor.untyped_storage(), layout)
         base = tensor.detach().as_strided(layout.base.shape, layout.base.strides)
         return buffers.add_base(tensor, base, layout.base.expansion, add)
@@ -100,7 +100,7 @@ def add(tensor: torch.Tensor, buffers: "Buffers") -> int:
         return index
     keep: object = storage
     if buffers.lend and held is tensor and (keep := lending.lend(tensor, storage)) is None:
-        keep = held = lending.as_bits(tensor.detach()).clone().view(tensor.dtype)
+        keep = held = devices.as_bits(tensor.detach()).clone().view(tensor.dtype)
         address, layout = held.data_ptr(), _layout(held.dtype, held.shape, held.stride())
     memory = (
         (address, layout.reach) if layout.dims is None else (address, layout.itemsize, layout.dims)
@@ -122,7 +122,7 @@ def _add_on_device(
         (buffers.snapshot and held is tensor)
         or any(count > 1 and step != packed for count, step, packed in steps)
         or not devices.has_plain_format(held)
-        or (buffers.lend and devices.data_ptr_guard(held.untyped_storage()) is None)
+        or (buffers.lend and data_ptr_guard(held.untyped_storage()) is None)
     ):
         held = devices.copy(devices.allocate(held.device, held.dtype, *spec[2:]), held.detach())
     memory = devices.device_buffer(held, held.nbytes), held.nbytes

@@ -16,16 +16,19 @@
 ``"tensorway_copy"``. ``"tensorway_lend"`` serves them where they are, like Ray's own transports.
 """
 
-from tensorway import _versions
+from tensorway import _compat
 
 try:
     import ray as _ray
+    import wrapt as _wrapt  # noqa: F401
 except ModuleNotFoundError as _error:
     raise ModuleNotFoundError(
-        "tensorway.ray needs Ray; run: pip install 'tensorway[ray]'", name="ray"
+        f"tensorway.ray needs {'wrapt' if _error.name == 'wrapt' else 'Ray'}; "
+        "run: pip install 'tensorway[ray]'",
+        name=_error.name,
     ) from _error
 
-_versions.require("ray", _ray.__version__)
+_compat.require_version("ray", _ray.__version__)
 
 from tensorway.ray._startup import enable, setup  # noqa: E402
 from tensorway.ray._store import offer_to_transfer_queue as _offer  # noqa: E402

@@ -2,8 +2,8 @@
 
 from tensorway._collective.group import Group
 from tensorway._collective.rendezvous import StoreAdapter
+from tensorway._compat.ray import runtime
 from tensorway._native import Cancel
-from tensorway.ray import _internals
 
 
 def join(
@@ -37,15 +37,15 @@ class _Store:
 
     def set(self, key: str, value: bytes) -> None:
         self._seen[key := f"{self._scope}/{key}"] = value
-        _internals.set_key(key, value)
+        runtime.set_key(key, value)
 
     def get(self, key: str) -> bytes | None:
         key = f"{self._scope}/{key}"
-        self._seen[key] = _internals.get_key(key)
+        self._seen[key] = runtime.get_key(key)
         return self._seen[key]
 
     def clear(self) -> None:
         """Deletes what this rank has seen, unless a later group of the name has replaced it."""
         for key, value in self._seen.items():
-            if value is not None and _internals.get_key(key) == value:
-                _internals.delete_key(key)
+            if value is not None and runtime.get_key(key) == value:
+                runtime.delete_key(key)

@@ -11,10 +11,11 @@ from collections.abc import Callable
 from typing import Any
 
 import ray
+import wrapt
 
-from tensorway._imports import when_imported
+from tensorway._compat.ray import hooks, runtime
 from tensorway._runtime import process
-from tensorway.ray import _internals, _metrics, _rdt  # noqa: F401
+from tensorway.ray import _metrics, _rdt  # noqa: F401
 
 _SETUP_HOOK = "worker_process_setup_hook"
 _OUR_SETUP_HOOK = "tensorway.ray.setup"
@@ -29,7 +30,7 @@ def enable() -> None:
     :func:`tensorway.configure` by the time of ``ray.init``. A setup hook of your own still runs.
     """
     process.node()  # A wrong setting should fail here, and not in every worker.
-    _internals.require("enable")
+    hooks.require("enable")
     _register()
     _wrap_connect()
     if ray.is_initialized():
@@ -45,10 +46,14 @@ def setup() -> None:
     # Loading this module has seen to the registration. The variable is removed because the user's
     # hook may itself call this function.
     if next_hook := os.environ.pop(_NEXT_SETUP_HOOK, None):
-        _internals.run_setup_hook(next_hook)
+        runtime.run_setup_hook(next_hook)
 
 
 def _register() -> None:
+    """An import hook runs under its module's lock, so it must import with a statement.
+
+    If another thread is loading the same thing and waits for that lock, `import_module` raises.
+    """
     import tensorway.ray._transport  # noqa: F401
 
 
@@ -57,10 +62,12 @@ def _register_groups() -> None:
 
 
 def _warn_if_workers_lack_the_hook() -> None:
-    context = ray.get_runtime_context()
-    is_driver = context.worker.mode == ray.SCRIPT_MODE
-    hook = context.runtime_env.get(_SETUP_HOOK)
-    if is_driver and hook not in (_OUR_SETUP_HOOK, setup.__name__, "set_up_tensorway_first"):
+    hook = ray.get_runtime_context().runtime_env.get(_SETUP_HOOK)
+    if runtime.is_driver() and hook not in (
+        _OUR_SETUP_HOOK,
+        setup.__name__,
+        "set_up_tensorway_first",
+    ):
         process.logger.warning(
             "Ray started without Tensorway's worker hook, so plain tasks and restarted actors will "
             "lack the transport and workers will not get this process's settings; call enable() "
@@ -72,7 +79,7 @@ def _warn_if_workers_lack_the_hook() -> None:
 
 @functools.cache
 def _wrap_connect() -> None:
-    _internals.wrap("connect", _connect)
+    hooks.wrap("connect", _connect)
 
 
 def _connect(original: Callable[..., Any], *args: Any, **options: Any) -> Any:
@@ -90,7 +97,7 @@ def _with_hook_and_settings(runtime_env: dict[str, Any]) -> dict[str, Any]:
     variables |= {f"TENSORWAY_{name.upper()}": text for name, text in process.settings.items()}
     variables |= runtime_env.get("env_vars") or {}
     # In a submitted job, Ray has exported the job's hook already.
-    exported = variables.pop(_internals.EXPORTED_HOOK, None)
+    exported = variables.pop(runtime.EXPORTED_HOOK, None)
     theirs = runtime_env.get(_SETUP_HOOK)
     hook: object = _OUR_SETUP_HOOK
     if callable(theirs):
@@ -113,7 +120,7 @@ def _before(theirs: Callable[[], object]) -> Callable[[], None]:
 # On import, because `@ray.method` checks the transport's name, often before `enable` has run.
 # Importing torch now would slow every worker's start, and would fix torch's thread count before
 # Ray sets it. Ray imports torch itself before it looks for any transport.
-when_imported("torch", _register)
+wrapt.register_post_import_hook(lambda _: _register(), "torch")
 # Ray's groups have a registry of their own, in a package that imports torch.
-when_imported("ray.util.collective", _register_groups)
+wrapt.register_post_import_hook(lambda _: _register_groups(), "ray.util.collective")
 process.when_started(_metrics.start)

@@ -5,10 +5,10 @@ from collections.abc import Iterable
 from typing import Any
 
 import ray
+import wrapt
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from tensorway._errors import ConfigError, DeadlineError, Error, PeerLostError
-from tensorway._imports import when_imported
 from tensorway._ref import Ref
 from tensorway._runtime import process
 from tensorway._runtime.settings import Seconds, seconds
@@ -79,14 +79,14 @@ def start_store(
 def offer_to_transfer_queue() -> None:
     """Gives a worker the backend once it imports TransferQueue, which looks for no plug-ins."""
 
-    def register() -> None:
+    def register(module: object) -> None:
         try:
             import tensorway.transfer_queue  # noqa: F401
         except (ImportError, ConfigError) as error:
             process.logger.debug("TransferQueue does not get the backend: %s", error)
 
     if ray.is_initialized():
-        when_imported("transfer_queue", register)
+        wrapt.register_post_import_hook(register, "transfer_queue")
 
 
 def _choose(alive: list[dict[str, Any]], names: str | Iterable[str] | None) -> list[dict[str, Any]]:

@@ -6,11 +6,11 @@ from typing import Any, NoReturn
 import torch
 from ray.experimental import CommunicatorMetadata, TensorTransportManager, register_tensor_transport
 
-from tensorway import _versions
-from tensorway.ray import _internals
+from tensorway import _compat
+from tensorway._compat.ray import hooks
 from tensorway.ray._rdt import source
 
-_versions.require("torch", torch.__version__)
+_compat.require_version("torch", torch.__version__)
 
 
 class Transport(TensorTransportManager):
@@ -26,14 +26,14 @@ class Transport(TensorTransportManager):
         return True
 
     def actor_has_tensor_transport(self, actor: Any) -> bool:
-        _internals.require("transport")
+        hooks.require("transport")
         return True
 
     def get_communicator_metadata(self, *args: Any, **kwargs: Any) -> CommunicatorMetadata:
         return CommunicatorMetadata()
 
     def _unreachable(self, *args: Any, **kwargs: Any) -> NoReturn:
-        _internals.require("transport")
+        hooks.require("transport")
         raise NotImplementedError("Ray has taken a path around Tensorway's wrappers")
 
     extract_tensor_transport_metadata = garbage_collect = _unreachable

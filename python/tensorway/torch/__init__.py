@@ -5,6 +5,7 @@
 torch finds the backend by itself. Importing this package only registers it ahead of time.
 """
 
+from tensorway import _compat
 from tensorway._errors import ConfigError as _ConfigError
 
 try:
@@ -16,7 +17,7 @@ except ModuleNotFoundError as _error:
 
 # Before 2.14 a backend cannot be written in Python. Before 2.16 its calls cannot say that they
 # have ended or who sent a message, and DDP takes their errors for results.
-if [int(number) for number in _torch.__version__.split(".")[:2]] < [2, 16]:
+if _compat.is_older(_torch.__version__, "2.16"):
     raise _ConfigError(
         "Tensorway's backend of torch.distributed needs torch 2.16 or later, and this is "
         f"{_torch.__version__}; run: pip install 'torch>=2.16'"

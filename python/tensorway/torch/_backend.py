@@ -9,11 +9,12 @@ from typing import Any, TypeAlias
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch._C import _distributed_c10d as c10d
 
 from tensorway._collective.group import Group
 from tensorway._collective.rendezvous import StoreAdapter
 from tensorway._collective.work import Work as Call
+from tensorway._compat.torch import distributed
+from tensorway._compat.torch.distributed import c10d
 from tensorway._errors import Error
 from tensorway.torch import _lists, _sparse
 from tensorway.torch._errors import for_torch
@@ -40,8 +41,7 @@ def register() -> None:
     # torch's flight recorder takes a quarter of a small call's time, and our errors name the
     # missing ranks without it. So it runs only for those who ask for it.
     if not any(map(os.environ.get, _RECORDER_SETTINGS)):
-        unrecorded: set[str] = getattr(dist.distributed_c10d, "_FR_SELF_RECORDING_BACKENDS", set())
-        unrecorded.add(_NAME)
+        distributed.skip_flight_recorder(_NAME)
 
 
 def _create(opts: Any, pg_options: object) -> "Backend":
@@ -289,7 +289,7 @@ class Backend(c10d.Backend):
             rank,
             len(ranks),
             opts.group_name,
-            opts._timeout,
+            distributed.get_timeout(opts),
         )
 
     def perform_nocolor_split(self, device: torch.device) -> None:
@@ -304,7 +304,7 @@ class Backend(c10d.Backend):
 
     def set_timeout(self, timeout: timedelta) -> None:
         self._group._group.set_timeout(max(timeout.total_seconds(), 0))
-        self._options._timeout = timeout
+        distributed.set_timeout(self._options, timeout)
 
     def _get_sequence_number_for_group(self) -> int:
         return self._count

@@ -11,7 +11,7 @@ Importing this package registers the backend. Before ``ray.init``, it also calls
 :func:`tensorway.ray.enable`, so that an actor may be the first to call ``tq.init``.
 """
 
-from tensorway import _versions
+from tensorway import _compat
 
 try:
     import safetensors as _safetensors  # noqa: F401
@@ -23,7 +23,7 @@ except ModuleNotFoundError as _error:
         name=_error.name,
     ) from _error
 
-_versions.require("TransferQueue", _transfer_queue.__version__)
+_compat.require_version("TransferQueue", _transfer_queue.__version__)
 
 from tensorway.transfer_queue._startup import register as _register  # noqa: E402
 

@@ -13,6 +13,8 @@ import numpy as np
 import torch
 from transfer_queue.metadata import extract_field_schema
 
+from tensorway._compat.torch import ragged_dim
+
 
 def describe(data: Any, indexes: list[int]) -> dict[str, Any]:
     jagged = {name: _of_jagged(field, indexes) for name, field in data.items() if _is_jagged(field)}
@@ -26,7 +28,7 @@ def _is_jagged(field: Any) -> bool:
 
 def _of_jagged(field: Any, indexes: list[int]) -> "_Jagged":
     lengths = field.offsets().diff() if field.lengths() is None else field.lengths()
-    dim, shape = field._ragged_idx, field.shape
+    dim, shape = ragged_dim(field), field.shape
     sizes = tuple(shape[1:dim]), lengths.cpu().numpy(), tuple(shape[dim + 1 :])
     return _Jagged(field.dtype, indexes, *sizes)
 

@@ -1,20 +1,17 @@
 """Registers the backend, starts its store in ``tq.init``, and ends it in ``tq.close``."""
 
-import contextlib
-import logging
 import os
-import time
 import weakref
 from collections.abc import Mapping
 from typing import Any
 
 import ray
-import transfer_queue
 from omegaconf import open_dict
 from transfer_queue.storage.bootstrap import StorageBootstrapProvider
-from transfer_queue.storage.managers import AsyncSimpleStorageManager, StorageManagerFactory
+from transfer_queue.storage.managers import StorageManagerFactory
 
 import tensorway.ray
+from tensorway._compat import transfer_queue as internals
 from tensorway._errors import ConfigError, Error
 from tensorway._runtime import process
 from tensorway._runtime.settings import seconds
@@ -30,17 +27,10 @@ _CLOSE_SECONDS = 15
 def register() -> None:
     StorageManagerFactory.register(NAME)(Manager)
     StorageBootstrapProvider.register_provider(NAME)(_start)
-    # That is how `save_checkpoint` knows a backend whose data would not survive a restart, and
-    # must therefore be saved despite `include_storage=False`.
-    AsyncSimpleStorageManager.register(Manager)
-    logging.getLogger("transfer_queue.interface").addFilter(_is_not_close_warning)
+    internals.mark_as_volatile(Manager)
+    internals.silence_close_warning(NAME)  # `_Owner` closes the store.
     if not ray.is_initialized():
         tensorway.ray.enable()
-
-
-def _is_not_close_warning(record: logging.LogRecord) -> bool:
-    """``tq.close`` warns that it cannot close a backend that it does not know. `_Owner` does."""
-    return f"with key {NAME} is not supported" not in str(record.msg)
 
 
 class _Owner:
@@ -69,21 +59,11 @@ def _start(config: Any) -> _Owner:
         store = tensorway.ray.start_store(options["capacity"], nodes=options["nodes"])
     except BaseException:
         # Otherwise the next `tq.init` would find a controller, and wait for its config for ever.
-        _end_the_controller()
+        internals.end_controller(_CLOSE_SECONDS)
         raise
     with open_dict(config):
         config.backend[NAME] = options | {HANDLE: Handle(store, options["wait"], timeout)}
     return _Owner(store)
-
-
-def _end_the_controller() -> None:
-    """``tq.close`` only asks Ray to kill it, and its name lasts a little longer."""
-    transfer_queue.close()
-    ends = time.monotonic() + _CLOSE_SECONDS
-    with contextlib.suppress(ValueError):
-        while time.monotonic() < ends:
-            ray.get_actor("TransferQueueController", namespace="transfer_queue")
-            time.sleep(0.01)
 
 
 def _options(given: object) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from ray.experimental import set_target_device_for_ref, set_target_for_ref
 import tensorway as tw
 from support.cluster import TIMEOUT, get, run, start_worker
 from support.processes import eventually, has_ended, is_stopped, kept
-from tensorway.ray import _internals
+from tensorway._compat.ray import hooks, rdt
 
 pytestmark = pytest.mark.usefixtures("cluster")
 
@@ -170,7 +170,7 @@ def busy(actor, tmp_path, **options):
 
 
 def beside_tasks(actor, function):
-    return get(_internals.run_beside_tasks(actor, lambda _: function()))
+    return get(rdt.run_beside_tasks(actor, lambda _: function()))
 
 
 def test_a_ref_may_be_nested_before_its_task_has_run(actors, others, tmp_path):
@@ -339,4 +339,4 @@ def test_the_first_hop_to_a_new_actor_does_not_race_for_rays_manager(actors):
 def test_a_missing_private_name_is_a_clear_error(monkeypatch):
     monkeypatch.delattr(ray.experimental.RDTManager, "is_managed_object")
     with pytest.raises(tw.ConfigError, match=r"lacks .*RDTManager\.is_managed_object"):
-        _internals.require.__wrapped__("transport")
+        hooks.require.__wrapped__("transport")

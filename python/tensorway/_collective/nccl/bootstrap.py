@@ -12,10 +12,10 @@ from concurrent.futures import Future
 from typing import Any
 
 import numpy as np
-from torch._C._distributed_c10d import Store
 
 from tensorway import _native
 from tensorway._collective.operands import ReservedTag
+from tensorway._compat.torch.distributed import c10d
 
 _VOTE, _KEY = ReservedTag(-(2**63)), ReservedTag(-(2**63) + 1)
 _RECORD_SIZE = 4096
@@ -108,7 +108,7 @@ def _start(attempt: Callable[[], Any], rank: int) -> Future[tuple[str | None, An
     return future
 
 
-class BootstrapStore(Store):
+class BootstrapStore(c10d.Store):
     """The store for NCCL's unique id. A key goes to every rank when it is set."""
 
     def __init__(self, bootstrap: Bootstrap) -> None:

@@ -14,6 +14,7 @@ import torch.distributed as dist
 from tensorway import _native
 from tensorway._collective.nccl.bootstrap import Bootstrap, BootstrapStore
 from tensorway._collective.nccl.plan import Plan
+from tensorway._compat.torch.distributed import set_timeout
 
 # The group enforces the timeout. torch's own must never expire, since that ends the process.
 _NEVER = timedelta(days=20)
@@ -101,7 +102,7 @@ class Communicator:
     def _make_backend(self) -> Any:
         make: Any = dist.ProcessGroupNCCL
         options = make.Options()
-        options._timeout = _NEVER
+        set_timeout(options, _NEVER)
         # From torch 2.16 the constructor would connect, and wait where `abort` cannot reach it.
         if hasattr(options, "lazy_init"):
             options.lazy_init = True

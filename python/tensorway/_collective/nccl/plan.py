@@ -8,11 +8,12 @@ from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
-from torch._C import _distributed_c10d as c10d
 
 from tensorway._collective.operands import op_name, tie_key
+from tensorway._compat.torch import is_zero_tensor
+from tensorway._compat.torch.distributed import ALLGATHER_INTO, REDUCE_SCATTER_INTO, c10d
 from tensorway._devices import memory
-from tensorway._values.lending import as_bits
+from tensorway._devices.memory import as_bits
 
 DEVICE_TYPE = "cuda"
 
@@ -105,14 +106,14 @@ class Plan:
         out, given = self._typed(output.bytes, dtype), self._typed(given, dtype)
         at_root, start = self.rank == self.root, operator.methodcaller
         if self.kind == "allgather":
-            return Step(start("_allgather_base", out, given, self._options("Allgather")), output)
+            return Step(start(ALLGATHER_INTO, out, given, self._options("Allgather")), output)
         if self.kind == "reducescatter":
             options = self._options("ReduceScatter")
             widened = None
             if self._widens(dtype):
                 out = widened = torch.empty_like(out, dtype=torch.float32)
                 given = given.float()
-            return Step(start("_reduce_scatter_base", out, given, options), output, widened)
+            return Step(start(REDUCE_SCATTER_INTO, out, given, options), output, widened)
         if self.kind == "gather":
             parts = [list(out.chunk(self.size))] if at_root else []
             return Step(start("gather", parts, [given], self._options("Gather")), output)
@@ -170,7 +171,7 @@ def _leaves(value: Any) -> Iterator[Any]:
 def _fits(leaf: Any, device: object) -> bool:
     if not isinstance(leaf, Tensor) or leaf.device != device:
         return False
-    return not (leaf.is_conj() or leaf.is_neg() or leaf._is_zerotensor())
+    return not (leaf.is_conj() or leaf.is_neg() or is_zero_tensor(leaf))
 
 
 def _can_reduce(dtype: torch.dtype, op: str) -> bool:

@@ -1,6 +1,6 @@
 """Sizes and times as people write them."""
 
-import re
+from tensorway import _native
 
 KIB = 1 << 10
 MIB = 1 << 20
@@ -10,12 +10,10 @@ _BYTES = {"GiB": GIB, "MiB": MIB, "KiB": KIB, "B": 1}
 
 
 def parse_bytes(text: str) -> int:
-    """Reads `4096`, `32KiB` or `1gib`."""
-    scales = {unit.lower(): scale for unit, scale in _BYTES.items()} | {"": 1}
-    match = re.fullmatch(r"([0-9]+) ?([a-z]*)", text.strip().lower())
-    if match is None or match[2] not in scales:
-        raise ValueError(f"{text!r} is not a whole number of B, KiB, MiB or GiB")
-    return int(match[1]) * scales[match[2]]
+    """Reads a size as the settings do, such as `4096`, `32KiB` or `8G`."""
+    if (nbytes := _native.parse_size(text)) is None:
+        raise ValueError(f"{text!r} is not a size, such as 4096, 32KiB or 1GiB")
+    return nbytes
 
 
 def exact_bytes(nbytes: int) -> str:

@@ -8,7 +8,7 @@ from importlib import metadata
 from typing import Literal
 
 import tensorway as tw
-from tensorway import _native, _versions
+from tensorway import _compat, _native
 
 
 @dataclass(frozen=True)
@@ -119,7 +119,7 @@ def examine() -> Host:
         try:
             versions[package] = metadata.version(package)
             if package != "numpy":
-                _versions.require(package, versions[package])
+                _compat.require_version(package, versions[package])
         except metadata.PackageNotFoundError:
             pass
         except tw.ConfigError as error:

@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from tensorway._compat import tensordict
 from tensorway._devices import placement
 from tensorway._errors import UnsendableError
 from tensorway._plan.unpack import unpack
@@ -213,7 +214,7 @@ def _has_tensordict(value: Any) -> bool:
     waiting, seen = [value], set()
     while waiting:
         if id(part := waiting.pop()) not in seen:
-            if "_tensordict" in getattr(part, "__dict__", ()):
+            if tensordict.ENTRIES in getattr(part, "__dict__", ()):
                 return True
             seen.add(id(part))
             waiting += (child for _, child in children(part))

@@ -13,10 +13,10 @@ carries the ticket of its tensors, and whoever deserializes it fetches a private
 Every wrapper passes other objects and other transports on to Ray's own code.
 """
 
-from tensorway.ray import _internals
+from tensorway._compat.ray import hooks, rdt
 from tensorway.ray._rdt import caller, reader, source, targets
 
-if _internals.supports("transport"):
-    _internals.create_manager()
+if hooks.supports("transport"):
+    rdt.create_manager()
     for _module in source, reader, targets, caller:
         _module.install()

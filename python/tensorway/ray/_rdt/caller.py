@@ -8,7 +8,7 @@ from typing import Any
 
 import ray
 
-from tensorway.ray import _internals
+from tensorway._compat.ray import hooks, rdt
 from tensorway.ray._rdt import prefetch, source, targets
 
 _MOST_BORROWED = 1024
@@ -24,7 +24,7 @@ def _is_ours(info: Any) -> bool:
 
 def _origin(ref: Any) -> tuple[Any, bytes]:
     """The actor that holds a ref's tensors, and their ticket, as far as they are known here."""
-    if info := _internals.transport_info(ref.hex()):
+    if info := rdt.transport_info(ref.hex()):
         return info.holder, getattr(info.metadata, "ticket", b"")
     return _borrowed.get(ref.hex(), (None, b""))
 
@@ -36,35 +36,35 @@ def holder(ref: Any) -> Any:
 
 def _is_managed(original: Callable[..., bool], manager: Any, obj_id: str) -> bool:
     """Ray then passes our refs like ordinary ones: it pushes nothing, and nests them unfinished."""
-    return original(manager, obj_id) and not _is_ours(_internals.transport_info(obj_id))
+    return original(manager, obj_id) and not _is_ours(rdt.transport_info(obj_id))
 
 
 def _hint(actor: Any, held_by: Any, ticket: bytes) -> None:
     # An actor has nothing to gain from copying its own value early.
     if ticket and held_by != actor and source.ref_of(ticket).nbytes >= prefetch.SMALLEST:
-        _internals.run_beside_tasks(actor, prefetch.hint, ticket)
+        rdt.run_beside_tasks(actor, prefetch.hint, ticket)
 
 
 def _call(original: Callable[..., Any], actor: Any, method: str, *rest: Any, **call: Any) -> Any:
     for arg in itertools.chain(call.get("args") or (), (call.get("kwargs") or {}).values()):
         if (
             isinstance(arg, ray.ObjectRef)
-            and _internals.transport_of(arg) in source.COPIES
-            and _internals.can_return_direct(actor)
+            and rdt.transport_of(arg) in source.COPIES
+            and rdt.can_return_direct(actor)
         ):
-            _internals.await_registration(actor)
-            if not _internals.queue_transfer(actor, arg.hex()):
+            rdt.await_registration(actor)
+            if not rdt.queue_transfer(actor, arg.hex()):
                 _hint(actor, *_origin(arg))
     transport = call.get("tensor_transport")
-    if source.COPIES.get(transport or "") and _internals.may_not_know(actor, method, transport):
-        name = call.get("name") or _internals.default_task_name(actor, method)
+    if source.COPIES.get(transport or "") and rdt.may_not_know(actor, method, transport):
+        name = call.get("name") or rdt.default_task_name(actor, method)
         call["name"] = name + source.SNAPSHOT_SUFFIX
     return original(actor, method, *rest, **call)
 
 
 def _transfer(original: Callable[..., None], manager: Any, actor: Any, obj_id: str) -> None:
     """Ray calls this for a queued transfer, once the value exists."""
-    info = _internals.transport_info(obj_id)
+    info = rdt.transport_info(obj_id)
     if info is None:  # The ref has just been freed.
         return
     if _is_ours(info):
@@ -74,26 +74,26 @@ def _transfer(original: Callable[..., None], manager: Any, actor: Any, obj_id: s
 
 
 def _free(original: Callable[..., None], manager: Any, obj_id: str) -> None:
-    info = _internals.transport_info(obj_id)
+    info = rdt.transport_info(obj_id)
     if info is None or not _is_ours(info):
         original(manager, obj_id)
         return
-    _internals.drop_transport_info(obj_id)
+    rdt.drop_transport_info(obj_id)
     targets.forget(obj_id)
     # An actor that has called `ray.put` need not have the threads of RDT.
     if info.holder is None or source.holds(obj_id):
         source.free(None, obj_id)
     elif info.metadata.ticket and ray.is_initialized():
-        _internals.run_beside_tasks(info.holder, source.free, obj_id)
+        rdt.run_beside_tasks(info.holder, source.free, obj_id)
 
 
 def _reduce(original: Callable[[Any], Any], ref: Any) -> Any:
     reduced = original(ref)
-    if _internals.transport_of(ref) not in source.COPIES:
+    if rdt.transport_of(ref) not in source.COPIES:
         return reduced
     held_by, ticket = _origin(ref)
     # A borrower that cached a counted handle would keep the actor alive after the ref has gone.
-    is_weak = held_by is not None and _internals.is_weak(held_by)
+    is_weak = held_by is not None and rdt.is_weak(held_by)
     return _borrow, (*reduced, held_by if is_weak else None, ticket)
 
 
@@ -115,9 +115,9 @@ def _shut_down(original: Callable[..., None], manager: Any) -> None:
 
 
 def install() -> None:
-    _internals.wrap("is managed", _is_managed)
-    _internals.wrap("call", _call)
-    _internals.wrap("transfer", _transfer)
-    _internals.wrap("free", _free)
-    _internals.wrap("shut down", _shut_down)
-    _internals.wrap_ref_reducer(_reduce)
+    hooks.wrap("is managed", _is_managed)
+    hooks.wrap("call", _call)
+    hooks.wrap("transfer", _transfer)
+    hooks.wrap("free", _free)
+    hooks.wrap("shut down", _shut_down)
+    hooks.wrap_ref_reducer(_reduce)

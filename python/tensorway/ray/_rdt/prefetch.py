@@ -10,10 +10,10 @@ from collections import deque
 from concurrent.futures import Future
 from typing import Any
 
+from tensorway._compat.ray import rdt
 from tensorway._errors import DeadlineError, Error
 from tensorway._runtime import process
 from tensorway._transfer import fetch
-from tensorway.ray import _internals
 from tensorway.ray._rdt import source
 
 SMALLEST = 1 << 20
@@ -33,7 +33,7 @@ _swept = 0.0
 
 
 def time_limit() -> float:
-    return min(process.node().timeout, _internals.fetch_timeout())
+    return min(process.node().timeout, rdt.fetch_timeout())
 
 
 def hint(actor: object, ticket: bytes) -> None:

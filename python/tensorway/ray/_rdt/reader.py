@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import ray
 from ray.exceptions import GetTimeoutError, ObjectFetchTimedOutError
 
+from tensorway._compat.ray import hooks, rdt, runtime
 from tensorway._errors import DeadlineError, MismatchError
 from tensorway._transfer import fetch
-from tensorway.ray import _internals
 from tensorway.ray._rdt import caller, prefetch, source, targets
 
 # With no time at all, `ray.get(ref, timeout=0)` could never return a value that is ready.
@@ -42,7 +42,7 @@ class _Incoming:
 
 
 def _incoming(object_ref: Any, data: Any) -> _Incoming:
-    ticket, count = _internals.header_of(data)
+    ticket, count = rdt.header_of(data)
     return _Incoming(object_ref, data, ticket, count, None if count else [])
 
 
@@ -92,8 +92,8 @@ def _fetch_for_get(values: list[_Incoming], get: _Get) -> None:
     try:
         for value in values if get.use_object_store else ():
             holder = caller.holder(value.object_ref)
-            if value.count and holder is not None and not _internals.is_caller(holder):
-                copy = _internals.run_beside_tasks(holder, _read_here, value.ticket, is_slow=True)
+            if value.count and holder is not None and not runtime.is_caller(holder):
+                copy = rdt.run_beside_tasks(holder, _read_here, value.ticket, is_slow=True)
                 value.tensors = ray.get(copy, timeout=seconds)
         _fetch(values, seconds, use_targets=not get.use_object_store)
     except (DeadlineError, GetTimeoutError) as error:
@@ -112,7 +112,7 @@ def _fetch_for_task(values: list[_Incoming], is_read_only: bool) -> None:
 
 
 def _assemble(deserialize: Callable[..., list[Any]], value: _Incoming) -> Any:
-    return _internals.join_tensors(deserialize, value.object_ref, value.data, value.tensors)
+    return rdt.join_tensors(deserialize, value.object_ref, value.data, value.tensors)
 
 
 @dataclass(frozen=True)
@@ -157,7 +157,7 @@ def _deserialize(
         return original(worker, objects, object_refs, rdt_objects)
     deserialize, values = functools.partial(original, worker), list(ours.values())
     is_get = rdt_objects is not None
-    if not is_get and len(objects) == 1 and _internals.is_awaited(object_refs[0]):
+    if not is_get and len(objects) == 1 and rdt.is_awaited(object_refs[0]):
         return [_Awaited(deserialize, values[0])]
     rest = [at for at in range(len(objects)) if at not in ours]
     others = deserialize(
@@ -190,6 +190,6 @@ def _get(
 
 
 def install() -> None:
-    _internals.wrap("get", _get)
-    _internals.wrap("deserialize", _deserialize)
-    _internals.wrap("set future", _set_future)
+    hooks.wrap("get", _get)
+    hooks.wrap("deserialize", _deserialize)
+    hooks.wrap("set future", _set_future)

@@ -13,11 +13,11 @@ import ray
 from ray.experimental import TensorTransportMetadata
 
 from tensorway import _native, _stats
+from tensorway._compat.ray import hooks, pickling, rdt
 from tensorway._plan.unpack import unpack
 from tensorway._ref import Ref
 from tensorway._runtime import process
 from tensorway._transfer import put
-from tensorway.ray import _internals
 
 COPIES = {"TENSORWAY": True, "TENSORWAY_COPY": True, "TENSORWAY_LEND": False}
 """Each transport as Ray spells it, and whether it takes a snapshot."""
@@ -69,16 +69,16 @@ def _label(obj_id: str) -> str:
     return f"ObjectRef({obj_id})"
 
 
-class _Outgoing(_internals.SerializedObject):  # type: ignore[misc]
+class _Outgoing(rdt.SerializedObject):  # type: ignore[misc]
     """A serialized value whose tensors are put as soon as Ray reveals its id or needs its bytes."""
 
     def __init__(self, context: Any, value: Any, transport: str) -> None:
         self._is_unshared = isinstance(value, Unshared)
         value = value.value if self._is_unshared else value
-        self._rest, self._tensors = _internals.split_tensors(context, value, transport)
+        self._rest, self._tensors = rdt.split_tensors(context, value, transport)
         self._copy, self._is_put = COPIES[transport], False
         self.held: _Held | None = None
-        _internals.compose(self, FORMAT, [b"", 0], self._rest)
+        rdt.compose(self, FORMAT, [b"", 0], self._rest)
 
     def put(self, label: str, result_id: str | None = None) -> None:
         tensors = self._tensors
@@ -90,8 +90,8 @@ class _Outgoing(_internals.SerializedObject):  # type: ignore[misc]
             if result_id is not None and ref.nbytes >= _SENTINEL_BYTES:
                 # Ray tells an actor to free a result only if the caller is still alive to do so.
                 drop = functools.partial(_free_one, result_id, ticket)
-                sentinels.append(_internals.make_sentinel(drop))
-            _internals.compose(self, FORMAT, [ticket, len(tensors)], self._rest, *sentinels)
+                sentinels.append(pickling.make_sentinel(drop))
+            rdt.compose(self, FORMAT, [ticket, len(tensors)], self._rest, *sentinels)
         self._tensors, self._is_put = [], True
 
     @property
@@ -233,13 +233,13 @@ def _wait_tensor_freed(
 def _with_snapshot(function: Any) -> Any:
     """Ray serializes an async actor's result off the event loop, where other methods may have
     changed the tensors by then. So the snapshot is taken before the method yields the loop."""
-    declared = COPIES.get(_internals.declared_transport(function))
+    declared = COPIES.get(rdt.declared_transport(function))
 
     def snapshot(value: Any) -> Any:
         if isinstance(value, ray.exceptions.RayError):
             return value
-        outgoing = _Outgoing(_internals.serialization_context(), value, "TENSORWAY")
-        obj_id = _internals.id_of_result()
+        outgoing = _Outgoing(rdt.serialization_context(), value, "TENSORWAY")
+        obj_id = rdt.id_of_result()
         outgoing.put(_label(obj_id), obj_id)
         return _Returned(value, outgoing)
 
@@ -249,7 +249,7 @@ def _with_snapshot(function: Any) -> Any:
     @functools.wraps(function)
     def execute(*args: Any, **kwargs: Any) -> Any:
         result = function(*args, **kwargs)
-        if not (declared or _internals.task_name().endswith(SNAPSHOT_SUFFIX)):
+        if not (declared or rdt.task_name().endswith(SNAPSHOT_SUFFIX)):
             return result
         return finish(result) if inspect.iscoroutine(result) else snapshot(result)
 
@@ -258,14 +258,14 @@ def _with_snapshot(function: Any) -> Any:
 
 def _find_function(original: Callable[..., Any], *args: Any) -> Any:
     info = original(*args)
-    if _internals.is_async_method(info.function):
+    if rdt.is_async_method(info.function):
         return info._replace(function=_with_snapshot(info.function))
     return info
 
 
 def install() -> None:
-    _internals.wrap("serialize", _serialize)
-    _internals.wrap("hold", _hold)
-    _internals.wrap("shut down", _shut_down)
-    _internals.wrap("wait until freed", _wait_tensor_freed)
-    _internals.wrap("find function", _find_function)
+    hooks.wrap("serialize", _serialize)
+    hooks.wrap("hold", _hold)
+    hooks.wrap("shut down", _shut_down)
+    hooks.wrap("wait until freed", _wait_tensor_freed)
+    hooks.wrap("find function", _find_function)

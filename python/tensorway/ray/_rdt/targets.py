@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from tensorway.ray import _internals
+from tensorway._compat.ray import hooks, rdt
 from tensorway.ray._rdt import source
 
 _FEW = 64
@@ -61,7 +61,7 @@ def find(ref: Any) -> tuple[list[Any] | None, object]:
 def filled(ref: Any) -> None:
     """Ray does not tell a borrower when a ref has gone, so once filled its targets become weak."""
     target = _targets.get(ref.hex())
-    if target and target.tensors and not _internals.transport_info(ref.hex()):
+    if target and target.tensors and not rdt.transport_info(ref.hex()):
         _targets[ref.hex()] = _Target(weak=list(map(_Weak, target.tensors)))
 
 
@@ -72,21 +72,21 @@ def forget(obj_id: str) -> None:
 def _keep(ref: Any, target: _Target) -> None:
     global _sweep_at
     if len(_targets) >= _sweep_at:
-        for obj_id in _targets.keys() - _internals.live_ids():
+        for obj_id in _targets.keys() - rdt.live_ids():
             forget(obj_id)
         _sweep_at = _FEW + 2 * len(_targets)
     _targets[ref.hex()] = target
 
 
 def _set_tensors(original: Callable[..., None], manager: Any, ref: Any, tensors: Any) -> None:
-    if _internals.transport_of(ref) in source.COPIES:
+    if rdt.transport_of(ref) in source.COPIES:
         _keep(ref, _Target(tensors=list(tensors) or None))
     else:
         original(manager, ref, tensors)
 
 
 def _set_device(original: Callable[..., None], manager: Any, ref: Any, device: object) -> None:
-    if _internals.transport_of(ref) in source.COPIES:
+    if rdt.transport_of(ref) in source.COPIES:
         import torch
 
         _keep(ref, _Target(device=torch.device(device)))  # type: ignore[call-overload,unused-ignore]
@@ -101,6 +101,6 @@ def _shut_down(original: Callable[..., None], manager: Any) -> None:
 
 
 def install() -> None:
-    _internals.wrap("set targets", _set_tensors)
-    _internals.wrap("set target device", _set_device)
-    _internals.wrap("shut down", _shut_down)
+    hooks.wrap("set targets", _set_tensors)
+    hooks.wrap("set target device", _set_device)
+    hooks.wrap("shut down", _shut_down)

@@ -22,8 +22,9 @@ from typing import Any
 import ray
 
 from tensorway._collective.operands import op_name
+from tensorway._compat.ray import hooks as _hooks
+from tensorway._compat.ray import runtime as _runtime
 from tensorway._errors import ConfigError
-from tensorway.ray import _internals
 from tensorway.ray._driver_ops import checks
 from tensorway.ray._driver_ops.ops import Call, Kind
 from tensorway.ray._rdt import caller
@@ -40,7 +41,7 @@ __all__ = [
     "scatter",
 ]
 
-_internals.require("collective")
+_hooks.require("collective")
 
 
 def broadcast(
@@ -60,7 +61,7 @@ def broadcast(
     if root is None:
         holder = caller.holder(ref)
         # The caller's own tasks could not start until it has returned.
-        if holder is not None and holder not in members and not _internals.is_caller(holder):
+        if holder is not None and holder not in members and not _runtime.is_caller(holder):
             refs = [None] * len(members) + [ref]
             return submit(Call("broadcast", len(members), device=device), refs, members, holder)
         root = holder if holder in members else 0

@@ -10,8 +10,8 @@ from typing import Any
 import ray
 from ray.exceptions import RayError
 
+from tensorway._compat.ray import rdt
 from tensorway._errors import ConfigError
-from tensorway.ray import _internals
 from tensorway.ray._driver_ops.ops import Call
 from tensorway.ray._rdt.source import ReadOnly
 
@@ -22,7 +22,7 @@ _submitting = threading.Lock()
 def submit(call: Call, refs: list[Any], actors: list[Any], helper: Any = None) -> list[Any]:
     """A ref for each of `actors`. `helper` is one more rank, the last, and gets no result."""
     for actor in actors:
-        if not _internals.can_return_direct(actor):
+        if not rdt.can_return_direct(actor):
             raise ConfigError(
                 f"{actor} cannot keep a result, since Ray Direct Transport is off for its class; "
                 "declare it with @ray.remote(enable_tensor_transport=True)"

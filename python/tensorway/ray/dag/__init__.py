@@ -12,9 +12,9 @@ Each ``bind`` takes one node from each actor, and returns one for each, all of w
 must use. The collectives do what those of :mod:`tensorway.ray.collective` do.
 """
 
-from tensorway.ray import _internals
+from tensorway._compat.ray import hooks as _hooks
 
-_internals.require("dag")
+_hooks.require("dag")
 
 from tensorway.ray.dag._bind import (  # noqa: E402
     allgather,

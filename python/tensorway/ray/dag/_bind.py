@@ -14,8 +14,8 @@ from ray.exceptions import RayTaskError
 from ray.experimental.channel.common import ChannelInterface, ChannelOutputType
 
 from tensorway._collective.operands import op_name
+from tensorway._compat.ray import graphs
 from tensorway._errors import ConfigError
-from tensorway.ray import _internals
 from tensorway.ray._driver_ops import checks, ops
 from tensorway.ray._driver_ops.flat_value import Input
 from tensorway.ray.dag import _group
@@ -62,7 +62,7 @@ class _ErrorAsValueChannel(ChannelInterface, ChannelOutputType):
         _group.leave(self._key)
 
 
-class _Operation(_internals.operation_base()):  # type: ignore[misc]
+class _Operation(graphs.operation_base()):  # type: ignore[misc]
     def __init__(self, call: ops.Call, nodes: list[Any], members: _group.GraphCommunicator) -> None:
         super().__init__([nodes], call, members)
         self._call, self._key = call, members._key
@@ -89,7 +89,7 @@ class _Operation(_internals.operation_base()):  # type: ignore[misc]
 
 def _bind(kind: ops.Kind, nodes: Any, **given: Any) -> list[Any]:
     inputs = checks.listed("nodes", nodes, ClassMethodNode, "a bound method of an actor")
-    actors = [_internals.actor_of(node) for node in inputs]
+    actors = [graphs.actor_of(node) for node in inputs]
     if None in actors:
         raise ConfigError(f"the actor of nodes[{actors.index(None)}] was not made with .remote()")
     checks.distinct_actors("the actor of nodes", actors)
@@ -97,15 +97,15 @@ def _bind(kind: ops.Kind, nodes: Any, **given: Any) -> list[Any]:
     op = op_name(given["op"]) if "op" in given else None
     call = ops.Call(kind, root, op, given.get("device"))
 
-    shared = _groups.setdefault(_internals.input_of(inputs[0]), {})
+    shared = _groups.setdefault(graphs.input_of(inputs[0]), {})
     members = shared.setdefault(tuple(actors), _group.GraphCommunicator(actors))
     guarded = []
     for actor, node in zip(actors, inputs, strict=True):
         guarded.append(actor.__ray_call__.bind(_pass_on, node))
         guarded[-1].type_hint = _ErrorAsValueChannel(members._key)
     operation = _Operation(call, guarded, members)
-    _internals.forget_with(operation)
-    return [_internals.collective_node(f"tensorway.{kind}", node, operation) for node in guarded]
+    graphs.forget_with(operation)
+    return [graphs.collective_node(f"tensorway.{kind}", node, operation) for node in guarded]
 
 
 class _Broadcast:

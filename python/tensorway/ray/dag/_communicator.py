@@ -3,8 +3,8 @@
 import weakref
 from typing import Any, final
 
+from tensorway._compat.ray import graphs
 from tensorway._errors import PeerLostError
-from tensorway.ray import _internals
 from tensorway.ray._driver_ops.group import ActorGroup
 from tensorway.ray.dag import _group
 
@@ -42,10 +42,10 @@ class Communicator(_group.GraphCommunicator):
         Ray skips the node on a rank whose input is an error, and tells nobody. That rank then
         turns up further along, and those that it has left behind give up their call.
         """
-        group, (task, tasks) = _group.lookup(self._key), _internals.running_task()
+        group, (task, tasks) = _group.lookup(self._key), graphs.running_task()
         if self._key not in _running:
             _running[self._key] = weakref.finalize(task, _end, self._key)
-        mine = list(_internals.position(task, tasks))
+        mine = list(graphs.position(task, tasks))
         while min(everyone := group.exchange(*mine)) != (furthest := max(everyone)):
             if mine != furthest:
                 rank = everyone.index(furthest)

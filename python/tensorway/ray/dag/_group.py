@@ -7,8 +7,8 @@ from typing import Any
 from ray.exceptions import RayChannelError
 from ray.experimental.channel.cpu_communicator import CPUCommunicator
 
+from tensorway._compat.ray import graphs
 from tensorway._runtime import process
-from tensorway.ray import _internals
 from tensorway.ray._driver_ops import checks
 from tensorway.ray._driver_ops.group import ActorGroup
 
@@ -29,7 +29,7 @@ def leave(key: str) -> None:
     """Also ends any collective that is waiting, here or on another rank."""
     if found := _groups.pop(key, None):
         found.close()
-        _internals.forget_in_actor(key)
+        graphs.forget_in_actor(key)
 
 
 class GraphCommunicator(CPUCommunicator):

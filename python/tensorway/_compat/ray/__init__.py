@@ -1,0 +1,1 @@
+"""The private names of Ray. Only `pickling` can be imported without importing Ray."""

@@ -1,0 +1,177 @@
+"""The internals of Ray Direct Transport: its serializer, its manager and its actors' handles."""
+
+import inspect
+import os
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import ray
+
+
+def _worker() -> Any:
+    return ray._private.worker.global_worker
+
+
+def create_manager() -> None:
+    """Ray creates it on first use, with no lock. If a new actor's two threads each create one, its
+    first receive lands in the one and its task waits on the other until Ray's timeout."""
+    _ = _worker().rdt_manager
+
+
+def serialization_context() -> Any:
+    return _worker().get_serialization_context()
+
+
+_raylet: Any = ray._raylet
+SerializedObject: Any = getattr(_raylet, "MessagePackSerializedObject", object)
+
+
+class _PickleOnly:
+    """A serialization context that leaves out the msgpack layer, which `compose` adds."""
+
+    def __init__(self, context: Any) -> None:
+        self._context = context
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._context, name)
+
+    def _serialize_to_msgpack(self, value: Any) -> Any:
+        kind = ray._private.ray_constants.OBJECT_METADATA_TYPE_PYTHON
+        return self._context._serialize_to_pickle5(kind, [value])
+
+
+def split_tensors(context: Any, value: Any, transport: str) -> tuple[Any, list[Any]]:
+    """Ray's pickle of a value without its tensors, and the tensors."""
+    split = inspect.unwrap(type(context).serialize_rdt_objects)
+    rest, tensors = split(_PickleOnly(context), value, transport)
+    return rest, tensors
+
+
+def compose(serialized: Any, kind: bytes, header: list[Any], rest: Any, *refs: Any) -> None:
+    """Makes a `SerializedObject` hold a header that can be read without unpickling the rest.
+
+    Ray counts `refs` as contained in the object.
+    """
+    packed = _raylet.MessagePackSerializer.dumps([header, object()], lambda _: 0)
+    SerializedObject.__init__(serialized, kind, packed, list(refs), rest)
+
+
+def header_of(data: Any) -> list[Any]:
+    packed, _ = _raylet.split_buffer(data)
+    header: list[Any] = _raylet.MessagePackSerializer.loads(packed, lambda _: None)[0]
+    return header
+
+
+def join_tensors(deserialize: Callable[..., list[Any]], ref: Any, data: Any, tensors: Any) -> Any:
+    """The value that `compose` was given, or the error that Ray makes of a failure to unpickle."""
+    kind = ray._private.ray_constants.OBJECT_METADATA_TYPE_PYTHON
+    (result,) = deserialize([(data, kind, None)], [ref], {ref.hex(): tensors})
+    return result[1] if isinstance(result, list) else result
+
+
+def transport_of(ref: Any) -> str | None:
+    transport: str | None = ref.tensor_transport()
+    return transport
+
+
+def is_awaited(ref: Any) -> bool:
+    """Whether Ray deserializes for a future. It then makes a ref out of the id alone, while a
+    task's argument has an owner or a transport, or else no id."""
+    return not (ref.is_nil() or ref.owner_address() or ref.tensor_transport())
+
+
+def fetch_timeout() -> float:
+    seconds: float = ray._private.ray_constants.RDT_FETCH_FAIL_TIMEOUT_SECONDS
+    return seconds
+
+
+class TransportInfo(NamedTuple):
+    """What the owner of a direct ref knows about it."""
+
+    holder: Any
+    """The actor that holds its tensors, or None if this process does and is no actor."""
+    transport: str
+    metadata: Any
+    """None until the value exists."""
+
+
+def transport_info(obj_id: str) -> TransportInfo | None:
+    noted = _worker().rdt_manager._managed_rdt_metadata.get(obj_id)
+    if noted is None:
+        return None
+    holder = noted.src_actor if isinstance(noted.src_actor, ray.actor.ActorHandle) else None
+    return TransportInfo(holder, noted.tensor_transport_backend, noted.tensor_transport_meta)
+
+
+def drop_transport_info(obj_id: str) -> None:
+    manager = _worker().rdt_manager
+    with manager._lock:
+        manager._managed_rdt_metadata.pop(obj_id, None)
+
+
+def queue_transfer(actor: Any, obj_id: str) -> bool:
+    """If this process awaits the value, has Ray call "transfer" once it exists."""
+    manager = _worker().rdt_manager
+    with manager._lock:
+        info = transport_info(obj_id)
+        if is_queued := info is not None and info.metadata is None:
+            manager._queued_transfers[obj_id].append(actor)
+    return is_queued
+
+
+def await_registration(actor: Any) -> None:
+    """Ray registers this process's transports in the actor, in case that lacks the worker hook."""
+    _worker().rdt_manager.wait_until_custom_transports_registered(actor)
+
+
+def run_beside_tasks(
+    actor: Any, function: Callable[..., Any], *args: Any, is_slow: bool = False
+) -> Any:
+    """Runs `function(instance, *args)` on one of the two threads that RDT adds to an actor.
+
+    Transfers and compiled graphs can occupy the first, so what never blocks goes to the second.
+    """
+    group = "_ray_system" if is_slow else "_ray_system_error"
+    return actor.__ray_call__.options(concurrency_group=group).remote(function, *args)
+
+
+def live_ids() -> set[str]:
+    """The ids of all objects that this process still has a ref to."""
+    return set(map(os.fsdecode, _worker().core_worker.get_all_reference_counts()))
+
+
+def is_weak(actor: Any) -> bool:
+    """Whether a handle does not keep its actor alive."""
+    return bool(actor._ray_weak_ref)
+
+
+def may_not_know(actor: Any, method: str, transport: str | None) -> bool:
+    """Whether the actor could be async, and its method does not declare this transport."""
+    declared = actor._ray_method_name_to_tensor_transport.get(method)
+    return bool(actor._ray_allow_out_of_order_execution and declared != transport)
+
+
+def default_task_name(actor: Any, method: str) -> str:
+    return f"{actor._ray_function_descriptor[method].class_name}.{method}"
+
+
+def is_async_method(function: Any) -> bool:
+    """Whether Ray is about to run this function as a method of an async actor."""
+    return hasattr(function, "method") and _worker().core_worker.current_actor_is_asyncio()
+
+
+def declared_transport(function: Any) -> str:
+    return getattr(function.method, "__ray_tensor_transport__", "")
+
+
+def task_name() -> str:
+    return _worker().current_task_name or ""
+
+
+def id_of_result() -> str:
+    """The id of the running task's first result."""
+    return f"{_worker().current_task_id.hex()}01000000"
+
+
+def can_return_direct(actor: Any) -> bool:
+    return bool(actor._ray_enable_tensor_transport)

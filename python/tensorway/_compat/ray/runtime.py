@@ -1,0 +1,42 @@
+"""Ray's setup hooks, its key-value store, and what it knows of this process."""
+
+from typing import Any
+
+import ray
+
+from tensorway._compat import find
+from tensorway._compat.ray.hooks import HOOKS, KV
+
+_NAMESPACE = "tensorway"
+EXPORTED_HOOK = "__RAY_WORKER_PROCESS_SETUP_HOOK_ENV_VAR"
+"""The variable in which Ray hands a setup hook to workers."""
+
+
+def run_setup_hook(hook: str) -> None:
+    """Runs a hook that is given by its path, or by the key under which Ray has exported it."""
+    if failure := find(f"{HOOKS}:load_and_execute_setup_hook")(hook):
+        raise RuntimeError(failure)
+
+
+def set_key(key: str, value: bytes) -> None:
+    find(f"{KV}:_internal_kv_put")(key, value, namespace=_NAMESPACE)
+
+
+def get_key(key: str) -> bytes | None:
+    value: bytes | None = find(f"{KV}:_internal_kv_get")(key, namespace=_NAMESPACE)
+    return value
+
+
+def delete_key(key: str) -> None:
+    find(f"{KV}:_internal_kv_del")(key, namespace=_NAMESPACE)
+
+
+def is_caller(actor: Any) -> bool:
+    """Whether this process is that actor."""
+    context = ray.get_runtime_context()
+    is_actor = not is_driver() and context.get_actor_id() is not None
+    return bool(is_actor and context.current_actor == actor)
+
+
+def is_driver() -> bool:
+    return bool(ray.get_runtime_context().worker.mode == ray.SCRIPT_MODE)
