@@ -6,6 +6,7 @@ Refs travel through any release of Ray with no set-up, so nothing here raises fo
 
 import sys
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from types import FrameType
 from typing import Any
 
@@ -20,7 +21,14 @@ def worker_id() -> bytes:
 
 def make_sentinel(when_dropped: Callable[[], None]) -> Any:
     """An empty object. Ray calls back once no live process or object has a ref to it."""
-    sentinel, core = sys.modules["ray"].put(b""), sys.modules[_WORKER].global_worker.core_worker
+    put, core = sys.modules["ray"].put, sys.modules[_WORKER].global_worker.core_worker
+    if core.current_actor_is_asyncio():
+        # Ray derives an object's id from its thread's task id. The thread that serializes an async
+        # actor's results may have none, and equal ids abort a worker. A new thread's is random.
+        with ThreadPoolExecutor(1) as thread:
+            sentinel = thread.submit(put, b"").result()
+    else:
+        sentinel = put(b"")
     core.add_object_out_of_scope_callback(sentinel, lambda _: when_dropped())
     return sentinel
 
