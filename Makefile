@@ -10,31 +10,43 @@ export RAY_USAGE_STATS_ENABLED := 0
 # uv installs no bytecode, and without it every actor would spend seconds compiling torch.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-ray test-rest soak lint format bench wheel build build-dev
+IN_HALVES = $(MAKE) --jobs=2 --keep-going --output-sync --no-print-directory pytest-ray pytest-rest
+VM_TESTS := tests/system/test_rdma.py
+
+.PHONY: demo test test-slow test-all pytest-ray pytest-rest
+.PHONY: soak lint format bench wheel build build-dev
 
 demo: build
 	tensorway demo --download-only $(ARGS)
 	tools/isolated tensorway demo $(ARGS)
 
 test: build-dev
-	tensorway demo --download-only
-	-tools/softroce-vm --prepare
 	cargo test --locked --no-run
 	tools/isolated cargo test --locked --offline
 	tools/isolated cargo run --locked --offline --example two_processes
 ifdef ARGS
 	tools/isolated pytest $(ARGS)
 else
-	$(MAKE) --jobs=2 --keep-going --output-sync --no-print-directory test-ray test-rest
-	tools/isolated pytest tests/system/test_rdma.py
+	$(IN_HALVES) MARKS='not slow and not manual'
 endif
 
-# Most tests use one core, so two halves run side by side, each on test hosts of its own. The
-# RDMA tests come after, since a VM that is kept from its cores takes its links for dead.
-test-ray:
-	tools/isolated pytest -m 'ray and not slow'
-test-rest:
-	tools/isolated pytest -m 'not ray and not slow' --ignore tests/system/test_rdma.py
+# What `make test` leaves out. The VM's tests come last and alone, since a VM that is kept from its
+# cores takes its links for dead.
+test-slow: build-dev
+	tensorway demo --download-only
+	-tools/softroce-vm --prepare
+	cargo test --locked --no-run
+	$(IN_HALVES) MARKS=slow IGNORE=--ignore=$(VM_TESTS)
+	tools/isolated pytest -m slow $(VM_TESTS)
+
+test-all: test
+	$(MAKE) --no-print-directory test-slow
+
+# Most tests use one core, so two halves run side by side, each on test hosts of its own.
+pytest-ray:
+	tools/isolated pytest -m 'ray and ($(MARKS))' $(IGNORE)
+pytest-rest:
+	tools/isolated pytest -m 'not ray and ($(MARKS))' $(IGNORE)
 
 soak: build-dev
 	tools/soak $(ARGS)

@@ -42,6 +42,7 @@ def test_the_benchs_check_notices_stale_misplaced_and_changed_bytes():
             check(wrong, case, seed)
 
 
+@pytest.mark.slow
 def test_the_bench_measures_gets_and_memory_on_one_host_and_two(hosts, tmp_path):
     remote = "--remote=ip netns exec h2", "--address=198.18.0.1"
     peers = "--peers=tensorway,tensorway_lend,memcpy,memcpy_threads,unix_socket"
@@ -63,6 +64,7 @@ def test_the_bench_measures_gets_and_memory_on_one_host_and_two(hosts, tmp_path)
     assert "get, 2 hosts" in text and plot.read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
 def test_the_bench_measures_a_ray_hop_beside_gloo(sealed, tmp_path):
     _, report = bench(tmp_path, "ray", "--sizes=1KiB", "--peers=tensorway,gloo")
     suite = report["suites"]["ray"]
@@ -73,6 +75,7 @@ def test_the_bench_measures_a_ray_hop_beside_gloo(sealed, tmp_path):
     assert verdict["measured"] == p50["gloo"] / p50["tensorway"]
 
 
+@pytest.mark.slow
 def test_the_bench_runs_every_collective_in_every_library(hosts, tmp_path):
     if not shutil.which("mpirun"):
         pytest.skip("needs Open MPI")
@@ -96,6 +99,7 @@ def test_the_benchs_check_notices_a_collective_that_did_nothing(operation):
         buffers.check()
 
 
+@pytest.mark.slow
 def test_the_bench_times_graphs_and_refs(sealed, tmp_path):
     _, report = bench(tmp_path, "driver", "--sizes=1KiB", "--peers=tensorway")
     works = [timing["work"] for timing in report["suites"]["driver"]["timings"]]
@@ -115,6 +119,7 @@ def test_the_benchs_check_notices_a_stale_sum_and_a_missing_term():
             ranks[0].check(100, [seed], (0, 1))
 
 
+@pytest.mark.slow
 def test_the_bench_finds_that_bytes_move_once_and_buckets_bound_memory(hosts, tmp_path):
     remotes = [f"--remote=ip netns exec h{host}" for host in (2, 3)]
     peers = "--peers=reshard,planner,stream,relay"
@@ -137,6 +142,7 @@ def test_the_benchs_check_notices_stale_bytes_and_another_ranks():
             boxes.check(seed)
 
 
+@pytest.mark.slow
 def test_the_bench_runs_our_ways_and_64_clients_lose_nothing(sealed, tmp_path):
     peers = ["tensorway", "rdt", "get", "store", "by_key", "merged"]
     _, report = bench(tmp_path, "store", f"--peers={','.join(peers)},fields,crowd")

@@ -2,10 +2,13 @@
 
 import re
 
+import pytest
+
 from support.commands import python
 from tensorway.cli import main
 
 
+@pytest.mark.slow
 def test_the_demo_syncs_a_real_model_exactly(sealed):
     text = python("-m", "tensorway", "demo")
     assert "distilbert/distilgpt2: 76 tensors, 312 MiB" in text and "path: shm" in text

@@ -30,6 +30,7 @@ def bench(tmp_path, *arguments, **env):
     return notes, [one["peer"] for one in suite["skipped"]]
 
 
+@pytest.mark.slow
 def test_every_peer_takes_its_turn_on_the_double(sealed, doubles, tmp_path):
     (tmp_path / "sitecustomize.py").write_text(
         INSTALL_DOUBLE.format(library=str(doubles / "libcuda.so.1"))

@@ -3,8 +3,10 @@
 import argparse
 import itertools
 import pickle
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import cloudpickle
 import numpy as np
 import pytest
 import torch
@@ -13,6 +15,9 @@ import tensorway as tw
 from support.processes import Process, eventually, kept
 from support.ranks import free_address, outcome
 from support.samples import endless, landing_for_endless
+
+# So that test processes need not import this module, and with it torch or Ray.
+cloudpickle.register_pickle_by_value(sys.modules[__name__])
 
 SHAPE = (1001, 403)
 

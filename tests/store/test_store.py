@@ -4,7 +4,9 @@ import asyncio
 import os
 import pickle
 import re
+import sys
 
+import cloudpickle
 import numpy as np
 import pytest
 import torch
@@ -14,6 +16,9 @@ from support import ROOT
 from support.processes import eventually
 from support.samples import MIB
 from support.stores import filled, joined, last_path, mapped_stores, used
+
+# So that test processes need not import this module, and with it torch or Ray.
+cloudpickle.register_pickle_by_value(sys.modules[__name__])
 
 
 @pytest.fixture

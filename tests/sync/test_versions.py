@@ -5,9 +5,11 @@ import itertools
 import os
 import pickle
 import signal
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import cloudpickle
 import numpy as np
 import pytest
 import torch
@@ -15,6 +17,9 @@ import torch
 import tensorway as tw
 from support.processes import eventually, kept
 from support.samples import MIB, is_noise, noise
+
+# So that test processes need not import this module, and with it torch or Ray.
+cloudpickle.register_pickle_by_value(sys.modules[__name__])
 
 
 def weights(version, size=1000):

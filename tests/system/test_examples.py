@@ -11,6 +11,7 @@ from tensorway.cli._demo._model import locate
 
 
 @pytest.mark.parametrize("name", ["data_parallel", "tensor_parallel"])
+@pytest.mark.slow
 def test_the_example_agrees_with_one_process(cluster, name, capsys):
     runpy.run_path(str(ROOT / "examples" / f"{name}.py"))["main"]()
     assert "have the same bits" in capsys.readouterr().out
@@ -22,6 +23,7 @@ def test_the_readmes_example_runs(cluster, tmp_path):
     assert "True" in python(tmp_path / "example.py", RAY_ADDRESS=cluster).splitlines()
 
 
+@pytest.mark.slow
 def test_the_example_keeps_replicas_that_come_and_go_in_step_with_fsdp(cluster, capsys):
     example = runpy.run_path(str(ROOT / "examples" / "weight_sync.py"))
     example["main"](str(locate("distilbert/distilgpt2", pytest.fail)))
@@ -29,6 +31,7 @@ def test_the_example_keeps_replicas_that_come_and_go_in_step_with_fsdp(cluster, 
     assert lines == [("0", "whole", "parallel"), *((n, "parallel", "late") for n in "12")]
 
 
+@pytest.mark.slow
 def test_the_grpo_example_learns_to_count(cluster):
     rewards = runpy.run_path(str(ROOT / "examples" / "grpo.py"))["main"]()
     assert rewards[0] < 0.2 and rewards[-1] > 0.9

@@ -146,6 +146,7 @@ def test_a_dead_address_is_passed_with_one_warning_and_used_again_when_it_answer
     assert reader(get, *values[1]).fallback is None
 
 
+@pytest.mark.slow
 def test_a_host_that_vanishes_is_noticed_in_the_stated_time(change, spawn):
     """Every case at once, as each takes half a minute."""
 

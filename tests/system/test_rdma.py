@@ -73,6 +73,7 @@ def test_a_tiny_read_into_a_gpu_is_not_copied_by_the_cpu_as_mlx5_can_have_it(pro
 
 
 @pytest.mark.timeout(900)
+@pytest.mark.slow
 def test_the_verbs_and_the_conformance_suite_pass_over_soft_roce(vm, programs):
     output = vm(f"""
         {programs["verbs"]} --ignored
@@ -98,11 +99,12 @@ def run_checks(vm, pattern, variables=""):
 
 
 @pytest.mark.timeout(900)
+@pytest.mark.slow
 def test_python_passes_its_own_suite_over_soft_roce(vm):
     run_checks(vm, "check_*.py")
 
 
-@pytest.mark.slow
+@pytest.mark.manual
 @pytest.mark.timeout(1800)
 def test_gpudirect_works_over_soft_roce_or_says_why_not(vm, doubles):
     run_checks(vm, "gpudirect.py", f"DOUBLES={shlex.quote(str(doubles))}")

@@ -2,10 +2,13 @@
 
 import subprocess
 
+import pytest
+
 from support import ROOT
 
 SOAK = ROOT / "tools" / "soak"
 
 
+@pytest.mark.slow
 def test_faults_of_every_kind_cause_no_wrong_byte_hang_stray_error_or_leak(hosts):
     subprocess.run([SOAK, "--seed=1", "--faults=80", "--seconds=0"], check=True)

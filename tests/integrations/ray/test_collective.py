@@ -243,6 +243,7 @@ class Async:
         self.gate.set()
 
 
+@pytest.mark.slow
 def test_threads_over_overlapping_and_async_actors_do_not_deadlock(actors):
     everyone = [*actors[:2], Async.remote(), Async.remote()]
     start = threading.Barrier(4)
@@ -351,6 +352,7 @@ def die_in(name):
     setattr(ActorGroup, name, die)
 
 
+@pytest.mark.slow
 def test_a_dead_actor_is_named_and_a_restarted_one_joins_a_new_group(actors):
     victim = start_worker(max_restarts=2, max_task_retries=-1)
     members, name = [actors[0], victim], victim._actor_id.hex()

@@ -275,6 +275,7 @@ def test_teardown_frees_everything_even_in_mid_flight_and_the_actors_compile_aga
     eventually(lambda: run(workers[0], usage)[0] <= before)
 
 
+@pytest.mark.slow
 def test_a_dead_actor_is_named_and_the_others_compile_again(workers):
     victim = Plain.remote()
     with InputNode() as inp:

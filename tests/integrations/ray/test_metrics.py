@@ -51,6 +51,7 @@ def scrape(worker):
     }
 
 
+@pytest.mark.slow
 def test_an_actors_counters_reach_its_nodes_prometheus_page(cluster, spawn):
     actor, over_tcp = start_worker(), spawn(transports="tcp")
     far, gone = over_tcp(lambda: (tw.put(noise(2, MIB)), tw.put(0)))

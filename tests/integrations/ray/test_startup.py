@@ -69,6 +69,7 @@ def test_enable_keeps_a_hook_that_is_a_function_and_hands_variables_on(driver, c
     assert driver(survey) == (False, "TENSORWAY", 3, "function")
 
 
+@pytest.mark.slow
 def test_setup_serves_those_who_start_ray_first_and_a_warning_says_so(driver, spawn, cluster):
     def start(**hook):
         import ray
@@ -96,6 +97,7 @@ def test_setup_serves_those_who_start_ray_first_and_a_warning_says_so(driver, sp
     other(read_in_a_plain_task)
 
 
+@pytest.mark.slow
 def test_enable_keeps_a_job_config_for_one_job_after_another(driver, cluster):
     def start(timeout):
         import ray
@@ -172,6 +174,7 @@ def found_in(output):
     return [json.loads(line[6:]) for line in output.splitlines() if line.startswith("found ")]
 
 
+@pytest.mark.slow
 def test_a_restarted_actor_has_the_transport_and_the_settings_under_uv_run(cluster, tmp_path):
     uv = shutil.which("uv", path=f"{Path(sys.executable).parent}:{os.environ['PATH']}")
     if uv is None:
@@ -190,6 +193,7 @@ def test_a_restarted_actor_has_the_transport_and_the_settings_under_uv_run(clust
     assert found_in(ended.stdout) == [[[1, 1], 3, "1"]], ended.stderr
 
 
+@pytest.mark.slow
 def test_a_restarted_actor_has_them_in_a_submitted_job_beside_the_jobs_hook(
     sealed, spawn, tmp_path
 ):

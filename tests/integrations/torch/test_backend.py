@@ -216,6 +216,7 @@ def test_functional_collectives_and_dtensors_work_on_a_mesh(make_world):
     make_world(4)(check)
 
 
+@pytest.mark.slow
 def test_the_example_trains_as_on_gloo_with_ddp_and_fsdp2_under_torchrun(sealed):
     host, port = free_address().split(":")
     example = ROOT / "examples" / "train.py"

@@ -3,6 +3,8 @@
 import csv
 import importlib.metadata
 
+import pytest
+
 from support import TESTS
 from support.commands import python
 
@@ -11,6 +13,7 @@ def installed(path):
     return importlib.metadata.distribution("TransferQueue").locate_file(path)
 
 
+@pytest.mark.slow
 def test_transfer_queues_own_end_to_end_tests_pass(cluster, tmp_path):
     names = "kv_interface_e2e", "e2e_lifecycle_consistency", "checkpoint_e2e"
     files = [installed(f"tests/e2e/test_{name}.py") for name in names]
@@ -28,6 +31,7 @@ def test_transfer_queues_own_end_to_end_tests_pass(cluster, tmp_path):
     assert "75 passed, 5 deselected" in python("-m", "pytest", *options, *files, **env)
 
 
+@pytest.mark.slow
 def test_transfer_queues_perftest_runs_with_one_import_on_the_driver(cluster, tmp_path):
     """Its actors are the first to call `tq.init`. Only its pauses are cut short."""
     config, results = tmp_path / "config.yaml", tmp_path / "results.csv"
