@@ -7,7 +7,9 @@ the value is pinned, and lives until it is released.
 
 import functools
 import os
+import queue
 import threading
+import weakref
 from collections.abc import Sequence
 
 from tensorway import _native
@@ -19,7 +21,7 @@ from tensorway._runtime.weak import WeakValues
 class Hold:
     """Keeps one value alive from this process."""
 
-    __slots__ = ("__weakref__", "is_pinned", "keeps", "sentinel", "ticket")
+    __slots__ = ("__weakref__", "is_forwarded", "is_pinned", "keeps", "sentinel", "ticket")
 
     def __init__(self, ticket: _native.Ticket | None, keeps: object) -> None:
         self.ticket = ticket
@@ -28,7 +30,7 @@ class Hold:
         """The object whose life keeps the value alive."""
         self.sentinel: tuple[bytes, object] | None = None
         """A Ray worker's id, and the `ObjectRef` by which Ray counts the value there."""
-        self.is_pinned = False
+        self.is_pinned = self.is_forwarded = False
         _live.add(id(self), self)
 
     def on_pin(self) -> None:
@@ -46,6 +48,37 @@ def pin(holds: Sequence[Hold]) -> None:
     for hold in loose:
         hold.is_pinned = True
         hold.on_pin()
+
+
+def pin_while_held(holds: Sequence[Hold]) -> None:
+    """Pins the values until these holds are dropped, and so for good if this process dies first."""
+    fresh = [hold for hold in holds if hold.ticket and not (hold.is_forwarded or hold.is_pinned)]
+    if not fresh:
+        return
+    name, tickets, unpinner = os.urandom(16), [], _unpinner()
+    for hold in fresh:
+        assert hold.ticket is not None
+        tickets.append(hold.ticket)
+        hold.is_forwarded = True
+        unpinner.pins[weakref.ref(hold, unpinner.dropped.put)] = name, hold.ticket
+    requests.send(_pinning(name, add=True), tickets, keep=fresh)
+
+
+class _Unpinner:
+    """A finalizer must not wait for a source, so a thread removes the pins."""
+
+    def __init__(self) -> None:
+        self.pins: dict[weakref.ref[Hold], tuple[bytes, _native.Ticket]] = {}
+        self.dropped: queue.SimpleQueue[weakref.ref[Hold]] = queue.SimpleQueue()
+        threading.Thread(target=self._run, name="tensorway-unpin", daemon=True).start()
+
+    def _run(self) -> None:
+        while True:
+            name, ticket = self.pins.pop(self.dropped.get())
+            requests.send(_pinning(name, add=False), [ticket])
+
+
+_unpinner = functools.cache(_Unpinner)
 
 
 def _pinning(name: bytes, add: bool) -> requests.Request:
@@ -77,6 +110,7 @@ class _Fork(threading.local):
             os.close(self.pending[0])
             self.pending = None
         _live.clear()
+        _unpinner.cache_clear()
 
 
 def _outlive(pipe: int, holds: list[Hold]) -> None:

@@ -12,7 +12,7 @@ from typing import TypeAlias
 
 from tensorway import _native
 from tensorway._compat.ray import pickling
-from tensorway._objects.holds import Hold, pin
+from tensorway._objects.holds import Hold, pin, pin_while_held
 
 Counted: TypeAlias = list[tuple[int | None, object]]
 """For each hold, the index of its value among a ref's tickets, and its sentinel."""
@@ -23,6 +23,10 @@ def export(holds: Sequence[Hold], tickets: list[_native.Ticket]) -> Counted | No
     if not pickling.is_counted():
         pin(holds)
         return None
+    if not pickling.is_driver():
+        # Ray tells a source of those whom a borrower has given a ref only when that borrower drops
+        # its own. If the borrower dies first, Ray takes the value for unused.
+        pin_while_held([hold for hold in holds if hold.sentinel and hold.sentinel[1] is hold.keeps])
     index = {ticket: at for at, ticket in enumerate(tickets)}
     return [(hold.ticket and index[hold.ticket], _sentinel(hold)) for hold in holds]
 

@@ -1,5 +1,6 @@
 """Ray counts the refs that travel through it, and a value lives as long as any of them."""
 
+import asyncio
 import gc
 import os
 import pickle
@@ -52,6 +53,50 @@ def test_an_argument_that_its_caller_drops_at_once_still_arrives(actors):
     assert all(get(results))
     del results
     eventually(lambda: live() == 0)
+
+
+def test_a_ref_outlives_the_actor_that_has_passed_it_on(actors):
+    source, middle = actors[0], start_worker()
+    for name in "dropped", "held":
+        run(middle, lambda ref, name: kept.update({name: ref}), source.call.remote(counted), name)
+    dropped = run(middle, lambda: kept.pop("dropped"))
+    assert reads(dropped)
+    del dropped
+    eventually(lambda: run(source, live) == 1)
+
+    marker = source.call.remote(lambda: tw.put(0, label="marker"))
+    run(middle, lambda marker: kept.update(marker=marker), marker)
+    del marker
+    with run(middle, lambda: kept["held"]) as held:
+        ray.kill(middle)
+        eventually(lambda: run(source, live, "marker") == 0)
+        assert reads(held)
+
+
+def test_an_async_actors_overlapping_calls_and_a_restart_each_find_their_values(cluster):
+    @ray.remote(num_cpus=0, max_restarts=1, max_task_retries=-1)
+    class Overlapping:
+        def __init__(self, ref):
+            assert reads(ref)
+
+        async def make(self, seed):
+            await asyncio.sleep(0.05)
+            return counted(seed)
+
+        async def look(self):
+            return os.getpid(), live()
+
+    given = counted()
+    actor, argument = Overlapping.remote(given), given._unheld()
+    del given
+    refs = get([actor.make.remote(seed) for seed in range(12)])
+    assert all(reads(ref, seed) for seed, ref in enumerate(refs))
+    del refs
+    pid = get(actor.look.remote())[0]
+    eventually(lambda: get(actor.look.remote()) == (pid, 0))
+    ray.kill(actor, no_restart=False)
+    eventually(lambda: get(actor.look.remote())[0] != pid, 120)
+    argument.release()
 
 
 class PicklesItself:
@@ -107,10 +152,16 @@ pids = [pid for pid, _ in results[:2]]
 assert tw.get([ref for _, ref in results[:2]]) == pids
 del results
 eventually(lambda: any(map(has_ended, pids)), 120)
+
+stored = ray.put(tw.put(0))
+ray.shutdown()
+eventually(lambda: not tw.stats().refs)
 """
 
 
 @pytest.mark.slow
-def test_ray_ends_an_idle_worker_only_once_its_values_have_gone(sealed, tmp_path):
+def test_an_idle_worker_lasts_as_long_as_its_values_and_a_shutdown_frees_the_drivers(
+    sealed, tmp_path
+):
     env = os.environ | {"FOLDER": str(tmp_path), "PYTHONPATH": str(TESTS)}
     subprocess.run([sys.executable, "-c", IDLE_WORKERS], env=env, check=True)

@@ -158,6 +158,23 @@ def test_an_async_actors_snapshot_is_taken_before_its_loop_runs_anything_else(ot
     assert check_and_spoil(get(lent), 4)
 
 
+def test_an_async_actors_arrays_are_part_of_its_snapshot(others):
+    def make_and_write():
+        array = np.arange(LARGE)
+        asyncio.get_running_loop().call_soon(array.fill, -1)
+        return array, values(1)
+
+    make = others[0].call.options(tensor_transport="tensorway")
+    array, tensor = get(make.remote(make_and_write))
+    assert np.array_equal(array, np.arange(LARGE)) and check_and_spoil(tensor, 1)
+
+
+def test_an_async_actor_may_lend_from_overlapping_calls(others):
+    lend = others[0].call.options(tensor_transport="tensorway_lend")
+    tensors = get([lend.remote(values, seed) for seed in range(12)])
+    assert all(map(check_and_spoil, tensors, range(12)))
+
+
 @contextlib.contextmanager
 def busy(actor, tmp_path, **options):
     """Keeps one thread of an actor in a task."""
@@ -217,6 +234,19 @@ def test_an_argument_arrives_while_its_actor_is_busy_and_goes_if_the_task_never_
     assert get(wanted) and run(actors[1], transfers) == count + 2
     del unread
     eventually(lambda: used() <= before)
+
+
+def test_a_busy_actor_fetches_only_two_arguments_ahead(actors, tmp_path):
+    def transfers():
+        return sum(path.transfers for path in tw.stats().paths.values())
+
+    ref, count = actors[0].copy.remote(values, 5), run(actors[1], transfers)
+    get(ref)
+    with busy(actors[1], tmp_path):
+        queued = [actors[1].call.remote(check_and_spoil, ref, 5) for _ in range(8)]
+        eventually(lambda: beside_tasks(actors[1], transfers) >= count + 2)
+        assert [beside_tasks(actors[1], transfers) for _ in range(20)] == [count + 2] * 20
+    assert all(get(queued))
 
 
 def test_neither_a_read_nor_a_release_waits_for_rays_transfer_thread(actors, tmp_path):

@@ -4,7 +4,10 @@ Refs travel through any release of Ray with no set-up, so nothing here raises fo
 `is_counted` is then false, and the value is pinned.
 """
 
+import functools
+import pickle
 import sys
+import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from types import FrameType
@@ -19,18 +22,63 @@ def worker_id() -> bytes:
     return found
 
 
+def is_driver() -> bool:
+    return bool(sys.modules[_WORKER].global_worker.mode == sys.modules["ray"].SCRIPT_MODE)
+
+
 def make_sentinel(when_dropped: Callable[[], None]) -> Any:
     """An empty object. Ray calls back once no live process or object has a ref to it."""
-    put, core = sys.modules["ray"].put, sys.modules[_WORKER].global_worker.core_worker
-    if core.current_actor_is_asyncio():
-        # Ray derives an object's id from its thread's task id. The thread that serializes an async
-        # actor's results may have none, and equal ids abort a worker. A new thread's is random.
+    worker, put = sys.modules[_WORKER].global_worker, sys.modules["ray"].put
+    if worker.core_worker.current_actor_is_asyncio():
+        # Ray derives an id from its thread's task id. The thread that serializes an async actor's
+        # results may have none, and equal ids abort a worker. A new thread's is random.
         with ThreadPoolExecutor(1) as thread:
             sentinel = thread.submit(put, b"").result()
     else:
         sentinel = put(b"")
-    core.add_object_out_of_scope_callback(sentinel, lambda _: when_dropped())
+    callbacks = _callbacks(worker.worker_id)
+    callbacks[sentinel.binary()] = when_dropped
+    call = functools.partial(_call_once, callbacks)
+    worker.core_worker.add_object_out_of_scope_callback(sentinel, call)
     return sentinel
+
+
+@functools.cache
+def _callbacks(worker_id: bytes) -> dict[bytes, Callable[[], None]]:
+    """By the id of their sentinel. Ray calls none after its shutdown, so this calls the rest."""
+    callbacks: dict[bytes, Callable[[], None]] = {}
+
+    def call_at_shutdown(stopped: threading.Event) -> None:
+        stopped.wait()
+        for sentinel in list(callbacks):
+            _call_once(callbacks, sentinel)
+
+    if is_driver():
+        stopped = sys.modules[_WORKER].global_worker.threads_stopped
+        threading.Thread(None, call_at_shutdown, "tensorway-ray", [stopped], daemon=True).start()
+    return callbacks
+
+
+def _call_once(callbacks: dict[bytes, Callable[[], None]], sentinel: bytes) -> None:
+    if callback := callbacks.pop(sentinel, None):
+        callback()
+
+
+class CopiedBuffers:
+    """Pickles as `value` does, with copies of the arrays that Ray would read only later."""
+
+    def __init__(self, value: object) -> None:
+        self._value = value
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        buffers: list[pickle.PickleBuffer] = []
+        dumps = sys.modules["ray.cloudpickle"].dumps
+        data = dumps(self._value, protocol=5, buffer_callback=buffers.append)
+        return _loads, (data, [pickle.PickleBuffer(bytes(each.raw())) for each in buffers])
+
+
+def _loads(data: bytes, buffers: list[Any]) -> Any:
+    return pickle.loads(data, buffers=buffers)
 
 
 def is_counted() -> bool:
@@ -46,7 +94,7 @@ def is_counted() -> bool:
     while frame and frame.f_code.co_name != "__reduce__":
         frame = frame.f_back
     frame = frame and frame.f_back
-    while frame and _module(frame).startswith("ray.cloudpickle"):
+    while frame and _module(frame).startswith(("ray.cloudpickle", __name__)):
         frame = frame.f_back
     if frame is None or _module(frame) != _SERIALIZER:
         return False
@@ -54,6 +102,9 @@ def is_counted() -> bool:
         frame = frame.f_back
     # Arguments and results are serialized by Ray's compiled code, which has no frames.
     if frame and "serialize" in frame.f_code.co_names and _module(frame) != _WORKER:
+        return False
+    # Ray lets go of a constructor's arguments, although a restart needs them again.
+    if frame and _module(frame) == "ray.actor" and frame.f_locals.get("max_restarts"):
         return False
     # Older releases of Ray cannot call back.
     core = sys.modules[_WORKER].global_worker.core_worker

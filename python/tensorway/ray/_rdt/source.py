@@ -238,7 +238,8 @@ def _with_snapshot(function: Any) -> Any:
     def snapshot(value: Any) -> Any:
         if isinstance(value, ray.exceptions.RayError):
             return value
-        outgoing = _Outgoing(rdt.serialization_context(), value, "TENSORWAY")
+        frozen = value if isinstance(value, Unshared) else pickling.CopiedBuffers(value)
+        outgoing = _Outgoing(rdt.serialization_context(), frozen, "TENSORWAY")
         obj_id = rdt.id_of_result()
         outgoing.put(_label(obj_id), obj_id)
         return _Returned(value, outgoing)
