@@ -165,3 +165,17 @@ def test_an_idle_worker_lasts_as_long_as_its_values_and_a_shutdown_frees_the_dri
 ):
     env = os.environ | {"FOLDER": str(tmp_path), "PYTHONPATH": str(TESTS)}
     subprocess.run([sys.executable, "-c", IDLE_WORKERS], env=env, check=True)
+
+
+@ray.remote(num_cpus=0)
+class Async:
+    async def make(self, seed, *held):
+        return counted(seed)
+
+
+def test_async_actors_return_refs_while_they_hold_each_others(cluster):
+    first, second = Async.remote(), Async.remote()
+    seeds = range(8)
+    theirs = get([first.make.remote(seed) for seed in seeds])
+    ours = get([second.make.remote(seed, *theirs) for seed in seeds])
+    assert all(reads(refs[seed], seed) for refs in (theirs, ours) for seed in seeds)
