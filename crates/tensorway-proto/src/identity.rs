@@ -76,11 +76,20 @@ pub enum Transport {
     Rdma,
     /// TCP.
     Tcp,
+    /// Copies between the nodes of one process. Only the tests have it.
+    #[doc(hidden)]
+    InMemory,
 }
 
 impl Transport {
     /// Every transport, best first.
     pub const ALL: &[Self] = &[Self::Shm, Self::Rdma, Self::Tcp];
+
+    /// Whether it is a network of its own, beside the sockets that every peer has.
+    #[doc(hidden)]
+    pub fn is_fabric(self) -> bool {
+        !matches!(self, Self::Shm | Self::Tcp)
+    }
 
     /// The name used in settings and statistics.
     pub fn name(self) -> &'static str {
@@ -88,6 +97,7 @@ impl Transport {
             Self::Shm => "shm",
             Self::Rdma => "rdma",
             Self::Tcp => "tcp",
+            Self::InMemory => "memory",
         }
     }
 }

@@ -8,9 +8,9 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::DecodeError;
-use crate::identity::{CallId, GroupId, Name, ObjectId};
+use crate::identity::{CallId, GroupId, Name, ObjectId, Transport};
 use crate::ipc::Exported;
-use crate::rdma::{RdmaReply, RdmaRequest};
+
 use crate::relay::Entry;
 use crate::selection::Selection;
 use crate::ticket::Ticket;
@@ -63,11 +63,11 @@ pub enum Request {
     Map(ObjectId),
     /// Asks for bytes: [`Reply::Reading`], and then the pieces end to end.
     Read(Vec<Piece>),
-    /// Names the bytes that the leases of the following [`Request::Rdma`]s are for. No reply: if
+    /// Names the bytes that the leases of the following [`Request::Fabric`]s are for. No reply: if
     /// it is denied, the first request for a lease is.
-    Grant(Vec<Piece>),
-    /// [`Reply::Rdma`].
-    Rdma(RdmaRequest),
+    Grant(Transport, Vec<Piece>),
+    /// A transport's own request, such as an [RDMA one](crate::rdma): [`Reply::Fabric`].
+    Fabric(Transport, #[serde(with = "serde_bytes")] Vec<u8>),
     /// Gives back the ring that reads have used, and ends any lease. No reply.
     Finish,
     /// Asks whether values are still live, which proves that what was read of them is right:
@@ -139,10 +139,10 @@ pub enum Reply {
     },
     /// Comes with a read-only descriptor.
     File,
-    /// The bytes follow.
-    Reading(ChannelChoice),
-    /// Answers [`Request::Rdma`].
-    Rdma(RdmaReply),
+    /// The bytes follow, on this channel or else on that of the previous read.
+    Reading(Option<ChannelOffer>),
+    /// Answers [`Request::Fabric`].
+    Fabric(#[serde(with = "serde_bytes")] Vec<u8>),
     /// The readers that have finished, and how many have not, unless they are not counted.
     Finished(Vec<Name>, Option<usize>),
     /// The reader to follow. `None` is the source.
@@ -157,18 +157,15 @@ pub enum Reply {
     Meta(#[serde(with = "serde_bytes")] Vec<u8>),
 }
 
-/// How the bytes of a read travel.
+/// The sender's choice of a channel, for a read or between two ranks.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum ChannelChoice {
-    /// On the connection's socket.
-    Socket {
-        /// Why not by a better way, if there was one.
-        fallback: Option<String>,
-    },
-    /// Through a ring. Its descriptor comes with the reply.
-    Ring(FileId),
-    /// As in this connection's previous read.
-    Unchanged,
+pub struct ChannelOffer {
+    /// Whose channel it is. `Tcp` means the connection's own socket, of whatever kind.
+    pub transport: Transport,
+    /// What that transport calls the channel. A ring's descriptor comes with the message.
+    pub token: Option<u64>,
+    /// Why not a better transport, if there was one.
+    pub fallback: Option<String>,
 }
 
 /// What a value holds.
@@ -209,6 +206,11 @@ pub fn encode(message: &impl Serialize, frames: &mut Vec<u8>) {
     // Too long a frame gets a length that the peer refuses.
     let len = u32::try_from(frames.len() - start - HEADER_LEN).unwrap_or(u32::MAX);
     frames[start..start + HEADER_LEN].copy_from_slice(&len.to_le_bytes());
+}
+
+/// A frame's body alone, to be carried inside another message.
+pub fn to_bytes(message: &impl Serialize) -> Vec<u8> {
+    postcard::to_stdvec(message).expect("writing to a vector cannot fail")
 }
 
 /// The length of the body that follows `header`.

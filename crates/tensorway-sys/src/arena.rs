@@ -1,13 +1,13 @@
 //! Divides one mapping into blocks that never overlap, and frees the pages that no block has used
 //! for a while.
 
-use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::ops::{Deref, DerefMut, Range};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use crate::fork::ForkGeneration;
+use crate::gaps::Gaps;
 use crate::mapping::{self, HUGE_PAGE, SharedFile};
 use crate::region::{Region, RegionMut};
 use crate::sync::{Mutex, MutexGuard};
@@ -18,55 +18,6 @@ const ALIGN: usize = 64;
 /// The room that a block of `len` bytes takes.
 pub fn footprint(len: usize) -> usize {
     len.max(1).checked_next_multiple_of(ALIGN).unwrap_or(usize::MAX)
-}
-
-/// The free ranges of an arena, merged with their neighbours.
-#[derive(Default)]
-struct Gaps {
-    by_start: BTreeMap<usize, usize>,
-    by_len: BTreeSet<(usize, usize)>,
-    total: usize,
-}
-
-impl Gaps {
-    fn remove(&mut self, start: usize, len: usize) {
-        self.by_start.remove(&start);
-        self.by_len.remove(&(len, start));
-        self.total -= len;
-    }
-
-    fn insert(&mut self, mut start: usize, mut len: usize) {
-        if let Some((&before, &extent)) = self.by_start.range(..start).next_back()
-            && before + extent == start
-        {
-            self.remove(before, extent);
-            (start, len) = (before, extent + len);
-        }
-        if let Some(&extent) = self.by_start.get(&(start + len)) {
-            self.remove(start + len, extent);
-            len += extent;
-        }
-        if len > 0 {
-            self.by_start.insert(start, len);
-            self.by_len.insert((len, start));
-            self.total += len;
-        }
-    }
-
-    fn tightest(&self, len: usize) -> Option<(usize, usize)> {
-        self.by_len.range((len, 0)..).next().copied()
-    }
-
-    /// The whole small pages of `range` that are free.
-    fn pages_in(&self, range: Range<usize>) -> Vec<Range<usize>> {
-        let small = mapping::page_size();
-        let gaps = self.by_start.range(..range.end).rev().map(|(&start, &len)| start..start + len);
-        gaps.take_while(|gap| gap.end > range.start)
-            .map(|gap| gap.start.max(range.start)..gap.end.min(range.end))
-            .map(|gap| gap.start.next_multiple_of(small)..gap.end / small * small)
-            .filter(|pages| !pages.is_empty())
-            .collect()
-    }
 }
 
 /// When a block in a huge page was last taken or dropped. Only [`Arena::age`] reads the clock.

@@ -11,6 +11,7 @@ pub mod copy;
 pub mod cuda;
 pub mod device;
 pub mod fork;
+pub mod gaps;
 pub mod mapping;
 pub mod narrow;
 pub mod reduce;

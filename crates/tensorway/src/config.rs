@@ -156,6 +156,11 @@ impl Config {
         Ok(())
     }
 
+    /// Whether any allowed transport leads to other hosts. Each needs TCP for its handshake.
+    pub(crate) fn allows_network(&self) -> bool {
+        self.transports.iter().any(|&transport| transport != Transport::Shm)
+    }
+
     pub(crate) fn allows(&self, transport: Transport) -> bool {
         self.transports.contains(&transport)
     }

@@ -1,13 +1,13 @@
 //! What every transport must do, run against each. Source and reader are nodes of one process
 //! that talk through real sockets and shared files.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use proptest::prelude::*;
 use proptest::test_runner::{RngSeed, TestRunner};
-use tensorway::{Config, ErrorKind, Layout, Node, PutOptions, Ref, RegionMut, Source, View, Wait};
+use tensorway::*;
 
 const MIB: usize = 1 << 20;
 
@@ -23,8 +23,10 @@ impl Pair {
         let mut config = Config::default();
         // More than the cores, so that every path uses several lanes.
         config.threads = 4;
-        if path != "local" {
-            config.set("transports", path).unwrap();
+        match path {
+            "local" => {}
+            "memory" => config.transports = vec![Transport::InMemory],
+            _ => config.set("transports", path).unwrap(),
         }
         // The two ends of the one link in `tools/softroce-vm`.
         let node = |device| {
@@ -53,7 +55,7 @@ impl Pair {
         self.source.put(b"meta".to_vec(), buffers, options).unwrap()
     }
 
-    fn get(&self, reference: &Ref) -> tensorway::Result<Vec<Vec<u8>>> {
+    fn get(&self, reference: &Ref) -> Result<Vec<Vec<u8>>> {
         let value = self.reader.get(reference, Wait::default())?;
         assert_eq!(value.meta, b"meta");
         Ok(value.buffers.iter().map(|buffer| buffer.to_vec()).collect())
@@ -264,6 +266,86 @@ fn a_source_that_has_gone_is_lost_and_its_release_harmless(pair: Pair) {
     reader.wait(&reference, Wait::default()).unwrap();
 }
 
+/// A rendezvous within this process.
+#[derive(Default)]
+struct Meeting(Mutex<Option<Vec<u8>>>);
+
+impl KeyValueStore for Meeting {
+    fn set(&self, _: &str, value: &[u8]) -> std::io::Result<()> {
+        *self.0.lock().unwrap() = Some(value.to_vec());
+        Ok(())
+    }
+
+    fn get(&self, _: &str) -> std::io::Result<Option<Vec<u8>>> {
+        Ok(self.0.lock().unwrap().clone())
+    }
+}
+
+fn a_group_reduces_sends_and_hears_of_a_rank_that_has_left(pair: Pair) {
+    // Each rank needs a node of its own, and those of one process meet through shared memory.
+    let pair = if pair.path == "local" { Pair::new("shm", pair.lend) } else { pair };
+    let meeting = Meeting::default();
+    let run = |rank: usize, node: &Arc<Node>| {
+        let meeting = Rendezvous::Store(&meeting);
+        let group = Group::new(node, rank, 2, meeting, GroupOptions::default()).unwrap();
+        for len in [8, 70_008, 3 * MIB + 8] {
+            let inputs = [noise(0, len), noise(1, len)];
+            let bytes = RegionMut::from(inputs[rank].clone());
+            let output = vec![Output::new(bytes.clone(), DType::U64).unwrap()];
+            let reduce = Operation::AllReduce { output: output.clone(), op: ReduceOp::BitXor };
+            group.run(reduce, Wait::default()).unwrap();
+            assert!(
+                bytes.to_vec().into_iter().eq(inputs[0].iter().zip(&inputs[1]).map(|(a, b)| a ^ b))
+            );
+
+            let input = vec![Input::new(inputs[0].clone(), DType::U64).unwrap()];
+            let message = match rank {
+                0 => Operation::Send { input, to: 1, tag: 7 },
+                _ => Operation::Receive { output, from: None, tag: 7 },
+            };
+            group.run(message, Wait::default()).unwrap();
+            assert!(rank == 0 || bytes.to_vec() == inputs[0]);
+        }
+        let channels = node.stats().unwrap().transfers;
+        assert!(!channels.is_empty());
+        assert!(
+            channels.iter().all(|it| it.path == pair.path && it.fallback.is_none()),
+            "{channels:?}"
+        );
+        group
+    };
+    std::thread::scope(|scope| {
+        let other = scope.spawn(|| run(1, &pair.reader));
+        let group = run(0, &pair.source);
+        drop(other.join().unwrap());
+        let error = group.run(Operation::Barrier, Wait::default()).unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::PeerLost, "{error}");
+    });
+}
+
+fn a_store_gives_back_the_newest_put_until_it_is_closed(pair: Pair) {
+    let store = Store::new(&pair.source, Some(16 * MIB)).unwrap();
+    let (node, name) = (&pair.reader, || vec!["name".to_owned()]);
+    let get = |len: usize| {
+        let out = RegionMut::from(vec![0; len]);
+        let land = |_: &[Column]| Some(vec![vec![out.clone().into()]]);
+        store.get(node, name(), name(), Wait::default(), land).map(|()| out.to_vec())
+    };
+    for len in [9, 65_537, 5 * MIB + 3] {
+        let sent = noise(len as u64, len);
+        let column =
+            Column { forms: vec![Form(Vec::new())], form_of: Vec::new(), lens: vec![len as u64] };
+        let field = ("name".to_owned(), column, vec![sent.clone().into()]);
+        store.put(node, name(), vec![field], false, Wait::default()).unwrap();
+        assert!(get(len).unwrap() == sent, "{len} bytes");
+    }
+    assert_eq!(node.stats().unwrap().transfers.pop().unwrap().path, pair.path);
+    store.delete(node, name(), Wait::default()).unwrap();
+    assert_eq!(get(0).unwrap_err().kind(), ErrorKind::Missing);
+    store.close(node, Wait::default()).unwrap();
+    assert_eq!(get(0).unwrap_err().kind(), ErrorKind::Released);
+}
+
 macro_rules! suite {
     ($($(#[$mark:meta])? $module:ident: $path:literal, $lend:literal;)*) => {$(
         mod $module {
@@ -281,6 +363,8 @@ macro_rules! suite {
                 a_ttl_releases_by_itself
                 an_interrupt_stops_a_wait
                 a_source_that_has_gone_is_lost_and_its_release_harmless
+                a_group_reduces_sends_and_hears_of_a_rank_that_has_left
+                a_store_gives_back_the_newest_put_until_it_is_closed
             );
         }
     )*};
@@ -303,6 +387,8 @@ suite! {
     shm_lent: "shm", true;
     tcp_copied: "tcp", false;
     tcp_lent: "tcp", true;
+    memory_copied: "memory", false;
+    memory_lent: "memory", true;
     #[ignore = "needs Soft-RoCE; tests/test_rdma.py runs it"]
     rdma_copied: "rdma", false;
     #[ignore = "needs Soft-RoCE; tests/test_rdma.py runs it"]

@@ -58,3 +58,29 @@ fn a_folder_imports_only_those_below_it() {
     }
     assert!(upwards.is_empty(), "{upwards:#?}");
 }
+
+#[test]
+fn only_the_node_and_the_doctor_name_a_transport_and_only_transports_use_a_links_socket() {
+    let folders = source().join("transport").read_dir().unwrap().map(|entry| entry.unwrap().path());
+    let folders = folders
+        .filter(|path| path.is_dir())
+        .map(|path| path.file_name().unwrap().display().to_string());
+    let transports: Vec<_> = folders.chain(["socket".to_owned()]).collect();
+    for (file, code) in files(source()) {
+        let is_in = |places: &[&str]| places.iter().any(|place| file.starts_with(place));
+        assert!(!code.contains("lend_socket") || is_in(&["link/", "transport/"]), "{file}");
+        for name in &transports {
+            let imports = code
+                .split(';')
+                .filter(|each| each.contains("transport::") || is_in(&["transport/"]));
+            let mut imports = imports.filter_map(|each| {
+                each.trim().split_once("use crate::").or(each.trim().split_once("use super::"))
+            });
+            let is_named = imports.any(|(_, path)| words(path).any(|word| word == name));
+            assert!(
+                !is_named || is_in(&["node/", "doctor/", &format!("transport/{name}")]),
+                "{file} names {name}"
+            );
+        }
+    }
+}

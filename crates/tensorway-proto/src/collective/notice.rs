@@ -8,8 +8,8 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::Rank;
-use crate::identity::Contact;
-use crate::rdma;
+use crate::identity::{Contact, Transport};
+use crate::message::ChannelOffer;
 
 /// Why one rank has dialled another.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -18,11 +18,11 @@ pub enum Purpose {
     /// To become a member of a group of `size`. Rank 0 answers [`Notice::Welcome`], or hangs up
     /// if that group is not forming.
     Member { rank: Rank, size: u32, contact: Arc<Contact> },
-    /// To join queue pairs, with `len` bytes at each end, for the channel that it asks for next.
-    /// The answer is an [`rdma::RdmaReply`].
-    Rdma { ask: rdma::RdmaRequest, len: u32 },
+    /// To prepare the channel that it offers next. The request and the answer, a byte string, are
+    /// the transport's own.
+    SetUp { transport: Transport, request: Vec<u8> },
     /// To send bytes. The answer is an [`ChannelReply`].
-    Channel { rank: Rank, lane: Lane, kind: ChannelKind },
+    Channel { rank: Rank, lane: Lane, offer: ChannelOffer },
     /// To exchange [`Notice`]s directly, since rank 0 has gone.
     Watch { rank: Rank },
 }
@@ -35,18 +35,7 @@ pub enum Lane {
     Messages,
 }
 
-/// How a channel's bytes are to travel.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum ChannelKind {
-    /// On the connection's socket.
-    Socket,
-    /// Through the ring whose descriptor comes with this message.
-    Ring,
-    /// Through the queue pairs that were joined last.
-    Rdma,
-}
-
-/// Whether a channel takes the way that was offered.
+/// Whether a channel uses the transport that was offered.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum ChannelReply {
     /// It does.

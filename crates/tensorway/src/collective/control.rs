@@ -315,7 +315,7 @@ impl Control {
                     } else {
                         EventFlags::OUT
                     };
-                    waker.wake_on(control_link.link.socket(), EventFlags::IN | unsent)?;
+                    control_link.link.wake_on(waker, EventFlags::IN | unsent)?;
                 }
                 Ok(notice)
             });

@@ -13,7 +13,7 @@ use tensorway_sys::sync::{Condvar, Mutex};
 use super::control::Control;
 use super::offload::{Offload, OffloadResult};
 use super::operation::Task;
-use crate::runtime::wait::{Deadline, FOREVER, Spin, TICK};
+use crate::runtime::wait::{Attempt, Deadline, FOREVER, TICK, spin_then_sleep};
 use crate::{Error, ErrorKind, Result, Wait};
 
 /// About the time that another thread takes to wake and run a small collective.
@@ -90,18 +90,18 @@ impl Outcome {
     }
 
     fn wait_until(&self, deadline: Option<&Deadline>, is_over: impl Fn() -> bool) -> Result<()> {
-        let mut spin = Spin::new(SPIN_TIME);
-        while !is_over() {
-            deadline.map_or(Ok(()), Deadline::check)?;
-            if !spin.again() {
-                let sleep_time = deadline.map_or(TICK, |deadline| deadline.left().min(TICK));
-                let mut has_sleeper = self.has_sleeper.lock();
-                *has_sleeper = true;
-                drop(self.ended.wait_while(has_sleeper, sleep_time, |_| !is_over()));
-                deadline.into_iter().filter(|_| !is_over()).for_each(Deadline::note_stall);
-            }
-        }
-        Ok(())
+        let attempt = |_: &mut ()| match is_over() {
+            true => Ok(Attempt::Done(())),
+            false => deadline.map_or(Ok(()), Deadline::check).map(|()| Attempt::Blocked),
+        };
+        spin_then_sleep(SPIN_TIME, &mut (), attempt, |_| {
+            let sleep_time = deadline.map_or(TICK, |deadline| deadline.left().min(TICK));
+            let mut has_sleeper = self.has_sleeper.lock();
+            *has_sleeper = true;
+            drop(self.ended.wait_while(has_sleeper, sleep_time, |_| !is_over()));
+            deadline.into_iter().filter(|_| !is_over()).for_each(Deadline::note_stall);
+            Ok(None)
+        })
     }
 
     fn count_waiter(&self, change: isize) {

@@ -8,7 +8,7 @@ use super::{Problems, Severity};
 use crate::host::interface::{self, Interface, Kind};
 use crate::host::selector::Subnet;
 use crate::host::topology::PciLocation;
-use crate::{Config, Transport, peer};
+use crate::{Config, peer};
 
 #[derive(Serialize)]
 pub(super) struct InterfaceReport {
@@ -38,7 +38,7 @@ pub(super) fn examine(config: &Config, problems: &mut Problems) -> Vec<Interface
         problems.add(Severity::Error, error.to_string(), remedy);
         Vec::new()
     });
-    if config.allows(Transport::Tcp) || config.allows(Transport::Rdma) {
+    if config.allows_network() {
         check(config, &all, &chosen, problems);
     }
     let entry = |one: Interface| InterfaceReport {

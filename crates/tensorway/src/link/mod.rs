@@ -1,21 +1,27 @@
 //! Framed messages over a socket that has passed the handshake.
 
+mod session;
 pub(crate) mod tcp;
 pub(crate) mod unix;
 
 use std::io;
+use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use rustix::event::epoll::EventFlags;
 use rustix::event::{PollFd, PollFlags};
-use rustix::net::{self, RecvFlags, SendFlags};
+use rustix::net::{self, RecvFlags, SendFlags, Shutdown};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tensorway_proto::message::{self, HEADER_LEN};
 use tensorway_sys::fork::Fd;
 
+pub(crate) use session::{Handler, Handover, Session};
+
 use crate::runtime::descriptors;
-use crate::runtime::wait::{Deadline, Spin};
+use crate::runtime::reactor::Waker;
+use crate::runtime::wait::{Attempt, Deadline, spin_then_sleep};
 use crate::{Error, Result, Transport};
 
 /// A buffer larger than this is freed after use, and none grows faster than bytes arrive.
@@ -24,6 +30,9 @@ const KEPT_BUFFER: usize = 256 << 10;
 const REPLY_SPIN_TIME: Duration = Duration::from_micros(60);
 /// A peer that has not asked again within this time is probably between calls.
 const BETWEEN_CALLS: Duration = Duration::from_millis(50);
+
+/// Something to wait on for readiness, and not to read or write.
+pub(crate) type PollHandle = Arc<dyn AsFd + Send + Sync>;
 
 /// It never reads past the end of a frame, so a channel can take over the socket after any one.
 pub(crate) struct Link {
@@ -41,21 +50,46 @@ pub(crate) struct Link {
 impl Link {
     /// `transport` is `Shm` for a Unix socket.
     pub fn new(socket: Fd, transport: Transport) -> Self {
-        let socket = Arc::new(socket);
+        let (inbox, files, outbox, attached) = Default::default();
         Self {
-            socket,
+            socket: socket.into(),
             transport,
-            inbox: Vec::new(),
+            inbox,
             filled: 0,
-            files: Vec::new(),
-            outbox: Vec::new(),
+            files,
+            outbox,
             sent: 0,
-            attached: None,
+            attached,
         }
     }
 
-    pub fn socket(&self) -> &Arc<Fd> {
-        &self.socket
+    /// The socket, for a transport to build its channel on. No other folder may call this.
+    pub fn lend_socket(&self) -> Arc<Fd> {
+        self.socket.clone()
+    }
+
+    pub fn poll_handle(&self) -> PollHandle {
+        self.socket.clone()
+    }
+
+    /// Has the task polled once the link shows one of `events` or hangs up.
+    pub fn wake_on(&self, waker: &Waker, events: EventFlags) -> Result<()> {
+        waker.wake_on(&*self.socket, events)
+    }
+
+    /// Hangs up, even if something else still holds the socket.
+    pub fn shut_down(&self) {
+        let _ = net::shutdown(&*self.socket, Shutdown::Both);
+    }
+
+    /// Whether the peer's host has stopped answering since the link's last use.
+    pub fn has_gone_quiet(&self, used_at: Instant) -> bool {
+        tcp::has_gone_quiet(&self.socket, used_at)
+    }
+
+    /// Whether the peer is on this host, so that files can be passed to it.
+    pub fn is_local(&self) -> bool {
+        self.transport == Transport::Shm
     }
 
     pub fn transport(&self) -> Transport {
@@ -149,16 +183,12 @@ impl Link {
     }
 
     pub fn receive<M: DeserializeOwned>(&mut self, deadline: &Deadline) -> Result<M> {
-        let mut spin = Spin::new(REPLY_SPIN_TIME);
-        loop {
-            if let Some(message) = self.try_receive()? {
-                return Ok(message);
-            }
-            if !spin.again() {
-                deadline.check()?;
-                deadline.poll(&mut [PollFd::new(&*self.socket, PollFlags::IN)])?;
-            }
-        }
+        let attempt =
+            |link: &mut Self| Ok(link.try_receive()?.map_or(Attempt::Blocked, Attempt::Done));
+        spin_then_sleep(REPLY_SPIN_TIME, self, attempt, |link| {
+            deadline.check()?;
+            deadline.poll(&mut [PollFd::new(&*link.socket, PollFlags::IN)]).map(|()| None)
+        })
     }
 }
 

@@ -1,5 +1,6 @@
 //! The shared files that hold copied values.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
@@ -7,6 +8,7 @@ use tensorway_proto::message::FileId;
 use tensorway_sys::mapping::SharedFile;
 
 use super::ArenaMemory;
+use crate::{Region, RegionMut};
 
 static FILES_MADE: AtomicU64 = AtomicU64::new(0);
 static FILES_DROPPED: AtomicU64 = AtomicU64::new(0);
@@ -36,5 +38,22 @@ impl Drop for Segment {
     fn drop(&mut self) {
         self.file.discard();
         note_file_dropped();
+    }
+}
+
+/// A source's files that this process has mapped.
+#[derive(Default)]
+pub(crate) struct MappedFiles {
+    pub segments: HashMap<FileId, Region>,
+    pub rings: HashMap<FileId, RegionMut>,
+    files_dropped: u64,
+}
+
+impl MappedFiles {
+    /// Forgets every file if the source has dropped any. Mapping a live one again is cheap.
+    pub fn note_files_dropped(&mut self, files_dropped: u64) {
+        if files_dropped > self.files_dropped {
+            *self = Self { files_dropped, ..Self::default() };
+        }
     }
 }

@@ -2,42 +2,47 @@
 
 use std::sync::Arc;
 
-use rustix::event::epoll::EventFlags;
 use tensorway_proto::message::Request;
 
-use crate::Error;
 use crate::collective::Groups;
+use crate::link::{Handler, Handover, Link, Session};
 use crate::object::{ObjectServer, Objects};
 use crate::peer::Dispatch;
-use crate::runtime::reactor::{Next, Waker};
+use crate::runtime::reactor::Waker;
 use crate::store::{Stores, UnitServer};
+use crate::transport::Transports;
+use crate::{Error, Result};
+
+#[derive(Clone)]
+struct Dispatcher(Arc<Objects>, Arc<Groups>, Arc<Stores>, Arc<Transports>);
 
 pub(super) fn to(objects: Arc<Objects>, groups: Arc<Groups>, stores: Arc<Stores>) -> Dispatch {
-    let servers = Arc::new((objects, groups, stores));
-    Arc::new(move |link, rdma| {
-        let (servers, rdma, mut waiting) = (servers.clone(), rdma.clone(), Some(link));
-        Box::new(move |waker: &Waker| {
-            let Some(mut link) = waiting.take() else { return Ok(Next::Done) };
-            let (objects, groups, stores) = &*servers;
-            waker.spawn(match link.try_receive()? {
-                Some(Request::Introduce(reader)) => {
-                    Box::new(ObjectServer::new(link, reader, objects.clone(), rdma.clone()))
-                }
-                Some(Request::Join(group)) => Box::new(groups.receive(group, link, rdma.clone())),
-                Some(Request::Store(unit)) => Box::new(UnitServer::new(
-                    link,
-                    unit,
-                    objects.clone(),
-                    stores.clone(),
-                    rdma.may_fall_back(),
-                )),
-                Some(_) => return Err(Error::protocol("a request without an introduction")),
-                None => {
-                    waker.wake_on(waiting.insert(link).socket(), EventFlags::IN)?;
-                    return Ok(Next::Sleep(None));
-                }
-            });
-            Ok(Next::Done)
-        })
+    Arc::new(move |link, transports| {
+        Session::task(
+            link,
+            Dispatcher(objects.clone(), groups.clone(), stores.clone(), transports.clone()),
+        )
     })
+}
+
+fn switch_to(handler: impl Handler + 'static) -> Result<Option<Handover>> {
+    Ok(Some(Box::new(|link, waker| waker.spawn(Session::task(link, handler)))))
+}
+
+impl Handler for Dispatcher {
+    type Request = Request;
+
+    fn handle(&mut self, request: Request, link: &mut Link, _: &Waker) -> Result<Option<Handover>> {
+        let Self(objects, groups, stores, transports) = self.clone();
+        match request {
+            Request::Introduce(reader) => {
+                switch_to(ObjectServer::new(link, reader, objects, transports))
+            }
+            Request::Join(group) => switch_to(groups.server(group, transports)),
+            Request::Store(unit) => {
+                switch_to(UnitServer::new(unit, objects, stores, transports.may_use_socket(link)))
+            }
+            _ => Err(Error::protocol("a request without an introduction")),
+        }
+    }
 }

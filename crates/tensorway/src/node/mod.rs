@@ -18,7 +18,7 @@ use crate::peer::Network;
 use crate::stats::{Counters, Stats};
 use crate::store::{StoreContext, Stores};
 use crate::transfer::TransferContext;
-use crate::transport::rdma;
+use crate::transport::{self, Transport, rdma};
 use crate::{Block, Config, Error, ErrorKind, Group, GroupOptions, Rendezvous, Result};
 
 /// Holds values, serves them from threads of its own, and gets those of others.
@@ -42,7 +42,7 @@ impl Node {
         let (groups, stores) = (Arc::<Groups>::default(), Arc::<Stores>::default());
         let dispatch = dispatch::to(objects.clone(), groups.clone(), stores.clone());
         let transfers = Arc::new(TransferContext {
-            network: Arc::new(Network::new(&config, dispatch)),
+            network: Arc::new(Network::new(&config, transports, dispatch)),
             pool: Pool::new(config.pool_limit),
             workers: Workers::new(config.threads),
             log: Arc::default(),
@@ -126,10 +126,19 @@ impl Node {
     /// Gives the warm memory that is not in use back to the system, and says how many bytes.
     pub fn trim(&self) -> Result<usize> {
         let context = self.objects()?;
-        Ok(context.transfers.pool.trim()
-            + context.objects.rings.trim()
-            + context.transfers.network.trim())
+        Ok(context.transfers.pool.trim() + context.transfers.network.trim())
     }
+}
+
+/// Every transport, best first.
+fn transports(config: &Config) -> Result<Vec<Box<dyn Transport>>> {
+    Ok(vec![
+        Box::new(transport::shm::Shm::default()),
+        Box::new(Arc::new(rdma::Rdma::new(config)?)),
+        #[cfg(feature = "in-memory")]
+        Box::new(transport::in_memory::InMemory),
+        Box::new(transport::socket::Socket),
+    ])
 }
 
 impl Config {

@@ -15,7 +15,6 @@ use super::fingerprint::Fingerprint;
 use super::relay::progress::RelayProgress;
 use super::subscription::Positions;
 use crate::memory::{DeviceBuffer, Registrations, ScatterList, Segment};
-use crate::transport::shm::Rings;
 use crate::{Config, LiveRef, PutOptions, Region, Source};
 
 /// More live values than any one batch has, so most likely a leak.
@@ -105,7 +104,6 @@ struct State {
 #[derive(Default)]
 pub(crate) struct Objects {
     state: Mutex<State>,
-    pub rings: Rings,
 }
 
 impl Objects {

@@ -7,10 +7,11 @@ use std::sync::Arc;
 
 use tensorway_proto::identity::ObjectId;
 use tensorway_proto::message::{Reply, Request};
-use tensorway_sys::fork::{Fd, ProcessLocal};
+use tensorway_sys::fork::ProcessLocal;
 use tensorway_sys::sync::Mutex;
 
 use super::table::{Objects, OnRelease};
+use crate::link::PollHandle;
 use crate::peer::Connection;
 use crate::runtime::reactor;
 use crate::runtime::wait::Deadline;
@@ -63,7 +64,7 @@ pub struct Watch(ProcessLocal<Inner>);
 
 struct Inner {
     /// The notifier, or the connection's socket.
-    fd: Arc<Fd>,
+    fd: PollHandle,
     state: Mutex<(WatchTarget, HashMap<ObjectId, Ref>)>,
 }
 
@@ -88,11 +89,11 @@ impl Watch {
         let (fd, target) = match &source.remote {
             None => {
                 let target = WatchTarget::Local(objects.clone(), Watchlist::default());
-                (Arc::new(reactor::new_notifier()?), target)
+                (Arc::new(reactor::new_notifier()?) as PollHandle, target)
             }
             Some(remote) => {
                 let connection = remote.connect(&source.context.network, deadline)?;
-                (connection.link.socket().clone(), WatchTarget::Remote(connection.into()))
+                (connection.link.poll_handle(), WatchTarget::Remote(connection.into()))
             }
         };
         Ok(Self(ProcessLocal::new(Inner { fd, state: Mutex::new((target, HashMap::new())) })))

@@ -17,10 +17,10 @@ use tensorway_sys::fork::Fd;
 
 use super::route::{Locality, Route};
 use crate::error::ran_out;
-use crate::link::{Link, arrived, progress, tcp, unix};
+use crate::link::{arrived, progress, tcp, unix};
 use crate::runtime::wait::Deadline;
 use crate::runtime::{descriptors, random};
-use crate::{Error, ErrorKind, Result, Transport};
+use crate::{Error, ErrorKind, Result};
 
 /// The head start that each address has over the next.
 const STAGGER: Duration = Duration::from_millis(250);
@@ -35,7 +35,7 @@ const BUSY_LIMIT: Duration = Duration::from_secs(3);
 const RETRY_PAUSE: Duration = Duration::from_millis(20);
 
 pub(crate) struct Dialed {
-    pub link: Link,
+    pub socket: Fd,
     pub route: Route,
     /// Why shared memory is not used, if the peer seems to be on this host.
     pub fallback: Option<String>,
@@ -251,12 +251,12 @@ impl Race<'_> {
         let unix = self.failures.iter().find(|(route, _)| self.same_host && *route == Route::Unix);
         let fallback =
             unix.map(|(_, error)| format!("the source's Unix socket cannot be used: {error}"));
-        let transport = if route == Route::Unix { Transport::Shm } else { Transport::Tcp };
+
         let failed = self.failures.iter().map(|(route, error)| (*route, error.to_string()));
         let silent = self.attempts[..index].iter().filter(|attempt| !attempt.connected);
         let passed =
             failed.chain(silent.map(|attempt| (attempt.route, "no answer".into()))).collect();
-        Dialed { link: Link::new(socket, transport), route, fallback, passed }
+        Dialed { socket, route, fallback, passed }
     }
 
     fn retry(&mut self, route: Route) {

@@ -4,7 +4,7 @@ mod accept;
 mod backoff;
 mod dial;
 mod listen;
-mod monitor;
+mod pool;
 mod remote;
 mod route;
 
@@ -19,18 +19,18 @@ use route::LocalInterfaces;
 
 use backoff::Backoff;
 pub(crate) use listen::listen_on;
-pub(crate) use monitor::{Connections, Monitor};
-pub(crate) use remote::{Connection, Remote};
+pub(crate) use pool::{Connection, ConnectionPool};
+pub(crate) use remote::Remote;
 
 use crate::link::Link;
 use crate::link::unix;
 use crate::runtime::random;
 use crate::runtime::reactor::{Reactor, Task};
-use crate::transport::rdma::Rdma;
+use crate::transport::{MakeTransports, Transports};
 use crate::{Config, Error, ErrorKind, Result, Transport, host};
 
 /// Makes the task that serves a authenticated peer.
-pub(crate) type Dispatch = Arc<dyn Fn(Link, &Arc<Rdma>) -> Box<dyn Task> + Send + Sync>;
+pub(crate) type Dispatch = Arc<dyn Fn(Link, &Arc<Transports>) -> Box<dyn Task> + Send + Sync>;
 
 /// The sources to which this node has a connection.
 #[derive(Default)]
@@ -42,7 +42,7 @@ struct Directory {
 /// What exists once a node has first listened or dialled.
 pub(crate) struct Running {
     pub reactor: Reactor,
-    pub rdma: Arc<Rdma>,
+    pub transports: Arc<Transports>,
     config: Config,
     name: Name,
     local: LocalInterfaces,
@@ -56,16 +56,18 @@ pub(crate) struct Network {
     config: Mutex<Config>,
     running: OnceLock<Running>,
     contact: OnceLock<Arc<Contact>>,
+    transports: MakeTransports,
     dispatch: Dispatch,
 }
 
 impl Network {
-    pub fn new(config: &Config, dispatch: Dispatch) -> Self {
+    pub fn new(config: &Config, transports: MakeTransports, dispatch: Dispatch) -> Self {
         Self {
             id: PeerId(random::bytes()),
             config: Mutex::new(config.clone()),
             running: OnceLock::new(),
             contact: OnceLock::new(),
+            transports,
             dispatch,
         }
     }
@@ -103,12 +105,12 @@ impl Network {
     pub fn running(&self) -> Result<&Running> {
         self.once(&self.running, |config| {
             let local = LocalInterfaces::new(config)?;
-            let rdma = Arc::new(Rdma::new(config)?);
+            let transports = Arc::new(Transports::new((self.transports)(config)?, config));
             let reactor = Reactor::new()?;
             reactor.ensure_threads(1)?;
             Ok(Running {
                 reactor,
-                rdma,
+                transports,
                 config: config.clone(),
                 name: host::name(),
                 local,
@@ -127,18 +129,18 @@ impl Network {
             if config.allows(Transport::Shm) {
                 sockets.push((unix::listen(self.id)?, Transport::Shm));
             }
-            // RDMA needs a socket too, for the handshake and the keys.
-            if config.allows(Transport::Tcp) || config.allows(Transport::Rdma) {
+
+            if config.allows_network() {
                 for (socket, endpoint) in listen_on(&running.local.chosen, &config.ports)? {
                     sockets.push((socket, Transport::Tcp));
                     endpoints.push(endpoint);
                 }
             }
             let secret = Secret(random::bytes());
-            let (dispatch, rdma) = (self.dispatch.clone(), running.rdma.clone());
-            let dispatch = Box::new(move |link| dispatch(link, &rdma));
+            let (dispatch, transports) = (self.dispatch.clone(), running.transports.clone());
+            let dispatch = Box::new(move |link| dispatch(link, &transports));
             running.reactor.spawn(Acceptor::new(sockets, secret.clone(), dispatch));
-            Ok(Arc::new(Contact {
+            let mut contact = Contact {
                 id: self.id,
                 secret,
                 name: running.name.clone(),
@@ -146,14 +148,16 @@ impl Network {
                 transports: config.transports.clone(),
                 endpoints,
                 striped: config.interfaces.is_explicit(),
-                has_rdma: running.rdma.is_installed(),
-            }))
+                has_rdma: false,
+            };
+            running.transports.advertise(&mut contact);
+            Ok(Arc::new(contact))
         })
     }
 
     /// Frees the idle buffers, and says how many bytes.
     pub fn trim(&self) -> usize {
-        self.running.get().map_or(0, |running| running.rdma.trim())
+        self.running.get().map_or(0, |running| running.transports.trim())
     }
 
     /// The source that `contact` names. Nothing is dialled until it is called.

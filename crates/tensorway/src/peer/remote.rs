@@ -4,26 +4,23 @@
 //! other transfer. The reactor watches each for a hang-up: once the last has gone, so do the
 //! mappings, and a dead source's memory is freed even if this process never calls again.
 
-use std::collections::HashMap;
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
-use rustix::net::{self, Shutdown};
 use tensorway_proto::identity::Contact;
-use tensorway_proto::message::{FileId, Reply, Request};
-use tensorway_sys::fork::Fd;
+use tensorway_proto::message::Request;
 use tensorway_sys::sync::Mutex;
 
 use super::dial::{self, Dialed};
 use super::route::{Ranking, Route};
-use super::{Connections, Directory, Monitor, Network, Running};
+use super::{Connection, ConnectionPool, Network, Running};
 use crate::link::Link;
 use crate::link::tcp;
+use crate::memory::MappedFiles;
 use crate::runtime::reactor::new_notifier;
 use crate::runtime::wait::{Deadline, TICK, awaiting};
 use crate::runtime::{descriptors, random};
-use crate::transport::rdma::Lanes;
-use crate::{Error, ErrorKind, Region, RegionMut, Result, Transport};
+use crate::{Error, ErrorKind, Result, Transport};
 
 /// How often a call is tried on a new connection after its connection broke.
 const RETRIES: usize = 2;
@@ -38,58 +35,14 @@ const SHORTAGE_WAIT: Duration = Duration::from_secs(10);
 /// It tries for this long in any case, since the reactor takes a moment to close a connection.
 const MIN_SHORTAGE_WAIT: Duration = Duration::from_millis(100);
 
-/// A link that is shut down when dropped, although its watcher holds the socket too.
-pub(crate) struct Connection {
-    pub link: Link,
-    /// The interface of this host that it uses, unless it stays on this host.
-    pub nic: Option<String>,
-    /// The queue pairs beside it, once it has been used for RDMA.
-    pub lanes: Option<Box<Lanes>>,
-    route: Route,
-    used_at: Instant,
-}
-
-impl Connection {
-    pub fn ask(&mut self, request: &Request, deadline: &Deadline) -> Result<Reply> {
-        self.link.send(request, deadline)?;
-        self.link.receive(deadline)
-    }
-}
-
-impl Drop for Connection {
-    fn drop(&mut self) {
-        let _ = net::shutdown(self.link.socket(), Shutdown::Both);
-    }
-}
-
 struct Reached {
     link: Link,
     nic: Option<String>,
     route: Route,
 }
 
-/// The source's files that this process has mapped.
-#[derive(Default)]
-pub(crate) struct Mapped {
-    pub segments: HashMap<FileId, Region>,
-    pub rings: HashMap<FileId, RegionMut>,
-    files_dropped: u64,
-}
-
-impl Mapped {
-    /// Forgets every file if the source has dropped any. Mapping a live one again is cheap.
-    pub fn note_files_dropped(&mut self, files_dropped: u64) {
-        if files_dropped > self.files_dropped {
-            *self = Self { files_dropped, ..Self::default() };
-        }
-    }
-}
-
 #[derive(Default)]
 struct State {
-    idle: Vec<Connection>,
-    /// Idle or not.
-    open: usize,
     /// The route that worked last.
     route: Option<Route>,
     /// Why not shared memory, and why not a better address.
@@ -102,29 +55,37 @@ struct State {
 pub(crate) struct Remote {
     contact: Arc<Contact>,
     routes: OnceLock<Vec<Route>>,
-    state: Mutex<State>,
-    pub mapped: Mutex<Mapped>,
+    pool: ConnectionPool<State>,
+    pub mapped: Mutex<MappedFiles>,
 }
 
 impl Remote {
     pub fn new(contact: Arc<Contact>) -> Self {
-        Self { contact, routes: OnceLock::new(), state: Mutex::default(), mapped: Mutex::default() }
+        Self {
+            contact,
+            routes: OnceLock::new(),
+            pool: Default::default(),
+            mapped: Mutex::default(),
+        }
     }
 
     /// The transport of the latest connection, and why it is not a better one.
     pub fn path(&self) -> (Option<Transport>, Option<String>) {
-        let state = self.state.lock();
+        let pool = self.pool.lock();
         (
-            state
-                .route
-                .map(|route| if route == Route::Unix { Transport::Shm } else { Transport::Tcp }),
-            state.fallback.clone().or_else(|| state.detour.clone()),
+            pool.peer.route.map(Route::transport),
+            pool.peer.fallback.clone().or_else(|| pool.peer.detour.clone()),
         )
+    }
+
+    /// Whether the latest connection went to this host.
+    pub fn is_local(&self) -> bool {
+        self.pool.lock().peer.route == Some(Route::Unix)
     }
 
     /// How many interfaces a transfer is striped over, as of the latest call.
     pub fn rails(&self) -> usize {
-        self.state.lock().rails
+        self.pool.lock().peer.rails
     }
 
     /// The routes for the `lane`th of the connections that share a transfer.
@@ -134,24 +95,24 @@ impl Remote {
         let silent =
             |tcp_route: &_| running.backoff.check(self.contact.host, tcp_route, &running.reactor);
         let ranking = Ranking::new(routes, silent, striped, lane);
-        let mut state = self.state.lock();
-        (state.rails, state.detour) = (ranking.rails, ranking.detour.clone());
+        let mut pool = self.pool.lock();
+        (pool.peer.rails, pool.peer.detour) = (ranking.rails, ranking.detour.clone());
         ranking
     }
 
     fn take_idle(&self, running: &Running, lane: usize) -> Option<Connection> {
-        let mut state = self.state.lock();
-        if state.idle.is_empty() || state.route == Some(Route::Unix) {
-            return state.idle.pop();
+        let mut pool = self.pool.lock();
+        if pool.idle.is_empty() || pool.peer.route == Some(Route::Unix) {
+            return pool.idle.pop();
         }
         // To send on one that is about to time out would start its time anew.
-        state.idle.retain(|idle| !tcp::has_gone_quiet(idle.link.socket(), idle.used_at));
-        drop(state);
+        pool.idle.retain(|idle| !idle.link.has_gone_quiet(idle.used_at));
+        drop(pool);
         let rail = self.rank(running, lane).routes.iter().find_map(Route::rail);
-        let mut state = self.state.lock();
-        let fitting = state.idle.iter().enumerate().filter(|(_, idle)| idle.route.rail() == rail);
-        let (index, _) = fitting.max_by_key(|(_, idle)| idle.lanes.is_some())?;
-        Some(state.idle.remove(index))
+        let mut pool = self.pool.lock();
+        let fitting = pool.idle.iter().enumerate().filter(|(_, idle)| idle.rail == rail);
+        let (index, _) = fitting.max_by_key(|(_, idle)| idle.state.is_some())?;
+        Some(pool.idle.remove(index))
     }
 
     /// Runs `exchange` on a connection. If that breaks, it runs again on a new one: either that
@@ -195,7 +156,7 @@ impl Remote {
                     Some(broken) => Err(error.after(broken)),
                     // Another lane may have finished with its connection meanwhile.
                     None if error.kind() == ErrorKind::Capacity => {
-                        self.state.lock().idle.pop().ok_or(error)
+                        self.pool.lock().idle.pop().ok_or(error)
                     }
                     None => Err(error),
                 })?,
@@ -218,13 +179,13 @@ impl Remote {
 
     fn keep(&self, mut connection: Connection, running: &Running) {
         connection.used_at = Instant::now();
-        let mut state = self.state.lock();
+        let mut pool = self.pool.lock();
         if running.directory.lock().connections <= MAX_KEPT {
             // The oldest makes way, as it may be on a route that is no longer the best.
-            if state.idle.len() > running.config.threads.max(state.rails) {
-                state.idle.remove(0);
+            if pool.idle.len() > running.config.threads.max(pool.peer.rails) {
+                pool.idle.remove(0);
             }
-            state.idle.push(connection);
+            pool.idle.push(connection);
         }
     }
 
@@ -252,17 +213,18 @@ impl Remote {
         let (routes, same_host) = (self.rank(running, lane).routes, contact.host == local.id);
         let _awaiting = awaiting(contact.id);
         wait_for_descriptors(running, deadline)?;
-        let Dialed { link, route, fallback, passed } =
+        let Dialed { socket, route, fallback, passed } =
             dial::dial(contact, routes, same_host, || local.hint(contact), deadline)?;
-        running.reactor.note_connection(link.socket());
+        running.reactor.note_connection(&socket);
         let mut nic = None;
         if let Route::Tcp(tcp_route) = route {
             running.backoff.note(contact.host, &tcp_route, passed);
             self.rank(running, lane);
-            nic = tcp::own_address(link.socket()).and_then(|own| local.interface_with(own));
+            nic = tcp::own_address(&socket).and_then(|own| local.interface_with(own));
         }
-        let mut state = self.state.lock();
-        (state.route, state.fallback) = (Some(route), fallback);
+        let mut pool = self.pool.lock();
+        (pool.peer.route, pool.peer.fallback) = (Some(route), fallback);
+        let link = Link::new(socket, route.transport());
         Ok(Reached { link, nic: nic.filter(|_| !same_host), route })
     }
 
@@ -274,15 +236,23 @@ impl Remote {
     ) -> Result<Connection> {
         let Reached { mut link, nic, route } = self.reach(running, lane, deadline)?;
         link.queue(&Request::Introduce(running.name.clone()));
-        let mut state = self.state.lock();
-        state.open += 1;
+        let mut connection = Connection::new(link);
+        (connection.nic, connection.rail) = (nic, route.rail());
+        let (remote, directory) = (self.clone(), running.directory.clone());
+        let monitor = self.pool.monitor(&connection, move |pool| {
+            let mut directory = directory.lock();
+            directory.connections -= 1;
+            let known = directory.remotes.get(&remote.contact.id);
+            if pool.open == 0 && known.is_some_and(|known| Arc::ptr_eq(known, &remote)) {
+                directory.remotes.remove(&remote.contact.id);
+            }
+        });
         let mut directory = running.directory.lock();
         directory.connections += 1;
         directory.remotes.insert(self.contact.id, self.clone());
-        drop((directory, state));
-        let owner = (self.clone(), running.directory.clone());
-        running.reactor.spawn(Monitor::new(owner, link.socket().clone()));
-        Ok(Connection { link, nic, lanes: None, route, used_at: Instant::now() })
+        drop(directory);
+        running.reactor.spawn(monitor);
+        Ok(connection)
     }
 }
 
@@ -326,29 +296,4 @@ fn retry_without_descriptors<T>(
 /// Calls that each need two descriptors would keep taking one each if they tried again together.
 fn random_pause() -> Duration {
     Duration::from_micros(1000 + 60 * u64::from(u8::from_ne_bytes(random::bytes())))
-}
-
-impl Connections for (Arc<Remote>, Arc<Mutex<Directory>>) {
-    fn idle_since(&self, socket: &Arc<Fd>) -> Option<Instant> {
-        let state = self.0.state.lock();
-        let idle = state.idle.iter().find(|idle| Arc::ptr_eq(idle.link.socket(), socket));
-        idle.map(|idle| idle.used_at)
-    }
-
-    fn drop_idle(&self, socket: &Arc<Fd>) -> bool {
-        let mut state = self.0.state.lock();
-        state.idle.extract_if(.., |idle| Arc::ptr_eq(idle.link.socket(), socket)).count() > 0
-    }
-
-    fn note_closed(&self) {
-        let (remote, directory) = self;
-        let mut state = remote.state.lock();
-        state.open -= 1;
-        let mut directory = directory.lock();
-        directory.connections -= 1;
-        let known = directory.remotes.get(&remote.contact.id);
-        if state.open == 0 && known.is_some_and(|known| Arc::ptr_eq(known, remote)) {
-            directory.remotes.remove(&remote.contact.id);
-        }
-    }
 }

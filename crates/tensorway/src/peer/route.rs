@@ -40,6 +40,10 @@ pub(crate) enum Locality {
 }
 
 impl Route {
+    pub fn transport(self) -> Transport {
+        if self == Self::Unix { Transport::Shm } else { Transport::Tcp }
+    }
+
     pub fn rail(&self) -> Option<u8> {
         match self {
             Self::Unix => None,
@@ -94,7 +98,7 @@ impl LocalInterfaces {
     }
 
     fn may_use_network(&self, contact: &Contact) -> bool {
-        self.both_allow(contact, Transport::Tcp) || self.both_allow(contact, Transport::Rdma)
+        self.transports.iter().any(|&each| each != Transport::Shm && self.both_allow(contact, each))
     }
 
     /// The routes that both sides' settings allow, best first.

@@ -153,7 +153,7 @@ pub(crate) fn new_notifier() -> io::Result<Fd> {
     Fd::open(|| eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK))
 }
 
-pub(crate) fn notify(notifier: &Fd) {
+pub(crate) fn notify(notifier: &impl AsFd) {
     // It fails only when the count is full, and then the eventfd is readable anyway.
     let _ = rustix::io::write(notifier, &1u64.to_ne_bytes());
 }

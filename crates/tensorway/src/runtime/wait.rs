@@ -226,3 +226,33 @@ impl Spin {
         self.started = None;
     }
 }
+
+/// How one attempt of [`spin_then_sleep`] went.
+pub(crate) enum Attempt<T> {
+    Done(T),
+    Progress,
+    Blocked,
+}
+
+/// Repeats `attempt` until it is done. Once it has been blocked for `spin_time`, each further
+/// blocked attempt is followed by `sleep`, which may end the wait with a result of its own.
+pub(crate) fn spin_then_sleep<S: ?Sized, T>(
+    spin_time: Duration,
+    state: &mut S,
+    mut attempt: impl FnMut(&mut S) -> Result<Attempt<T>>,
+    mut sleep: impl FnMut(&mut S) -> Result<Option<T>>,
+) -> Result<T> {
+    let mut spin = Spin::new(spin_time);
+    loop {
+        match attempt(state)? {
+            Attempt::Done(result) => return Ok(result),
+            Attempt::Progress => spin.reset(),
+            Attempt::Blocked if spin.again() => {}
+            Attempt::Blocked => {
+                if let Some(result) = sleep(state)? {
+                    return Ok(result);
+                }
+            }
+        }
+    }
+}

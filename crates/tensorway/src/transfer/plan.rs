@@ -137,10 +137,11 @@ impl<'a> Executor<'a> {
                 from.push_range(&op.select_from(bytes)?, part);
                 to.push_range(into, place);
             } else if let Some(remote) = &source.remote {
-                let rdma = &context.network.running()?.rdma;
-                let fetch =
-                    reads[op.source].get_or_insert_with(|| StreamRead::new(source, remote, rdma));
-                fetch.add((op.object, &op.selection, part.start), into, place);
+                let read = match &mut reads[op.source] {
+                    Some(read) => read,
+                    none => none.insert(StreamRead::new(source, remote)?),
+                };
+                read.add((op.object, &op.selection, part.start), into, place);
             }
         }
 
@@ -157,7 +158,7 @@ impl<'a> Executor<'a> {
             let mut lanes: Vec<_> = reads
                 .iter()
                 .flatten()
-                .flat_map(|fetch| (0..fetch.lanes(threads)).map(move |rank| (rank, Some(fetch))))
+                .flat_map(|read| (0..read.lanes(threads)).map(move |rank| (rank, Some(read))))
                 .collect();
             if lanes.len() > context.workers.streams() {
                 // Start at a random source. Otherwise all readers would start on the same few.
@@ -168,12 +169,12 @@ impl<'a> Executor<'a> {
             lanes.sort_by_key(|&(rank, _)| rank);
             context.workers.each_on(context.workers.streams(), lanes.len(), deadline, |index| {
                 match lanes[index] {
-                    (rank, Some(fetch)) => fetch.run_lane(rank, deadline),
+                    (rank, Some(read)) => read.run_lane(rank, deadline),
                     (_, None) => copy(),
                 }
             })
         };
-        // The second round is for what RDMA has had to leave.
+        // The second round is for what a fabric has had to leave.
         let moved = round(to.len() > 0).and_then(|()| round(false));
         touched.fetch_or(reads.iter().flatten().any(StreamRead::has_written), Ordering::Relaxed);
         moved

@@ -11,6 +11,7 @@ use tensorway_sys::sync::Mutex;
 use super::TransferContext;
 use crate::peer::Remote;
 use crate::runtime::wait::Deadline;
+use crate::transport::RemoteMemory;
 use crate::{Error, ErrorKind, Ref, Result, Transfer, Transport};
 
 /// The values of a batch that one source holds.
@@ -25,8 +26,8 @@ pub(crate) struct SourceBatch<'a> {
 /// What a get has found out about the way that its bytes took.
 #[derive(Default)]
 pub(crate) struct PathReport {
-    /// Whether it is RDMA rather than the connection's own transport.
-    pub rdma: bool,
+    /// The fabric, if one is used rather than the connection's own transport.
+    pub fabric: Option<Transport>,
     /// This host's interfaces and RDMA ports that carried some.
     pub nics: BTreeSet<String>,
     pub fallback: Option<String>,
@@ -46,7 +47,7 @@ impl<'a> SourceBatch<'a> {
         } else {
             Some(context.network.remote(source)?)
         };
-        Ok(Self { remote, refs: vec![first], context: context, report: Mutex::default() })
+        Ok(Self { remote, refs: vec![first], context, report: Mutex::default() })
     }
 
     pub fn ids(&self) -> Vec<ObjectId> {
@@ -59,14 +60,23 @@ impl<'a> SourceBatch<'a> {
         let ((transport, detour), report) = (remote.path(), self.report.lock());
         let name = match transport {
             _ if report.ipc => Some("ipc"),
-            _ if report.rdma => Some(Transport::Rdma.name()),
-            transport => transport.map(Transport::name),
+            transport => report.fabric.or(transport).map(Transport::name),
         };
         let staging =
             report.staging.as_ref().map(|why| format!("staged through the host, as {why}"));
-        let reasons = [report.fallback.clone(), detour.filter(|_| !report.rdma), staging];
+        let reasons =
+            [report.fallback.clone(), detour.filter(|_| report.fabric.is_none()), staging];
         let reasons: Vec<_> = reasons.into_iter().flatten().collect();
         (name, (!reasons.is_empty()).then(|| reasons.join("; ")))
+    }
+
+    /// The one-sided reads to try first with this source, if any.
+    pub fn remote_memory(&self) -> Result<Option<(Transport, &'a dyn RemoteMemory)>> {
+        let (transports, peer) =
+            (&self.context.network.running()?.transports, &self.refs[0].0.source);
+        Ok(transports
+            .remote_memory(peer)
+            .filter(|_| self.remote.as_ref().is_some_and(|remote| !remote.is_local())))
     }
 
     pub fn note_staging(&self, why: Option<String>) {

@@ -2,17 +2,15 @@
 //!
 //! The bytes of all its values are one range. Each lane is a connection that keeps claiming a
 //! stripe of what is left, so a slow lane takes less and a broken one resumes where it stopped.
-//! Where RDMA can be used it is tried first, and the lanes get only what it leaves.
+//! Where a fabric can be used it is tried first, and the lanes get only what it leaves.
 
 use std::ops::Range;
 use std::sync::Arc;
 
 use tensorway_proto::identity::ObjectId;
-use tensorway_proto::message::{ChannelChoice, Piece, Reply, Request};
+use tensorway_proto::message::{Piece, Reply, Request};
 use tensorway_proto::selection::Selection;
 use tensorway_proto::units::Size;
-use tensorway_sys::mapping;
-use tensorway_sys::ring::End;
 use tensorway_sys::sync::Mutex;
 
 use super::SourceBatch;
@@ -20,11 +18,8 @@ use super::remote_read::RemoteRead;
 use crate::memory::{ScatterList, store_hint};
 use crate::peer::{Connection, Remote};
 use crate::runtime::wait::Deadline;
-use crate::transport::rdma::{Need, Rdma};
-use crate::transport::shm::RingChannel;
-use crate::transport::socket::Stream;
-use crate::transport::{Channel, receive_all};
-use crate::{Error, RegionMut, Result, Transport};
+use crate::transport::{Outcome, receive_all};
+use crate::{Error, RegionMut, Result};
 
 /// A stripe costs a round trip, which is a few percent of the time for this much.
 const MIN_STRIPE: usize = 4 << 20;
@@ -33,8 +28,8 @@ const MIN_STRIPE: usize = 4 << 20;
 struct Progress {
     claimed: usize,
     landed: usize,
-    /// Whether RDMA has yet to be tried.
-    pulling: bool,
+    /// Whether a fabric has yet to be tried.
+    tries_fabric: bool,
     /// Whether a device may have written bytes that do not count as landed.
     touched: bool,
 }
@@ -52,21 +47,11 @@ pub(crate) struct StreamRead<'a> {
 }
 
 impl<'a> StreamRead<'a> {
-    pub fn new(source: &'a SourceBatch<'a>, remote: &'a Arc<Remote>, rdma: &Rdma) -> Self {
-        let pulling = Self::pulls(source, remote, rdma);
-        Self {
-            source,
-            remote,
-            values: Vec::new(),
-            into: ScatterList::default(),
-            progress: Mutex::new(Progress { pulling, ..Progress::default() }),
-        }
-    }
-
-    /// Whether RDMA is to be tried first.
-    pub fn pulls(source: &SourceBatch, remote: &Remote, rdma: &Rdma) -> bool {
-        remote.path().0 != Some(Transport::Shm)
-            && rdma.need(&source.refs[0].0.source) != Need::Unwanted
+    pub fn new(source: &'a SourceBatch<'a>, remote: &'a Arc<Remote>) -> Result<Self> {
+        let progress =
+            Progress { tries_fabric: source.remote_memory()?.is_some(), ..Progress::default() };
+        let (values, into) = Default::default();
+        Ok(Self { source, remote, values, into, progress: Mutex::new(progress) })
     }
 
     pub fn add(&mut self, origin: Origin<'a>, into: &ScatterList<RegionMut>, range: Range<usize>) {
@@ -75,7 +60,7 @@ impl<'a> StreamRead<'a> {
         self.values.push((origin, start..self.into.len()));
     }
 
-    /// After [`Self::pull`], how many of the first bytes are in place.
+    /// After [`Self::read_remotely`], how many of the first bytes are in place.
     pub fn landed(&self) -> usize {
         self.progress.lock().landed
     }
@@ -87,17 +72,14 @@ impl<'a> StreamRead<'a> {
 
     /// How many lanes pay for what is left. One thread keeps every NIC busy with RDMA.
     pub fn lanes(&self, threads: usize) -> usize {
-        let Progress { claimed, pulling, .. } = *self.progress.lock();
-        let most = if pulling { 1 } else { self.width(threads) };
+        let Progress { claimed, tries_fabric, .. } = *self.progress.lock();
+        let most = if tries_fabric { 1 } else { self.width(threads) };
         most.min((self.into.len() - claimed).div_ceil(MIN_STRIPE))
     }
 
     /// The most lanes. Each ring keeps two cores of this host busy.
     fn width(&self, threads: usize) -> usize {
-        match self.remote.path().0 {
-            Some(Transport::Shm) => (threads / 2).max(1),
-            _ => threads.max(self.remote.rails()),
-        }
+        if self.remote.is_local() { (threads / 2).max(1) } else { threads.max(self.remote.rails()) }
     }
 
     fn claim(&self, lanes: usize) -> Range<usize> {
@@ -126,22 +108,32 @@ impl<'a> StreamRead<'a> {
 
     /// Works as the `rank`th lane until no stripe is left.
     pub fn run_lane(&self, rank: usize, deadline: &Deadline) -> Result<()> {
-        if self.progress.lock().pulling {
-            return self.pull(false, deadline);
+        if self.progress.lock().tries_fabric {
+            return self.read_remotely(false, deadline);
         }
         let lanes = self.width(self.source.context.workers.threads());
         let mut stripe = self.claim(lanes);
         if stripe.is_empty() {
             return Ok(());
         }
+        let transports = &self.source.context.network.running()?.transports;
         let lane = |connection: &mut Connection| {
             let mut channel = None;
             while !stripe.is_empty() {
-                let channel =
-                    match connection.ask(&Request::Read(self.pieces(&stripe)), deadline)? {
-                        Reply::Reading(route) => self.follow(route, connection, &mut channel)?,
-                        reply => return Err(self.source.denied(reply)),
-                    };
+                match connection.ask(&Request::Read(self.pieces(&stripe)), deadline)? {
+                    Reply::Reading(Some(offer)) => {
+                        let Connection { link, state, .. } = connection;
+                        channel =
+                            Some(transports.accept(&offer, link, state, &self.remote.mapped)?);
+                        let known = &mut self.source.report.lock().fallback;
+                        *known = known.take().or(offer.fallback);
+                    }
+                    Reply::Reading(None) => {}
+                    reply => return Err(self.source.denied(reply)),
+                }
+                let channel = channel
+                    .as_deref_mut()
+                    .ok_or_else(|| Error::protocol("no channel for a first read"))?;
                 let start = stripe.start;
                 let received = receive_all(
                     channel,
@@ -168,43 +160,17 @@ impl<'a> StreamRead<'a> {
             .map_err(|error| self.source.annotate("get", error))
     }
 
-    /// Reads what RDMA can. With `to_gpu`, every target is contiguous memory of one.
-    pub fn pull(&self, to_gpu: bool, deadline: &Deadline) -> Result<()> {
-        let (source, remote, into) = (self.source, self.remote, &self.into);
-        let mut pull = RemoteRead::new(source, into, |range| self.pieces(range));
-        let result = pull.run((remote, to_gpu), deadline);
-        let (landed, touched) = pull.progress();
-        *self.progress.lock() = Progress { claimed: landed, landed, pulling: false, touched };
-        result.map_err(|error| source.annotate("get", error))
-    }
-
-    fn follow<'c>(
-        &self,
-        route: ChannelChoice,
-        connection: &mut Connection,
-        channel: &'c mut Option<Box<dyn Channel>>,
-    ) -> Result<&'c mut dyn Channel> {
-        let socket = connection.link.socket().clone();
-        match route {
-            ChannelChoice::Unchanged => {}
-            ChannelChoice::Socket { fallback } => {
-                let known = &mut self.source.report.lock().fallback;
-                *known = known.take().or(fallback);
-                *channel = Some(Box::new(Stream::new(socket)));
-            }
-            ChannelChoice::Ring(id) => {
-                let (file, mut mapped) = (connection.link.take_file(), self.remote.mapped.lock());
-                let memory = match mapped.rings.get(&id) {
-                    Some(memory) => memory.clone(),
-                    None => mapping::map_writable(&file?)?,
-                };
-                mapped.rings.insert(id, memory.clone());
-                *channel = Some(Box::new(RingChannel::new(memory, End::Receiver, socket)?));
-            }
-        }
-        match channel {
-            Some(channel) => Ok(channel.as_mut()),
-            None => Err(Error::protocol("no route for a first read")),
-        }
+    /// Reads what the fabric can. With `to_gpu`, every target is contiguous memory of one.
+    pub fn read_remotely(&self, to_gpu: bool, deadline: &Deadline) -> Result<()> {
+        let (mut missing, mut outcome) = (0..self.into.len(), Outcome::default());
+        let read = RemoteRead {
+            source: self.source,
+            into: &self.into,
+            pieces: &|range| self.pieces(range),
+        };
+        let result = read.run((self.remote, to_gpu), (&mut missing, &mut outcome), deadline);
+        let (landed, touched) = (missing.start, outcome.touched);
+        *self.progress.lock() = Progress { claimed: landed, landed, tries_fabric: false, touched };
+        result.map_err(|error| self.source.annotate("get", error))
     }
 }

@@ -15,7 +15,7 @@ const MIN_DIRECT: usize = 1 << 20;
 
 /// A source's parts that a NIC may write, with their places in the sequence.
 struct Direct<'a> {
-    fetch: StreamRead<'a>,
+    read: StreamRead<'a>,
     places: Vec<Range<usize>>,
 }
 
@@ -34,10 +34,10 @@ pub(crate) fn execute(executor: &Executor, range: Range<usize>, deadline: &Deadl
                     continue;
                 }
             } else if part.len() >= MIN_DIRECT
-                && let Some(Direct { fetch, places }) =
+                && let Some(Direct { read, places }) =
                     direct_to(executor, op, view, &mut direct[op.source])?
             {
-                fetch.add((op.object, &op.selection, skip), executor.into, place.clone());
+                read.add((op.object, &op.selection, skip), executor.into, place.clone());
                 places.push(place);
                 continue;
             }
@@ -47,7 +47,7 @@ pub(crate) fn execute(executor: &Executor, range: Range<usize>, deadline: &Deadl
             }
         }
     }
-    staged.extend(pull(executor, direct.into_iter().flatten().collect(), deadline)?);
+    staged.extend(read_remotely(executor, direct.into_iter().flatten().collect(), deadline)?);
     let mut failure = None;
     let fill = |ranges: &[_], host: &_| {
         executor
@@ -67,22 +67,25 @@ fn direct_to<'a, 'b>(
     view: &Target,
     known: &'b mut Option<Direct<'a>>,
 ) -> Result<Option<&'b mut Direct<'a>>> {
-    let (source, rdma) = (&executor.sources[op.source], &executor.context.network.running()?.rdma);
+    let source = &executor.sources[op.source];
     let (Some(device), Some(remote)) = (view.device(), &source.remote) else { return Ok(None) };
-    if !view.layout().is_contiguous() || !StreamRead::pulls(source, remote, rdma) {
+    let Some((_, memory)) = source.remote_memory()?.filter(|_| view.layout().is_contiguous())
+    else {
         return Ok(None);
-    }
-    let failure = device.fallback().map(str::to_owned).or_else(|| rdma.gpu_failure(device));
+    };
+    let failure = device.fallback().map(str::to_owned).or_else(|| memory.gpu_failure(device));
     if failure.is_some() || device.direct().is_none() {
         source.note_staging(failure);
         return Ok(None);
     }
-    let new = || Direct { fetch: StreamRead::new(source, remote, rdma), places: Vec::new() };
-    Ok(Some(known.get_or_insert_with(new)))
+    if known.is_none() {
+        *known = Some(Direct { read: StreamRead::new(source, remote)?, places: Vec::new() });
+    }
+    Ok(known.as_mut())
 }
 
 /// Has the NICs write what they can, and gives the rest.
-fn pull(
+fn read_remotely(
     executor: &Executor,
     direct: Vec<Direct>,
     deadline: &Deadline,
@@ -93,15 +96,15 @@ fn pull(
     places.for_each(|place| targets.push_range(into, place.clone()));
     let settled = EventWait::new([&targets.read_only()]).wait(deadline);
     settled.map_err(|error| executor.sources[0].annotate("get", error))?;
-    let pulled =
+    let result =
         context.workers.each_on(context.workers.streams(), direct.len(), deadline, |index| {
-            direct[index].fetch.pull(true, deadline)
+            direct[index].read.read_remotely(true, deadline)
         });
-    touched.fetch_or(direct.iter().any(|direct| direct.fetch.has_written()), Ordering::Relaxed);
-    pulled?;
+    touched.fetch_or(direct.iter().any(|direct| direct.read.has_written()), Ordering::Relaxed);
+    result?;
     let mut rest = Vec::new();
-    for Direct { fetch, places } in direct {
-        let mut landed = fetch.landed();
+    for Direct { read, places } in direct {
+        let mut landed = read.landed();
         for place in places {
             let done = landed.min(place.len());
             landed -= done;

@@ -9,11 +9,15 @@ use rustix::event::PollFlags;
 use tensorway_sys::copy::StoreHint;
 use tensorway_sys::fork::Fd;
 use tensorway_sys::socket::{self, Splicer};
+use tensorway_sys::sync::Mutex;
 
-use super::{Channel, Direction, Interest};
-use crate::link::{arrived, progress};
-use crate::memory::ScatterList;
-use crate::{ErrorKind, Region, RegionMut, Result};
+use super::{
+    Channel, Direction, Interest, Opened, PathError, Transport, TransportKind, TransportState,
+    Usage,
+};
+use crate::link::{Link, arrived, progress, tcp};
+use crate::memory::{MappedFiles, ScatterList};
+use crate::{Error, ErrorKind, Region, RegionMut, Result};
 
 /// The most bytes offered to one system call.
 const MAX_CALL: usize = 4 << 20;
@@ -25,12 +29,42 @@ const PIPE: usize = 1 << 20;
 const MIN_SPLICED_SPAN: usize = 16 << 10;
 
 enum Splicing {
+    /// Large spans go by reference, which halves the copying. They must not change until the peer
+    /// has them, and only the reactor's threads may drive the channel.
     Allowed,
     Using(Splicer),
     Off,
 }
 
-pub(crate) struct Stream {
+/// The transport that every link has: its own socket, TCP or Unix.
+pub(crate) struct Socket;
+
+impl Transport for Socket {
+    fn kind(&self) -> TransportKind {
+        TransportKind::Tcp
+    }
+
+    fn open(&self, link: &mut Link, usage: Usage, _: bool) -> Result<Option<Opened>, PathError> {
+        let splicing = if matches!(usage, Usage::Get) { Splicing::Allowed } else { Splicing::Off };
+        if matches!(usage, Usage::Group { .. }) && !link.is_local() {
+            // A rank may be minutes late for a collective, and its full window is no sign of death.
+            tcp::wait_for_slow_reader(&link.lend_socket()).map_err(Error::from)?;
+        }
+        Ok(Some(Opened { channel: Stream::on(link, splicing), token: None, nic: None }))
+    }
+
+    fn accept(
+        &self,
+        _: Option<u64>,
+        link: &mut Link,
+        _: &mut TransportState,
+        _: &Mutex<MappedFiles>,
+    ) -> Result<Box<dyn Channel>> {
+        Ok(Stream::on(link, Splicing::Off))
+    }
+}
+
+struct Stream {
     socket: Arc<Fd>,
     splicing: Splicing,
     /// Packed bytes, of which those in `unsent` have yet to go.
@@ -39,15 +73,8 @@ pub(crate) struct Stream {
 }
 
 impl Stream {
-    /// A channel that has finished with the sender's memory whenever `send` returns.
-    pub fn new(socket: Arc<Fd>) -> Self {
-        Self { socket, splicing: Splicing::Off, packed: Vec::new(), unsent: 0..0 }
-    }
-
-    /// A channel that sends large spans by reference, which halves the copying. They must not
-    /// change until the peer has them, and only the reactor's threads may drive it.
-    pub fn by_reference(socket: Arc<Fd>) -> Self {
-        Self { splicing: Splicing::Allowed, ..Self::new(socket) }
+    fn on(link: &Link, splicing: Splicing) -> Box<Self> {
+        Box::new(Self { socket: link.lend_socket(), splicing, packed: Vec::new(), unsent: 0..0 })
     }
 
     /// Puts the start of `range` in the pipe or packs it, or else sends it and says how much.
@@ -120,6 +147,10 @@ impl Channel for Stream {
         let received = arrived(socket::receive(&self.socket, &[(&mut *packed).into()]))?;
         into.write(range.start, packed[..received].into(), hint);
         Ok(received)
+    }
+
+    fn stop_zero_copy(&mut self) {
+        self.splicing = Splicing::Off;
     }
 
     fn spin_time(&self) -> Duration {

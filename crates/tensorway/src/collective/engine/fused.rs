@@ -18,8 +18,7 @@ use crate::collective::mesh::Mesh;
 use crate::collective::mesh::pipe::{Pipe, StepError};
 use crate::collective::operation::Section;
 use crate::memory::store_hint;
-use crate::transport::Channel;
-use crate::transport::shm::SLOTS;
+use crate::transport::SLOTS;
 
 /// The bytes of a slot, and how many are out at a time. They must all stay in the core's own
 /// cache, with the bytes that they came from. For 64 MiB these took 15.6 ms on a Xeon, other
@@ -50,8 +49,8 @@ impl Fused {
     pub fn new(section: &Section, me: Rank, ranks: usize, mesh: &mut Mesh) -> Option<Self> {
         let peer = Rank(me.0 ^ 1);
         let is_possible = Self::suits(section, ranks)
-            && mesh.send_pipe(peer).is_ok_and(Pipe::is_ring)
-            && mesh.receive_pipe(Lane::Collectives, peer).is_some_and(Pipe::is_ring);
+            && mesh.send_pipe(peer).is_ok_and(Pipe::has_slots)
+            && mesh.receive_pipe(Lane::Collectives, peer).is_some_and(Pipe::has_slots);
         let len = section.output.len();
         let middle = len / section.item / 2 * section.item;
         let (ours, theirs) =
@@ -93,7 +92,7 @@ impl Fused {
         if !self.ours.is_empty()
             && let Some(receive_pipe) = mesh.receive_pipe(Lane::Collectives, self.peer)
         {
-            moved += receive_pipe.on_ring(|ring| {
+            moved += receive_pipe.on_slots(|ring| {
                 let Some(slot) = ring.peek_mut() else { return Ok(0) };
                 let (len, at) = (slot.len(), self.ours.start);
                 if len == 0 || len > self.ours.len() || !len.is_multiple_of(section.item) {
@@ -111,7 +110,7 @@ impl Fused {
             })?;
         }
         if let Some(oldest) = self.lent.front().cloned() {
-            moved += mesh.send_pipe(self.peer)?.on_ring(|ring| {
+            moved += mesh.send_pipe(self.peer)?.on_slots(|ring| {
                 let Some(slot) = ring.returned(self.lent.len()) else { return Ok(0) };
                 section.output.write(oldest.start, slot.slice(0, oldest.len()), hint);
                 self.lent.pop_front();

@@ -52,7 +52,7 @@ impl Outgoing {
         }
         let Some(send_pipe) = mesh.message_pipe(to)? else { return Ok(0) };
         let more = send_pipe.send(bytes, rest)?;
-        self.has_begun |= more > 0 || !send_pipe.is_ring();
+        self.has_begun |= more > 0 || !send_pipe.has_slots();
         self.sent += more;
         Ok(more)
     }

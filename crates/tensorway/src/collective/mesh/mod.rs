@@ -3,125 +3,32 @@
 //! A channel carries bytes one way, and its sender opens it on first use. The receiver's reactor
 //! answers, so opening one never waits for the other rank's program, and two ranks never race.
 
+mod accept;
 pub(crate) mod dialer;
 pub(crate) mod pipe;
 pub(crate) mod spin;
 
 use std::collections::btree_map::Entry;
-use std::collections::{BTreeMap, BTreeSet, HashMap};
-use std::sync::{Arc, Weak};
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 use std::time::Duration;
 
-use rustix::event::epoll::EventFlags;
 use tensorway_proto::collective::Rank;
-use tensorway_proto::collective::notice::{ChannelKind, ChannelReply, Lane, Purpose};
+use tensorway_proto::collective::notice::Lane;
 use tensorway_proto::identity::{Contact, GroupId, PeerId};
-use tensorway_sys::mapping;
-use tensorway_sys::ring::End;
-use tensorway_sys::sync::Mutex;
+
+pub(crate) use accept::Groups;
 
 use super::control::Control;
 use super::engine::staging::Wake;
 use super::offload::OffloadResult;
 use crate::collective::GroupContext;
-use crate::link::Link;
-use crate::runtime::reactor::{Next, Task, Waker};
 use crate::runtime::wait::Deadline;
-use crate::transport::rdma::{ChannelAcceptor, Rdma};
-use crate::transport::shm::RingChannel;
-use crate::transport::socket::Stream;
-use crate::transport::{Channel, Direction, Interest};
+use crate::transport::{Direction, Interest};
 use crate::{Error, Result, Transfer, Transport};
 use dialer::Dialer;
 use pipe::{Pipe, StepError};
 use spin::SpinPolicy;
-
-/// The groups that this node belongs to, for connections to find.
-#[derive(Default)]
-pub(crate) struct Groups(Mutex<HashMap<GroupId, Weak<Control>>>);
-
-impl Groups {
-    /// Unless the node has a rank in that group already, which is then returned.
-    pub(super) fn register(&self, id: GroupId, control: &Arc<Control>) -> Option<Arc<Control>> {
-        let mut groups = self.0.lock();
-        groups.retain(|_, control| control.strong_count() > 0);
-        let existing = groups.get(&id).and_then(Weak::upgrade);
-        if existing.is_none() {
-            groups.insert(id, Arc::downgrade(control));
-        }
-        existing
-    }
-
-    /// The task that takes a connection which has asked for a group.
-    pub fn receive(&self, id: GroupId, link: Link, rdma: Arc<Rdma>) -> impl Task + use<> {
-        let (control, mut link) = (self.0.lock().get(&id).cloned().unwrap_or_default(), Some(link));
-        let mut acceptor = ChannelAcceptor::default();
-        move |waker: &Waker| {
-            let (Some(control), Some(mut taken)) = (control.upgrade(), link.take()) else {
-                return Ok(Next::Done);
-            };
-            match taken.try_receive()? {
-                None => {
-                    waker.wake_on(link.insert(taken).socket(), EventFlags::IN)?;
-                    return Ok(Next::Sleep(None));
-                }
-                Some(Purpose::Member { rank, size, contact }) => {
-                    if let Some(control_link) =
-                        control.admit((rank, size as usize), contact, Some(taken))
-                    {
-                        waker.spawn(Box::new(control_link));
-                    }
-                }
-                Some(Purpose::Watch { rank }) => {
-                    waker.spawn(Box::new(control.add_watcher(rank, taken)));
-                }
-                Some(Purpose::Rdma { ask, len }) => {
-                    taken.queue(&acceptor.answer(&rdma, ask, len as usize, taken.socket()));
-                    // The sender waits for each answer, so the socket has room for it.
-                    taken.try_flush()?;
-                    link = Some(taken);
-                    return Ok(Next::Again);
-                }
-                Some(Purpose::Channel { rank, lane, kind }) => {
-                    if rank.index() >= control.info.size {
-                        return Err(Error::protocol("a channel from a rank that does not exist"));
-                    }
-                    let (channel, answer) = accept(&mut taken, kind, &mut acceptor)?;
-                    // Before the answer, after which the sender may finish and leave.
-                    let mut state = control.state();
-                    if !state.has_given_up {
-                        state.arrivals.push((lane, rank, Pipe::new(rank, channel)));
-                        taken.queue(&answer);
-                        control.announce();
-                        // A new socket takes these few bytes at once.
-                        taken.try_flush()?;
-                    }
-                }
-            }
-            Ok(Next::Done)
-        }
-    }
-}
-
-/// The receiver's side of opening a channel.
-fn accept(
-    link: &mut Link,
-    kind: ChannelKind,
-    acceptor: &mut ChannelAcceptor,
-) -> Result<(Box<dyn Channel>, ChannelReply)> {
-    let socket = link.socket().clone();
-    let offered = match kind {
-        ChannelKind::Socket => return Ok((Box::new(Stream::new(socket)), ChannelReply::Agreed)),
-        ChannelKind::Rdma => return Ok((acceptor.finish()?, ChannelReply::Agreed)),
-        ChannelKind::Ring => link.take_file().and_then(|file| {
-            RingChannel::new(mapping::map_writable(&file)?, End::Receiver, socket.clone())
-        }),
-    };
-    Ok(match offered {
-        Ok(channel) => (Box::new(channel), ChannelReply::Agreed),
-        Err(error) => (Box::new(Stream::new(socket)), ChannelReply::Socket(error.to_string())),
-    })
-}
 
 /// Ranks with the same key exchange bytes through shared memory.
 pub(super) fn host_key(contact: &Contact) -> impl std::hash::Hash + Eq + use<> {

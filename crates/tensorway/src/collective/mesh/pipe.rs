@@ -9,8 +9,7 @@ use tensorway_sys::copy::{StoreHint, copy};
 use tensorway_sys::region::Span;
 
 use crate::memory::ScatterList;
-use crate::transport::shm::RingChannel;
-use crate::transport::{Channel, Direction, Interest};
+use crate::transport::{Channel, Direction, Interest, Slots};
 use crate::{Error, Region, RegionMut, Result};
 
 /// The most bytes that go in one send with a header. Copying them costs less than a second send.
@@ -22,7 +21,7 @@ pub(crate) enum StepError {
     Unopened(Rank),
     /// The channel to or from a rank has failed.
     Link(Rank, Error),
-    /// Something else, in words that suit every rank.
+    /// Any other error. Its message is passed on to every rank.
     Other(Error),
 }
 
@@ -197,16 +196,16 @@ impl Pipe {
         Ok(whole)
     }
 
-    pub fn is_ring(&mut self) -> bool {
-        self.channel.as_ring().is_some()
+    pub fn has_slots(&mut self) -> bool {
+        self.channel.slots().is_some()
     }
 
     /// Lets `work` move some bytes on the ring itself, and says how many.
-    pub fn on_ring(
+    pub fn on_slots(
         &mut self,
-        work: impl FnOnce(&mut RingChannel) -> Result<usize>,
+        work: impl FnOnce(&mut dyn Slots) -> Result<usize>,
     ) -> Result<usize, StepError> {
-        self.attempt(|channel, _| channel.as_ring().map_or(Ok(0), work))
+        self.attempt(|channel, _| channel.slots().map_or(Ok(0), work))
     }
 
     pub fn has_ended(&self) -> bool {

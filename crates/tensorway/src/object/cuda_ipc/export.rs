@@ -8,35 +8,89 @@ use std::time::Instant;
 
 use tensorway_proto::identity::ObjectId;
 use tensorway_proto::ipc::{Allocation, Buffer, Exported, Gpu};
+use tensorway_proto::message::Reply;
 use tensorway_sys::cuda::Export;
 
+use crate::link::Link;
 use crate::memory::{Cuda, EventWait};
+use crate::object::server::Denial;
 use crate::object::table::{Object, Objects, OnRelease};
 use crate::runtime::reactor::Waker;
-use crate::{Region, Result};
+use crate::{Error, Region, Result};
 
-pub(crate) struct IpcExport {
-    pub ids: Vec<ObjectId>,
+/// The one export that a connection may have.
+#[derive(Default)]
+pub(crate) struct ExportServer {
+    /// Its reply waits for a device, so that it can tell of a failure.
+    pending: Option<IpcExport>,
+    /// Values that the reader has open on a GPU.
+    open: Option<IpcExport>,
+    /// When the reader was told to give the memory back.
+    pub recalled_at: Option<Instant>,
+}
+
+impl ExportServer {
+    pub fn is_empty(&self) -> bool {
+        self.pending.is_none() && self.open.is_none()
+    }
+
+    pub fn cancel_pending(&mut self) {
+        self.pending = None;
+    }
+
+    pub fn start(
+        &mut self,
+        ids: Vec<ObjectId>,
+        table: &Objects,
+        link: &Link,
+        waker: &Waker,
+    ) -> Result<(), Denial> {
+        if !link.is_local() || self.open.is_some() {
+            return Err(Error::protocol("a request for handles that it cannot have").into());
+        }
+        self.pending = Some(IpcExport::new(ids, table, waker)?);
+        Ok(())
+    }
+
+    /// The reply to the pending request, if there is one and it is ready.
+    pub fn resume(&mut self, table: &Objects, waker: &Waker) -> Result<Option<Reply>, Denial> {
+        let Some(mut export) = self.pending.take() else { return Ok(None) };
+        let exported = export.describe(waker);
+        table.confirm(&export.ids)?;
+        let exported = exported?;
+        *if exported.is_some() { &mut self.open } else { &mut self.pending } = Some(export);
+        Ok(exported.map(|exported| Reply::Exported(exported.into())))
+    }
+
+    /// A value that has been released, the first time that there is one.
+    pub fn recall(&mut self, table: &Objects) -> Option<ObjectId> {
+        let released =
+            table.confirm(&self.open.as_ref()?.ids).err().filter(|_| self.recalled_at.is_none())?;
+        self.recalled_at = Some(Instant::now());
+        Some(released)
+    }
+}
+
+struct IpcExport {
+    ids: Vec<ObjectId>,
     objects: Vec<Arc<Object>>,
     events: EventWait,
     _watcher: OnRelease,
-    /// When the reader was told to give the memory back.
-    pub recalled: Option<Instant>,
 }
 
 impl IpcExport {
-    pub fn new(ids: Vec<ObjectId>, table: &Objects, waker: &Waker) -> Result<Self, ObjectId> {
+    fn new(ids: Vec<ObjectId>, table: &Objects, waker: &Waker) -> Result<Self, ObjectId> {
         let (objects, watcher) =
             (table.find(ids.iter().copied())?, Arc::new(waker.callback()) as _);
         for &id in &ids {
             table.watch(id, &watcher);
         }
         let events = EventWait::new(objects.iter().map(|object| &object.bytes));
-        Ok(Self { ids, objects, events, _watcher: watcher, recalled: None })
+        Ok(Self { ids, objects, events, _watcher: watcher })
     }
 
     /// `None` until the work that was queued before the puts has ended.
-    pub fn describe(&mut self, waker: &Waker) -> Result<Option<Exported>> {
+    fn describe(&mut self, waker: &Waker) -> Result<Option<Exported>> {
         if !self.events.poll(waker.callback())? {
             return Ok(None);
         }
@@ -55,13 +109,6 @@ impl IpcExport {
             }
         }
         Ok(Some(listing.exported))
-    }
-
-    /// A value that has been released, the first time that there is one.
-    pub fn recall(&mut self, table: &Objects) -> Option<ObjectId> {
-        let released = table.confirm(&self.ids).err().filter(|_| self.recalled.is_none())?;
-        self.recalled = Some(Instant::now());
-        Some(released)
     }
 }
 

@@ -17,13 +17,14 @@ use tensorway_sys::fork::Fd;
 use tensorway_sys::region::Owner;
 use tensorway_sys::sync::Mutex;
 
+use crate::link::PollHandle;
 use crate::memory::{Cuda, Device, DeviceBuffer, ScatterList};
 use crate::object::get::batch::Batch;
 use crate::object::get::{Get, ReadRequest, RequestedValue};
 use crate::runtime::reactor;
 use crate::runtime::wait::Deadline;
 use crate::transfer::SourceBatch;
-use crate::{Error, Layout, Region, Result, Transport, View};
+use crate::{Error, Layout, Region, Result, View};
 
 /// Each has a thread, as closing a handle may wait for the GPU.
 const MAX_KEPT: usize = 16;
@@ -65,8 +66,8 @@ impl Get<'_> {
         }
         for (index, (device, mut values, len)) in wanted {
             let source = &sources[index];
-            let path = source.remote.as_ref().and_then(|remote| remote.path().0);
-            if len >= MIN_IMPORT && path == Some(Transport::Shm) {
+
+            if len >= MIN_IMPORT && source.remote.as_ref().is_some_and(|remote| remote.is_local()) {
                 values.dedup();
                 let import = context.imports.open((source, &values), device, deadline);
                 let import = import.map_err(|error| source.annotate("get", error))?;
@@ -122,7 +123,7 @@ impl Imports {
         };
         // The recall may have come with the reply.
         let recalled = connection.link.try_receive::<Reply>()?.is_some();
-        let socket = connection.link.socket().clone();
+        let socket = connection.link.poll_handle();
         let (lease, mut buffers) = (Arc::new(Mutex::new(connection)) as Owner, Vec::new());
         for gpu in gpus {
             match self.map(&gpu, (device, cuda), &lease) {
@@ -167,7 +168,7 @@ impl Imports {
         theirs.allocations.iter().map(open).collect()
     }
 
-    fn keep(&self, import: Arc<Import>, socket: Arc<Fd>) -> Result<()> {
+    fn keep(&self, import: Arc<Import>, socket: PollHandle) -> Result<()> {
         let (notifier, mut kept) = (Arc::new(reactor::new_notifier()?), self.kept.lock());
         kept.retain(|kept| kept.0.strong_count() > 0);
         if kept.len() == MAX_KEPT {

@@ -9,8 +9,7 @@ use crate::object::Objects;
 use crate::peer::{Connection, Remote};
 use crate::runtime::wait::Deadline;
 use crate::transfer::SourceBatch;
-use crate::transport::rdma::Need;
-use crate::{Error, Ref, Region, Result, Transport};
+use crate::{Error, Ref, Region, Result};
 
 /// How much of a value comes with its description.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -61,13 +60,14 @@ impl SourceBatch<'_> {
             });
             return Ok(opened.collect());
         };
-        let need = self.context.network.running()?.rdma.need(&self.refs[0].0.source);
+        let required = self.context.network.running()?.transports.required(&self.refs[0].0.source);
         // A denial is the inner error, so that the connection is kept.
         remote.call(&self.context.network, deadline, |connection| {
             // A small value is quicker in the reply than by RDMA, but that is over TCP.
-            let inline = connection.link.transport() == Transport::Shm || need != Need::Required;
-            self.report.lock().rdma = !inline;
-            let (inline, meta) = (inline && detail == Detail::Whole, detail != Detail::Lens);
+            let fabric = required.filter(|_| !connection.link.is_local());
+            self.report.lock().fabric = fabric;
+            let (inline, meta) =
+                (fabric.is_none() && detail == Detail::Whole, detail != Detail::Lens);
             let mut opened = Vec::with_capacity(self.refs.len());
             while let refs @ [_, ..] = &self.refs[opened.len()..] {
                 let objects = refs.iter().map(|reference| reference.0.object).collect();
@@ -109,7 +109,7 @@ impl SourceBatch<'_> {
             (matches!(place, Placement::Inline(_)), place == Placement::Device);
         let (region, offset) = match place {
             Placement::Inline(bytes) => (Some(Region::from(bytes)), 0),
-            Placement::Pooled { file, offset } if connection.link.transport() == Transport::Shm => {
+            Placement::Pooled { file, offset } if connection.link.is_local() => {
                 (self.segment(file, reference, remote, connection, deadline)?, offset as usize)
             }
             Placement::Pooled { .. } | Placement::Lent | Placement::Device => (None, 0),

@@ -84,7 +84,8 @@ fn relay_in_order(executor: &Executor, objects: &Objects, deadline: &Deadline) -
     relay.progress.close();
     let closed = Instant::now();
     while relay.progress.is_shared() {
-        // A connection looks at the offer before each send, so one that is late sends nothing more.
+        // A connection checks before each send that the relay is open, so a late one sends nothing
+        // more.
         if closed.elapsed() >= RELEASE_WAIT {
             log::debug!("a connection still refers to the bytes of a relay that has ended");
             break;

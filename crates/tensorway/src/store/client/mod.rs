@@ -11,18 +11,15 @@ pub(crate) mod resolve;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use rustix::net::{self, Shutdown};
 use tensorway_proto::message::Request;
 use tensorway_proto::store::{StoreReply, StoreRequest};
 use tensorway_sys::fork::Fd;
 use tensorway_sys::mapping;
-use tensorway_sys::sync::Mutex;
 
 use crate::link::Link;
-use crate::peer::{Connections, Monitor};
+use crate::peer::{Connection, ConnectionPool};
 use crate::runtime::wait::Deadline;
 use crate::store::StoreContext;
-use crate::transport::rdma::Need;
 use crate::{Error, ErrorKind, Ref, Region, RegionMut, Result, Transport};
 
 /// Finding a host unreachable takes seconds, so calls that can do without it do for this long.
@@ -32,10 +29,6 @@ const MAX_IDLE: usize = 8;
 
 #[derive(Default)]
 struct State {
-    /// Each with the time of its last use.
-    idle: Vec<(Link, Instant)>,
-    /// Idle or not.
-    open: usize,
     readable: Option<Region>,
     writable: Option<RegionMut>,
     /// Why the unit does not answer, and when to try again if it may yet.
@@ -44,12 +37,12 @@ struct State {
 
 pub(crate) struct UnitClient {
     pub unit: Ref,
-    state: Mutex<State>,
+    pool: ConnectionPool<State>,
 }
 
 impl UnitClient {
     pub fn new(unit: &Ref) -> Arc<Self> {
-        Arc::new(Self { unit: unit.clone(), state: Mutex::default() })
+        Arc::new(Self { unit: unit.clone(), pool: Default::default() })
     }
 
     /// Makes `error` name the unit.
@@ -59,17 +52,17 @@ impl UnitClient {
 
     /// Why there is no point in calling. With `ignore_backoff`, only if there never will be.
     pub fn unavailable(&self, ignore_backoff: bool) -> Option<Error> {
-        let state = self.state.lock();
+        let state = &self.pool.lock().peer;
         let (why, until) = state.unavailable.as_ref()?;
         until.is_none_or(|until| !ignore_backoff && Instant::now() < until).then(|| why.clone())
     }
 
     pub fn idle(self: &Arc<Self>) -> Option<UnitConnection> {
-        Some(self.connection(self.state.lock().idle.pop()?.0))
+        Some(self.connection(self.pool.lock().idle.pop()?))
     }
 
-    fn connection(self: &Arc<Self>, link: Link) -> UnitConnection {
-        UnitConnection { client: self.clone(), link: Some(link), stage: Stage::Idle }
+    fn connection(self: &Arc<Self>, connection: Connection) -> UnitConnection {
+        UnitConnection { client: self.clone(), inner: Some(connection), stage: Stage::Idle }
     }
 
     pub fn dial(
@@ -85,22 +78,20 @@ impl UnitClient {
                 }
             })?;
         link.queue(&Request::Store(self.unit.0.object));
-        let mut state = self.state.lock();
-        state.open += 1;
-        state.unavailable.take_if(|(_, until)| until.is_some());
-        drop(state);
-        context
-            .transfers
-            .network
-            .running()?
-            .reactor
-            .spawn(Monitor::new(self.clone(), link.socket().clone()));
-        Ok(self.connection(link))
+        self.pool.lock().peer.unavailable.take_if(|(_, until)| until.is_some());
+        let (connection, reactor) =
+            (Connection::new(link), &context.transfers.network.running()?.reactor);
+        reactor.spawn(self.pool.monitor(&connection, |pool| {
+            if pool.open == 0 {
+                (pool.peer.readable, pool.peer.writable) = (None, None);
+            }
+        }));
+        Ok(self.connection(connection))
     }
 
     fn mark_unavailable(&self, why: &Error) {
         let until = (why.kind() == ErrorKind::Unreachable).then(|| Instant::now() + BACKOFF);
-        let mut state = self.state.lock();
+        let state = &mut self.pool.lock().peer;
         (state.readable, state.writable) = (None, None);
         let earlier = state.unavailable.replace((why.clone(), until));
         if earlier.is_none() && why.kind() != ErrorKind::Released {
@@ -108,26 +99,6 @@ impl UnitClient {
                 "a store has lost a unit, and the values on it: {}",
                 self.annotate(why.clone())
             );
-        }
-    }
-}
-
-impl Connections for Arc<UnitClient> {
-    fn idle_since(&self, socket: &Arc<Fd>) -> Option<Instant> {
-        let state = self.state.lock();
-        state.idle.iter().find(|(link, _)| Arc::ptr_eq(link.socket(), socket)).map(|idle| idle.1)
-    }
-
-    fn drop_idle(&self, socket: &Arc<Fd>) -> bool {
-        let mut state = self.state.lock();
-        state.idle.extract_if(.., |(link, _)| Arc::ptr_eq(link.socket(), socket)).count() > 0
-    }
-
-    fn note_closed(&self) {
-        let mut state = self.state.lock();
-        state.open -= 1;
-        if state.open == 0 {
-            (state.readable, state.writable) = (None, None);
         }
     }
 }
@@ -145,17 +116,17 @@ enum Stage {
 /// unless it is in the middle of something.
 pub(crate) struct UnitConnection {
     client: Arc<UnitClient>,
-    link: Option<Link>,
+    inner: Option<Connection>,
     stage: Stage,
 }
 
 impl UnitConnection {
     fn link(&mut self) -> &mut Link {
-        self.link.as_mut().expect("only dropping takes the link")
+        &mut self.inner.as_mut().expect("only dropping takes the connection").link
     }
 
     pub fn transport(&self) -> Transport {
-        self.link.as_ref().map_or(Transport::Tcp, Link::transport)
+        self.inner.as_ref().map_or(Transport::Tcp, |inner| inner.link.transport())
     }
 
     pub fn is_holding(&self) -> bool {
@@ -164,8 +135,9 @@ impl UnitConnection {
 
     /// Whether the settings let a value's bytes travel on this connection's socket.
     pub fn may_carry(&self, context: &StoreContext) -> Result<bool> {
-        let need = context.transfers.network.running()?.rdma.need(&self.client.unit.0.source);
-        Ok(self.transport() == Transport::Shm || need != Need::Required)
+        let transports = &context.transfers.network.running()?.transports;
+        Ok(self.transport() == Transport::Shm
+            || transports.required(&self.client.unit.0.source).is_none())
     }
 
     pub fn send(&mut self, ask: &StoreRequest, deadline: &Deadline) -> Result<()> {
@@ -206,7 +178,7 @@ impl UnitConnection {
         if let Some(unit) = context.stores.unit(self.client.unit.0.object) {
             return Some((unit.memory().clone().into(), "local"));
         }
-        let state = self.client.state.lock();
+        let state = &self.client.pool.lock().peer;
         let mapped = state.writable.clone().map(Region::from).or_else(|| state.readable.clone());
         Some((mapped?, Transport::Shm.name()))
     }
@@ -215,7 +187,7 @@ impl UnitConnection {
     pub fn map(&mut self, context: &StoreContext, deadline: &Deadline) -> Result<()> {
         if self.local_memory(context).is_none() {
             let mapped = self.mapped(false, mapping::map_readable, deadline)?;
-            self.client.state.lock().readable = mapped;
+            self.client.pool.lock().peer.readable = mapped;
         }
         Ok(())
     }
@@ -227,11 +199,11 @@ impl UnitConnection {
         deadline: &Deadline,
     ) -> Result<Option<RegionMut>> {
         let own = context.stores.unit(self.client.unit.0.object).map(|unit| unit.memory().clone());
-        if let Some(memory) = own.or_else(|| self.client.state.lock().writable.clone()) {
+        if let Some(memory) = own.or_else(|| self.client.pool.lock().peer.writable.clone()) {
             return Ok(Some(memory));
         }
         let mapped = self.mapped(true, mapping::map_writable, deadline)?;
-        self.client.state.lock().writable.clone_from(&mapped);
+        self.client.pool.lock().peer.writable.clone_from(&mapped);
         Ok(mapped)
     }
 
@@ -257,17 +229,15 @@ impl UnitConnection {
 
 impl Drop for UnitConnection {
     fn drop(&mut self) {
-        let Some(mut link) = self.link.take() else { return };
+        let Some(mut inner) = self.inner.take() else { return };
         if self.stage == Stage::Holding {
-            link.queue(&StoreRequest::Forget);
+            inner.link.queue(&StoreRequest::Forget);
         }
-        let is_whole = self.stage != Stage::Busy && link.try_flush().unwrap_or(false);
-        let mut state = self.client.state.lock();
-        if is_whole && state.idle.len() < MAX_IDLE {
-            state.idle.push((link, Instant::now()));
-        } else {
-            // The watcher holds the socket too.
-            let _ = net::shutdown(link.socket(), Shutdown::Both);
+        let is_whole = self.stage != Stage::Busy && inner.link.try_flush().unwrap_or(false);
+        let idle = &mut self.client.pool.lock().idle;
+        if is_whole && idle.len() < MAX_IDLE {
+            inner.used_at = Instant::now();
+            idle.push(inner);
         }
     }
 }

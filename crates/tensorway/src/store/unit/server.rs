@@ -6,7 +6,6 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use rustix::event::epoll::EventFlags;
 use tensorway_proto::identity::ObjectId;
 use tensorway_proto::message::MAX_META;
 use tensorway_proto::store::{Batch, Delivery, Extent, Names, StoreReply, StoreRequest, Want};
@@ -16,14 +15,14 @@ use tensorway_sys::fork::Fd;
 use tensorway_sys::sync::Mutex;
 
 use super::{LeaseId, Reservation, Unit};
-use crate::link::Link;
+use crate::link::{Handler, Handover, Link};
 use crate::memory::ScatterList;
 use crate::object::{Objects, OnRelease};
-use crate::runtime::reactor::{Next, Task, Waker};
+use crate::runtime::reactor::Waker;
 use crate::runtime::wait::Deadline;
 use crate::store::{Stores, scatter_over};
 use crate::transfer::{Ranges, TransferContext, read_ranges};
-use crate::{Error, ErrorKind, Ref, RegionMut, Result, Transport, Wait};
+use crate::{Error, ErrorKind, Ref, RegionMut, Result, Wait};
 
 /// A put that has its room.
 struct Put {
@@ -47,7 +46,6 @@ enum Holding {
 }
 
 pub(crate) struct UnitServer {
-    link: Link,
     /// `None` if it has been closed.
     unit: Option<Arc<Unit>>,
     objects: Arc<Objects>,
@@ -59,42 +57,49 @@ pub(crate) struct UnitServer {
     used_at: Instant,
 }
 
-impl Task for UnitServer {
-    fn poll(&mut self, waker: &Waker) -> Result<Next> {
+impl Handler for UnitServer {
+    type Request = StoreRequest;
+
+    fn is_ready(&self) -> bool {
+        self.unit.as_ref().is_none_or(|unit| !unit.is_closed())
+    }
+
+    fn handle(
+        &mut self,
+        ask: StoreRequest,
+        link: &mut Link,
+        waker: &Waker,
+    ) -> Result<Option<Handover>> {
+        let answer = match self.unit.clone() {
+            Some(unit) => self.answer(&unit, ask, link, waker),
+            None => Ok(Some(StoreReply::Closed)),
+        };
+        let answer = answer.unwrap_or_else(|error| Some(StoreReply::Refused(error.to_string())));
+        answer.iter().for_each(|answer| link.queue(answer));
+        Ok(None)
+    }
+
+    fn advance(&mut self, link: &mut Link, waker: &Waker) -> Result<()> {
         if let (Some(unit), None) = (&self.unit, &self.on_close) {
-            let waker = waker.clone();
-            self.objects.watch(unit.id, self.on_close.insert(Arc::new(move || waker.wake())));
+            self.objects.watch(unit.id, self.on_close.insert(Arc::new(waker.callback())));
         }
-        if self.unit.as_ref().is_some_and(|unit| unit.is_closed()) {
+        if !self.is_ready() {
             // Hanging up makes the client let go of its mapping.
-            return Ok(Next::Done);
+            return Err(Error::new(ErrorKind::Released, "the store has been closed"));
         }
         if let Holding::Blocking(outcome) = &self.holding
             && let Some(outcome) = { outcome.lock().take() }
         {
             self.holding = Holding::Nothing;
             let answer = outcome.map_or_else(|failure| failure, |put| self.proceed(put));
-            self.link.queue(&answer);
+            link.queue(&answer);
         }
-        if self.link.try_flush()?
-            && let Some(ask) = self.link.try_receive()?
-        {
-            let answer = match self.unit.clone() {
-                Some(unit) => self.answer(&unit, ask, waker),
-                None => Ok(Some(StoreReply::Closed)),
-            };
-            let answer =
-                answer.unwrap_or_else(|error| Some(StoreReply::Refused(error.to_string())));
-            answer.iter().for_each(|answer| self.link.queue(answer));
-        }
-        let events = if self.link.try_flush()? { EventFlags::IN } else { EventFlags::OUT };
-        waker.wake_on(self.link.socket(), events)?;
         self.used_at = Instant::now();
-        Ok(Next::Sleep(None))
+        Ok(())
     }
 
     fn idle_since(&self) -> Option<Instant> {
-        matches!(self.holding, Holding::Nothing).then(|| self.link.idle_since(self.used_at))?
+        matches!(self.holding, Holding::Nothing).then_some(self.used_at)
     }
 }
 
@@ -103,30 +108,16 @@ fn over_a_limit(why: String) -> Error {
 }
 
 impl UnitServer {
-    pub fn new(
-        link: Link,
-        id: ObjectId,
-        objects: Arc<Objects>,
-        stores: Arc<Stores>,
-        may_use_tcp: bool,
-    ) -> Self {
-        let may_send = link.transport() == Transport::Shm || may_use_tcp;
-        Self {
-            link,
-            unit: stores.unit(id),
-            objects,
-            stores,
-            may_send,
-            holding: Holding::Nothing,
-            on_close: None,
-            used_at: Instant::now(),
-        }
+    pub fn new(id: ObjectId, objects: Arc<Objects>, stores: Arc<Stores>, may_send: bool) -> Self {
+        let (unit, holding, used_at) = (stores.unit(id), Holding::Nothing, Instant::now());
+        Self { unit, objects, stores, may_send, holding, on_close: None, used_at }
     }
 
     fn answer(
         &mut self,
         unit: &Arc<Unit>,
         ask: StoreRequest,
+        link: &mut Link,
         waker: &Waker,
     ) -> Result<Option<StoreReply>> {
         let (mut reserved, mut lease_held) = (None, false);
@@ -137,7 +128,7 @@ impl UnitServer {
         }
         Ok(Some(match ask {
             StoreRequest::Survey => StoreReply::Usage(unit.usage()),
-            StoreRequest::Map { writable } => self.map(unit, writable)?,
+            StoreRequest::Map { writable } => Self::map(unit, link, writable)?,
             StoreRequest::Put { batch, after, delivery } => {
                 return self.put(unit, Arc::unwrap_or_clone(batch), after, delivery, waker);
             }
@@ -169,12 +160,12 @@ impl UnitServer {
         }))
     }
 
-    fn map(&mut self, unit: &Unit, writable: bool) -> Result<StoreReply> {
-        if self.link.transport() != Transport::Shm {
+    fn map(unit: &Unit, link: &mut Link, writable: bool) -> Result<StoreReply> {
+        if !link.is_local() {
             return Err(Error::protocol("a request for a file that it cannot have"));
         }
         let file = &unit.segment.file;
-        self.link.attach(if writable {
+        link.attach(if writable {
             Fd::open(|| rustix::io::fcntl_dupfd_cloexec(file.fd(), 0))?
         } else {
             file.read_only()?

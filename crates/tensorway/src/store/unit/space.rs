@@ -1,33 +1,25 @@
 //! Hands out a unit's memory. A request may be met in several extents, so whatever is not more
 //! than the free bytes is granted, however they are scattered.
 
-use std::collections::{BTreeMap, BTreeSet};
-
 use tensorway_proto::store::Extent;
+use tensorway_sys::gaps::Gaps;
 
 /// While there is untouched memory, a smaller gap is left to grow by merging. An extent this long
 /// is copied at full speed.
-const MIN_PIECE: u64 = 64 << 10;
+const MIN_PIECE: usize = 64 << 10;
 
 pub(super) struct Space {
     capacity: u64,
     /// Nothing from here on has ever been handed out, so those pages are cold.
     top: u64,
     /// The free ranges below `top`, merged with their neighbours.
-    by_start: BTreeMap<u64, u64>,
-    by_len: BTreeSet<(u64, u64)>,
+    gaps: Gaps,
     free: u64,
 }
 
 impl Space {
     pub fn new(capacity: u64) -> Self {
-        Self {
-            capacity,
-            top: 0,
-            by_start: BTreeMap::new(),
-            by_len: BTreeSet::new(),
-            free: capacity,
-        }
+        Self { capacity, top: 0, gaps: Gaps::default(), free: capacity }
     }
 
     pub fn free(&self) -> u64 {
@@ -40,13 +32,13 @@ impl Space {
         let (mut taken, mut left) = (Vec::new(), len);
         while left > 0 {
             let cold = self.capacity - self.top;
-            let largest = || self.by_len.last().filter(|&&(len, _)| len >= MIN_PIECE || cold == 0);
-            let part = match self.by_len.range((left, 0)..).next().or_else(largest) {
-                Some(&(len, start)) => {
-                    let part = Extent { start, len: len.min(left) };
-                    self.remove(Extent { start, len });
-                    self.insert(Extent { start: part.end(), len: len - part.len });
-                    part
+            let largest = || self.gaps.largest().filter(|&(len, _)| len >= MIN_PIECE || cold == 0);
+            let part = match self.gaps.tightest(left as usize).or_else(largest) {
+                Some((len, start)) => {
+                    let used = len.min(left as usize);
+                    self.gaps.remove(start, len);
+                    self.gaps.insert(start + used, len - used);
+                    Extent { start: start as u64, len: used as u64 }
                 }
                 None => {
                     let part = Extent { start: self.top, len: cold.min(left) };
@@ -60,31 +52,9 @@ impl Space {
         Some(taken)
     }
 
-    pub fn give_back(&mut self, mut gap: Extent) {
+    pub fn give_back(&mut self, gap: Extent) {
         self.free += gap.len;
-        if let Some((&start, &len)) = self.by_start.range(..gap.start).next_back()
-            && start + len == gap.start
-        {
-            self.remove(Extent { start, len });
-            gap = Extent { start, len: len + gap.len };
-        }
-        if let Some(&len) = self.by_start.get(&gap.end()) {
-            self.remove(Extent { start: gap.end(), len });
-            gap.len += len;
-        }
-        self.insert(gap);
-    }
-
-    fn insert(&mut self, Extent { start, len }: Extent) {
-        if len > 0 {
-            self.by_start.insert(start, len);
-            self.by_len.insert((len, start));
-        }
-    }
-
-    fn remove(&mut self, Extent { start, len }: Extent) {
-        self.by_start.remove(&start);
-        self.by_len.remove(&(len, start));
+        self.gaps.insert(gap.start as usize, gap.len as usize);
     }
 }
 
@@ -129,7 +99,7 @@ mod tests {
                 }
             }
             live.concat().into_iter().for_each(|gap| space.give_back(gap));
-            prop_assert!(space.free() == CAPACITY && space.by_start.len() <= 1);
+            prop_assert!(space.free() == CAPACITY && space.gaps.tightest(0) == space.gaps.largest());
         }
     }
 

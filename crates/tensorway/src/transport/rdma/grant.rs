@@ -4,7 +4,6 @@
 //! turn, so that the source fills one while the reader empties the other.
 
 use std::collections::VecDeque;
-use std::ops::Range;
 use std::sync::Arc;
 
 use tensorway_proto::rdma::{Extent, MAX_LANES, RdmaReply, RdmaRequest};
@@ -14,8 +13,9 @@ use tensorway_sys::verbs::{Depths, Device, Registered, Remote};
 use super::fabric::{End, Fabric};
 use super::staging::{STAGE, StagingBuffer};
 use super::{Rdma, connect};
-use crate::memory::{ArenaMemory, DeviceReader, EventWait, Registrations, ScatterList};
+use crate::memory::{DeviceReader, EventWait};
 use crate::runtime::reactor::Waker;
+use crate::transport::{Grant, RegistrationOwner};
 use crate::{Error, Region, Result, Source};
 
 /// A shorter buffer is packed with its neighbours, as one read costs about as much as copying this.
@@ -28,34 +28,7 @@ const MAX_EXTENTS: usize = 1024;
 /// How far a device may copy ahead of the packing.
 const READ_AHEAD: usize = 8 * STAGE;
 
-/// Who keeps the registrations of a value's bytes.
-#[derive(Clone)]
-pub(crate) enum RegistrationOwner {
-    /// The arena of a copied value.
-    Arena(Arc<ArenaMemory>),
-    /// A lent value itself.
-    Value(Arc<Registrations>),
-}
-
-/// The bytes that a reader has asked for.
-#[derive(Default)]
-pub(crate) struct Grant {
-    bytes: ScatterList<Region>,
-    /// Each with the end of its part of the scatter list.
-    owners: Vec<(usize, RegistrationOwner)>,
-}
-
 impl Grant {
-    pub fn push(
-        &mut self,
-        value: &ScatterList<Region>,
-        range: Range<usize>,
-        owner: RegistrationOwner,
-    ) {
-        self.bytes.push_range(value, range);
-        self.owners.push((self.bytes.len(), owner));
-    }
-
     /// The registration owner of `view`, which is at `at`, if the view is worth reading where it
     /// lies.
     fn owner(&self, view: &Source, at: usize) -> Option<&RegistrationOwner> {
@@ -86,14 +59,14 @@ struct Serving {
     fallback: Option<String>,
 }
 
-pub(crate) struct GrantServer {
+pub(super) struct LeaseServer {
     // Declared first, so that no reader can reach a packing buffer once another has it.
     lanes: Box<[Option<End>; MAX_LANES]>,
     serving: Option<Serving>,
     rdma: Arc<Rdma>,
 }
 
-impl GrantServer {
+impl LeaseServer {
     pub fn new(rdma: Arc<Rdma>) -> Self {
         Self { lanes: Default::default(), serving: None, rdma }
     }

@@ -5,7 +5,8 @@
 //!
 //! | Module | Job |
 //! |---|---|
-//! | `policy` | whether a peer is reached by RDMA, and what a failure of it means |
+//! | `transport` | implements the traits with the modules below |
+//! | `policy` | a node's use of RDMA, and when the devices are opened |
 //! | `devices` | opens the host's devices, and applies the settings to them |
 //! | `fabric` | this process's ports, and which of their links have failed |
 //! | `staging` | registered buffers for the bytes that cannot be read in place |
@@ -29,23 +30,22 @@ mod pairing;
 mod policy;
 mod read;
 mod staging;
+mod transport;
 
 use std::ops::Range;
 
 use tensorway_proto::rdma::{RdmaReply, RdmaRequest};
 
+use super::PathError;
 use crate::runtime::wait::Deadline;
 use crate::{Error, ErrorKind, Result};
 
 pub(crate) use devices::{Devices, port_name};
-pub(crate) use grant::{Grant, GrantServer, RegistrationOwner};
-pub(crate) use lanes::Lanes;
-pub(crate) use open::{ChannelAcceptor, open as open_channel};
-pub(crate) use policy::{Need, Rdma, check};
-pub(crate) use read::{Outcome, Read};
+use lanes::Lanes;
+pub(crate) use policy::{Rdma, check};
 
 /// A reader's end of the socket beside its queue pairs.
-pub(crate) trait Control {
+trait Control {
     /// Says which range of the get the next leases are for.
     fn grant(&mut self, range: &Range<usize>);
 
@@ -54,15 +54,6 @@ pub(crate) trait Control {
 
 fn unavailable(why: impl Into<String>) -> Error {
     Error::new(ErrorKind::Unreachable, why)
-}
-
-/// Why work over RDMA stopped.
-#[derive(Debug)]
-pub(crate) enum PathError {
-    /// RDMA cannot do it, but the socket is sound and another transport may.
-    Unusable(Error),
-    /// No transport would do better.
-    Failed(Error),
 }
 
 impl PathError {
@@ -76,11 +67,5 @@ impl PathError {
             RdmaReply::Refused(why) => Self::unusable(format!("at the peer, {why}")),
             _ => Error::protocol("an answer to another question").into(),
         }
-    }
-}
-
-impl From<Error> for PathError {
-    fn from(error: Error) -> Self {
-        Self::Failed(error)
     }
 }

@@ -1,10 +1,9 @@
-//! Whether a peer is reached by RDMA, and what it means if that fails.
+//! A node's use of RDMA, and when the devices are opened.
 
 use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use tensorway_proto::identity::Contact;
 use tensorway_proto::rdma::Offer;
 use tensorway_sys::sync::Mutex;
 use tensorway_sys::verbs::Depths;
@@ -15,21 +14,10 @@ use super::unavailable;
 use crate::host::selector::Selector;
 use crate::host::topology;
 use crate::memory::Device;
-use crate::{Config, Error, ErrorKind, Result, Transport};
+use crate::{Config, Result, Transport};
 
 /// How long to wait before trying again to open the devices.
 const RETRY_OPEN: Duration = Duration::from_secs(30);
-
-/// What two processes' settings and hosts make of RDMA between them.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Need {
-    /// One rules it out, or neither host has a device. TCP is then no fallback but the best way.
-    Unwanted,
-    /// TCP takes over if it fails, with a warning.
-    Preferred,
-    /// One rules TCP out.
-    Required,
-}
 
 /// Checks that this host has the devices that `config` names.
 pub(crate) fn check(config: &Config) -> Result<()> {
@@ -43,7 +31,7 @@ pub(crate) fn check(config: &Config) -> Result<()> {
 pub(crate) struct Rdma {
     selector: Selector,
     allowed: bool,
-    may_fall_back: bool,
+
     installed: bool,
     opened: Mutex<Option<(Result<Arc<Fabric>>, Instant)>>,
 }
@@ -54,7 +42,7 @@ impl Rdma {
         Ok(Self {
             selector: config.rdma_devices.clone(),
             allowed: config.allows(Transport::Rdma),
-            may_fall_back: config.allows(Transport::Tcp),
+
             installed: !topology::kernel_devices(Path::new("/sys")).is_empty(),
             opened: Mutex::default(),
         })
@@ -63,39 +51,6 @@ impl Rdma {
     /// Whether the kernel has a device, working or not.
     pub fn is_installed(&self) -> bool {
         self.installed
-    }
-
-    /// Whether this node's settings allow TCP.
-    pub fn may_fall_back(&self) -> bool {
-        self.may_fall_back
-    }
-
-    /// For a peer that is not reached through shared memory. Both come to the same answer.
-    pub fn need(&self, peer: &Contact) -> Need {
-        let allows = |transport| peer.transports.contains(&transport);
-        if !(self.allowed && allows(Transport::Rdma)) {
-            Need::Unwanted
-        } else if !(self.may_fall_back && allows(Transport::Tcp)) {
-            Need::Required
-        } else if self.installed || peer.has_rdma {
-            Need::Preferred
-        } else {
-            Need::Unwanted
-        }
-    }
-
-    /// Takes `why` RDMA to `peer` has failed. Gives the reason for the fallback to TCP, or the
-    /// error if there may be none.
-    pub fn fall_back(&self, peer: &Contact, why: Error) -> Result<String> {
-        let why = why.during("RDMA cannot be used");
-        let whose = if self.may_fall_back { "the peer's" } else { "this process's" };
-        match self.need(peer) {
-            _ if why.kind() == ErrorKind::Config => Err(why),
-            Need::Required => Err(why.noting(format_args!(
-                "; or add tcp to {whose} TENSORWAY_TRANSPORTS, which rules it out"
-            ))),
-            _ => Ok(why.to_string()),
-        }
     }
 
     pub(super) fn fabric(&self) -> Result<Arc<Fabric>> {

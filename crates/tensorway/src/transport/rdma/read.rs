@@ -9,14 +9,15 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use tensorway_proto::rdma::{Extent, MAX_LANES, RdmaReply, RdmaRequest};
-use tensorway_sys::copy::{StoreHint, fence};
+use tensorway_sys::copy::fence;
 use tensorway_sys::verbs::{Device, Failure, Registered, Remote};
 
 use super::pairing::Pair;
 use super::staging::{STAGE, StagingBuffer};
 use super::{Control, Lanes, PathError};
-use crate::memory::{ArenaMemory, Pool, ScatterList};
-use crate::runtime::wait::{Deadline, Spin};
+use crate::memory::{ArenaMemory, ScatterList};
+use crate::runtime::wait::Spin;
+use crate::transport::{Outcome, Read};
 use crate::{Error, RegionMut, Result};
 
 // None of these is tuned on hardware.
@@ -39,31 +40,10 @@ const BUSY_RETRY: Duration = Duration::from_millis(2);
 /// How long to wait for a source's packing buffers if TCP could do the work instead.
 const BUSY_LIMIT: Duration = Duration::from_secs(1);
 
-/// What a read has to report, however it ends.
-#[derive(Default)]
-pub(crate) struct Outcome {
-    /// Whether a device was told to write to the destination.
-    pub touched: bool,
-    /// Our ports that carried bytes.
-    pub ports: Vec<String>,
-    /// Why it was slower than it might have been.
-    pub fallback: Option<String>,
-}
-
-/// One get from one source.
-pub(crate) struct Read<'a> {
-    pub into: &'a ScatterList<RegionMut>,
-    pub pool: &'a Pool,
-    pub hint: StoreHint,
-    /// Whether no other transport is allowed.
-    pub last_resort: bool,
-    pub deadline: &'a Deadline,
-}
-
 impl Read<'_> {
     /// Fills `range`, which shrinks to what is still missing.
     /// Nothing is written once this has returned.
-    pub fn run(
+    pub(super) fn run_on_lanes(
         &self,
         lanes: &mut Lanes,
         control: &mut dyn Control,

@@ -1,9 +1,11 @@
 //! The channel through a ring in shared memory: the sender copies in while the receiver copies
 //! out. An end sleeps on the connection's socket, so it wakes at once if the other dies.
 
+mod rings;
+
 use std::ops::Range;
 use std::os::fd::AsFd;
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use rustix::event::PollFlags;
@@ -11,24 +13,79 @@ use rustix::net::{self, RecvFlags, SendFlags};
 use tensorway_proto::message::{DOORBELL, FileId};
 use tensorway_sys::copy::StoreHint;
 use tensorway_sys::fork::Fd;
-use tensorway_sys::mapping::{HUGE_PAGE, SharedFile};
+use tensorway_sys::mapping::{self, SharedFile};
 use tensorway_sys::region::{Span, SpanMut};
 use tensorway_sys::ring::{End, Ring};
 use tensorway_sys::sync::Mutex;
 
-use super::{Channel, Direction, Interest};
-use crate::link::arrived;
-use crate::memory::{Cache, MIN_RETENTION, ScatterList, Trimmer, new_file_id, note_file_dropped};
-use crate::runtime::descriptors;
-use crate::{Error, ErrorKind, Region, RegionMut, Result};
+use rings::{RING_LEN, RingLease, Rings};
 
-/// One huge page, in slots of about 256 KiB.
-const RING_LEN: usize = HUGE_PAGE;
-pub(crate) const SLOTS: usize = 8;
-/// Bounds a source's ring memory, however many peers it has.
-const MAX_RINGS: usize = 16;
+use super::*;
+use crate::link::{Link, arrived};
+use crate::memory::{MappedFiles, ScatterList};
+use crate::{Error, Region, RegionMut, Result};
+
 /// A few slots' worth: a peer that takes longer has lost its core.
 const SPIN_TIME: Duration = Duration::from_micros(150);
+
+/// The transport between processes of one host.
+#[derive(Default)]
+pub(crate) struct Shm(Rings);
+
+impl Shm {
+    fn make_ring(&self, link: &mut Link, usage: Usage) -> Result<Opened> {
+        let mut attach = |file: &SharedFile| {
+            let channel = RingChannel::new(file.bytes().clone(), End::Sender, link)?;
+            link.attach(Fd::open(|| rustix::io::fcntl_dupfd_cloexec(file.fd(), 0))?);
+            Result::<_>::Ok(channel)
+        };
+        if let Usage::Group { neighbours, .. } = usage {
+            let file = SharedFile::create("tensorway-channel", channel_len(neighbours))?;
+            file.commit(0, channel_len(neighbours))?;
+            return Ok(Opened { channel: Box::new(attach(&file)?), token: None, nic: None });
+        }
+        let lease = self.0.lend()?;
+        let (FileId(id), file) = lease.file();
+        let channel = attach(file)?;
+        Ok(Opened {
+            channel: Box::new(RingChannel { lease: Some(lease), ..channel }),
+            token: Some(id),
+            nic: None,
+        })
+    }
+}
+
+impl Transport for Shm {
+    fn kind(&self) -> TransportKind {
+        TransportKind::Shm
+    }
+
+    fn open(&self, link: &mut Link, usage: Usage, _: bool) -> Result<Option<Opened>, PathError> {
+        let ring = link.is_local().then(|| self.make_ring(link, usage)).transpose();
+        ring.map_err(|error| PathError::Unusable(error.during("no ring to be had")))
+    }
+
+    /// A ring with a token will be offered again, so it stays mapped.
+    fn accept(
+        &self,
+        token: Option<u64>,
+        link: &mut Link,
+        _: &mut TransportState,
+        mapped: &Mutex<MappedFiles>,
+    ) -> Result<Box<dyn Channel>> {
+        let (file, id, rings) = (link.take_file(), token.map(FileId), &mut mapped.lock().rings);
+        let memory = match id.and_then(|id| rings.get(&id)) {
+            Some(memory) => memory.clone(),
+            None => mapping::map_writable(&file?)?,
+        };
+        rings.extend(id.map(|id| (id, memory.clone())));
+        Ok(Box::new(RingChannel::new(memory, End::Receiver, link)?))
+    }
+
+    fn trim(&self) -> usize {
+        self.0.trim()
+    }
+}
 
 /// Finds out how best to write into the ring by timing both ways. Which one wins depends on the
 /// CPU, and on whether the cores of the two ends share a cache just now.
@@ -72,29 +129,25 @@ impl HintTuner {
 }
 
 /// One end of a ring, which carries bytes one way.
-pub(crate) struct RingChannel {
+struct RingChannel {
     ring: Ring,
     socket: Arc<Fd>,
     /// How much of the filled slot has been taken.
     taken: usize,
     tuner: HintTuner,
+    lease: Option<RingLease>,
 }
 
 impl RingChannel {
-    pub fn new(memory: RegionMut, end: End, socket: Arc<Fd>) -> Result<Self> {
+    fn new(memory: RegionMut, end: End, link: &Link) -> Result<Self> {
         let ring = Ring::attach(memory, SLOTS, end)?;
-        Ok(Self { ring, socket, taken: 0, tuner: HintTuner::default() })
-    }
-
-    /// Like [`Channel::peek`]. What is written there goes back to the sender.
-    pub fn peek_mut(&mut self) -> Option<SpanMut<'_>> {
-        let slot = self.ring.filled()?;
-        Some(slot.slice(self.taken, slot.len().checked_sub(self.taken)?))
-    }
-
-    /// The slot of the send `back` sends ago, once the receiver has finished with it.
-    pub fn returned(&mut self, back: usize) -> Option<Span<'_>> {
-        self.ring.returned(back)
+        Ok(Self {
+            ring,
+            socket: link.lend_socket(),
+            lease: None,
+            taken: 0,
+            tuner: HintTuner::default(),
+        })
     }
 
     fn wake_peer(&self) {
@@ -139,8 +192,12 @@ impl Channel for RingChannel {
         self.peek_mut().map(|rest| *rest)
     }
 
-    fn as_ring(&mut self) -> Option<&mut RingChannel> {
+    fn slots(&mut self) -> Option<&mut dyn Slots> {
         Some(self)
+    }
+
+    fn finish(self: Box<Self>) {
+        self.lease.into_iter().for_each(RingLease::give_back);
     }
 
     fn skip(&mut self, len: usize) {
@@ -169,124 +226,14 @@ impl Channel for RingChannel {
     }
 }
 
-struct RingFile {
-    id: FileId,
-    file: SharedFile,
-}
-
-impl Drop for RingFile {
-    fn drop(&mut self) {
-        note_file_dropped();
-    }
-}
-
-#[derive(Default)]
-struct FreeList {
-    /// Each with the time when it came back, or `None` once its memory has been freed.
-    idle: Vec<(RingFile, Option<Instant>)>,
-    lent: usize,
-}
-
-struct Shared {
-    free_list: Mutex<FreeList>,
-    trimmer: Trimmer,
-}
-
-impl Shared {
-    /// Closes the idle rings, and gives the bytes that each held.
-    fn close(&self) -> Vec<usize> {
-        let idle = std::mem::take(&mut self.free_list.lock().idle);
-        idle.iter().for_each(|(ring, _)| ring.file.discard());
-        idle.iter().map(|(_, since)| since.map_or(0, |_| RING_LEN)).collect()
-    }
-}
-
-impl Cache for Shared {
-    /// The files stay open, since closing one makes every reader map all its files anew.
-    fn expire(&self, now: Instant) -> bool {
-        let mut free_list = self.free_list.lock();
-        for (ring, since) in &mut free_list.idle {
-            if since.take_if(|since| now - *since >= MIN_RETENTION).is_some() {
-                ring.file.discard();
-            }
-        }
-        free_list.idle.iter().any(|(_, since)| since.is_some())
-    }
-}
-
-impl descriptors::Idle for Shared {
-    fn close_idle(&self) -> bool {
-        !self.close().is_empty()
-    }
-}
-
-/// A source's rings, each lent to one connection at a time.
-pub(crate) struct Rings(Arc<Shared>);
-
-impl Default for Rings {
-    fn default() -> Self {
-        let shared = Arc::new_cyclic(|shared: &Weak<Shared>| Shared {
-            free_list: Mutex::default(),
-            trimmer: Trimmer::new(shared.clone()),
-        });
-        descriptors::register(Arc::downgrade(&shared));
-        Self(shared)
-    }
-}
-
-impl Rings {
-    pub fn lend(&self) -> Result<RingLease> {
-        let mut free_list = self.0.free_list.lock();
-        if free_list.lent >= MAX_RINGS {
-            let message = format!("all {MAX_RINGS} of the source's rings are in use");
-            return Err(Error::new(ErrorKind::Capacity, message));
-        }
-        free_list.lent += 1;
-        let (idle, mut lease) =
-            (free_list.idle.pop(), RingLease { ring: None, owner: self.0.clone() });
-        drop(free_list);
-        let (ring, warm_since) = match idle {
-            Some(idle) => idle,
-            None => {
-                let create = || Ok(SharedFile::create("tensorway-ring", RING_LEN)?);
-                (RingFile { file: descriptors::retry_with_room(create)?, id: new_file_id() }, None)
-            }
-        };
-        if warm_since.is_none() {
-            ring.file.commit(0, RING_LEN)?;
-        }
-        lease.ring = Some(ring);
-        Ok(lease)
+impl Slots for RingChannel {
+    fn peek_mut(&mut self) -> Option<SpanMut<'_>> {
+        let slot = self.ring.filled()?;
+        Some(slot.slice(self.taken, slot.len().checked_sub(self.taken)?))
     }
 
-    pub fn trim(&self) -> usize {
-        self.0.close().iter().sum()
-    }
-}
-
-/// A lent ring. Unless it is given back, it is never used again: its reader may still be in it.
-pub(crate) struct RingLease {
-    ring: Option<RingFile>,
-    owner: Arc<Shared>,
-}
-
-impl RingLease {
-    pub fn file(&self) -> (FileId, &SharedFile) {
-        let ring = self.ring.as_ref().expect("a lease has its ring until it ends");
-        (ring.id, &ring.file)
-    }
-
-    /// Call once the reader has said that it has finished.
-    pub fn give_back(mut self) {
-        let ring = self.ring.take().map(|ring| (ring, Some(Instant::now())));
-        self.owner.free_list.lock().idle.extend(ring);
-        self.owner.trimmer.wake();
-    }
-}
-
-impl Drop for RingLease {
-    fn drop(&mut self) {
-        self.owner.free_list.lock().lent -= 1;
+    fn returned(&mut self, back: usize) -> Option<Span<'_>> {
+        self.ring.returned(back)
     }
 }
 
