@@ -317,10 +317,11 @@ def test_the_groups_timeout_counts_for_a_message_only_while_it_is_waited_for(nea
         with pytest.raises(tw.DeadlineError, match="timed out after 300"):
             group.irecv(zeros(1), peer, 3).wait()
         group._group.set_timeout(60)
+        group.barrier()  # The peer may still be in its own first wait.
         works += [group.isend(np.ones(100_000), peer, 1), group.irecv(np.zeros(100_000), peer, 2)]
         assert [work.wait() for work in works[::-1][:2]] == [peer, None]
+        assert [work.wait() for work in works[:2]] == [peer, None] and out.all()
         group.barrier()
-        assert all(work.is_completed() for work in works) and out.all()
 
     Ranks(nearby[:2])(idle)
 

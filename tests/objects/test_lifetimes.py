@@ -104,6 +104,9 @@ def test_an_interrupted_put_holds_nothing(spawn):
 
         signal.signal(signal.SIGALRM, interrupt)
         value, tracebacks = noise(0, 4 * MIB), []
+        # Python's own imports and thread starts do not survive an interrupt at every point.
+        for copies in True, False:
+            tw.put(value, copy=copies).release()
         for step in range(300):
             try:
                 signal.setitimer(signal.ITIMER_REAL, 1e-5 * (1 + step))
