@@ -22,7 +22,7 @@ pub const DECODERS: &[(&str, Check)] = &[
     ("settings", text::settings),
     ("layouts", memory::layouts),
     ("ring", memory::ring),
-    ("cuts", parts::cuts),
+    ("selections", parts::selections),
     ("merged", parts::merged),
     ("shards", parts::shards),
     ("relay", parts::relay),

@@ -1,4 +1,4 @@
-//! What says which bytes of whom to read: cuts, merged refs, and the rosters of relays.
+//! What says which bytes of whom to read: selections, merged refs, and the rosters of relays.
 
 use std::collections::HashMap;
 
@@ -12,7 +12,7 @@ use tensorway_proto::ticket::Ticket;
 use crate::wire::framed;
 
 /// A selection is refused, or stays inside its value and yields no more than that holds.
-pub fn cuts(bytes: &[u8]) -> bool {
+pub fn selections(bytes: &[u8]) -> bool {
     let Ok((selection, spare)) = postcard::from_bytes::<(Selection, usize)>(bytes) else {
         return false;
     };
@@ -49,7 +49,7 @@ pub fn merged(bytes: &[u8]) -> bool {
     // No fuzzer would find a checksum, or soon spell out a ticket.
     let tickets: Vec<_> = (0..=sources % 3).map(|source| ticket(source, 0, 0)).collect();
     let mut sealed = FORMAT_VERSION.to_le_bytes().to_vec();
-    postcard::to_io(&(&tickets, vec![0usize]), &mut sealed).unwrap();
+    postcard::to_io(&(&tickets, vec![vec![0usize]]), &mut sealed).unwrap();
     sealed.extend(body);
     sealed.extend(&blake3::hash(&sealed).as_bytes()[..8]);
     let _ = Merged::decode(bytes);

@@ -128,7 +128,7 @@ mod tests {
         let mut bytes = vec![9, 0, 1, 2, 3];
         bytes.extend(&blake3::hash(&bytes.clone()).as_bytes()[..CHECK_LEN]);
         let message = Ticket::decode(&bytes).unwrap_err().to_string();
-        assert!(message.contains("version 9") && message.contains("version 1"), "{message}");
+        assert!(message.contains("version 9") && message.contains("version 2"), "{message}");
     }
 
     #[test]
