@@ -159,7 +159,7 @@ def test_idle_processes_never_wake(fork):
 
     ends = source, reader = fork(SOURCE), fork(READER)
     reader(get, *source(put, 2 * MIB))
-    eventually(a_quiet_second, timeout=10)
+    eventually(a_quiet_second, timeout=90)  # They first give their idle memory back.
 
 
 def test_a_stopped_source_is_a_deadline_and_harms_no_later_get(fork):
