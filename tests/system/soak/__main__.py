@@ -55,7 +55,9 @@ def run(coordinator, faults, seconds):
 
 
 def main():
-    parser = argparse.ArgumentParser(prog="tools/soak", description=sys.modules[__package__].__doc__)
+    parser = argparse.ArgumentParser(
+        prog="tools/soak", description=sys.modules[__package__].__doc__
+    )
     parser.add_argument("--seed", type=int, default=random.getrandbits(32))
     parser.add_argument("--faults", type=int, default=2000, help="how many to inject (2000)")
     parser.add_argument("--seconds", type=float, default=1200, help="the least time (1200)")
