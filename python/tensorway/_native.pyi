@@ -194,7 +194,6 @@ class Node:
         tickets: list[Ticket],
         plan: _Plan | None,
         timeout: float | None,
-        done: bool,
         cancel: Cancel | None,
     ) -> list[tuple[bytes, list[Block]]]: ...
     def release(self, tickets: list[Ticket], timeout: float | None) -> None: ...

@@ -54,9 +54,7 @@ def fetch_structures(
     tickets: list[_native.Ticket], timeout: float | None = None, failover: Failover | None = None
 ) -> list[SourceStructure]:
     plan = _MetadataPlan(len(tickets), failover)
-    return [
-        SourceStructure(meta) for meta, _ in process.node().get(tickets, plan, timeout, False, None)
-    ]
+    return [SourceStructure(meta) for meta, _ in process.node().get(tickets, plan, timeout, None)]
 
 
 def peek(
@@ -67,7 +65,7 @@ def peek(
     blocks = node.allocate([Destination(at, None, None, "", spec).nbytes for _, at, spec in wanted])
     pairs = zip(wanted, blocks, strict=True)
     wholes = [(value, at, block.memory, "a replica") for (value, at, _), block in pairs]
-    node.get(tickets, _MetadataPlan(len(tickets), None, wholes), timeout, False, None)
+    node.get(tickets, _MetadataPlan(len(tickets), None, wholes), timeout, None)
     return blocks
 
 
@@ -152,7 +150,7 @@ def read(
 
     def attempt(failover: Failover | None, limit: float | None) -> list[Any]:
         plan = GetPlan(refs, outs, cast, relay, failover)
-        return plan.finish(process.node().get(plan.tickets, plan, limit, False, cancel))
+        return plan.finish(process.node().get(plan.tickets, plan, limit, cancel))
 
     merged = {value for value, _ in refs if isinstance(value.source, _native.Merged)}
     if not merged:

@@ -204,11 +204,7 @@ def fetch(
     listed = [refs] if isinstance(refs, Ref) else as_refs(refs, "get takes a Ref or a list of them")
     tickets = [ref._whole for ref in listed if ref._whole is not None]
     plain = out is None and device is None and dtype is None and not relay
-    if (
-        plain
-        and len(tickets) == len(listed)
-        and (got := node.get(tickets, None, timeout, False, cancel))
-    ):
+    if plain and len(tickets) == len(listed) and (got := node.get(tickets, None, timeout, cancel)):
         values = [unpack(*value) for value in got]
     else:
         sources = [(ref._value, ref._path) for ref in listed]

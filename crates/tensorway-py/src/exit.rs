@@ -1,4 +1,4 @@
-//! What calls do while the process exits. `python/tensorway/_exit.py` says when each step comes.
+//! What calls do while the process exits. `python/tensorway/_runtime/shutdown.py` says when each step comes.
 
 use std::sync::OnceLock;
 use std::thread::{self, ThreadId};

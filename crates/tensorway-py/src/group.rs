@@ -15,7 +15,7 @@ use crate::mailbox::Mailbox;
 use crate::node::Node;
 use crate::operands::{Operands, seconds};
 
-/// A `tensorway._collective.rendezvous.Store`. What it raises is raised from `call`.
+/// A `tensorway._collective.rendezvous.StoreAdapter`. What it raises is raised from `call`.
 struct Store<'a> {
     store: Py<PyAny>,
     call: &'a Call,
@@ -50,7 +50,7 @@ impl KeyValueStore for Store<'_> {
 pub struct Group {
     group: tensorway::Group,
     mailbox: Arc<Mailbox>,
-    /// A `tensorway._collective.bypass.Bypass`.
+    /// A `tensorway._collective.nccl.offload.NcclOffload`.
     bypass: Py<PyAny>,
 }
 

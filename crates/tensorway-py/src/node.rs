@@ -123,7 +123,6 @@ impl Node {
         tickets: Vec<Bound<'py, Ticket>>,
         plan: Option<Bound<'py, PyAny>>,
         timeout: Option<f64>,
-        done: bool,
         cancel: Option<&Cancel>,
     ) -> PyResult<Received<'py>> {
         let call = Call::default();
@@ -131,9 +130,9 @@ impl Node {
         let values = match plan {
             None => call.run(py, || {
                 let get = self.node.open(refs, wait)?;
-                if get.is_on_device() { Ok(Vec::new()) } else { get.finish(done) }
+                if get.is_on_device() { Ok(Vec::new()) } else { get.finish(false) }
             })?,
-            Some(plan) => plan::get(self, &call, (refs, wait), &plan, done)?,
+            Some(plan) => plan::get(self, &call, (refs, wait), &plan)?,
         };
         let received = |value: Value| {
             (PyBytes::new(py, &value.meta), value.buffers.into_iter().map(Block).collect())

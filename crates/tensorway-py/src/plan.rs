@@ -70,7 +70,6 @@ pub fn get(
     call: &Call,
     (refs, wait): (Vec<&Ref>, Wait),
     plan: &Bound<'_, PyAny>,
-    done: bool,
 ) -> PyResult<Vec<Value>> {
     let (py, count, core) = (plan.py(), refs.len(), &node.node);
     let held: Vec<Bound<Merged>> = plan.getattr(intern!(py, "merged"))?.extract()?;
@@ -97,7 +96,7 @@ pub fn get(
         for (memory, name) in copies {
             get.add_target(keep_alive.target(&memory)?, name).map_err(raise)?;
         }
-        step((py, call), &failover, || get.finish(done))
+        step((py, call), &failover, || get.finish(false))
     };
     let values = run();
     keep_alive.finish(py);

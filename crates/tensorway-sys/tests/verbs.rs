@@ -1,4 +1,4 @@
-//! The verbs owners on real devices. `tests/test_rdma.py` runs these in `tools/softroce-vm`.
+//! The verbs owners on real devices. `tests/system/test_rdma.py` runs these in `tools/softroce-vm`.
 
 use std::io;
 use std::os::fd::AsRawFd;
@@ -146,7 +146,7 @@ fn a_peer_that_has_gone_is_an_error_and_not_a_hang() {
     assert_eq!(next(&mut reader).unwrap_err().to_string(), "the peer's port does not answer");
 }
 
-/// Also run on `tests/doubles/libibverbs.c`, where the CPU faults on the target as on a GPU's memory.
+/// Also run on `tests/support/doubles/libibverbs.c`, where the CPU faults on the target as on a GPU's memory.
 #[test]
 #[ignore = "needs Soft-RoCE"]
 fn a_tiny_read_completes_and_only_the_device_writes_its_target() {

@@ -389,8 +389,8 @@ suite! {
     tcp_lent: "tcp", true;
     memory_copied: "memory", false;
     memory_lent: "memory", true;
-    #[ignore = "needs Soft-RoCE; tests/test_rdma.py runs it"]
+    #[ignore = "needs Soft-RoCE; tests/system/test_rdma.py runs it"]
     rdma_copied: "rdma", false;
-    #[ignore = "needs Soft-RoCE; tests/test_rdma.py runs it"]
+    #[ignore = "needs Soft-RoCE; tests/system/test_rdma.py runs it"]
     rdma_lent: "rdma", true;
 }

@@ -278,7 +278,7 @@ mod tests {
 
     /// Has the C compiler check every size, offset and constant that we rely on.
     #[test]
-    #[ignore = "needs libibverbs-dev; tests/test_rdma.py runs it"]
+    #[ignore = "needs libibverbs-dev; tests/system/test_rdma.py runs it"]
     fn the_bindings_match_the_header() {
         let mut facts: Vec<(String, usize)> = Vec::new();
         macro_rules! fields {

@@ -98,7 +98,7 @@ class Input:
         ticket = owner.ticket
         blocks: list[Any]
         try:
-            ((_, blocks),) = node.get([ticket], None, None, False, None)
+            ((_, blocks),) = node.get([ticket], None, None, None)
         finally:
             node.release([ticket], None)
             process.collect_mail(node)

@@ -79,7 +79,7 @@ def _count_reads(ref: tw.Ref, out: object) -> int:
     assert isinstance(merged, _native.Merged)
     reading = _reading.GetPlan([(ref._value, ())], [("out", out)], None, False)
     asking = _reading._MetadataPlan(len(reading.tickets))
-    described = process.node().get(reading.tickets, asking, None, False, None)
+    described = process.node().get(reading.tickets, asking, None, None)
     _, windows, *_ = reading.targets([meta for meta, _ in described])
     return merged.count_reads(windows)
 
