@@ -16,41 +16,21 @@ impl fmt::Display for Size {
     }
 }
 
-fn split_number(text: &str) -> Option<(f64, String)> {
-    let text = text.trim().to_ascii_lowercase().replace('_', "");
-    let number = text.trim_end_matches(|c: char| c.is_ascii_alphabetic());
-    let amount = number.trim().parse().ok().filter(|&amount: &f64| amount >= 0.0)?;
-    Some((amount, text[number.len()..].to_owned()))
-}
-
 /// Reads `8GiB`, `8G` (both binary), `8 gb` (decimal) or a plain count of bytes.
 pub fn parse_size(text: &str) -> Option<u64> {
-    let (amount, unit) = split_number(text)?;
-    let scale = match unit.as_bytes() {
-        [] | [b'b'] => 1.0,
-        [prefix, rest @ ..] => {
-            let power = b"kmgt".iter().position(|known| known == prefix)? as i32 + 1;
-            match rest {
-                b"" | b"i" | b"ib" => 1024f64.powi(power),
-                b"b" => 1000f64.powi(power),
-                _ => return None,
-            }
-        }
-    };
-    Some(amount * scale).filter(|&bytes| bytes < u64::MAX as f64).map(|bytes| bytes as u64)
+    let (text, decimal) = (text.trim(), parse_size::Config::new());
+    let units = if text.ends_with(['b', 'B']) { decimal } else { decimal.with_binary() };
+    units.parse_size(text).ok()
 }
 
 /// Reads `30s`, `500 ms`, `5min`, `1h` or a plain count of seconds.
 pub fn parse_duration(text: &str) -> Option<Duration> {
-    let (amount, unit) = split_number(text)?;
-    let scale = match unit.as_str() {
-        "ms" => 1e-3,
-        "" | "s" | "sec" | "secs" | "second" | "seconds" => 1.0,
-        "m" | "min" | "mins" | "minute" | "minutes" => 60.0,
-        "h" | "hour" | "hours" => 3600.0,
-        _ => return None,
-    };
-    Duration::try_from_secs_f64(amount * scale).ok()
+    // In upper case, `M` would mean months.
+    let text = text.trim().to_ascii_lowercase().replace('_', "");
+    match text.parse() {
+        Ok(seconds) => Duration::try_from_secs_f64(seconds).ok(),
+        Err(_) => humantime::parse_duration(&text).ok(),
+    }
 }
 
 #[cfg(test)]
@@ -70,7 +50,7 @@ mod tests {
 
     #[test]
     fn times_are_read_as_people_type_them() {
-        for text in ["30", "30s", "30.0 S", "0.5min", "30000ms"] {
+        for text in ["30", "30s", "30.0 S", "0.5min", "0.5M", "30000ms", "30 seconds", "3e1"] {
             assert_eq!(parse_duration(text), Some(Duration::from_secs(30)), "{text}");
         }
         assert_eq!(parse_duration("soon"), None);

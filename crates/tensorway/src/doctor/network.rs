@@ -2,11 +2,11 @@
 
 use std::path::Path;
 
+use ipnet::IpNet;
 use serde::Serialize;
 
 use super::{Problems, Severity};
 use crate::host::interface::{self, Interface, Kind};
-use crate::host::selector::Subnet;
 use crate::host::topology::PciLocation;
 use crate::{Config, peer};
 
@@ -43,7 +43,7 @@ pub(super) fn examine(config: &Config, problems: &mut Problems) -> Vec<Interface
     }
     let entry = |one: Interface| InterfaceReport {
         rank: chosen.iter().position(|other| other.name == one.name).map(|index| index + 1),
-        addresses: one.addresses.iter().map(Subnet::to_string).collect(),
+        addresses: one.addresses.iter().map(IpNet::to_string).collect(),
         name: one.name,
         kind: one.kind,
         up: one.up,
@@ -89,16 +89,16 @@ fn check_subnets(chosen: &[Interface], problems: &mut Problems) {
     for (index, one) in chosen.iter().enumerate() {
         let Some(own) = one.addresses.first() else { continue };
         let shares =
-            |other: &&Interface| other.addresses.iter().any(|net| net.contains(own.address));
+            |other: &&Interface| other.addresses.iter().any(|net| net.contains(&own.addr()));
         if let Some(other) = chosen[..index].iter().find(shares) {
-            let (name, address) = (&one.name, own.address);
+            let (name, address) = (&one.name, own.addr());
             problems.warn(
                 format!("{name} is in one subnet with {}, so one of them sends for both unless a rule says otherwise", other.name),
                 format!(
                     "unless `ip rule` shows one, run `sysctl net.ipv4.conf.all.arp_ignore=1`, and \
                      for each something like `ip rule add from {address} table {table}` and \
                      `ip route add {} dev {name} table {table}`",
-                    own.network(),
+                    own.trunc(),
                     table = 1000 + one.index,
                 ),
             );

@@ -4,9 +4,12 @@ use std::cmp::Reverse;
 use std::path::Path;
 
 use if_addrs::IfAddr;
+use ipnet::IpNet;
+use procfs_core::FromRead;
+use procfs_core::net::InterfaceDeviceStatus;
 use serde::Serialize;
 
-use super::selector::{Selector, Subnet};
+use super::selector::Selector;
 use super::{list, read};
 use crate::{Error, ErrorKind, Result};
 
@@ -66,7 +69,7 @@ pub(crate) struct Interface {
     pub speed: Option<u32>,
     pub mtu: Option<u32>,
     /// IPv4 first. None is link-local, as such an address means nothing in a ref.
-    pub addresses: Vec<Subnet>,
+    pub addresses: Vec<IpNet>,
 }
 
 impl Interface {
@@ -87,20 +90,20 @@ impl Interface {
 }
 
 fn rank(interfaces: &mut [Interface]) {
-    interfaces.iter_mut().for_each(|one| one.addresses.sort_by_key(|net| net.address.is_ipv6()));
+    interfaces.iter_mut().for_each(|one| one.addresses.sort_by_key(|net| net.addr().is_ipv6()));
     interfaces.sort_by_cached_key(|one| (!one.up, one.kind, Reverse(one.speed), one.name.clone()));
 }
 
-fn subnet(found: &if_addrs::Interface) -> Option<Subnet> {
+fn subnet(found: &if_addrs::Interface) -> Option<IpNet> {
     let prefix = match &found.addr {
         IfAddr::V4(address) => address.prefixlen,
         IfAddr::V6(address) => address.prefixlen,
     };
-    (!found.is_link_local()).then(|| Subnet { address: found.ip(), prefix })
+    IpNet::new(found.ip(), prefix).ok().filter(|_| !found.is_link_local())
 }
 
 /// Every address of this host. Much cheaper than [`survey`].
-pub(crate) fn subnets() -> Vec<Subnet> {
+pub(crate) fn subnets() -> Vec<IpNet> {
     if_addrs::get_if_addrs().unwrap_or_default().iter().filter_map(subnet).collect()
 }
 
@@ -120,9 +123,9 @@ pub(crate) fn survey() -> Vec<Interface> {
     }
     // Those with no address, so that an error can say so. Unlike `/sys`, this file always shows
     // our own network namespace.
-    let table = read("/proc/thread-self/net/dev").unwrap_or_default();
-    for (name, _) in table.lines().filter_map(|line| line.trim_start().split_once(':')) {
-        if all.iter().all(|one| one.name != name) {
+    let table = InterfaceDeviceStatus::from_file("/proc/thread-self/net/dev");
+    for name in table.iter().flat_map(|table| table.0.keys()) {
+        if all.iter().all(|one| one.name != *name) {
             all.push(Interface::describe(sys, name, None));
         }
     }
@@ -134,7 +137,7 @@ pub(crate) fn survey() -> Vec<Interface> {
 pub(crate) fn choose(all: &[Interface], selector: &Selector) -> Result<Vec<Interface>> {
     let fail = |problem: String| {
         let describe = |one: &Interface| {
-            let mut facts: Vec<_> = one.addresses.iter().map(Subnet::to_string).collect();
+            let mut facts: Vec<_> = one.addresses.iter().map(IpNet::to_string).collect();
             facts.extend(facts.is_empty().then(|| "no address".to_owned()));
             facts.extend((!one.up).then(|| "down".to_owned()));
             format!("{} ({})", one.name, facts.join(", "))
@@ -151,7 +154,7 @@ pub(crate) fn choose(all: &[Interface], selector: &Selector) -> Result<Vec<Inter
     let mut chosen = Vec::new();
     // One that was asked for is kept while it is down, as it may come back.
     for one in all.iter().filter(|one| one.up || selector.is_explicit()) {
-        let rank = |net: &Subnet| selector.rank(&[&one.name], Some(net.address));
+        let rank = |net: &IpNet| selector.rank(&[&one.name], Some(net.addr()));
         let mut addresses: Vec<_> =
             one.addresses.iter().copied().filter(|net| rank(net).is_some()).collect();
         addresses.sort_by_key(rank);
@@ -193,7 +196,7 @@ mod tests {
             for (file, number) in [("ifindex", index), ("type", kind), ("speed", speed)] {
                 tree.file(&format!("class/net/{name}/{file}"), number);
             }
-            let subnet = |address: &str| Subnet { address: address.parse().unwrap(), prefix: 16 };
+            let subnet = |address: &str| IpNet::new(address.parse().unwrap(), 16).unwrap();
             let addresses = addresses.split_whitespace().map(subnet).collect();
             let described = Interface::describe(&tree.0, name, Some(index as u32));
             all.push(Interface { addresses, up: name != "ib1", ..described });
@@ -218,7 +221,7 @@ mod tests {
     fn a_subnet_chooses_only_its_own_addresses() {
         let chosen = choose(&host(), &"fd00::/8".parse().unwrap()).unwrap();
         assert_eq!(
-            chosen[0].addresses.iter().map(Subnet::to_string).collect::<String>(),
+            chosen[0].addresses.iter().map(IpNet::to_string).collect::<String>(),
             "fd00::4/16"
         );
     }

@@ -1,29 +1,21 @@
 //! The limits that keep a process from registering memory, and what lifts them.
 
 use std::io;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use rustix::process::{Resource, getrlimit};
 use tensorway_proto::units::Size;
 
-use super::read;
+use super::cgroup::{self, Cgroup};
+use super::{read, status};
 
 const CAP_IPC_LOCK: u32 = 14;
 pub(crate) const RAISE_LOCKED_MEMORY: &str = "run `ulimit -l unlimited` before starting the process \
     (Slurm: `srun --propagate=NONE`; Docker: `--ulimit memlock=-1`; Kubernetes: add the capability IPC_LOCK)";
 
-fn status(field: &str) -> Option<String> {
-    let status = read("/proc/self/status")?;
-    status
-        .lines()
-        .find_map(|line| Some(line.strip_prefix(field)?.strip_prefix(':')?.trim().to_owned()))
-}
-
 /// The most bytes that this process may pin, if there is a limit that applies to it.
 pub(crate) fn locked_memory() -> Option<u64> {
-    let capable = status("CapEff")
-        .and_then(|bits| u64::from_str_radix(&bits, 16).ok())
-        .is_some_and(|bits| bits >> CAP_IPC_LOCK & 1 == 1);
+    let capable = status().is_some_and(|status| status.capeff >> CAP_IPC_LOCK & 1 == 1);
     // The kernel counts the capability only in the first user namespace, which maps every id.
     let first = read("/proc/self/uid_map").is_none_or(|map| map.ends_with(" 4294967295"));
     getrlimit(Resource::Memlock).current.filter(|_| !(capable && first))
@@ -32,27 +24,16 @@ pub(crate) fn locked_memory() -> Option<u64> {
 /// The lines of `rdma.max` that limit this process's control group or one above it, each with
 /// its file.
 pub(crate) fn rdma_cgroup() -> Vec<(String, PathBuf)> {
-    rdma_limits(&read("/proc/self/cgroup").unwrap_or_default(), Path::new("/sys/fs/cgroup"))
+    rdma_limits(&cgroup::of_this_process("rdma"))
 }
 
-fn rdma_limits(memberships: &str, root: &Path) -> Vec<(String, PathBuf)> {
-    let groups =
-        memberships.lines().filter_map(|line| match line.split_once(':')?.1.split_once(':')? {
-            ("", group) => Some((root.to_owned(), group)),
-            ("rdma", group) => Some((root.join("rdma"), group)),
-            _ => None,
-        });
+fn rdma_limits(groups: &[Cgroup]) -> Vec<(String, PathBuf)> {
     let mut limits = Vec::new();
-    for (root, group) in groups {
-        for group in Path::new(group.trim_start_matches('/')).ancestors() {
-            let file = root.join(group).join("rdma.max");
-            let text = read(&file).unwrap_or_default();
-            let set = text
-                .lines()
-                .map(str::trim)
-                .filter(|line| line.split(' ').skip(1).any(|limit| !limit.ends_with("=max")));
-            limits.extend(set.map(|line| (line.to_owned(), file.clone())));
-        }
+    for file in groups.iter().map(|group| group.directory.join("rdma.max")) {
+        let text = read(&file).unwrap_or_default();
+        let is_set = |line: &&str| line.split(' ').skip(1).any(|limit| !limit.ends_with("=max"));
+        let set = text.lines().map(str::trim).filter(is_set);
+        limits.extend(set.map(|line| (line.to_owned(), file.clone())));
     }
     limits
 }
@@ -63,8 +44,7 @@ pub(crate) fn explain(error: &io::Error, pinning: usize) -> String {
     use io::ErrorKind::{OutOfMemory, PermissionDenied, WouldBlock};
     match (error.kind(), locked_memory(), rdma_cgroup()) {
         (OutOfMemory | PermissionDenied, Some(limit), _) => {
-            let kib =
-                status("VmPin").and_then(|pinned| pinned.strip_suffix(" kB")?.parse::<u64>().ok());
+            let kib = status().and_then(|status| status.vmpin);
             let (limit, pinned) = (Size(limit), Size(kib.unwrap_or(0) << 10));
             let wanted = if pinning > 0 {
                 format!("{} wanted, but ", Size(pinning as u64))
@@ -99,7 +79,7 @@ mod tests {
             "mlx5_0 hca_handle=max hca_object=20 \nmlx5_1 hca_handle=max hca_object=max ",
         );
         tree.file("job/step/rdma.max", "mlx5_0 hca_handle=max hca_object=max ");
-        let limits = rdma_limits("3:cpu:/job\n0::/job/step\n", &tree.0);
+        let limits = rdma_limits(&cgroup::under(&tree.0, "3:cpu:/job\n0::/job/step\n", "rdma"));
         let [(limit, file)] = limits.as_slice() else { panic!("{limits:?}") };
         assert!(limit.contains("hca_object=20") && file.ends_with("job/rdma.max"), "{limit}");
     }

@@ -1,6 +1,7 @@
 //! What this host has to move data with, and which of it the settings choose.
 
 pub(crate) mod accelerator;
+mod cgroup;
 pub(crate) mod interface;
 pub(crate) mod limits;
 pub(crate) mod memory;
@@ -11,6 +12,8 @@ pub(crate) mod topology;
 
 use std::path::Path;
 
+use procfs_core::FromRead;
+use procfs_core::process::Status;
 use tensorway_proto::identity::{HostId, Name};
 
 /// This process as people know it.
@@ -28,12 +31,16 @@ pub(crate) fn id() -> HostId {
     HostId::of(&format!("{boot}{:?}", std::fs::read_link("/proc/self/ns/net").ok()))
 }
 
+fn status() -> Option<Status> {
+    Status::from_file("/proc/self/status").ok()
+}
+
 /// The text of a small file of `/sys` or `/proc`.
 pub(crate) fn read(path: impl AsRef<Path>) -> Option<String> {
     Some(std::fs::read_to_string(path).ok()?.trim().to_owned())
 }
 
-/// The names in a directory, sorted. None if it cannot be read.
+/// The names in a directory, sorted. Empty if it cannot be read.
 fn list(directory: impl AsRef<Path>) -> Vec<String> {
     let entries = std::fs::read_dir(directory).into_iter().flatten().flatten();
     let mut names: Vec<_> =

@@ -1,61 +1,26 @@
 //! Lists of names, globs, subnets and exclusions, which choose interfaces and RDMA devices.
 
 use std::fmt;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::net::IpAddr;
 use std::str::FromStr;
 
-/// An address and the length of its network's prefix.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Subnet {
-    pub address: IpAddr,
-    pub prefix: u8,
-}
-
-impl Subnet {
-    pub fn contains(self, other: IpAddr) -> bool {
-        let shared = match (self.address.to_canonical(), other.to_canonical()) {
-            (IpAddr::V4(a), IpAddr::V4(b)) => (a.to_bits() ^ b.to_bits()).leading_zeros(),
-            (IpAddr::V6(a), IpAddr::V6(b)) => (a.to_bits() ^ b.to_bits()).leading_zeros(),
-            _ => return false,
-        };
-        shared >= self.prefix.into()
-    }
-
-    /// The same subnet, named by its first address.
-    pub fn network(self) -> Self {
-        let mask = !u128::MAX.checked_shr(self.prefix.into()).unwrap_or(0);
-        let address = match self.address {
-            IpAddr::V4(address) => (address & Ipv4Addr::from_bits((mask >> 96) as u32)).into(),
-            IpAddr::V6(address) => (address & Ipv6Addr::from_bits(mask)).into(),
-        };
-        Self { address, ..self }
-    }
-}
-
-impl fmt::Display for Subnet {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}/{}", self.address, self.prefix)
-    }
-}
+use ipnet::IpNet;
+use wildmatch::WildMatch;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 enum Pattern {
     /// In lower case, and perhaps with `*` and `?`.
     Name(String),
-    Subnet(Subnet),
+    Subnet(IpNet),
 }
 
 impl Pattern {
     fn parse(text: &str) -> Result<Self, String> {
-        let (address, prefix) = text.split_once('/').map_or((text, None), |(a, b)| (a, Some(b)));
-        let bad = || format!("'{text}' is not a subnet such as 10.1.0.0/16 or fd00::/64");
-        match address.parse::<IpAddr>().map(|address| address.to_canonical()) {
-            Ok(address) => {
-                let most = if address.is_ipv4() { 32 } else { 128 };
-                let prefix = prefix.map_or(Ok(most), str::parse).ok().filter(|&bits| bits <= most);
-                Ok(Self::Subnet(Subnet { address, prefix: prefix.ok_or_else(bad)? }))
+        match text.parse().or_else(|_| text.parse().map(|one: IpAddr| one.to_canonical().into())) {
+            Ok(subnet) => Ok(Self::Subnet(subnet)),
+            Err(_) if text.contains('/') => {
+                Err(format!("'{text}' is not a subnet such as 10.1.0.0/16 or fd00::/64"))
             }
-            Err(_) if prefix.is_some() => Err(bad()),
             Err(_) if text.is_empty() => Err("'^' must be followed by what it excludes".into()),
             Err(_) => Ok(Self::Name(text.to_lowercase())),
         }
@@ -63,25 +28,12 @@ impl Pattern {
 
     fn matches(&self, names: &[&str], address: Option<IpAddr>) -> bool {
         match self {
-            Self::Name(glob) => names.iter().any(|name| fits(glob, &name.to_lowercase())),
-            Self::Subnet(subnet) => address.is_some_and(|address| subnet.contains(address)),
+            Self::Name(glob) => {
+                names.iter().any(|name| WildMatch::new(glob).matches(&name.to_lowercase()))
+            }
+            Self::Subnet(subnet) => address.is_some_and(|it| subnet.contains(&it.to_canonical())),
         }
     }
-}
-
-fn fits(glob: &str, name: &str) -> bool {
-    let (glob, name) = (glob.as_bytes(), name.as_bytes());
-    // Where to go on from if the latest star has to take one more byte.
-    let (mut g, mut n, mut retry) = (0, 0, None);
-    while n < name.len() {
-        match (glob.get(g), retry) {
-            (Some(b'*'), _) => (g, retry) = (g + 1, Some((g + 1, n + 1))),
-            (Some(&c), _) if c == b'?' || c == name[n] => (g, n) = (g + 1, n + 1),
-            (_, Some((after, next))) => (g, n, retry) = (after, next, Some((after, next + 1))),
-            (_, None) => return false,
-        }
-    }
-    glob[g..].iter().all(|&c| c == b'*')
 }
 
 /// Such as `ib*,10.1.0.0/16,^ib1`. With nothing but exclusions, it chooses all the rest.

@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::path::{Path, PathBuf};
 
 use super::accelerator::{self, Accelerator};
-use super::{list, read};
+use super::{list, read, status};
 
 const INFINIBAND_CLASS: &str = "0x0207";
 /// How many processes of a host are spread over each NIC before the rest just take the nearest.
@@ -87,25 +87,19 @@ pub(crate) struct Site {
 
 impl Site {
     pub fn of_this_process() -> Self {
-        let status = read("/proc/self/status").unwrap_or_default();
-        let cpus = status.lines().find_map(|line| line.strip_prefix("Cpus_allowed_list:"));
+        let cpus = status().and_then(|status| status.cpus_allowed_list).unwrap_or_default();
         let gpus = std::env::var("CUDA_VISIBLE_DEVICES").unwrap_or_default();
-        Self::new(Path::new("/sys"), cpus.unwrap_or_default(), &gpus)
+        Self::new(Path::new("/sys"), &cpus, &gpus)
     }
 
-    fn new(sys: &Path, cpus: &str, visible_gpus: &str) -> Self {
-        let ranges = |text: &str| -> Vec<(u32, u32)> {
-            let range = |item: &str| {
-                let (low, high) = item.split_once('-').unwrap_or((item, item));
-                low.parse().ok().zip(high.parse().ok())
-            };
-            text.trim().split(',').filter_map(range).collect()
-        };
-        let (cpus, nodes) = (ranges(cpus), sys.join("devices/system/node"));
+    /// `cpus` has the first and the last of each range.
+    fn new(sys: &Path, cpus: &[(u32, u32)], visible_gpus: &str) -> Self {
+        let nodes = sys.join("devices/system/node");
         let used = list(&nodes).into_iter().filter_map(|name| {
-            let has = ranges(&read(nodes.join(&name).join("cpulist"))?);
-            let overlap = has.iter().any(|a| cpus.iter().any(|b| a.0 <= b.1 && b.0 <= a.1));
-            name.strip_prefix("node")?.parse::<u32>().ok().filter(|_| overlap)
+            // A node's directory has a link for each of its CPUs.
+            let has = |cpu| nodes.join(format!("{name}/cpu{cpu}")).exists();
+            let overlap = || cpus.iter().any(|&(first, last)| (first..=last).any(has));
+            name.strip_prefix("node")?.parse::<u32>().ok().filter(|_| overlap())
         });
         let numa = <[u32; 1]>::try_from(used.collect::<Vec<_>>()).ok().map(|[node]| node);
         let gpu = visible_gpus.trim().parse().ok().and_then(|index| {
@@ -169,8 +163,9 @@ mod tests {
     impl Host {
         fn new(down: &[usize]) -> Self {
             let tree = Tree::new();
-            tree.file("devices/system/node/node0/cpulist", "0-31,64-95");
-            tree.file("devices/system/node/node1/cpulist", "32-63,96-127");
+            for cpu in 0..128 {
+                tree.file(&format!("devices/system/node/node{}/cpu{cpu}", cpu / 32 % 2), "");
+            }
             tree.file("devices/system/node/online", "0-1");
             let device = |slot: usize, address: String, vendor: &str, class: &str| {
                 let path = format!("devices/pci0000:{}0/0000:{slot}1:00.0/{address}", slot / 2);
@@ -199,7 +194,7 @@ mod tests {
             Self { tree, nics, slots: HashSet::new() }
         }
 
-        fn start(&mut self, cpus: &str, gpus: &str) -> Order {
+        fn start(&mut self, cpus: &[(u32, u32)], gpus: &str) -> Order {
             let site = Site::new(&self.tree.0, cpus, gpus);
             order(&self.nics, &site, |nic, slot| self.slots.insert((nic.name.clone(), slot)))
         }
@@ -209,7 +204,7 @@ mod tests {
     fn each_gpu_gets_the_nic_on_its_own_switch_and_then_those_of_its_socket() {
         let mut host = Host::new(&[]);
         for gpu in [3, 0, 7, 5, 1, 2, 6, 4] {
-            let order = host.start("0-127", &gpu.to_string());
+            let order = host.start(&[(0, 127)], &gpu.to_string());
             assert_eq!(order.indices[0], 7 - gpu);
             assert!(order.indices[..4].iter().all(|nic| nic / 4 == (7 - gpu) / 4), "{order:?}");
         }
@@ -217,7 +212,7 @@ mod tests {
 
     #[test]
     fn a_pinned_process_stripes_over_its_own_socket_and_keeps_the_rest_spare() {
-        let order = Host::new(&[]).start("\t4-7,68", "");
+        let order = Host::new(&[]).start(&[(4, 7), (68, 68)], "");
         assert_eq!(order, Order { indices: vec![4, 5, 6, 7, 0, 1, 2, 3, 8], preferred: 4 });
     }
 
@@ -225,15 +220,15 @@ mod tests {
     fn processes_spread_evenly_even_if_all_believe_that_they_have_gpu_0() {
         for gpus in ["", "0", "0,1", "GPU-8d2a", "99"] {
             let (mut host, mut load) = (Host::new(&[]), [0; 9]);
-            (0..24).for_each(|_| load[host.start("0-127", gpus).indices[0]] += 1);
+            (0..24).for_each(|_| load[host.start(&[(0, 127)], gpus).indices[0]] += 1);
             assert_eq!(load, [3, 3, 3, 3, 3, 3, 3, 3, 0], "{gpus}");
         }
     }
 
     #[test]
     fn a_dead_nic_gives_way_to_its_neighbour_and_a_slow_one_to_the_other_socket() {
-        assert_eq!(Host::new(&[7]).start("0-127", "0").indices[0], 6);
-        let order = Host::new(&[4, 5, 6, 7]).start("0-3", "");
+        assert_eq!(Host::new(&[7]).start(&[(0, 127)], "0").indices[0], 6);
+        let order = Host::new(&[4, 5, 6, 7]).start(&[(0, 3)], "");
         assert_eq!((&order.indices[..4], order.preferred), (&[0, 1, 2, 3][..], 4));
     }
 
@@ -251,7 +246,7 @@ mod tests {
     fn with_no_sysfs_every_nic_is_as_good_as_another() {
         let nowhere = Path::new("/nonexistent");
         let nics = ["a", "b"].map(|name| Nic::describe(nowhere, name, 1));
-        let site = Site::new(nowhere, "0-1", "0");
+        let site = Site::new(nowhere, &[(0, 1)], "0");
         assert_eq!(order(&nics, &site, |_, _| false), Order { indices: vec![0, 1], preferred: 2 });
         assert_eq!(order(&[], &site, |_, _| true), Order::default());
     }

@@ -20,7 +20,7 @@ const MAX_OF_A_FAMILY: usize = 2;
 pub(crate) fn listen_on(interfaces: &[Interface], ports: &Ports) -> Result<Vec<(Fd, Endpoint)>> {
     let candidates = ports.candidates(usize::from_ne_bytes(random::bytes()));
     let addresses = (0..=u8::MAX).zip(interfaces).flat_map(|(number, interface)| {
-        let all = interface.addresses.iter().map(move |net| (number, net.address));
+        let all = interface.addresses.iter().map(move |net| (number, net.addr()));
         let family = move |v6| all.clone().filter(move |(_, ip)| ip.is_ipv6() == v6);
         family(false).take(MAX_OF_A_FAMILY).chain(family(true).take(MAX_OF_A_FAMILY))
     });

@@ -3,10 +3,11 @@
 use std::fmt;
 use std::net::{IpAddr, SocketAddr};
 
+use ipnet::IpNet;
 use tensorway_proto::identity::{Contact, Endpoint, HostId};
 
 use crate::host::interface::{self, Interface};
-use crate::host::selector::{Selector, Subnet};
+use crate::host::selector::Selector;
 use crate::link::tcp;
 use crate::{Config, Result, Transport, host};
 
@@ -71,7 +72,7 @@ pub(super) struct LocalInterfaces {
     transports: Vec<Transport>,
 }
 
-fn subnets(interfaces: &[Interface]) -> impl Iterator<Item = Subnet> {
+fn subnets(interfaces: &[Interface]) -> impl Iterator<Item = IpNet> {
     interfaces.iter().flat_map(|interface| interface.addresses.iter().copied())
 }
 
@@ -89,7 +90,7 @@ impl LocalInterfaces {
 
     /// The name of the interface that has `address`.
     pub fn interface_with(&self, address: IpAddr) -> Option<String> {
-        let has = |one: &&Interface| one.addresses.iter().any(|net| net.address == address);
+        let has = |one: &&Interface| one.addresses.iter().any(|net| net.addr() == address);
         self.all.iter().find(has).map(|one| one.name.clone())
     }
 
@@ -110,7 +111,7 @@ impl LocalInterfaces {
             }
         }
         let rank = |tcp_route: &TcpRoute| {
-            let chosen = subnets(&self.chosen).position(|net| Some(net.address) == tcp_route.from);
+            let chosen = subnets(&self.chosen).position(|net| Some(net.addr()) == tcp_route.from);
             (tcp_route.locality == Locality::Ours, chosen.filter(|_| self.selector.is_explicit()))
         };
         tcp_routes.sort_by_key(rank);
@@ -126,10 +127,10 @@ impl LocalInterfaces {
         same_host: bool,
         earlier: &[TcpRoute],
     ) -> Option<TcpRoute> {
-        let (to, ip) = (endpoint.address, endpoint.address.ip());
-        let locality = match subnets(&self.all).filter(|net| net.contains(ip)).collect::<Vec<_>>() {
+        let (to, ip) = (endpoint.address, endpoint.address.ip().to_canonical());
+        let locality = match subnets(&self.all).filter(|net| net.contains(&ip)).collect::<Vec<_>>() {
             _ if ip.is_loopback() && !same_host => return None,
-            around if around.iter().any(|net| net.address == ip) => Locality::Ours,
+            around if around.iter().any(|net| net.addr() == ip) => Locality::Ours,
             around if around.is_empty() => Locality::Distant,
             _ => Locality::Adjacent,
         };
@@ -139,10 +140,10 @@ impl LocalInterfaces {
             let uses = |&own: &IpAddr| {
                 earlier.iter().filter(|tcp_route| tcp_route.from == Some(own)).count()
             };
-            let adjacent = subnets(&self.chosen).filter(|net| net.contains(ip));
-            let is_chosen = |&own: &IpAddr| subnets(&self.chosen).any(|net| net.address == own);
+            let adjacent = subnets(&self.chosen).filter(|net| net.contains(&ip));
+            let is_chosen = |&own: &IpAddr| subnets(&self.chosen).any(|net| net.addr() == own);
             let routed = || tcp::route_to(to).filter(is_chosen);
-            from = Some(adjacent.map(|net| net.address).min_by_key(uses).or_else(routed)?);
+            from = Some(adjacent.map(|net| net.addr()).min_by_key(uses).or_else(routed)?);
         }
         Some(TcpRoute { to, from, rail: endpoint.interface, locality })
     }
@@ -162,7 +163,7 @@ impl LocalInterfaces {
         }
         let theirs: Vec<_> = contact.endpoints.iter().map(|one| one.address.to_string()).collect();
         let describe = |one: &Interface| {
-            let addresses: Vec<_> = one.addresses.iter().map(Subnet::to_string).collect();
+            let addresses: Vec<_> = one.addresses.iter().map(IpNet::to_string).collect();
             format!("{} ({})", one.name, addresses.join(", "))
         };
         let ours: Vec<_> = self.chosen.iter().take(8).map(describe).collect();

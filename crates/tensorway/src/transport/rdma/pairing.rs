@@ -2,10 +2,10 @@
 
 use std::net::Ipv6Addr;
 
+use ipnet::IpNet;
 use tensorway_proto::rdma::Offer;
 
 use super::unavailable;
-use crate::host::selector::Subnet;
 use crate::{Error, Result};
 
 /// Four NICs are as much as one socket's PCIe lanes carry, and each costs a registration.
@@ -37,12 +37,12 @@ impl Pair {
 pub(super) struct Ports {
     ours: Vec<Offer>,
     theirs: Vec<Offer>,
-    subnets: Vec<Subnet>,
+    subnets: Vec<IpNet>,
 }
 
 impl Ports {
     /// `subnets` are those of this host's interfaces.
-    pub fn new(ours: Vec<Offer>, theirs: Vec<Offer>, subnets: Vec<Subnet>) -> Result<Self> {
+    pub fn new(ours: Vec<Offer>, theirs: Vec<Offer>, subnets: Vec<IpNet>) -> Result<Self> {
         let ports = Self { ours, theirs, subnets };
         if ports.plan(|_| false).is_empty() {
             Err(no_common_fabric(&ports.ours, &ports.theirs))
@@ -73,7 +73,7 @@ fn no_common_fabric(ours: &[Offer], theirs: &[Offer]) -> Error {
 fn addresses(
     ours: &Offer,
     theirs: &Offer,
-    subnets: &[Subnet],
+    subnets: &[IpNet],
 ) -> Option<(bool, Ipv6Addr, Ipv6Addr)> {
     let judge = |a: Ipv6Addr, b: Ipv6Addr| {
         let kind = |gid: Ipv6Addr| (gid.to_ipv4_mapped().is_some(), gid.is_unicast_link_local());
@@ -83,7 +83,7 @@ fn addresses(
             (false, false) if kind(a) == kind(b) => Some(
                 !subnets
                     .iter()
-                    .any(|subnet| subnet.address == a.to_canonical() && subnet.contains(b.into())),
+                    .any(|subnet| subnet.addr() == a.to_canonical() && subnet.contains(&b.to_canonical())),
             ),
             _ => None,
         }
@@ -98,7 +98,7 @@ fn addresses(
 fn plan(
     ours: &[Offer],
     theirs: &[Offer],
-    subnets: &[Subnet],
+    subnets: &[IpNet],
     failed: impl Fn(&Pair) -> bool,
 ) -> Vec<Pair> {
     let (mut candidates, mut any_failed) = (Vec::new(), false);
@@ -165,7 +165,7 @@ mod tests {
         let gids =
             ours.iter().flat_map(|offer| &offer.gids).filter(|gid| !gid.is_unicast_link_local());
         let subnets: Vec<_> =
-            gids.map(|gid| Subnet { address: gid.to_canonical(), prefix: 24 }).collect();
+            gids.map(|gid| IpNet::new(gid.to_canonical(), 24).unwrap()).collect();
         let name = |pair: &Pair| format!("{}-{}", pair.ours.0, pair.theirs.0);
         plan(&ours, &offers(theirs), &subnets, |pair| failed.contains(&name(pair).as_str()))
             .iter()
