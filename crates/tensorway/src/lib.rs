@@ -45,13 +45,13 @@ pub use collective::{
     Group, GroupOptions, Input, KeyValueStore, Operation, Output, Rendezvous, Tensor, Work,
 };
 pub use config::Config;
-#[doc(hidden)]
-pub use doctor::diagnose;
 pub use error::{Error, ErrorKind, Result, Room};
 #[doc(hidden)]
 pub use memory::{CopyJob, Device, DeviceBuffer};
 pub use memory::{Source, Target, View};
 pub use node::Node;
+#[doc(hidden)]
+pub use node::diagnose;
 pub use node::store::{Store, UnitUsage};
 #[doc(hidden)]
 pub use object::{Failover, Merged, Position, Positions, Subscription};

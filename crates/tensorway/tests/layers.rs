@@ -60,7 +60,7 @@ fn a_folder_imports_only_those_below_it() {
 }
 
 #[test]
-fn only_the_node_and_the_doctor_name_a_transport_and_only_transports_use_a_links_socket() {
+fn only_the_node_names_a_transport_and_only_transports_use_a_links_socket() {
     let folders = source().join("transport").read_dir().unwrap().map(|entry| entry.unwrap().path());
     let folders = folders
         .filter(|path| path.is_dir())
@@ -78,7 +78,7 @@ fn only_the_node_and_the_doctor_name_a_transport_and_only_transports_use_a_links
             });
             let is_named = imports.any(|(_, path)| words(path).any(|word| word == name));
             assert!(
-                !is_named || is_in(&["node/", "doctor/", &format!("transport/{name}")]),
+                !is_named || is_in(&["node/", &format!("transport/{name}")]),
                 "{file} names {name}"
             );
         }

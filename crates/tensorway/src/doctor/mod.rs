@@ -4,60 +4,27 @@
 
 mod gpu;
 mod network;
-mod rdma;
 mod system;
 
 use serde::Serialize;
 
+use crate::host::findings::{PortReport, Problem, Problems, Severity};
+use crate::transport::Transport;
 use crate::{Config, config};
-
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
-#[serde(rename_all = "lowercase")]
-enum Severity {
-    /// Transfers will fail.
-    Error,
-    /// They will be slower than they might be.
-    Warning,
-}
-
-#[derive(Serialize)]
-struct Problem {
-    severity: Severity,
-    what: String,
-    remedy: String,
-}
-
-#[derive(Default)]
-struct Problems(Vec<Problem>);
-
-impl Problems {
-    fn add(&mut self, severity: Severity, what: impl Into<String>, remedy: impl Into<String>) {
-        self.0.push(Problem { severity, what: what.into(), remedy: remedy.into() });
-    }
-
-    fn warn(&mut self, what: impl Into<String>, remedy: impl Into<String>) {
-        self.add(Severity::Warning, what, remedy);
-    }
-
-    /// For one of our own messages, which gives the remedy after its first semicolon.
-    fn add_message(&mut self, severity: Severity, message: &str, otherwise: &str) {
-        let (what, remedy) = message.split_once("; ").unwrap_or((message, otherwise));
-        self.add(severity, what, remedy);
-    }
-}
 
 #[derive(Serialize)]
 struct Report {
     interfaces: Vec<network::InterfaceReport>,
-    rdma: Vec<rdma::PortReport>,
+    rdma: Vec<PortReport>,
     gpus: Vec<gpu::GpuReport>,
     limits: system::Limits,
     huge_pages: system::HugePages,
     problems: Vec<Problem>,
 }
 
-/// Looks at this host under the `TENSORWAY_*` variables. The shape of the result is not stable.
-pub fn diagnose() -> impl Serialize + Send {
+pub(crate) fn diagnose(
+    transports: fn(&Config) -> Vec<Box<dyn Transport>>,
+) -> impl Serialize + Send {
     let (mut config, mut problems) = (Config::default(), Problems::default());
     for (variable, name, text) in config::variables() {
         if let Err(error) = config.set(&name, &text) {
@@ -71,13 +38,13 @@ pub fn diagnose() -> impl Serialize + Send {
         }
     }
     let interfaces = network::examine(&config, &mut problems);
-    let rdma = rdma::examine(&config, &mut problems);
-    let nics = match rdma::in_use(&rdma) {
-        places if places.is_empty() => {
-            gpu::Nics { places: network::in_use(&interfaces), are_rdma: false }
-        }
-        places => gpu::Nics { places, are_rdma: true },
-    };
+    let examine = |transport: Box<dyn Transport>| transport.examine(&config, &mut problems);
+    let rdma: Vec<_> = transports(&config).into_iter().flat_map(examine).collect();
+    let in_use = rdma.iter().filter(|port| port.up && port.rank.is_some());
+    let in_use: Vec<_> = in_use.map(|port| (port.name.clone(), port.place.clone())).collect();
+    let are_rdma = !in_use.is_empty();
+    let places = if are_rdma { in_use } else { network::in_use(&interfaces) };
+    let nics = gpu::Nics { places, are_rdma };
     let gpus = gpu::examine(&config, &nics, &mut problems);
     let limits = system::limits(&config, &mut problems);
     let huge_pages = system::huge_pages(&mut problems);

@@ -2,6 +2,7 @@
 
 pub(crate) mod accelerator;
 mod cgroup;
+pub(crate) mod findings;
 pub(crate) mod interface;
 pub(crate) mod limits;
 pub(crate) mod memory;

@@ -18,7 +18,7 @@ use crate::peer::Network;
 use crate::stats::{Counters, Stats};
 use crate::store::{StoreContext, Stores};
 use crate::transfer::TransferContext;
-use crate::transport::{self, Transport, rdma};
+use crate::transport::{self, Transport};
 use crate::{Block, Config, Error, ErrorKind, Group, GroupOptions, Rendezvous, Result};
 
 /// Holds values, serves them from threads of its own, and gets those of others.
@@ -42,7 +42,7 @@ impl Node {
         let (groups, stores) = (Arc::<Groups>::default(), Arc::<Stores>::default());
         let dispatch = dispatch::to(objects.clone(), groups.clone(), stores.clone());
         let transfers = Arc::new(TransferContext {
-            network: Arc::new(Network::new(&config, transports, dispatch)),
+            network: Arc::new(Network::new(&config, checked_transports, dispatch)),
             pool: Pool::new(config.pool_limit),
             workers: Workers::new(config.threads),
             log: Arc::default(),
@@ -131,14 +131,23 @@ impl Node {
 }
 
 /// Every transport, best first.
-fn transports(config: &Config) -> Result<Vec<Box<dyn Transport>>> {
-    Ok(vec![
+fn transports(config: &Config) -> Vec<Box<dyn Transport>> {
+    vec![
         Box::new(transport::shm::Shm::default()),
-        Box::new(Arc::new(rdma::Rdma::new(config)?)),
+        Box::new(Arc::new(transport::rdma::Rdma::new(config))),
         #[cfg(feature = "in-memory")]
         Box::new(transport::in_memory::InMemory),
         Box::new(transport::socket::Socket),
-    ])
+    ]
+}
+
+fn checked_transports(config: &Config) -> Result<Vec<Box<dyn Transport>>> {
+    transports(config).into_iter().map(|each| each.check().map(|()| each)).collect()
+}
+
+/// Looks at this host under the `TENSORWAY_*` variables. The shape of the result is not stable.
+pub fn diagnose() -> impl serde::Serialize + Send {
+    crate::doctor::diagnose(transports)
 }
 
 impl Config {
@@ -148,7 +157,7 @@ impl Config {
         if self.interfaces.is_set() {
             interface::choose(&interface::survey(), &self.interfaces)?;
         }
-        rdma::check(self)
+        checked_transports(self).map(drop)
     }
 }
 

@@ -128,7 +128,8 @@ impl LocalInterfaces {
         earlier: &[TcpRoute],
     ) -> Option<TcpRoute> {
         let (to, ip) = (endpoint.address, endpoint.address.ip().to_canonical());
-        let locality = match subnets(&self.all).filter(|net| net.contains(&ip)).collect::<Vec<_>>() {
+        let locality = match subnets(&self.all).filter(|net| net.contains(&ip)).collect::<Vec<_>>()
+        {
             _ if ip.is_loopback() && !same_host => return None,
             around if around.iter().any(|net| net.addr() == ip) => Locality::Ours,
             around if around.is_empty() => Locality::Distant,

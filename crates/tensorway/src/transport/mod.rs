@@ -28,10 +28,11 @@ pub(crate) use remote::{
 };
 pub(crate) use select::{MakeTransports, Transports};
 
+use crate::host::findings::{PortReport, Problems};
 use crate::link::Link;
 use crate::memory::{MappedFiles, ScatterList};
 use crate::runtime::wait::{Attempt, Deadline, spin_then_sleep};
-use crate::{Error, Region, RegionMut, Result};
+use crate::{Config, Error, Region, RegionMut, Result};
 
 /// A transport's name, in settings and on the wire.
 pub(crate) type TransportKind = crate::Transport;
@@ -42,6 +43,16 @@ pub(crate) type TransportState = Option<Box<dyn Any + Send>>;
 /// One way to move bytes to a peer. The link stays beside it, for set-up and to show a hang-up.
 pub(crate) trait Transport: Send + Sync {
     fn kind(&self) -> TransportKind;
+
+    /// Checks that this host has the devices that the settings name for it.
+    fn check(&self) -> Result<()> {
+        Ok(())
+    }
+
+    /// For `tensorway doctor`: its ports, if it has any of its own, and what is wrong with them.
+    fn examine(&self, _: &Config, _: &mut Problems) -> Vec<PortReport> {
+        Vec::new()
+    }
 
     /// Adds what peers should know of it to this node's contact.
     fn advertise(&self, _: &mut Contact) {}

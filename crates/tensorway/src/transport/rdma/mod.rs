@@ -8,6 +8,7 @@
 //! | `transport` | implements the traits with the modules below |
 //! | `policy` | a node's use of RDMA, and when the devices are opened |
 //! | `devices` | opens the host's devices, and applies the settings to them |
+//! | `doctor` | the checks of `tensorway doctor` |
 //! | `fabric` | this process's ports, and which of their links have failed |
 //! | `staging` | registered buffers for the bytes that cannot be read in place |
 //! | `gpudirect` | registers a GPU's memory, after a trial |
@@ -21,6 +22,7 @@
 mod channel;
 mod connect;
 mod devices;
+mod doctor;
 mod fabric;
 mod gpudirect;
 mod grant;
@@ -40,9 +42,8 @@ use super::PathError;
 use crate::runtime::wait::Deadline;
 use crate::{Error, ErrorKind, Result};
 
-pub(crate) use devices::{Devices, port_name};
 use lanes::Lanes;
-pub(crate) use policy::{Rdma, check};
+pub(crate) use policy::Rdma;
 
 /// A reader's end of the socket beside its queue pairs.
 trait Control {

@@ -80,11 +80,9 @@ fn addresses(
         match (ours.infiniband, theirs.infiniband) {
             (true, true) => Some(a.segments()[..4] != b.segments()[..4]),
             // Every link has the same link-local prefix, so sharing it proves nothing.
-            (false, false) if kind(a) == kind(b) => Some(
-                !subnets
-                    .iter()
-                    .any(|subnet| subnet.addr() == a.to_canonical() && subnet.contains(&b.to_canonical())),
-            ),
+            (false, false) if kind(a) == kind(b) => Some(!subnets.iter().any(|subnet| {
+                subnet.addr() == a.to_canonical() && subnet.contains(&b.to_canonical())
+            })),
             _ => None,
         }
     };
@@ -164,8 +162,7 @@ mod tests {
         let ours = offers(ours);
         let gids =
             ours.iter().flat_map(|offer| &offer.gids).filter(|gid| !gid.is_unicast_link_local());
-        let subnets: Vec<_> =
-            gids.map(|gid| IpNet::new(gid.to_canonical(), 24).unwrap()).collect();
+        let subnets: Vec<_> = gids.map(|gid| IpNet::new(gid.to_canonical(), 24).unwrap()).collect();
         let name = |pair: &Pair| format!("{}-{}", pair.ours.0, pair.theirs.0);
         plan(&ours, &offers(theirs), &subnets, |pair| failed.contains(&name(pair).as_str()))
             .iter()

@@ -19,33 +19,30 @@ use crate::{Config, Result, Transport};
 /// How long to wait before trying again to open the devices.
 const RETRY_OPEN: Duration = Duration::from_secs(30);
 
-/// Checks that this host has the devices that `config` names.
-pub(crate) fn check(config: &Config) -> Result<()> {
-    if config.rdma_devices.is_set() && config.allows(Transport::Rdma) {
-        Devices::open().choose(&config.rdma_devices)?;
-    }
-    Ok(())
-}
-
 /// A node's use of RDMA. The devices are opened when first needed.
 pub(crate) struct Rdma {
     selector: Selector,
     allowed: bool,
-
     installed: bool,
     opened: Mutex<Option<(Result<Arc<Fabric>>, Instant)>>,
 }
 
 impl Rdma {
-    pub fn new(config: &Config) -> Result<Self> {
-        check(config)?;
-        Ok(Self {
+    pub fn new(config: &Config) -> Self {
+        Self {
             selector: config.rdma_devices.clone(),
             allowed: config.allows(Transport::Rdma),
-
             installed: !topology::kernel_devices(Path::new("/sys")).is_empty(),
             opened: Mutex::default(),
-        })
+        }
+    }
+
+    /// Checks that this host has the devices that the settings name.
+    pub fn check_settings(&self) -> Result<()> {
+        if self.selector.is_set() && self.allowed {
+            Devices::open().choose(&self.selector)?;
+        }
+        Ok(())
     }
 
     /// Whether the kernel has a device, working or not.

@@ -12,13 +12,14 @@ use tensorway_sys::sync::Mutex;
 
 use super::grant::LeaseServer;
 use super::open::{self, ChannelAcceptor};
-use super::{Control, Lanes, Rdma};
+use super::{Control, Lanes, Rdma, doctor};
+use crate::host::findings::{PortReport, Problems};
 use crate::link::Link;
 use crate::memory::{Device, MappedFiles};
 use crate::runtime::reactor::Waker;
 use crate::runtime::wait::Deadline;
 use crate::transport::*;
-use crate::{Error, Result};
+use crate::{Config, Error, Result};
 
 /// What is kept beside a connection, which `make` makes at first.
 fn kept<T: Any + Send>(
@@ -35,6 +36,14 @@ fn kept<T: Any + Send>(
 impl Transport for Arc<Rdma> {
     fn kind(&self) -> TransportKind {
         TransportKind::Rdma
+    }
+
+    fn check(&self) -> Result<()> {
+        self.check_settings()
+    }
+
+    fn examine(&self, config: &Config, problems: &mut Problems) -> Vec<PortReport> {
+        doctor::examine(self, config, problems)
     }
 
     fn advertise(&self, contact: &mut Contact) {

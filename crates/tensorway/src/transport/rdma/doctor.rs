@@ -3,41 +3,25 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use serde::Serialize;
 use tensorway_proto::units::Size;
 use tensorway_sys::verbs::{self, Device, LinkLayer, Port};
 
-use super::{Problems, Severity};
-use crate::host::topology::{self, Nic, PciLocation};
+use super::Rdma;
+use super::devices::{Devices, port_name};
+use crate::host::findings::{PortReport, Problems, Severity};
+use crate::host::topology::{self, Nic};
 use crate::host::{interface, limits, read};
-use crate::transport::rdma::{Devices, Rdma, port_name};
 use crate::{Config, Transport};
 
 const LARGEST_MTU: u16 = 4096;
 
-#[derive(Serialize)]
-pub(super) struct PortReport {
-    name: String,
-    kind: &'static str,
-    up: bool,
-    mbit_per_second: Option<u32>,
-    mtu: u16,
-    numa_node: Option<u32>,
-    addresses: Vec<String>,
-    rank: Option<usize>,
-    #[serde(skip)]
-    place: PciLocation,
-}
-
-pub(super) fn in_use(entries: &[PortReport]) -> Vec<(String, PciLocation)> {
-    let used = entries.iter().filter(|one| one.up && one.rank.is_some());
-    used.map(|one| (one.name.clone(), one.place.clone())).collect()
-}
-
-pub(super) fn examine(config: &Config, problems: &mut Problems) -> Vec<PortReport> {
+pub(super) fn examine(rdma: &Rdma, config: &Config, problems: &mut Problems) -> Vec<PortReport> {
     let devices = Devices::open();
-    let chosen =
-        if config.allows(Transport::Rdma) { check(config, &devices, problems) } else { Vec::new() };
+    let chosen = if config.allows(Transport::Rdma) {
+        check(rdma, config, &devices, problems)
+    } else {
+        Vec::new()
+    };
     let entry = |(device, port): &(Arc<Device>, Port)| {
         let nic = Nic::describe(Path::new("/sys"), device.name(), port.number);
         let roce = port.link_layer == LinkLayer::Ethernet;
@@ -59,19 +43,13 @@ pub(super) fn examine(config: &Config, problems: &mut Problems) -> Vec<PortRepor
 }
 
 /// Gives the names of the chosen ports, best first.
-fn check(config: &Config, devices: &Devices, problems: &mut Problems) -> Vec<String> {
+fn check(rdma: &Rdma, config: &Config, devices: &Devices, problems: &mut Problems) -> Vec<String> {
     let severity = if config.allows(Transport::Tcp) { Severity::Warning } else { Severity::Error };
-    let rdma = match Rdma::new(config) {
-        Ok(rdma) => rdma,
-        Err(error) => {
-            problems.add(
-                Severity::Error,
-                error.to_string(),
-                "correct it, or run `unset TENSORWAY_RDMA_DEVICES`",
-            );
-            return Vec::new();
-        }
-    };
+    if let Err(error) = rdma.check_settings() {
+        let remedy = "correct it, or run `unset TENSORWAY_RDMA_DEVICES`";
+        problems.add(Severity::Error, error.to_string(), remedy);
+        return Vec::new();
+    }
     if !rdma.is_installed() {
         if let Some(card) = topology::infiniband_cards(Path::new("/sys")).first() {
             let what = format!("the InfiniBand card at {card} has no RDMA device");

@@ -1,0 +1,56 @@
+//! What the checks of `tensorway doctor` report. Each transport checks its own devices.
+
+use serde::Serialize;
+
+use super::topology::PciLocation;
+
+/// One port of a fabric's device.
+#[derive(Serialize)]
+pub(crate) struct PortReport {
+    pub name: String,
+    pub kind: &'static str,
+    pub up: bool,
+    pub mbit_per_second: Option<u32>,
+    pub mtu: u16,
+    pub numa_node: Option<u32>,
+    pub addresses: Vec<String>,
+    /// Its place, from 1, among the ports that the settings choose.
+    pub rank: Option<usize>,
+    #[serde(skip)]
+    pub place: PciLocation,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum Severity {
+    /// Transfers will fail.
+    Error,
+    /// They will be slower than they might be.
+    Warning,
+}
+
+#[derive(Serialize)]
+pub(crate) struct Problem {
+    pub severity: Severity,
+    what: String,
+    pub remedy: String,
+}
+
+#[derive(Default)]
+pub(crate) struct Problems(pub Vec<Problem>);
+
+impl Problems {
+    pub fn add(&mut self, severity: Severity, what: impl Into<String>, remedy: impl Into<String>) {
+        self.0.push(Problem { severity, what: what.into(), remedy: remedy.into() });
+    }
+
+    pub fn warn(&mut self, what: impl Into<String>, remedy: impl Into<String>) {
+        self.add(Severity::Warning, what, remedy);
+    }
+
+    /// For one of our own messages, which gives the remedy after its first semicolon.
+    pub fn add_message(&mut self, severity: Severity, message: &str, otherwise: &str) {
+        let (what, remedy) = message.split_once("; ").unwrap_or((message, otherwise));
+        self.add(severity, what, remedy);
+    }
+}
