@@ -18,7 +18,8 @@ impl fmt::Display for Size {
 
 /// Reads `8GiB`, `8G` (both binary), `8 gb` (decimal) or a plain count of bytes.
 pub fn parse_size(text: &str) -> Option<u64> {
-    let (text, decimal) = (text.trim(), parse_size::Config::new());
+    // Text from a word processor has no-break spaces, which the parser refuses.
+    let (text, decimal) = (text.replace(char::is_whitespace, ""), parse_size::Config::new());
     let units = if text.ends_with(['b', 'B']) { decimal } else { decimal.with_binary() };
     units.parse_size(text).ok()
 }
@@ -39,7 +40,7 @@ mod tests {
 
     #[test]
     fn sizes_are_read_as_people_type_them() {
-        for text in ["8GiB", "8G", " 8 gi ", "8192MiB", "8_589_934_592"] {
+        for text in ["8GiB", "8G", " 8 gi ", "8\u{a0}GiB", "8192MiB", "8_589_934_592"] {
             assert_eq!(parse_size(text), Some(8 << 30), "{text}");
         }
         assert_eq!(parse_size("1.5 gb"), Some(1_500_000_000));
