@@ -44,9 +44,9 @@ test-all: test
 
 # Most tests use one core, so two halves run side by side, each on test hosts of its own.
 pytest-ray:
-	tools/isolated pytest -m 'ray and ($(MARKS))' $(IGNORE)
+	tools/isolated pytest --durations=25 -m 'ray and ($(MARKS))' $(IGNORE)
 pytest-rest:
-	tools/isolated pytest -m 'not ray and ($(MARKS))' $(IGNORE)
+	tools/isolated pytest --durations=25 -m 'not ray and ($(MARKS))' $(IGNORE)
 
 soak: build-dev
 	tools/soak $(ARGS)

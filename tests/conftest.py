@@ -11,6 +11,8 @@ pytest_plugins = ["support.device_fixtures"]
 os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
 # Ray lowers its workers' priority, and on a busy machine they would hardly run.
 os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112
+# torch's idle threads would spin on the cores that a test's other processes need.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 
 @pytest.fixture
@@ -90,6 +92,13 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "sealed" in item.fixturenames:
             item.add_marker("ray")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    """A test's processes start with torch only if its file imports it. Each imports Tensorway."""
+    has_torch = "torch" in vars(item.module)
+    Process.preloaded = ("asyncio", "numpy", "pytest", *["torch"] * has_torch)
 
 
 @pytest.hookimpl(wrapper=True)

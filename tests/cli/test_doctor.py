@@ -107,6 +107,7 @@ def test_a_large_cluster_is_sampled_evenly():
         assert Counter(side) == dict.fromkeys(nodes, 3)
 
 
+@pytest.mark.slow
 def test_with_ray_on_eth0_the_workers_are_examined_and_their_bytes_cross_ib0(cluster, far_actor):
     before = sent(2)
     done = doctor("--ray", cluster, "--json", "--size", "32MiB", interfaces="ib0")
@@ -123,6 +124,7 @@ def test_with_ray_on_eth0_the_workers_are_examined_and_their_bytes_cross_ib0(clu
         assert interfaces["eth0"] == (None, f"{address}/24") and interfaces["ib0"][0] == 1
 
 
+@pytest.mark.slow
 def test_a_pair_that_cannot_transfer_is_an_error_with_its_cause(cluster, far_actor):
     done = doctor("--ray", cluster, "--size", "1MiB", interfaces="lo")
     assert done.returncode == 1

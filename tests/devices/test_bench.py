@@ -41,6 +41,7 @@ def test_every_peer_takes_its_turn_on_the_double(sealed, doubles, tmp_path):
     assert (list(notes), skipped) == (["object_store", "device_copy", "pinned_copy"], ["torch_ipc"])
 
 
+@pytest.mark.slow
 def test_a_device_that_is_not_there_is_named():
     command = [sys.executable, "-m", "tensorway", "bench", "--device=cuda:99"]
     done = subprocess.run(command, capture_output=True, text=True)

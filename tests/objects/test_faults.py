@@ -79,6 +79,7 @@ def test_a_frozen_source_is_a_deadline_and_harms_no_other_get(peer, spawn, copy)
             assert is_noise(patient.result(), 2, 8 * MIB)
 
 
+@pytest.mark.slow
 def test_a_source_that_is_killed_after_a_long_freeze_is_lost(peer):
     ref = put_noise(peer, 13, MIB)
     peer.freeze()

@@ -66,6 +66,7 @@ def result():
     return kept["read"].result()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("copy", [True, False])
 def test_the_source_sends_once_and_each_host_receives_once(spawn, slow, copy):
     readers = [spawn(host=host) for host in (2, 3, 2, 3)]
@@ -80,6 +81,7 @@ def test_the_source_sends_once_and_each_host_receives_once(spawn, slow, copy):
     assert [reader(lambda: tw.stats().refs) for reader in readers] == [[]] * 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", ["kill", "freeze"])
 def test_a_reader_that_dies_or_stalls_is_routed_round(spawn, slow, fault):
     first, middle, last = readers = [spawn(host=host) for host in (2, 3, 3)]
@@ -96,6 +98,7 @@ def test_a_reader_that_dies_or_stalls_is_routed_round(spawn, slow, fault):
             assert middle(result)[0]
 
 
+@pytest.mark.slow
 def test_only_the_first_follower_of_a_stalled_reader_goes_back_to_the_source(spawn, slow):
     """The first reader still answers, but the source's packets no longer reach it."""
     first, second, third = readers = [spawn(host=host) for host in (2, 3, 4)]

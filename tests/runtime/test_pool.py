@@ -5,6 +5,7 @@ import random
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 import tensorway as tw
 from support.observe import memory
@@ -16,6 +17,7 @@ def threads(pid):
     return [path.read_text().strip() for path in Path(f"/proc/{pid}/task").glob("*/comm")]
 
 
+@pytest.mark.slow
 def test_idle_processes_give_a_burst_back_and_then_lie_still(spawn):
     def put(seeds):
         return [tw.put(noise(seed, 4 * MIB), copy=seed > 0) for seed in seeds]

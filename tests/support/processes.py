@@ -9,6 +9,7 @@ import time
 from pathlib import Path
 
 from support import TESTS
+from support.fork_server import Forked
 
 try:
     import cloudpickle
@@ -61,14 +62,18 @@ def has_ended(pid):
 class Process:
     """`settings` become its TENSORWAY_* variables."""
 
+    preloaded = ()
+    """Modules that new processes have imported already. With none, each is a new interpreter."""
+
     def __init__(self, host=None, **settings):
         env = os.environ | {f"TENSORWAY_{k.upper()}": str(v) for k, v in settings.items()}
         paths = [str(TESTS), env.get("PYTHONPATH", "")]
         env["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
-        command = [*on_host(host), sys.executable, "-c", _SERVE]
-        self.popen = subprocess.Popen(
-            command, env=env, stdin=subprocess.PIPE, stdout=subprocess.PIPE
-        )
+        if self.preloaded:
+            self.popen = Forked(on_host(host), self.preloaded, env)
+        else:
+            command, pipe = [*on_host(host), sys.executable, "-c", _SERVE], subprocess.PIPE
+            self.popen = subprocess.Popen(command, env=env, stdin=pipe, stdout=pipe)
         self.pid = self.popen.pid
 
     def start(self, function, *args, **kwargs):

@@ -106,6 +106,7 @@ def test_a_container_in_several_places_has_its_tensors_in_each():
     assert (out["weight"].tolist(), out["more"][0].tolist()) == ([0, 1, 2], [0, 1])
 
 
+@pytest.mark.slow
 def test_a_million_tensors_cross_as_one_value(spawn):
     def put():
         ref = tw.put(list(np.arange(1_000_000, dtype=np.int32)[:, None]))

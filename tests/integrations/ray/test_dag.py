@@ -204,6 +204,7 @@ def summary(value):
     return value["rows"].unique().tolist(), tw.stats().transfers[-1].path
 
 
+@pytest.mark.slow
 def test_a_direct_edge_reaches_both_hosts_and_the_driver_and_leaves_rdt_on(actors, far_actor):
     source, near = actors[:2]
     assert same([get(source.lend.remote(rows, 1))], [rows(1)])
@@ -254,6 +255,7 @@ def belongings():
     return len(_group._groups), communicators, len(tw.stats().refs), rings
 
 
+@pytest.mark.slow
 def test_teardown_frees_everything_even_in_mid_flight_and_the_actors_compile_again(workers):
     def usage():
         gc.collect()  # Ray keeps the error of a call that a teardown ends in a reference cycle.

@@ -58,6 +58,7 @@ def test_rays_targets_override_that(pair):
     assert run(pair[1], into_the_device, [ref]) == ("toy", "toy")
 
 
+@pytest.mark.slow
 def test_the_queue_takes_a_batch_from_a_device_and_gives_it_on_the_host(pair):
     def write():
         tq.init()

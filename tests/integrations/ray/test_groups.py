@@ -108,6 +108,7 @@ def test_groups_overlap_and_leave_torchs_default_group_alone(actors, tmp_path):
     assert get(start(actors, check)) == [[3, 6, 3], [3, 5, 6, 3], [5, 6, 3]]
 
 
+@pytest.mark.slow
 def test_a_declared_group_forms_on_first_use(actors):
     col.create_collective_group(actors, 3, [2, 0, 1], "tensorway", "declared")
     assert get(start(actors, total_of_ranks, "declared")) == [6] * 3
@@ -166,6 +167,7 @@ def victim(cluster):
     ray.kill(victim)
 
 
+@pytest.mark.slow
 def test_a_killed_rank_is_named_and_its_restarted_actor_can_join_again(actors, victim):
     def join(rank):
         col.init_collective_group(3, rank, "tensorway", "hurt")

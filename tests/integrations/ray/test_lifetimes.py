@@ -55,6 +55,7 @@ def test_an_argument_that_its_caller_drops_at_once_still_arrives(actors):
     eventually(lambda: live() == 0)
 
 
+@pytest.mark.slow
 def test_a_ref_outlives_the_actor_that_has_passed_it_on(actors):
     source, middle = actors[0], start_worker()
     for name in "dropped", "held":
@@ -73,6 +74,7 @@ def test_a_ref_outlives_the_actor_that_has_passed_it_on(actors):
         assert reads(held)
 
 
+@pytest.mark.slow
 def test_an_async_actors_overlapping_calls_and_a_restart_each_find_their_values(cluster):
     @ray.remote(num_cpus=0, max_restarts=1, max_task_retries=-1)
     class Overlapping:
@@ -173,6 +175,7 @@ class Async:
         return counted(seed)
 
 
+@pytest.mark.slow
 def test_async_actors_return_refs_while_they_hold_each_others(cluster):
     first, second = Async.remote(), Async.remote()
     seeds = range(8)

@@ -107,6 +107,7 @@ def others(cluster):
         ray.kill(actor)
 
 
+@pytest.mark.slow
 def test_every_reader_gets_the_bytes_that_were_put_whatever_is_written_afterwards(actors, others):
     async_actor, threaded, unflagged = others
 
@@ -327,6 +328,7 @@ def test_a_target_device_keeps_layouts_and_ties(actors):
     assert first.data_ptr() == second.data_ptr() and check_and_spoil(first, 11, 3)
 
 
+@pytest.mark.slow
 def test_a_borrower_does_not_keep_the_source_alive(actors):
     source = start_worker()
     pid = run(source, os.getpid)
@@ -337,6 +339,7 @@ def test_a_borrower_does_not_keep_the_source_alive(actors):
     eventually(lambda: has_ended(pid))
 
 
+@pytest.mark.slow
 def test_a_large_result_is_released_when_its_owner_dies(actors):
     def order(source):
         kept["ref"] = source.copy.remote(values, 13)
@@ -351,6 +354,7 @@ def test_a_large_result_is_released_when_its_owner_dies(actors):
     eventually(lambda: name not in str(run(actors[0], tw.stats).refs))
 
 
+@pytest.mark.slow
 def test_the_first_hop_to_a_new_actor_does_not_race_for_rays_manager(actors):
     """Two threads could each create one, and the task then timed out with "not found in RDT"."""
 

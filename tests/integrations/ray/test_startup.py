@@ -52,6 +52,7 @@ def driver(spawn, cluster):
     return spawn(threads=3)
 
 
+@pytest.mark.slow
 def test_enable_keeps_a_hook_that_is_a_function_and_hands_variables_on(driver, cluster):
     def start():
         import ray
@@ -227,6 +228,7 @@ def test_a_restarted_actor_has_them_in_a_submitted_job_beside_the_jobs_hook(
     assert found_in(logs) == [[[1, 1], 3, "yes"]], logs
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("theirs", "ours"), [("torch", "_transport"), ("ray.util.collective", "_group")]
 )

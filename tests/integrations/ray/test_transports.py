@@ -245,6 +245,7 @@ def test_an_async_actor_sends_and_receives(actors):
         assert get(server.fetch.remote(ref))
 
 
+@pytest.mark.slow
 def test_a_dead_source_kills_no_bystander_and_works_again_once_restarted(actors):
     source = start_worker(max_restarts=1)
     pid, ref = run(source, os.getpid), source.lend.remote(tensor, 15)
