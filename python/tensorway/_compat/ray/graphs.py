@@ -1,11 +1,13 @@
 """The internals of Ray's compiled graphs."""
 
-import sys
+import functools
+import threading
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 from tensorway._compat import find
-from tensorway._compat.ray.hooks import COMPILED
+from tensorway._compat.ray.hooks import wrap
 from tensorway._errors import ConfigError
 
 
@@ -55,23 +57,42 @@ def forget_in_actor(key: str) -> None:
             known.pop(name, None)
 
 
-def running_task() -> tuple[Any, list[Any]]:
-    """The task of a compiled graph that this thread is in, and all of this actor's."""
-    frame: Any = sys._getframe(1)
-    task = None
-    while frame is not None:
-        if frame.f_globals.get("__name__") == COMPILED:
-            if frame.f_code.co_name == "_compute":
-                task = frame.f_locals["self"]
-            elif frame.f_code.co_name in ("do_exec_tasks", "do_profile_tasks"):
-                return task, frame.f_locals["tasks"]
-        frame = frame.f_back
-    raise ConfigError("a Communicator works only within a compiled graph")
+_running = threading.local()
+_places = weakref.WeakKeyDictionary[Any, int]()
+"""For each task of a collective, its place among those that share its communicator."""
 
 
-def position(task: Any, tasks: list[Any]) -> tuple[int, int]:
+@functools.cache
+def track_tasks() -> None:
+    """Ray does not tell a communicator which task calls it, so this notes that as tasks run."""
+    wrap("prepare task", _prepare)
+    wrap("compute task", _compute)
+
+
+def _prepare(prepare: Callable[..., None], task: Any, *args: Any, **kwargs: Any) -> None:
+    """Ray prepares an actor's tasks in order, and gives each compiled graph new ids."""
+    if task.collective_op is not None:
+        ours = task.collective_op.type_hint.communicator_id
+        before = (other.collective_op.type_hint.communicator_id for other in list(_places))
+        _places[task] = sum(theirs == ours for theirs in before)
+    prepare(task, *args, **kwargs)
+
+
+def _compute(compute: Callable[..., bool], task: Any, *args: Any, **kwargs: Any) -> bool:
+    _running.task = task
+    try:
+        return compute(task, *args, **kwargs)
+    finally:
+        _running.task = None
+
+
+def running_task() -> Any:
+    """The task of a compiled graph's collective that this thread is in."""
+    if (task := getattr(_running, "task", None)) not in _places:
+        raise ConfigError("a Communicator works only within a compiled graph")
+    return task
+
+
+def position(task: Any) -> tuple[int, int]:
     """A task's execution, and its place among the collectives that share its communicator."""
-    ours = task.collective_op.type_hint.communicator_id
-    before = (other.collective_op for other in tasks[: tasks.index(task)])
-    place = sum(op is not None and op.type_hint.communicator_id == ours for op in before)
-    return task.input_reader.get_num_reads(), place
+    return task.input_reader.get_num_reads(), _places[task]

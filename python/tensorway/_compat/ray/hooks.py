@@ -14,7 +14,7 @@ from tensorway._compat import find, require_names
 from tensorway._errors import ConfigError
 
 KV = "ray.experimental.internal_kv"
-COMPILED = "ray.dag.compiled_dag_node"
+_TASK = "ray.dag.compiled_dag_node:ExecutableTask"
 _WORKER = "ray._private.worker"
 _CONTEXT = "ray._private.serialization:SerializationContext"
 _MANAGER = "ray.experimental.rdt.rdt_manager:RDTManager"
@@ -22,7 +22,7 @@ _STORE = "ray.experimental.rdt.rdt_store:RDTStore"
 HOOKS = "ray._private.runtime_env.setup_hook"
 
 
-# The functions that `wrap` replaces.
+# The functions that `wrap` replaces: those of the transport, and then the others.
 _WRAPPED = {
     "serialize": f"{_CONTEXT}.serialize_rdt_objects",
     "register reducer": f"{_CONTEXT}._register_cloudpickle_reducer",
@@ -39,13 +39,17 @@ _WRAPPED = {
     "set targets": f"{_MANAGER}.set_target_buffers_for_ref",
     "set target device": f"{_MANAGER}.set_target_device_for_ref",
     "shut down": f"{_MANAGER}.shutdown",
+}
+_OTHERS_WRAPPED = {
     "connect": f"{_WORKER}:connect",
+    "prepare task": f"{_TASK}.prepare",
+    "compute task": f"{_TASK}._compute",
 }
 
 # `_compat.find` says how these are written.
 _SHARED = (f"{KV}:_internal_kv_put", f"{KV}:_internal_kv_get", f"{KV}:_internal_kv_del")
 _TRANSPORT = (
-    *(path for name, path in _WRAPPED.items() if name != "connect"),
+    *_WRAPPED.values(),
     f"{_CONTEXT}.serialize_rdt_objects/_serialize_to_msgpack",
     f"{_CONTEXT}._serialize_to_pickle5",
     f"{_WORKER}:Worker.rdt_manager",
@@ -96,10 +100,9 @@ _NEEDS = {
         "ray.dag.constants:BIND_INDEX_KEY",
         "ray.dag.constants:COLLECTIVE_OPERATION_KEY",
         "ray.dag.constants:PARENT_CLASS_NODE_KEY",
-        f"{COMPILED}:do_exec_tasks/tasks",
-        f"{COMPILED}:do_profile_tasks/tasks",
-        f"{COMPILED}:ExecutableTask._compute/collective_op",
-        f"{COMPILED}:ExecutableTask._read/input_reader",
+        f"{_TASK}.prepare",
+        f"{_TASK}._compute/collective_op",
+        f"{_TASK}._read/input_reader",
         "ray.experimental.channel:ReaderInterface.get_num_reads",
         "ray.experimental.channel:ChannelContext.__init__/communicators",
         "ray.experimental.channel:ChannelContext.__init__/communicator_handles",
@@ -126,7 +129,7 @@ def supports(feature: str) -> bool:
 
 def wrap(name: str, wrapper: Callable[..., Any]) -> None:
     """Makes Ray call `wrapper` in place of one of its functions, with that function first."""
-    module, _, path = _WRAPPED[name].partition(":")
+    module, _, path = (_WRAPPED | _OTHERS_WRAPPED)[name].partition(":")
     kind, _, attribute = path.rpartition(".")
     owner = find(f"{module}:{kind}")
     original = getattr(owner, attribute)

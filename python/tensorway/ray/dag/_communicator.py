@@ -42,10 +42,10 @@ class Communicator(_group.GraphCommunicator):
         Ray skips the node on a rank whose input is an error, and tells nobody. That rank then
         turns up further along, and those that it has left behind give up their call.
         """
-        group, (task, tasks) = _group.lookup(self._key), graphs.running_task()
+        group, task = _group.lookup(self._key), graphs.running_task()
         if self._key not in _running:
             _running[self._key] = weakref.finalize(task, _end, self._key)
-        mine = list(graphs.position(task, tasks))
+        mine = list(graphs.position(task))
         while min(everyone := group.exchange(*mine)) != (furthest := max(everyone)):
             if mine != furthest:
                 rank = everyone.index(furthest)
@@ -63,6 +63,7 @@ class Communicator(_group.GraphCommunicator):
         # Ray never destroys a communicator that it was given. The one sign of a teardown that a
         # waiting rank gets is that the graph's tasks are sent to it again, to be cancelled.
         self.__dict__.update(state)
+        graphs.track_tasks()
         if ending := _running.get(self._key):
             ending()
 
