@@ -10,10 +10,10 @@ export RAY_USAGE_STATS_ENABLED := 0
 # uv installs no bytecode, and without it every actor would spend seconds compiling torch.
 unexport PYTHONDONTWRITEBYTECODE
 
-IN_HALVES = $(MAKE) --jobs=2 --keep-going --output-sync --no-print-directory pytest-ray pytest-rest
+IN_PARTS = $(MAKE) --jobs=3 --keep-going --output-sync --no-print-directory pytest-ray pytest-waiting pytest-rest
 VM_TESTS := tests/system/test_rdma.py
 
-.PHONY: demo test test-slow test-all pytest-ray pytest-rest
+.PHONY: demo test test-slow test-all pytest-ray pytest-waiting pytest-rest
 .PHONY: soak lint format bench wheel build build-dev
 
 demo: build
@@ -27,7 +27,7 @@ test: build-dev
 ifdef ARGS
 	tools/isolated pytest $(ARGS)
 else
-	$(IN_HALVES) MARKS='not slow and not manual'
+	$(IN_PARTS) MARKS='not slow and not manual'
 endif
 
 # What `make test` leaves out. The VM's tests come last and alone, since a VM that is kept from its
@@ -36,17 +36,22 @@ test-slow: build-dev
 	tensorway demo --download-only
 	-tools/softroce-vm --prepare
 	cargo test --locked --no-run
-	$(IN_HALVES) MARKS=slow IGNORE=--ignore=$(VM_TESTS)
+	$(IN_PARTS) MARKS=slow IGNORE=--ignore=$(VM_TESTS)
 	tools/isolated pytest -m slow $(VM_TESTS)
 
 test-all: test
 	$(MAKE) --no-print-directory test-slow
 
-# Most tests use one core, so two halves run side by side, each on test hosts of its own.
+# Most tests use one core, and those in WAITING mostly wait for timers and faults. So three parts
+# run side by side, each on test hosts of its own.
+PYTEST = tools/isolated pytest --durations=25 $(IGNORE)
+WAITING := tests/collective tests/objects tests/system
 pytest-ray:
-	tools/isolated pytest --durations=25 -m 'ray and ($(MARKS))' $(IGNORE)
+	$(PYTEST) -m 'ray and ($(MARKS))'
+pytest-waiting:
+	$(PYTEST) -m 'not ray and ($(MARKS))' $(WAITING)
 pytest-rest:
-	tools/isolated pytest --durations=25 -m 'not ray and ($(MARKS))' $(IGNORE)
+	$(PYTEST) -m 'not ray and ($(MARKS))' $(addprefix --ignore=,$(WAITING))
 
 soak: build-dev
 	tools/soak $(ARGS)
