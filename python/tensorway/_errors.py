@@ -1,16 +1,42 @@
 """The errors. Each descends from `Error` and from the built-in that fits."""
 
 from collections.abc import Sequence
+from typing import Any
+
+
+class _Default:
+    """The value of an attribute that an error has not been given.
+
+    Ray raises a task's error as a new instance of a subclass, with the original as its `cause`. It
+    forwards only the attributes that the class lacks, so a plain default would hide the real value.
+    """
+
+    def __init__(self, value: object) -> None:
+        self._value = value
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, error: object, owner: type) -> Any:
+        return getattr(getattr(error, "cause", None), self._name, self._value)
+
+
+def _default(value: object) -> Any:
+    """Hides the descriptor from type checkers, for which the attribute has its annotated type."""
+    return _Default(value)
 
 
 class Error(Exception):
     """Anything that Tensorway raises."""
 
-    out_touched: bool = False
+    out_touched: bool = _default(False)
     """Whether the failed get may have written to its ``out``."""
 
-    keys: Sequence[str] = ()
+    keys: Sequence[str] = _default(())
     """The keys that a store does not have, or has lost."""
+
+    ranks: Sequence[int] = _default(())
+    """The ranks of a group that have gone, are late or stopped, have aborted, or disagree."""
 
 
 class PeerLostError(Error, ConnectionError):
@@ -32,11 +58,11 @@ class ReleasedError(Error, LookupError):
 class CapacityError(Error, MemoryError):
     """There is not enough memory, or there are too few descriptors or threads."""
 
-    used: int | None = None
+    used: int | None = _default(None)
     """If a store was full, the bytes in it."""
-    wanted: int | None = None
+    wanted: int | None = _default(None)
     """The bytes that the put needed."""
-    capacity: int | None = None
+    capacity: int | None = _default(None)
     """The most that the store holds."""
 
 
@@ -80,13 +106,13 @@ def printable(text: str) -> str:
 
 
 def from_native(
-    kind: str, message: str, touched: bool, keys: list[str], room: tuple[int, int, int] | None
+    kind: str, message: str, touched: bool, keys: list[str], ranks: list[int], room: tuple[int, int, int] | None
 ) -> Error:
     """The exception for an error of the Rust core."""
     error = (MissingKeyError if kind == "Missing" else _BY_KIND.get(kind, Error))(
         printable(message)
     )
-    error.out_touched = touched
+    error.out_touched, error.ranks = touched, tuple(ranks)
     if keys:
         error.keys = keys
     if room and isinstance(error, CapacityError):

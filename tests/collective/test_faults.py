@@ -95,6 +95,7 @@ def test_ranks_that_disagree_all_see_both_calls(processes):
         ranks(count_ranks)
         errors = ranks.attempt(lambda group, call=call: call(group, group.rank == 3))
         assert all_are(errors, tw.MismatchError, "rank 3 called", *words)
+        assert all(len(error.ranks) == 2 and error.ranks[1] == 3 for error in errors)
         assert all_are(ranks.attempt(tw.Group.barrier), tw.MismatchError)
     assert can_form_again(processes)
 
@@ -179,7 +180,7 @@ def test_a_killed_rank_is_named_on_every_other_within_two_seconds(processes, vic
     killed_at, survivors = time.monotonic(), [rank for rank in range(4) if rank != victim]
     errors, times = zip(*ranks.outcomes(survivors), strict=True)
     assert all_are(errors, tw.PeerLostError, f"rank {victim} (", f"pid {processes[victim].pid})")
-    assert max(times) - killed_at < 2
+    assert max(times) - killed_at < 2 and {error.ranks for error in errors} == {(victim,)}
     assert can_form_again([processes[rank] for rank in survivors])
 
 
@@ -391,6 +392,7 @@ def test_a_deadline_names_the_late_rank_and_the_stopped_one(processes):
     processes[3].freeze()
     errors = ranks.attempt(lambda g: g.barrier(timeout=1 if g.rank else 60), ranks=[0, 1])
     assert all_are(errors, tw.DeadlineError, "not called by: rank 2 (", "stopped: rank 3 (")
+    assert [error.ranks for error in errors] == [(2, 3)] * 2
     processes[3].thaw()
     assert all_are(ranks.attempt(count_ranks, ranks=[2, 3]), tw.DeadlineError, "rank 1 timed out")
     assert can_form_again(processes)
@@ -428,6 +430,7 @@ def test_an_abort_from_another_thread_ends_every_ranks_call(processes):
 
     errors = Ranks(processes).attempt(wait)
     assert all_are(errors, tw.PeerLostError, "rank 1 (", "aborted the group: the loss is NaN")
+    assert [error.ranks for error in errors] == [(1,)] * 4
 
 
 @pytest.mark.parametrize("behind_another", [False, True])
@@ -581,6 +584,7 @@ def test_forming_names_who_is_missing_or_at_odds(nearby):
     at = free_address()
     errors = meet(processes[:2], [(0, 4, at), (2, 4, at)], timeout=3)
     assert all_are(errors, tw.DeadlineError, "not joined: rank 1, rank 3")
+    assert [error.ranks for error in errors] == [(1, 3)] * 2
     assert all_are(meet(processes[:1], [(1, 2, at)], timeout=0.2), tw.DeadlineError, "rank 0", at)
     errors = meet(processes[:2], [(0, 2, at), (1, 3, at)])
     assert all_are(errors, tw.MismatchError, "world_size=2", "world_size=3")

@@ -53,7 +53,12 @@ fn contact(pid: u32) -> Arc<Contact> {
 }
 
 fn overdue() -> Failure {
-    Failure { cause: Cause::Deadline, message: "late".into(), completed: COMPLETED }
+    Failure {
+        cause: Cause::Deadline,
+        message: "late".into(),
+        ranks: Vec::new(),
+        completed: COMPLETED,
+    }
 }
 
 impl Simulation {
@@ -206,6 +211,7 @@ fn a_forming_that_fails_tells_every_rank_why() {
     group.act(Rank(8), |it, progress, now| it.report_overdue(overdue(), progress, now));
     group.run();
     assert_eq!(group.failures(), [Some("late; not joined: rank 3, rank 900")].into());
+    assert!(group.live().all(|it| it.failure().unwrap().ranks == [Rank(3), Rank(900)]));
 
     let mut group = Simulation::forming(0, &[]);
     group.post(Rank(9), HUB, Event::Join(contact(5000)));
@@ -257,6 +263,7 @@ fn a_roll_call_names_the_late_and_the_frozen_on_every_rank() {
             group.act(waiting, |it, progress, now| it.report_overdue(overdue(), progress, now));
         }
         assert!(group.run() <= ROLL_CALL + 3 * MAX_DELAY);
+        assert!(group.live().all(|it| it.failure().unwrap().ranks == [late, frozen]));
         let [late, frozen] = [late, frozen].map(|rank| format!("{rank} (node pid {})", rank.0));
         let expected =
             format!("late; not called by: {late}; not answering, as if stopped: {frozen}");

@@ -51,7 +51,8 @@ pub fn raise(error: Error) -> PyErr {
     Python::attach(|py| {
         let room = error.room().map(|room| (room.used, room.wanted, room.capacity));
         let kind = format!("{:?}", error.kind());
-        let arguments = (kind, error.to_string(), error.touched(), error.keys(), room);
+        let arguments =
+            (kind, error.to_string(), error.touched(), error.keys(), error.ranks(), room);
         let made = py
             .import("tensorway._errors")
             .and_then(|errors| errors.call_method1("from_native", arguments));

@@ -1,10 +1,12 @@
 //! Errors, by cause.
 
+use std::collections::BTreeSet;
 use std::fmt::Display;
 use std::io;
 
 use rustix::io::Errno;
 use tensorway_proto::DecodeError;
+use tensorway_proto::collective::Rank;
 use tensorway_proto::identity::PeerId;
 
 /// The result of anything in Tensorway that can fail.
@@ -50,6 +52,7 @@ pub struct Error {
 #[derive(Clone, Debug)]
 enum About {
     Keys(Vec<String>),
+    Ranks(Vec<usize>),
     Room(Room),
     Descriptors,
     Source(PeerId),
@@ -85,6 +88,12 @@ impl Error {
         if let Some(About::Keys(keys)) = self.about.as_deref() { keys } else { &[] }
     }
 
+    /// The ranks of a group that caused the failure, in order: those that have gone, are late or
+    /// stopped, have aborted, or disagree.
+    pub fn ranks(&self) -> &[usize] {
+        if let Some(About::Ranks(ranks)) = self.about.as_deref() { ranks } else { &[] }
+    }
+
     /// The numbers, if a store was full.
     pub fn room(&self) -> Option<Room> {
         if let Some(About::Room(room)) = self.about.as_deref() { Some(*room) } else { None }
@@ -102,6 +111,13 @@ impl Error {
 
     pub(crate) fn about_keys(self, keys: Vec<String>) -> Self {
         Self { about: Some(About::Keys(keys).into()), ..self }
+    }
+
+    /// Adds to [`Self::ranks`].
+    pub(crate) fn about_ranks(self, more: impl IntoIterator<Item = Rank>) -> Self {
+        let more = more.into_iter().map(Rank::index);
+        let ranks: BTreeSet<_> = self.ranks().iter().copied().chain(more).collect();
+        Self { about: Some(About::Ranks(Vec::from_iter(ranks)).into()), ..self }
     }
 
     pub(crate) fn about_room(self, room: Room) -> Self {

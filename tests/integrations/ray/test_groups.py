@@ -122,7 +122,7 @@ def test_ranks_that_disagree_see_both_calls_and_the_name_can_be_used_again(actor
     for ref in start(actors[:2], lambda rank: col.allreduce(torch.zeros(5 + rank), "again")):
         with pytest.raises(tw.MismatchError) as caught:
             get(ref)
-        assert isinstance(caught.value, RuntimeError)
+        assert isinstance(caught.value, RuntimeError) and caught.value.ranks == (0, 1)
         assert "5 x float32" in str(caught.value) and "6 x float32" in str(caught.value)
     destroy_collective_group(group)
     create_collective_group(actors[::-1], backend="tensorway", name="again")
@@ -179,8 +179,9 @@ def test_a_killed_rank_is_named_and_its_restarted_actor_can_join_again(actors, v
     waiting = start(actors[:2], total_of_ranks, "hurt")
     os.kill(pid, signal.SIGKILL)
     for ref in waiting:
-        with pytest.raises(tw.PeerLostError, match=rf"rank 0 .*pid {pid}"):
+        with pytest.raises(tw.PeerLostError, match=rf"rank 0 .*pid {pid}") as caught:
             get(ref)
+        assert caught.value.ranks == (0,)
     get(start(actors[:2], lambda _: col.destroy_collective_group("hurt")))
     assert run(victim, col.is_backend_available, "tensorway")
     create_collective_group(members, backend="tensorway", name="hurt")

@@ -11,7 +11,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::Rank;
-use super::notice::{Cause, Failure, Notice};
+use super::notice::{Cause, Departure, Failure, Notice};
 use crate::identity::Contact;
 
 /// How long a rank has to answer a roll call before it is taken to be stopped.
@@ -28,24 +28,6 @@ pub struct Progress {
     pub entered: u64,
     pub begun: u64,
     pub completed: u64,
-}
-
-/// A rank that is no longer there.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Departure {
-    /// Whether it announced that it was leaving.
-    pub announced: bool,
-    /// It cannot have taken part in any collective after this many.
-    pub completed: u64,
-}
-
-impl Departure {
-    fn notice(self, rank: Rank) -> Notice {
-        match self.announced {
-            true => Notice::Gone { rank, completed: Some(self.completed) },
-            false => Notice::Exited { rank, completed: self.completed },
-        }
-    }
 }
 
 /// A notice to send.
@@ -157,7 +139,7 @@ impl Membership {
             }
             return Ok(());
         };
-        self.fail(Failure { cause: Cause::Mismatch, message, completed: 0 });
+        self.fail(Failure { cause: Cause::Mismatch, message, ranks: vec![rank], completed: 0 });
         Err(self.failure.clone())
     }
 
@@ -194,11 +176,12 @@ impl Membership {
     /// Leaves the group. Collectives that this rank has completed can still finish on the others.
     pub fn leave(&mut self, Progress { completed, .. }: Progress) {
         let departure = Departure { announced: true, completed };
-        self.send(None, departure.notice(self.me));
+        self.send(None, Notice::Gone(self.me, departure));
         if self.failure.is_none() {
             self.gone.insert(self.me, departure);
             let message = "the group has been closed".to_owned();
-            self.failure = Some(Failure { cause: Cause::Other, message, completed });
+            let ranks = Vec::new();
+            self.failure = Some(Failure { cause: Cause::Other, message, ranks, completed });
         }
     }
 
@@ -206,7 +189,7 @@ impl Membership {
     pub fn history(&self) -> impl Iterator<Item = Notice> {
         // The failure that a closed group gives its own calls is no news for others.
         let failure = self.failure.iter().filter(|_| !self.gone.contains_key(&self.me));
-        let departures = self.gone.iter().map(|(&rank, departure)| departure.notice(rank));
+        let departures = self.gone.iter().map(|(&rank, &departure)| Notice::Gone(rank, departure));
         failure.cloned().map(Notice::Failed).chain(departures)
     }
 
@@ -219,13 +202,7 @@ impl Membership {
             }
             Notice::Roster(_) => {}
             Notice::Failed(failure) => self.fail(failure),
-            Notice::Gone { rank, completed } => {
-                let (announced, completed) = (completed.is_some(), completed.unwrap_or(u64::MAX));
-                self.note_departure(rank, Departure { announced, completed }, progress);
-            }
-            Notice::Exited { rank, completed } => {
-                self.note_departure(rank, Departure { announced: false, completed }, progress);
-            }
+            Notice::Gone(rank, departure) => self.note_departure(rank, departure, progress),
             Notice::Overdue(overdue) => self.call_roll(overdue, progress, now),
             Notice::RollCall => {
                 self.send(Some(from), Notice::Present { entered: progress.entered })
@@ -243,11 +220,8 @@ impl Membership {
     pub fn handle_disconnect(&mut self, rank: Rank, progress: Progress) {
         // Until the group has formed, a rank may come again.
         if self.joined.remove(&rank).is_none() {
-            self.note_departure(
-                rank,
-                Departure { announced: false, completed: u64::MAX },
-                progress,
-            );
+            let departure = Departure { announced: false, completed: u64::MAX };
+            self.note_departure(rank, departure, progress);
         }
     }
 
@@ -257,20 +231,25 @@ impl Membership {
         let Some(RollCall { mut overdue, entered, .. }) = self.roll_call.take_if(is_over) else {
             return false;
         };
-        let late = entered.iter().filter(|(_, count)| **count <= overdue.completed);
-        let late = self.names(late.map(|(&rank, _)| rank));
-        let silent = self.names(Rank::all(self.size).filter(|rank| !entered.contains_key(rank)));
-        if !late.is_empty() {
-            overdue.message += &format!("; not called by: {late}");
-        }
-        if !silent.is_empty() {
-            overdue.message += &format!("; not answering, as if stopped: {silent}");
-        }
-        if late.is_empty() && silent.is_empty() {
+        let completed = overdue.completed;
+        let late = entered.iter().filter(|(_, count)| **count <= completed);
+        let any_is_late = self.blame(&mut overdue, "not called by", late.map(|(&rank, _)| rank));
+        let silent = Rank::all(self.size).filter(|rank| !entered.contains_key(rank));
+        if !self.blame(&mut overdue, "not answering, as if stopped", silent) && !any_is_late {
             overdue.message += "; every rank has called it, so a link is slow or cut";
         }
         self.fail(overdue);
         true
+    }
+
+    /// Adds `ranks` to a failure, if there are any, and says whether there were.
+    fn blame(&self, failure: &mut Failure, why: &str, ranks: impl Iterator<Item = Rank>) -> bool {
+        let ranks: Vec<_> = ranks.collect();
+        if !ranks.is_empty() {
+            failure.message += &format!("; {why}: {}", self.names(ranks.iter().copied()));
+        }
+        failure.ranks.extend(&ranks);
+        !ranks.is_empty()
     }
 
     fn send(&mut self, to: Option<Rank>, notice: Notice) {
@@ -289,14 +268,14 @@ impl Membership {
         self.gone.insert(rank, departure);
         let forwards = self.me == Rank::COORDINATOR || self.gone.contains_key(&Rank::COORDINATOR);
         if forwards || completed < heard.completed {
-            self.send(None, departure.notice(rank));
+            self.send(None, Notice::Gone(rank, departure));
         }
     }
 
     fn call_roll(&mut self, mut overdue: Failure, progress: Progress, now: Instant) {
         if self.roster.is_empty() {
             let missing = Rank::all(self.size).filter(|rank| !self.joined.contains_key(rank));
-            overdue.message += &format!("; not joined: {}", self.names(missing));
+            self.blame(&mut overdue, "not joined", missing);
             self.fail(overdue);
         } else if self.roll_call.is_none() {
             let entered = [(self.me, progress.entered)].into();

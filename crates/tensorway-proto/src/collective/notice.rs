@@ -21,7 +21,7 @@ pub enum Purpose {
     /// To prepare the channel that it offers next. The request and the answer, a byte string, are
     /// the transport's own.
     SetUp { transport: Transport, request: Vec<u8> },
-    /// To send bytes. The answer is an [`ChannelReply`].
+    /// To send bytes. The answer is a [`ChannelReply`].
     Channel { rank: Rank, lane: Lane, offer: ChannelOffer },
     /// To exchange [`Notice`]s directly, since rank 0 has gone.
     Watch { rank: Rank },
@@ -63,7 +63,18 @@ pub struct Failure {
     pub cause: Cause,
     /// What happened, in words that suit every rank.
     pub message: String,
+    /// The ranks that caused it.
+    pub ranks: Vec<Rank>,
     /// How many collectives the failed rank had completed. Slower ranks may still finish those.
+    pub completed: u64,
+}
+
+/// A rank that is no longer there.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Departure {
+    /// Whether it announced that it was leaving.
+    pub announced: bool,
+    /// It cannot have taken part in any collective after this many.
     pub completed: u64,
 }
 
@@ -77,8 +88,9 @@ pub enum Notice {
     Roster(Vec<Arc<Contact>>),
     /// The group is broken. Rank 0 passes it on.
     Failed(Failure),
-    /// A rank has left after `completed` collectives, or has died. Rank 0 passes it on.
-    Gone { rank: Rank, completed: Option<u64> },
+    /// A rank has left or died. Rank 0 passes it on. Whoever knows that it completed fewer
+    /// collectives sends that.
+    Gone(Rank, Departure),
     /// A rank has run out of time. Rank 0 finds out who is missing, adds that to the message, and
     /// breaks the group.
     Overdue(Failure),
@@ -86,7 +98,4 @@ pub enum Notice {
     RollCall,
     /// The member runs, and has entered this many collectives.
     Present { entered: u64 },
-    /// A rank has exited without leaving, and cannot have completed more collectives than this.
-    /// Whoever knows a lower bound sends that.
-    Exited { rank: Rank, completed: u64 },
 }

@@ -68,19 +68,17 @@ impl State {
     pub fn peer_lost_error(&self, rank: Rank) -> Error {
         let announced = self.members.gone().get(&rank).is_some_and(|departure| departure.announced);
         let how = if announced { "has left the group" } else { "has exited" };
-        Error::new(ErrorKind::PeerLost, format!("{} {how}", self.members.name(rank)))
+        let message = format!("{} {how}", self.members.name(rank));
+        Error::new(ErrorKind::PeerLost, message).about_ranks([rank])
     }
 
     /// Adds the ranks that have exited without leaving, one of which may be the real cause.
-    pub fn noting_exits(&self, error: Error, except: Option<Rank>) -> Error {
-        let exited = self
-            .members
-            .gone()
-            .iter()
-            .filter(|&(&rank, how)| !how.announced && Some(rank) != except);
-        match self.members.names(exited.map(|(&rank, _)| rank)) {
+    pub fn with_exits(&self, error: Error, except: Option<Rank>) -> Error {
+        let exited = self.members.gone().iter().filter(|(_, how)| !how.announced);
+        let exited = exited.map(|(&rank, _)| rank).filter(|&rank| Some(rank) != except);
+        match self.members.names(exited.clone()) {
             names if names.is_empty() => error,
-            names => error.noting(format_args!("; exited before: {names}")),
+            names => error.noting(format_args!("; exited before: {names}")).about_ranks(exited),
         }
     }
 
@@ -180,11 +178,12 @@ impl Control {
 
     /// Why the group is broken.
     pub fn error(&self) -> Error {
-        let Some(Failure { cause, message, .. }) = self.state().members.failure().cloned() else {
+        let Some(Failure { cause, message, ranks, .. }) = self.state().members.failure().cloned()
+        else {
             return Error::new(ErrorKind::System, "the call was dropped");
         };
         let kind = CAUSES.iter().find(|(known, _)| *known == cause).map(|&(_, kind)| kind);
-        Error::new(kind.unwrap_or(ErrorKind::System), message)
+        Error::new(kind.unwrap_or(ErrorKind::System), message).about_ranks(ranks)
     }
 
     fn failure(&self, error: &Error) -> Failure {
@@ -192,6 +191,7 @@ impl Control {
         Failure {
             cause: cause.unwrap_or(Cause::Other),
             message: error.to_string(),
+            ranks: error.ranks().iter().map(|&rank| Rank(rank as u32)).collect(),
             completed: self.completed.load(Ordering::Relaxed),
         }
     }
@@ -229,12 +229,12 @@ impl Control {
             state.members.failure().is_some() || coordinator_has_gone(state)
         });
         let state = self.state();
+        let name = state.members.name(Rank::COORDINATOR);
         let error = match coordinator_has_gone(&state) {
-            true => state.noting_exits(error, None),
-            false => error.noting(format_args!(
-                "; {} does not answer",
-                state.members.name(Rank::COORDINATOR)
-            )),
+            true => state.with_exits(error, None),
+            false => error
+                .noting(format_args!("; {name} does not answer"))
+                .about_ranks([Rank::COORDINATOR]),
         };
         drop(state);
         self.fail(&error);

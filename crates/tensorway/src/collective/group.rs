@@ -249,9 +249,11 @@ impl Group {
     /// `reason`. Any thread may call it.
     pub fn abort(&self, reason: &str) {
         let Ok(shared) = self.shared() else { return };
-        let name = shared.control.state().members.name(shared.control.info.me);
+        let me = shared.control.info.me;
+        let name = shared.control.state().members.name(me);
         let reason = if reason.is_empty() { String::new() } else { format!(": {reason}") };
-        shared.fail(&Error::new(ErrorKind::PeerLost, format!("{name} aborted the group{reason}")));
+        let message = format!("{name} aborted the group{reason}");
+        shared.fail(&Error::new(ErrorKind::PeerLost, message).about_ranks([me]));
     }
 
     /// Leaves the group and frees what it holds. This rank's unfinished calls fail, but the others

@@ -157,7 +157,7 @@ class OffloadedWork:
                     self._in_nccl.release()
             if self._lacks_memory and isinstance(error, Error):
                 full = CapacityError(*error.args)
-                full.out_touched = error.out_touched
+                full.__dict__.update(error.__dict__)
                 raise full from None
             raise
 

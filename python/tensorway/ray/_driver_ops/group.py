@@ -8,7 +8,6 @@ import functools
 import hashlib
 import itertools
 import pickle
-import re
 import traceback
 from collections.abc import Sequence
 from typing import Any
@@ -20,6 +19,9 @@ from tensorway._errors import Error, MismatchError
 from tensorway._native import Cancel
 from tensorway._runtime import process
 from tensorway.ray import _rendezvous
+
+# As many as the message of a group's error names.
+_MAX_NAMED = 8
 
 
 def as_task_error(error: Exception) -> RayTaskError:
@@ -76,10 +78,12 @@ class ActorGroup:
                 ]
                 pairs = itertools.zip_longest(*signatures, fillvalue="nothing more")
                 first, other = next(pair for pair in pairs if pair[0] != pair[1])
-                raise MismatchError(
+                mismatch = MismatchError(
                     f"rank 0, {self.members[0]}, has {first}, but "
                     f"rank {rank}, {self.members[rank]}, has {other}"
                 )
+                mismatch.ranks = 0, rank
+                raise mismatch
 
     def exchange(self, first: int, second: int) -> list[list[int]]:
         """Every rank's two numbers."""
@@ -103,7 +107,8 @@ class ActorGroup:
         self._group.close()
 
     def _naming_actors(self, error: Error) -> Error:
-        """Adds the actor of each rank that `error` names, since a group knows only host and pid."""
-        ranks = {int(rank) for rank in re.findall(r"\brank (\d+)", str(error))} - {self.rank}
-        names = (f"; rank {r} is {self.members[r]}" for r in sorted(ranks) if r < self.size)
-        return type(error)(str(error) + "".join(names))
+        """Adds the actor of each rank at fault, since a group knows only its host and pid."""
+        ranks = [rank for rank in error.ranks if rank != self.rank and rank < self.size]
+        names = (f"; rank {rank} is {self.members[rank]}" for rank in ranks[:_MAX_NAMED])
+        error.args = (str(error) + "".join(names),)
+        return error

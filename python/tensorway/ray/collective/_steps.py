@@ -143,10 +143,12 @@ class _Job:
             except DeadlineError:
                 continue
             if not self._has_formed:
-                raise PeerLostError(
+                lost = PeerLostError(
                     f"{self._call.kind}: rank {rank}, {self._members[rank]}, died or gave up "
                     "while the group was forming"
                 )
+                lost.ranks = (rank,)
+                raise lost
 
     def drop(self) -> None:
         self._cancel.set()

@@ -101,7 +101,9 @@ impl Bootstrap<'_> {
             if may_be_replaced && (is_ready || looked.elapsed() >= POLL) {
                 if let Some(rival) = challenge()? {
                     let message = format!("{} is also rank 0; {UNIQUE_NAMES_HINT}", rival.name);
-                    return Err(Error::new(ErrorKind::Mismatch, message));
+                    return Err(
+                        Error::new(ErrorKind::Mismatch, message).about_ranks([Rank::COORDINATOR])
+                    );
                 }
                 looked = Instant::now();
             }
@@ -162,7 +164,11 @@ impl Bootstrap<'_> {
             self.deadline.note_stall();
             let paused =
                 attempt.check_interrupt().and_then(|()| self.deadline.poll_for(&mut [], pause));
-            paused.map_err(|error| error.noting(format_args!("; not joined: rank 0{problem}")))?;
+            paused.map_err(|error| {
+                error
+                    .noting(format_args!("; not joined: rank 0{problem}"))
+                    .about_ranks([Rank::COORDINATOR])
+            })?;
             pause = (2 * pause).min(POLL);
         }
     }

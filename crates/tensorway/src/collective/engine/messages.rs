@@ -188,11 +188,11 @@ impl Messages {
         let fits =
             !matches!(&contents, Contents::Here(held) if held.bytes.len() != message.bytes.len());
         if summary != message.summary || !fits {
-            return Err(mismatch(format!(
-                "{from} called send({summary}, tag={tag}), but {} called recv({}, tag={tag})",
-                self.me, message.summary
-            ))
-            .into());
+            let (me, expected) = (self.me, message.summary);
+            let message = format!(
+                "{from} called send({summary}, tag={tag}), but {me} called recv({expected}, tag={tag})"
+            );
+            return Err(mismatch(message).about_ranks([from, me]).into());
         }
         let Some(mut wanted) = self.wanted.remove(index) else { return Ok(()) };
         match contents {

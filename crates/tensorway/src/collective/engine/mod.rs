@@ -14,8 +14,7 @@ use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags};
 use tensorway_proto::collective::Rank;
-use tensorway_proto::collective::membership::Departure;
-use tensorway_proto::collective::notice::Lane;
+use tensorway_proto::collective::notice::{Departure, Lane};
 use tensorway_proto::collective::topology::Topology;
 use tensorway_proto::identity::GroupId;
 
@@ -318,7 +317,7 @@ impl Engine {
                 |&&rank: &&Rank| self.mesh.expects(rank) || self.runner.holds_up(run, rank);
             if let Some(&rank) = gone.keys().find(is_needed) {
                 let state = control.state();
-                return Err(state.noting_exits(state.peer_lost_error(rank), Some(rank)));
+                return Err(state.with_exits(state.peer_lost_error(rank), Some(rank)));
             }
             awaited.extend(self.mesh.awaited().filter(|_| still_for >= GRACE));
         }
@@ -335,7 +334,7 @@ impl Engine {
                         let (state, last) =
                             (control.state(), others.clone().last().unwrap_or(info.me));
                         self.messages
-                            .lose_all(&state.noting_exits(state.peer_lost_error(last), Some(last)));
+                            .lose_all(&state.with_exits(state.peer_lost_error(last), Some(last)));
                     }
                     None => {}
                 },
@@ -365,7 +364,7 @@ impl Engine {
             Some(peer) => error.noting(format_args!("; it was waiting for {peer}")),
             None => error,
         };
-        state.noting_exits(error, None)
+        state.with_exits(error.about_ranks(peer), None)
     }
 
     fn sleep(&mut self, longest: Duration) -> Result<()> {
@@ -431,7 +430,7 @@ impl Engine {
         let state = self.control.state();
         let gone = state.members.gone().contains_key(&rank).then(|| state.peer_lost_error(rank));
         self.fatal_error(&state).unwrap_or_else(|| {
-            state.noting_exits(
+            state.with_exits(
                 gone.unwrap_or_else(|| self.link_error(&state, rank, error)),
                 Some(rank),
             )
@@ -442,15 +441,13 @@ impl Engine {
         if error.kind() == ErrorKind::Interrupted {
             return interruption(&self.control);
         }
-        error.during(format_args!(
-            "between {} and {}",
-            self.control.info.me,
-            state.members.name(rank)
-        ))
+        let (me, name) = (self.control.info.me, state.members.name(rank));
+        error.during(format_args!("between {me} and {name}")).about_ranks([rank])
     }
 }
 
 /// What the other ranks hear when this one's caller is interrupted.
 pub(super) fn interruption(control: &Control) -> Error {
-    Error::new(ErrorKind::PeerLost, format!("{} was interrupted", control.info.me))
+    let me = control.info.me;
+    Error::new(ErrorKind::PeerLost, format!("{me} was interrupted")).about_ranks([me])
 }

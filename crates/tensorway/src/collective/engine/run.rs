@@ -303,7 +303,8 @@ impl Runner {
             let mut both = [(self.me, ours), (rank, theirs)];
             both.sort_by_key(|&(rank, _)| rank);
             let [(a, first), (b, second)] = both;
-            return Err(mismatch(format!("{a} called {first}, but {b} called {second}")).into());
+            let message = format!("{a} called {first}, but {b} called {second}");
+            return Err(mismatch(message).about_ranks([a, b]).into());
         }
         Ok(true)
     }
