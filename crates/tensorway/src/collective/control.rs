@@ -19,7 +19,7 @@ use tensorway_sys::sync::{Mutex, MutexGuard};
 
 use super::mesh::pipe::Pipe;
 use super::operation::RankInfo;
-use crate::link::Link;
+use crate::link::{Handler, Handover, Link, Session};
 use crate::runtime::reactor::{self, Next, Task, Waker};
 use crate::runtime::wait::{TICK, timespec};
 use crate::{Error, ErrorKind, Result};
@@ -27,6 +27,8 @@ use crate::{Error, ErrorKind, Result};
 /// The other rank, and whether it has dialled to watch this one. Two ranks may watch each other.
 type LinkKey = (Rank, bool);
 
+/// The sending half of a control link. Any thread sends on it directly, so that a rank's last
+/// notice is out before its process exits.
 struct ControlLink {
     link: Link,
     /// Tells it from a control link that the same rank had before.
@@ -35,12 +37,16 @@ struct ControlLink {
 }
 
 impl ControlLink {
-    fn say(&mut self, notice: &Notice) {
+    fn send(&mut self, notice: &Notice) {
         self.link.queue(notice);
-        // A broken control link shows when it is read.
-        if !self.link.try_flush().unwrap_or(true) {
+        if !self.flush() {
             self.waker.iter().for_each(Waker::wake);
         }
+    }
+
+    fn flush(&mut self) -> bool {
+        // A broken control link shows when it is read, after the notices that are still in it.
+        self.link.try_flush().unwrap_or(true)
     }
 }
 
@@ -94,7 +100,7 @@ impl State {
         while let Some(Transmit { to, notice }) = self.members.poll_transmit() {
             let keys = to
                 .map_or((Rank(0), false)..=(Rank(u32::MAX), true), |to| (to, false)..=(to, false));
-            self.links.range_mut(keys).for_each(|(_, control_link)| control_link.say(&notice));
+            self.links.range_mut(keys).for_each(|(_, control_link)| control_link.send(&notice));
         }
     }
 }
@@ -257,12 +263,12 @@ impl Control {
         (rank, size): (Rank, usize),
         contact: Arc<Contact>,
         link: Option<Link>,
-    ) -> Option<impl Task + use<>> {
+    ) -> Option<Box<dyn Task>> {
         let mut state = self.state();
         let task = match (state.members.admit(rank, size, contact), link) {
             (Ok(()), Some(link)) => Some(self.add_link(&mut state, (rank, false), link)),
             (Err(Some(failure)), Some(link)) => {
-                ControlLink { link, serial: 0, waker: None }.say(&Notice::Failed(failure));
+                ControlLink { link, serial: 0, waker: None }.send(&Notice::Failed(failure));
                 None
             }
             _ => None,
@@ -278,63 +284,77 @@ impl Control {
 
     /// Tells a rank that has dialled to watch this one all the news so far, and gives the task that
     /// serves its control link.
-    pub fn add_watcher(self: &Arc<Self>, rank: Rank, mut link: Link) -> impl Task + use<> {
-        let mut state = self.state();
-        state.members.history().for_each(|notice| link.queue(&notice));
-        self.add_link(&mut state, (rank, true), link)
+    pub fn add_watcher(self: &Arc<Self>, rank: Rank, link: Link) -> Box<dyn Task> {
+        let state = &mut *self.state();
+        let task = self.add_link(state, (rank, true), link);
+        if let Some(watcher) = state.links.get_mut(&(rank, true)) {
+            state.members.history().for_each(|notice| watcher.send(&notice));
+        }
+        task
     }
 
-    /// Gives the task that serves a control link.
-    pub fn add_link(
-        self: &Arc<Self>,
-        state: &mut State,
-        key: LinkKey,
-        link: Link,
-    ) -> impl Task + use<> {
+    /// Gives the task that serves a control link. Release `state` before dropping that.
+    pub fn add_link(self: &Arc<Self>, state: &mut State, key: LinkKey, link: Link) -> Box<dyn Task> {
         state.serials += 1;
-        let (control, serial): (Weak<Self>, _) = (Arc::downgrade(self), state.serials);
-        state.links.insert(key, ControlLink { link, serial, waker: None });
-        move |waker: &Waker| {
-            Ok(control.upgrade().map_or(Next::Done, |c| c.serve(key, serial, waker)))
-        }
-    }
-
-    fn serve(&self, key @ (rank, _): LinkKey, serial: u64, waker: &Waker) -> Next {
-        let mut state = self.state();
-        loop {
-            let Some(control_link) =
-                state.links.get_mut(&key).filter(|control_link| control_link.serial == serial)
-            else {
-                return Next::Done;
-            };
-            control_link.waker.get_or_insert_with(|| waker.clone());
-            let received = control_link.link.try_receive().and_then(|notice| {
-                if notice.is_none() {
-                    let unsent = if control_link.link.try_flush()? {
-                        EventFlags::empty()
-                    } else {
-                        EventFlags::OUT
-                    };
-                    control_link.link.wake_on(waker, EventFlags::IN | unsent)?;
-                }
-                Ok(notice)
-            });
-            match received {
-                Ok(Some(notice)) => self.update(&mut state, |members, progress| {
-                    members.handle(rank, notice, progress, Instant::now())
-                }),
-                Ok(None) => break,
-                Err(_) => {
-                    state.links.remove(&key);
-                    self.note_exit(&mut state, rank);
-                }
-            }
-        }
-        self.check_timeout(&mut state);
-        Next::Sleep(state.members.poll_timeout())
+        let (control, serial) = (Arc::downgrade(self), state.serials);
+        state.links.insert(key, ControlLink { link: link.sending_half(), serial, waker: None });
+        Session::task(link, NoticeHandler { control, key, serial })
     }
 
     pub fn note_exit(&self, state: &mut State, rank: Rank) {
         self.update(state, |members, progress| members.handle_disconnect(rank, progress));
+    }
+}
+
+/// Receives the notices of one control link.
+struct NoticeHandler {
+    control: Weak<Control>,
+    key: LinkKey,
+    serial: u64,
+}
+
+impl NoticeHandler {
+    /// Runs `work`, unless the group has dropped this link or replaced it.
+    fn with_state<T>(&self, work: impl FnOnce(&Control, &mut State) -> T) -> Option<T> {
+        let control = self.control.upgrade()?;
+        let mut state = control.state();
+        let is_current = state.links.get(&self.key)?.serial == self.serial;
+        is_current.then(|| work(&control, &mut state))
+    }
+}
+
+impl Handler for NoticeHandler {
+    type Request = Notice;
+
+    fn handle(&mut self, notice: Notice, _: &mut Link, _: &Waker) -> Result<Option<Handover>> {
+        self.with_state(|control, state| {
+            control.update(state, |members, progress| {
+                members.handle(self.key.0, notice, progress, Instant::now())
+            })
+        });
+        Ok(None)
+    }
+
+    /// Sends what other threads could not, and keeps the time of a roll call.
+    fn send(&mut self, waker: &Waker) -> Result<Option<Next>> {
+        let next = self.with_state(|control, state| {
+            control.check_timeout(state);
+            let Some(sender) = state.links.get_mut(&self.key) else { return Ok(Next::Done) };
+            sender.waker.get_or_insert_with(|| waker.clone());
+            let unsent = if sender.flush() { EventFlags::empty() } else { EventFlags::OUT };
+            sender.link.wake_on(waker, EventFlags::IN | unsent)?;
+            Ok(Next::Sleep(state.members.poll_timeout()))
+        });
+        next.unwrap_or(Ok(Next::Done)).map(Some)
+    }
+}
+
+/// The session ends when the other rank hangs up.
+impl Drop for NoticeHandler {
+    fn drop(&mut self) {
+        self.with_state(|control, state| {
+            state.links.remove(&self.key);
+            control.note_exit(state, self.key.0);
+        });
     }
 }

@@ -49,18 +49,14 @@ pub(crate) struct Link {
 
 impl Link {
     /// `transport` is `Shm` for a Unix socket.
-    pub fn new(socket: Fd, transport: Transport) -> Self {
-        let (inbox, files, outbox, attached) = Default::default();
-        Self {
-            socket: socket.into(),
-            transport,
-            inbox,
-            filled: 0,
-            files,
-            outbox,
-            sent: 0,
-            attached,
-        }
+    pub fn new(socket: impl Into<Arc<Fd>>, transport: Transport) -> Self {
+        let (inbox, filled, files, outbox, sent, attached) = Default::default();
+        Self { socket: socket.into(), transport, inbox, filled, files, outbox, sent, attached }
+    }
+
+    /// A second link on the same socket, for other threads to send on while this one only receives.
+    pub fn sending_half(&self) -> Self {
+        Self::new(self.socket.clone(), self.transport)
     }
 
     /// The socket, for a transport to build its channel on. No other folder may call this.

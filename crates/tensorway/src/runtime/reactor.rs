@@ -122,7 +122,11 @@ impl Reactor {
     }
 
     pub fn spawn(&self, task: impl Task + 'static) {
-        self.shared.spawn(Box::new(task));
+        self.spawn_boxed(Box::new(task));
+    }
+
+    pub fn spawn_boxed(&self, task: Box<dyn Task>) {
+        self.shared.spawn(task);
     }
 
     /// Closes all but a few idle connections, and says whether there were any more.

@@ -212,7 +212,7 @@ impl Bootstrap<'_> {
             deadline,
         )?;
         let control_link = control.add_link(&mut control.state(), (Rank::COORDINATOR, false), link);
-        network.running()?.reactor.spawn(control_link);
+        network.running()?.reactor.spawn_boxed(control_link);
         let is_answered =
             |state: &State| state.members.is_welcomed() || state.members.failure().is_some();
         wait(&control, deadline, |state| is_answered(state) || !state.members.gone().is_empty())?;

@@ -59,11 +59,11 @@ impl Handler for GroupServer {
         Ok(Some(match purpose {
             Purpose::Member { rank, size, contact } => Box::new(move |link, waker| {
                 if let Some(task) = control.admit((rank, size as usize), contact, Some(link)) {
-                    waker.spawn(Box::new(task));
+                    waker.spawn(task);
                 }
             }),
             Purpose::Watch { rank } => {
-                Box::new(move |link, waker| waker.spawn(Box::new(control.add_watcher(rank, link))))
+                Box::new(move |link, waker| waker.spawn(control.add_watcher(rank, link)))
             }
             Purpose::SetUp { transport, request } => {
                 let reply =

@@ -89,7 +89,7 @@ impl Dialer {
         if !state.has_given_up {
             let control_link = self.control.add_link(&mut state, (to, false), link);
             drop(state);
-            network.running()?.reactor.spawn(control_link);
+            network.running()?.reactor.spawn_boxed(control_link);
         }
         Ok(())
     }
