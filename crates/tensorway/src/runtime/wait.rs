@@ -21,6 +21,8 @@ pub(crate) const FOREVER: Duration = Duration::from_secs(1 << 32);
 const TIME_SLICE: Duration = Duration::from_micros(700);
 /// How long to spin on a core that others want: about what sleeping and waking cost.
 const CONTENDED_SPIN: Duration = Duration::from_micros(20);
+/// A yield that finds nobody else to run is shorter than this.
+const CONTEXT_SWITCH: Duration = Duration::from_micros(3);
 
 type Interrupt = Arc<dyn Fn() -> bool + Send + Sync>;
 type OnStall = Arc<dyn Fn(Option<PeerId>) + Send + Sync>;
@@ -186,44 +188,61 @@ pub(crate) fn timespec(duration: Duration) -> Timespec {
     Timespec { tv_sec: duration.as_secs() as _, tv_nsec: duration.subsec_nanos() as _ }
 }
 
-/// Lets the peer run, since it may be waiting for this very core. False if the core has lately gone
-/// to a busy unrelated process instead, which keeps it for a whole time slice. Then it is better to
-/// sleep, as a thread that wakes runs at once.
-pub(crate) fn yield_core() -> bool {
-    thread_local!(static NO_YIELD_UNTIL: Cell<Option<Instant>> = const { Cell::new(None) });
-    let before = Instant::now();
-    if NO_YIELD_UNTIL.get().is_some_and(|until| before < until) {
-        return false;
-    }
-    std::thread::yield_now();
-    let lost = before.elapsed();
-    if lost >= TIME_SLICE {
-        // So that trying again costs a few percent at most.
-        NO_YIELD_UNTIL.set(Some(before + (32 * lost).min(2 * TICK)));
-    }
-    true
+/// What a thread has learnt of its core by yielding it.
+#[derive(Clone, Copy, Default)]
+struct Core {
+    /// Whether the latest yield went to someone, who is probably the peer that is waited for.
+    /// Linux often wakes a rank on the core of the one that woke it. Yielding at once then took a
+    /// small allreduce from 75 µs to 34 on an EPYC.
+    is_shared: bool,
+    /// Set after a yield went to a busy unrelated process, which keeps the core for a whole time
+    /// slice. Until then it is better to sleep, as a thread that wakes runs at once.
+    no_yield_until: Option<Instant>,
+    was_contended: bool,
 }
 
-/// Waits by spinning, briefly, for a peer that is probably about to act.
-pub(crate) struct Spin {
-    limit: Duration,
-    started: Option<Instant>,
+thread_local!(static CORE: Cell<Core> = Cell::default());
+
+/// Whether another thread has needed this one's core since the last call.
+pub(crate) fn take_contention() -> bool {
+    CORE.replace(Core { was_contended: false, ..CORE.get() }).was_contended
 }
 
-impl Spin {
-    pub fn new(limit: Duration) -> Self {
-        Self { limit, started: None }
-    }
+/// How long a blocked thread retries before it sleeps.
+#[derive(Clone, Copy)]
+pub(crate) struct SpinTime {
+    /// For this long it keeps its core, unless the peer seems to need that.
+    pub without_yield: Duration,
+    pub total: Duration,
+}
 
-    /// Lets a moment pass. False once it is time to sleep instead.
-    pub fn again(&mut self) -> bool {
-        let waited = self.started.get_or_insert_with(Instant::now).elapsed();
-        waited < self.limit && (yield_core() || waited < CONTENDED_SPIN)
+impl From<Duration> for SpinTime {
+    fn from(total: Duration) -> Self {
+        Self { without_yield: Duration::ZERO, total }
     }
+}
 
-    /// Call on progress.
-    pub fn reset(&mut self) {
-        self.started = None;
+impl SpinTime {
+    /// Lets a moment pass in a wait that began at `since`. False once it is time to sleep instead.
+    fn spin(self, since: &mut Option<Instant>) -> bool {
+        let (now, mut core) = (Instant::now(), CORE.get());
+        let waited = now - *since.get_or_insert(now);
+        if waited >= self.total || waited < self.without_yield && !core.is_shared {
+            return waited < self.total;
+        }
+        if core.no_yield_until.is_some_and(|until| now < until) {
+            CORE.set(Core { is_shared: false, was_contended: true, ..core });
+            return waited < CONTENDED_SPIN;
+        }
+        // The peer may be waiting for this very core.
+        std::thread::yield_now();
+        let lost = now.elapsed();
+        core.is_shared = lost >= CONTEXT_SWITCH;
+        core.was_contended |= core.is_shared;
+        // The pause is so long that trying again costs a few percent at most.
+        core.no_yield_until = (lost >= TIME_SLICE).then(|| now + (32 * lost).min(2 * TICK));
+        CORE.set(core);
+        true
     }
 }
 
@@ -236,18 +255,18 @@ pub(crate) enum Attempt<T> {
 
 /// Repeats `attempt` until it is done. Once it has been blocked for `spin_time`, each further
 /// blocked attempt is followed by `sleep`, which may end the wait with a result of its own.
-pub(crate) fn spin_then_sleep<S: ?Sized, T>(
-    spin_time: Duration,
+pub(crate) fn spin_then_sleep<S: ?Sized, T, E>(
+    spin_time: impl Into<SpinTime>,
     state: &mut S,
-    mut attempt: impl FnMut(&mut S) -> Result<Attempt<T>>,
-    mut sleep: impl FnMut(&mut S) -> Result<Option<T>>,
-) -> Result<T> {
-    let mut spin = Spin::new(spin_time);
+    mut attempt: impl FnMut(&mut S) -> Result<Attempt<T>, E>,
+    mut sleep: impl FnMut(&mut S) -> Result<Option<T>, E>,
+) -> Result<T, E> {
+    let (spin_time, mut blocked_since) = (spin_time.into(), None);
     loop {
         match attempt(state)? {
             Attempt::Done(result) => return Ok(result),
-            Attempt::Progress => spin.reset(),
-            Attempt::Blocked if spin.again() => {}
+            Attempt::Progress => blocked_since = None,
+            Attempt::Blocked if spin_time.spin(&mut blocked_since) => {}
             Attempt::Blocked => {
                 if let Some(result) = sleep(state)? {
                     return Ok(result);

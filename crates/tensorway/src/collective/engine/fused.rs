@@ -18,6 +18,7 @@ use crate::collective::mesh::Mesh;
 use crate::collective::mesh::pipe::{Pipe, StepError};
 use crate::collective::operation::Section;
 use crate::memory::store_hint;
+use crate::runtime::wait::take_contention;
 use crate::transport::SLOTS;
 
 /// The bytes of a slot, and how many are out at a time. They must all stay in the core's own
@@ -77,7 +78,7 @@ impl Fused {
             }
             _ => (Buffer::Input, &section.input, store_hint(section.output.len())),
         };
-        if mesh.spin_policy.take_contention() {
+        if take_contention() {
             self.wide_sends = WIDE_SENDS;
         }
         let (len, depth) = if self.wide_sends > 0 { (4 * PIECE, SLOTS) } else { (PIECE, DEPTH) };

@@ -7,6 +7,7 @@ pub(crate) mod moves;
 pub(crate) mod run;
 pub(crate) mod staging;
 
+use std::cell::Cell;
 use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -24,7 +25,7 @@ use super::mesh::{Mesh, host_key};
 use super::operation::{Collective, Task};
 use super::work::{CallName, Job, Outcome};
 use crate::collective::GroupContext;
-use crate::runtime::wait::{Deadline, TICK, timespec};
+use crate::runtime::wait::{Attempt, Deadline, TICK, spin_then_sleep, timespec};
 use crate::{Error, ErrorKind, Result, Wait};
 use messages::Messages;
 use run::{Run, Runner};
@@ -34,8 +35,6 @@ use run::{Run, Runner};
 const GRACE: Duration = Duration::from_millis(500);
 /// How long to wait to hear why a channel has closed. Its rank may only be passing a failure on.
 const CAUSE_WAIT: Duration = Duration::from_millis(500);
-/// About a round trip on a fast network.
-const MIN_SPIN_TIME: Duration = Duration::from_micros(50);
 
 pub(super) struct Engine {
     control: Arc<Control>,
@@ -139,39 +138,38 @@ impl Engine {
         caller: Option<&Caller<'_>>,
         collect: &dyn Fn(&mut Self),
     ) -> Result<(), StepError> {
-        let has_ended =
-            |this: &Self| caller.map_or(!this.is_busy(), |caller| caller.outcome.has_ended());
         // When anything last moved, and when the deadlines and the peers were last looked at.
-        let (mut moved_at, mut checked_at) = (None, None);
-        loop {
-            if self.control.take_changed() {
-                collect(self);
-                self.check_membership()?;
+        let (moved_at, checked_at) = (Cell::new(None), Cell::new(None));
+        let since = |cell: &Cell<Option<Instant>>, now| {
+            cell.set(cell.get().or(Some(now)));
+            now - cell.get().unwrap_or(now)
+        };
+        let pause = |this: &mut Self, longest: Duration| {
+            let now = Instant::now();
+            checked_at.set(Some(now));
+            let left = this.check(caller, now, since(&moved_at, now))?;
+            this.sleep(left.min(longest))
+        };
+        let attempt = |this: &mut Self| {
+            if this.control.take_changed() {
+                collect(this);
+                this.check_membership()?;
             }
-            let moved = match self.step() {
-                Err(StepError::Unopened(to)) => self.open(to, caller).map(|()| true)?,
+            let moved = match this.step() {
+                Err(StepError::Unopened(to)) => this.open(to, caller).map(|()| true)?,
                 moved => moved?,
             };
-            if has_ended(self) {
-                return Ok(());
+            if caller.map_or(!this.is_busy(), |caller| caller.outcome.has_ended()) {
+                return Ok(Attempt::Done(()));
             }
-            let now = Instant::now();
-            if moved {
-                moved_at = None;
-            }
-            let still_for = now - *moved_at.get_or_insert(now);
-            let is_idle = still_for >= MIN_SPIN_TIME && still_for >= self.mesh.spin_time()
-                || !self.mesh.spin_policy.spin(now, still_for);
-            if is_idle || now - *checked_at.get_or_insert(now) >= TICK {
-                checked_at = Some(now);
-                if let Some(caller) = caller.filter(|_| still_for >= TICK) {
-                    caller.deadline.note_stall();
-                }
-                let left = self.check(caller, now, still_for)?;
+            moved_at.set(moved_at.get().filter(|_| !moved));
+            if since(&checked_at, Instant::now()) >= TICK {
                 // Even with no time to sleep, getting ready for it finds the peers that have died.
-                self.sleep(if is_idle { left.min(TICK) } else { Duration::ZERO })?;
+                pause(this, Duration::ZERO)?;
             }
-        }
+            Ok(if moved { Attempt::Progress } else { Attempt::Blocked })
+        };
+        spin_then_sleep(self.mesh.spin_time, self, attempt, |this| Ok(pause(this, TICK).map(|()| None)?))
     }
 
     fn step(&mut self) -> Result<bool, StepError> {
@@ -266,6 +264,9 @@ impl Engine {
         now: Instant,
         still_for: Duration,
     ) -> Result<Duration> {
+        if let Some(caller) = caller.filter(|_| still_for >= TICK) {
+            caller.deadline.note_stall();
+        }
         if caller.is_some_and(|it| it.deadline.check_interrupt().is_err() && !it.outcome.cancel()) {
             return Err(interruption(&self.control));
         }

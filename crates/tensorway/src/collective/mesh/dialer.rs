@@ -21,22 +21,13 @@ const CONTROL_LINK_TIMEOUT: Duration = Duration::from_millis(500);
 #[derive(Clone)]
 pub(crate) struct Dialer {
     pub context: GroupContext,
-    id: GroupId,
-    control: Arc<Control>,
+    pub id: GroupId,
+    pub control: Arc<Control>,
     /// How many of the group's ranks are on this host.
-    neighbours: usize,
+    pub neighbours: usize,
 }
 
 impl Dialer {
-    pub fn new(
-        context: GroupContext,
-        id: GroupId,
-        control: Arc<Control>,
-        neighbours: usize,
-    ) -> Self {
-        Self { context, id, control, neighbours }
-    }
-
     /// Opens the channel for messages to a rank on another thread, so that a stopped rank delays no
     /// other call. Each message keeps its own time, and the attempt ends with the group.
     pub fn open_in_background(&self, to: Rank) -> Result<()> {

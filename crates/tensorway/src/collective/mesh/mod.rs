@@ -6,7 +6,6 @@
 mod accept;
 pub(crate) mod dialer;
 pub(crate) mod pipe;
-pub(crate) mod spin;
 
 use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, BTreeSet};
@@ -23,12 +22,16 @@ use super::control::Control;
 use super::engine::staging::Wake;
 use super::offload::OffloadResult;
 use crate::collective::GroupContext;
-use crate::runtime::wait::Deadline;
+use crate::runtime::wait::{Deadline, SpinTime};
 use crate::transport::{Direction, Interest};
 use crate::{Error, Result, Transfer, Transport};
 use dialer::Dialer;
 use pipe::{Pipe, StepError};
-use spin::SpinPolicy;
+
+/// How long to spin without giving up the core, if every rank of the host can have one.
+const EAGER_SPIN: Duration = Duration::from_micros(20);
+/// About a round trip on a fast network.
+const MIN_SPIN_TIME: Duration = Duration::from_micros(50);
 
 /// Ranks with the same key exchange bytes through shared memory.
 pub(super) fn host_key(contact: &Contact) -> impl std::hash::Hash + Eq + use<> {
@@ -40,7 +43,8 @@ pub(super) fn host_key(contact: &Contact) -> impl std::hash::Hash + Eq + use<> {
 pub(super) struct Mesh {
     pub dialer: Dialer,
     control: Arc<Control>,
-    pub spin_policy: SpinPolicy,
+    /// As long as it pays to retry any of the channels.
+    pub spin_time: SpinTime,
     /// By lane.
     send_pipes: [BTreeMap<Rank, Pipe>; 2],
     receive_pipes: [BTreeMap<Rank, Pipe>; 2],
@@ -57,16 +61,20 @@ impl Mesh {
         control: Arc<Control>,
         neighbours: usize,
     ) -> Self {
-        let (dialer, spin_policy) =
-            (Dialer::new(context, id, control.clone(), neighbours), SpinPolicy::new(neighbours));
+        let dialer = Dialer { context, id, control: control.clone(), neighbours };
+        let is_crowded =
+            std::thread::available_parallelism().is_ok_and(|cores| cores.get() < neighbours);
+        let without_yield = if is_crowded { Duration::ZERO } else { EAGER_SPIN };
+        let spin_time = SpinTime { without_yield, total: MIN_SPIN_TIME };
         let (send_pipes, receive_pipes, expected, opening) = Default::default();
-        Self { dialer, control, spin_policy, send_pipes, receive_pipes, expected, opening }
+        Self { dialer, control, spin_time, send_pipes, receive_pipes, expected, opening }
     }
 
     /// Takes over the channels that other ranks and other threads have opened.
     pub fn collect(&mut self) {
         let mut state = self.control.state();
         for (lane, rank, pipe) in state.arrivals.drain(..) {
+            self.spin_time.total = self.spin_time.total.max(pipe.spin_time());
             self.receive_pipes[lane as usize].insert(rank, pipe);
             if lane == Lane::Collectives {
                 self.expected.remove(&rank);
@@ -74,7 +82,10 @@ impl Mesh {
         }
         for (rank, opened) in state.opened.drain(..) {
             match opened {
-                Ok(pipe) => _ = self.send_pipes[Lane::Messages as usize].insert(rank, pipe),
+                Ok(pipe) => {
+                    self.spin_time.total = self.spin_time.total.max(pipe.spin_time());
+                    self.send_pipes[Lane::Messages as usize].insert(rank, pipe);
+                }
                 Err(error) => _ = self.opening.insert(rank, Some(error)),
             }
         }
@@ -130,7 +141,7 @@ impl Mesh {
     pub fn awaited(&self) -> impl Iterator<Item = Rank> {
         let pipes =
             [&self.send_pipes, &self.receive_pipes].map(|pipes| &pipes[Lane::Collectives as usize]);
-        let blocked = pipes.into_iter().flatten().filter(|(_, pipe)| pipe.spin_time().is_some());
+        let blocked = pipes.into_iter().flatten().filter(|(_, pipe)| pipe.is_blocked());
         blocked.map(|(rank, _)| rank).chain(&self.expected).copied()
     }
 
@@ -165,20 +176,6 @@ impl Mesh {
             }
         }
         Ok(send_pipe)
-    }
-
-    fn pipes(&mut self, lane: Lane) -> impl Iterator<Item = (&mut Pipe, Direction)> {
-        let send_pipes =
-            self.send_pipes[lane as usize].values_mut().map(|pipe| (pipe, Direction::Send));
-        send_pipes.chain(
-            self.receive_pipes[lane as usize].values_mut().map(|pipe| (pipe, Direction::Receive)),
-        )
-    }
-
-    /// The longest that it pays to retry any of the blocked channels.
-    pub fn spin_time(&mut self) -> Duration {
-        let of = |lane| self.pipes(lane).filter_map(|(pipe, _)| pipe.spin_time()).max();
-        [Lane::Collectives, Lane::Messages].into_iter().filter_map(of).max().unwrap_or_default()
     }
 
     /// What to sleep on for the lanes that are in use, or `None` if there is work already.

@@ -212,9 +212,12 @@ impl Pipe {
         self.ended.is_some()
     }
 
-    /// How long it pays to retry, if this is what the rank is waiting for.
-    pub fn spin_time(&self) -> Option<Duration> {
-        self.blocked.then(|| self.channel.spin_time())
+    pub fn is_blocked(&self) -> bool {
+        self.blocked
+    }
+
+    pub fn spin_time(&self) -> Duration {
+        self.channel.spin_time()
     }
 
     /// Adds what to sleep on, and says whether sleeping is safe. It also finds a dead peer.

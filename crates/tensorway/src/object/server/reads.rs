@@ -188,7 +188,7 @@ impl Reads {
             return Ok(Sent::All);
         };
         let poll_end = sending.sent + BYTES_PER_POLL;
-        let attempt = |channel: &mut Box<dyn Channel>| {
+        let attempt = |channel: &mut Box<dyn Channel>| -> Result<_> {
             if sending.sent >= sending.bytes.len() {
                 return Ok(Attempt::Done(Sent::All));
             } else if sending.sent >= poll_end {

@@ -3,6 +3,7 @@
 //! Each lane takes the next chunk whenever it has room, so a slow link just takes fewer. Reads can
 //! be repeated, so the chunks of a lane that fails go back in the queue for the others.
 
+use std::cell::Cell;
 use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::Arc;
@@ -16,7 +17,7 @@ use super::pairing::Pair;
 use super::staging::{STAGE, StagingBuffer};
 use super::{Control, Lanes, PathError};
 use crate::memory::{ArenaMemory, ScatterList};
-use crate::runtime::wait::Spin;
+use crate::runtime::wait::{self, spin_then_sleep};
 use crate::transport::{Outcome, Read};
 use crate::{Error, RegionMut, Result};
 
@@ -139,39 +140,45 @@ impl Attempt<'_> {
     }
 
     fn run(&mut self, control: &mut dyn Control) -> Result<(), PathError> {
-        let (mut spin, mut armed) = (Spin::new(SPIN_TIME), false);
-        loop {
-            self.read.deadline.check()?;
-            let mut moved = self.lanes.check_probes(self.tried);
-            for slot in 0..MAX_LANES {
-                moved |= self.reap(slot);
-                moved |= self.post(slot)?;
-            }
-            if self.refused || !self.lanes.any_proved() {
-                return Ok(());
-            }
-            if self.waiting.is_empty() {
-                let landed = self.landed();
-                if landed == self.end {
-                    return Ok(());
-                }
-                // The source keeps two leases, so it prepares one while the NICs read the other.
-                if self.leased[1] < self.end && landed >= self.leased[0] {
-                    self.lease(control)?;
-                    moved = true;
-                }
-            }
-            if moved {
-                spin.reset();
-                armed = false;
-            } else if armed {
-                self.lanes.sleep(self.read.deadline)?;
-                armed = false;
-            } else if !spin.again() {
+        let armed = Cell::new(false);
+        let attempt = |this: &mut Self| {
+            let attempt = this.step(control)?;
+            armed.set(armed.get() && matches!(attempt, wait::Attempt::Blocked));
+            Ok(attempt)
+        };
+        spin_then_sleep(SPIN_TIME, self, attempt, |this| {
+            if armed.take() {
+                this.lanes.sleep(this.read.deadline)?;
+            } else {
                 // Look once more before sleeping: work that has just ended raises no event.
-                armed = self.lanes.arm(self.tried);
+                armed.set(this.lanes.arm(this.tried));
+            }
+            Ok(None)
+        })
+    }
+
+    fn step(&mut self, control: &mut dyn Control) -> Result<wait::Attempt<()>, PathError> {
+        self.read.deadline.check()?;
+        let mut moved = self.lanes.check_probes(self.tried);
+        for slot in 0..MAX_LANES {
+            moved |= self.reap(slot);
+            moved |= self.post(slot)?;
+        }
+        if self.refused || !self.lanes.any_proved() {
+            return Ok(wait::Attempt::Done(()));
+        }
+        if self.waiting.is_empty() {
+            let landed = self.landed();
+            if landed == self.end {
+                return Ok(wait::Attempt::Done(()));
+            }
+            // The source keeps two leases, so it prepares one while the NICs read the other.
+            if self.leased[1] < self.end && landed >= self.leased[0] {
+                self.lease(control)?;
+                moved = true;
             }
         }
+        Ok(if moved { wait::Attempt::Progress } else { wait::Attempt::Blocked })
     }
 
     fn lease(&mut self, control: &mut dyn Control) -> Result<(), PathError> {
