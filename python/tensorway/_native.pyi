@@ -277,7 +277,7 @@ class Group:
         name: str,
         timeout: float | None,
         cancel: Cancel | None,
-        bypass: object,
+        offload: object,
     ) -> Group: ...
     def call(
         self,

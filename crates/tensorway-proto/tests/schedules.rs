@@ -94,14 +94,14 @@ impl Case {
                     (Shape::Scatter { len, root: root_rank }, only(is_root, n * len), false, own)
                 }
                 _ => {
-                    let gives: Vec<_> = (0..n).map(|to| split(me, to)).collect();
-                    let takes = (0..n).map(|from| split(from, me)).collect();
+                    let sends: Vec<_> = (0..n).map(|to| split(me, to)).collect();
+                    let receives = (0..n).map(|from| split(from, me)).collect();
                     let part = |from| {
                         cells(from, (0..me).map(|to| split(from, to)).sum(), split(from, me))
                     };
-                    let input = gives.iter().sum();
+                    let input = sends.iter().sum();
                     (
-                        Shape::AllToAll { gives, takes },
+                        Shape::AllToAll { sends, receives },
                         input,
                         false,
                         (0..n).flat_map(part).collect(),

@@ -51,7 +51,7 @@ pub struct Group {
     group: tensorway::Group,
     mailbox: Arc<Mailbox>,
     /// A `tensorway._collective.nccl.offload.NcclOffload`.
-    bypass: Py<PyAny>,
+    offload: Py<PyAny>,
 }
 
 #[pymethods]
@@ -66,15 +66,15 @@ impl Group {
         name: String,
         timeout: Option<f64>,
         cancel: Option<&Cancel>,
-        bypass: Py<PyAny>,
+        offload: Py<PyAny>,
     ) -> PyResult<Self> {
         let (call, address) = (Call::default(), rendezvous.extract::<String>().ok());
         let store = Store { store: rendezvous.clone().unbind(), call: &call };
-        let meeting = address.as_deref().map_or(Rendezvous::Store(&store), Rendezvous::Address);
+        let place = address.as_deref().map_or(Rendezvous::Store(&store), Rendezvous::Address);
         let mut options = GroupOptions::default();
         (options.name, options.wait) = (name, call.wait(timeout, cancel));
-        let form = || tensorway::Group::new(&node.node, rank, size, meeting, options);
-        Ok(Self { group: call.run(rendezvous.py(), form)?, mailbox: node.mailbox.clone(), bypass })
+        let form = || tensorway::Group::new(&node.node, rank, size, place, options);
+        Ok(Self { group: call.run(rendezvous.py(), form)?, mailbox: node.mailbox.clone(), offload })
     }
 
     /// Gives a `Work` for a call in the background, and else a receive's sender or `None`.
@@ -89,13 +89,13 @@ impl Group {
         in_background: &Bound<'_, PyAny>,
         timeout: &Bound<'_, PyAny>,
     ) -> PyResult<Py<PyAny>> {
-        let (py, Self { group, mailbox, bypass }) = (this.py(), this.get());
+        let (py, Self { group, mailbox, offload }) = (this.py(), this.get());
         let mut operands = Operands { mailbox, keep_alives: Vec::new(), any_on_device: false };
         let is_collective = !matches!(kind, "send" | "recv");
         let mut read = || -> PyResult<_> {
             let operation = operands.operation(group, kind, [out, tensor, op_or_tag, rank])?;
             let plan = (is_collective && operands.any_on_device)
-                .then(|| bypass.call_method1(py, "plan", (kind, out, tensor, op_or_tag, rank)));
+                .then(|| offload.call_method1(py, "plan", (kind, out, tensor, op_or_tag, rank)));
             Ok((operation, seconds(timeout)?, plan.transpose()?.filter(|plan| !plan.is_none(py))))
         };
         let (operation, timeout, plan) = read().inspect_err(|_| {
@@ -107,7 +107,7 @@ impl Group {
             let in_background = in_background.is_truthy()?;
             let work = group.offer(operation, timeout.map(duration)).map_err(raise)?;
             let work = Work { work, keep_alives: Mutex::new(operands.keep_alives) };
-            return bypass.call_method1(py, "follow", (this, work, plan, in_background));
+            return offload.call_method1(py, "submit", (this, work, plan, in_background));
         }
         if in_background.is_truthy()? {
             let work = group.start(operation, timeout.map(duration)).map_err(raise)?;

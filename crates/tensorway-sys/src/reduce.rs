@@ -97,7 +97,7 @@ impl Kernel {
     pub fn find(number: Number, op: Op) -> Option<Self> {
         match number {
             Number::F32 => float::<f32>(op),
-            Number::BF16 => float::<Brain>(op),
+            Number::BF16 => float::<BFloat16>(op),
             Number::F16 if op == Op::Avg => Some(half_average()),
             Number::F16 => float::<f16>(op),
             Number::F64 => float::<f64>(op),
@@ -377,9 +377,9 @@ mod f16c {
 
 /// `bfloat16`, the top half of an `f32`. The `half` crate's conversions branch on NaN, which stops
 /// them being vectorised, and our one NaN needs no such care.
-struct Brain;
+struct BFloat16;
 
-impl Float for Brain {
+impl Float for BFloat16 {
     type Stored = u16;
     type Worked = f32;
     const LARGEST: f32 = half::bf16::MAX.to_f32_const();

@@ -13,13 +13,13 @@ use super::topology::{Butterfly, Partner, position};
 
 /// A rank's place in a tree.
 #[derive(Default)]
-pub(super) struct Branch {
+pub(super) struct TreeNode {
     pub parent: Option<Rank>,
     /// Each with the weight of its subtree.
     pub children: Vec<(Rank, u32)>,
 }
 
-impl Branch {
+impl TreeNode {
     /// The first member is the root. With one child each, the tree is a chain.
     pub fn of(members: &[Rank], weights: &[u32], me: Rank, children_each: usize) -> Self {
         let (at, parent) = (position(members, me), |child: usize| (child - 1) / children_each);
@@ -35,14 +35,14 @@ impl Branch {
     }
 }
 
-pub(super) struct Writer {
+pub(super) struct ScheduleBuilder {
     pub me: Rank,
     /// The bytes of an element, which no move splits.
     pub item: usize,
     pub actions: Vec<(Action, usize)>,
 }
 
-impl Writer {
+impl ScheduleBuilder {
     pub fn send(&mut self, to: Rank, from: Location, len: usize) {
         self.actions.push((Action::Send { to, from }, len));
     }
@@ -73,7 +73,7 @@ impl Writer {
         cut(index)..cut(index + 1)
     }
 
-    /// Has a guest hand its bytes over and wait for the result, and its host do `rounds` for both.
+    /// Has a folded rank send its bytes to its neighbour, which does `rounds` for both and replies.
     /// Each round has a partner, and the counts of what the two combine.
     fn in_pairs(
         &mut self,
@@ -82,9 +82,9 @@ impl Writer {
         rounds: impl FnOnce(&mut Self, Vec<(Partner, [u32; 2])>),
     ) {
         match Butterfly::of(members, self.me) {
-            Butterfly::Folded(host) => {
-                self.send(host, at, len);
-                self.receive(host, at, len);
+            Butterfly::Folded(neighbour) => {
+                self.send(neighbour, at, len);
+                self.receive(neighbour, at, len);
             }
             Butterfly::Member { folded, partners } => {
                 let mut held = weights[position(members, self.me)];
@@ -164,7 +164,7 @@ impl Writer {
 
     /// Passes round the `parts` of the output, of which each member has its own: `n - 1` steps,
     /// `b` bytes.
-    pub fn ring_spread(&mut self, members: &[Rank], parts: &[Range<usize>]) {
+    pub fn ring_allgather_in_place(&mut self, members: &[Rank], parts: &[Range<usize>]) {
         let (next, previous, behind) = self.ring(members);
         for step in 1..members.len() {
             let (sent, got) = (&parts[behind(step - 1)], &parts[behind(step)]);
@@ -177,7 +177,7 @@ impl Writer {
     pub fn ring_allgather(&mut self, members: &[Rank], len: usize, stride: usize) {
         let (first, own) = (self.actions.len(), Output.at(self.me.index() * stride));
         let starts = members.iter().map(|member| member.index() * stride);
-        self.ring_spread(members, &starts.map(|start| start..start + len).collect::<Vec<_>>());
+        self.ring_allgather_in_place(members, &starts.map(|start| start..start + len).collect::<Vec<_>>());
         // The first send need not wait for the copy, which then finds the input in the cache.
         if let Some((Action::Send { from, .. }, _)) = self.actions.get_mut(first) {
             *from = Input.at(0);
@@ -221,14 +221,14 @@ impl Writer {
     }
 
     /// Broadcast down a tree: its depth in steps, and `b` bytes for each child.
-    pub fn tree_broadcast(&mut self, branch: &Branch, len: usize) {
+    pub fn tree_broadcast(&mut self, branch: &TreeNode, len: usize) {
         let at = if branch.parent.is_some() { Output.at(0) } else { Input.at(0) };
         branch.parent.into_iter().for_each(|parent| self.receive(parent, at, len));
         branch.children.iter().for_each(|&(child, _)| self.send(child, at, len));
     }
 
     /// Reduce up a tree, into the root's output: its depth in steps, `b` bytes.
-    pub fn tree_reduce(&mut self, branch: &Branch, len: usize) {
+    pub fn tree_reduce(&mut self, branch: &TreeNode, len: usize) {
         let (mut partial, into) = match branch.parent {
             Some(_) => (Input.at(0), Scratch.at(0)),
             None => (Output.at(0), Output.at(0)),

@@ -18,13 +18,13 @@ pub type CallHeader = [u8; CALL_HEADER_LEN];
 /// Pads a [`Call`] or an [`Envelope`].
 pub fn encode_header(description: &impl Serialize) -> CallHeader {
     let mut header = [0; CALL_HEADER_LEN];
-    postcard::to_slice(description, &mut header).expect("a note has room for any description");
+    postcard::to_slice(description, &mut header).expect("a header has room for any description");
     header
 }
 
 /// Reads what [`encode_header`] gave.
 pub fn decode_header<D: DeserializeOwned>(header: &CallHeader) -> Result<D, DecodeError> {
-    postcard::from_bytes(header).map_err(|_| DecodeError::Malformed("a note makes no sense"))
+    postcard::from_bytes(header).map_err(|_| DecodeError::Malformed("a call's header makes no sense"))
 }
 
 /// Where the tensors of a collective are, on all the ranks that a header confirms. Unlike the rest
@@ -38,13 +38,13 @@ pub struct DeviceFlags {
 }
 
 impl DeviceFlags {
-    /// Adds this to a call's note.
+    /// Adds this to a call's header.
     pub fn stamp(self, mut header: CallHeader) -> CallHeader {
         header[CALL_HEADER_LEN - 1] = u8::from(self.in_windows) | u8::from(self.all_offer) << 1;
         header
     }
 
-    /// Takes in what another rank's note says, and gives the header without that.
+    /// Takes in what another rank's header says, and gives the header without that.
     pub fn absorb(&mut self, mut header: CallHeader) -> CallHeader {
         let theirs = std::mem::take(&mut header[CALL_HEADER_LEN - 1]);
         self.in_windows |= theirs & 1 != 0;
@@ -221,33 +221,33 @@ pub struct Call {
     /// Which collective.
     pub kind: Kind,
     /// One rank's tensors. In an alltoall, those for the rank that is told.
-    pub gives: Summary,
-    /// The same as `gives`, but in an alltoall the tensors expected from that rank.
-    pub takes: Summary,
+    pub sends: Summary,
+    /// The same as `sends`, but in an alltoall the tensors expected from that rank.
+    pub receives: Summary,
 }
 
 impl Call {
     /// What the other rank must say.
     pub fn mirrored(self) -> Self {
-        Self { gives: self.takes, takes: self.gives, ..self }
+        Self { sends: self.receives, receives: self.sends, ..self }
     }
 }
 
 impl fmt::Display for Call {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { kind, gives, takes } = self;
+        let Self { kind, sends, receives } = self;
         match kind {
             Kind::Barrier => f.write_str("barrier()"),
-            Kind::AllReduce(op) => write!(f, "allreduce({gives}, op={})", op.name()),
-            Kind::Broadcast(root) => write!(f, "broadcast({gives}, root={})", root.0),
+            Kind::AllReduce(op) => write!(f, "allreduce({sends}, op={})", op.name()),
+            Kind::Broadcast(root) => write!(f, "broadcast({sends}, root={})", root.0),
             Kind::Reduce(root, op) => {
-                write!(f, "reduce({gives}, root={}, op={})", root.0, op.name())
+                write!(f, "reduce({sends}, root={}, op={})", root.0, op.name())
             }
-            Kind::AllGather => write!(f, "allgather({gives} a rank)"),
-            Kind::ReduceScatter(op) => write!(f, "reducescatter({gives} a rank, op={})", op.name()),
-            Kind::Gather(root) => write!(f, "gather({gives} a rank, root={})", root.0),
-            Kind::Scatter(root) => write!(f, "scatter({gives} a rank, root={})", root.0),
-            Kind::AllToAll => write!(f, "alltoall(sending {gives}, receiving {takes})"),
+            Kind::AllGather => write!(f, "allgather({sends} a rank)"),
+            Kind::ReduceScatter(op) => write!(f, "reducescatter({sends} a rank, op={})", op.name()),
+            Kind::Gather(root) => write!(f, "gather({sends} a rank, root={})", root.0),
+            Kind::Scatter(root) => write!(f, "scatter({sends} a rank, root={})", root.0),
+            Kind::AllToAll => write!(f, "alltoall(sending {sends}, receiving {receives})"),
             Kind::Refused => f.write_str("a collective with wrong arguments"),
         }
     }
@@ -279,7 +279,7 @@ mod tests {
         let (first, elements) = (Name([255; NAME_LEN]), u64::MAX);
         let summary = Summary { first, elements, tensors: u32::MAX, digest: u32::MAX };
         let kind = Kind::Reduce(Rank(u32::MAX), ReduceOp::BitXor);
-        let call = Call { kind, gives: summary, takes: summary };
+        let call = Call { kind, sends: summary, receives: summary };
         let mut heard = DeviceFlags { in_windows: false, all_offer: true };
         let said = DeviceFlags { in_windows: true, all_offer: false };
         assert_eq!(decode_header(&heard.absorb(said.stamp(encode_header(&call)))), Ok(call));

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::Rank;
-use super::algorithms::{Branch, Writer};
+use super::algorithms::{TreeNode, ScheduleBuilder};
 use super::schedule::Buffer::{Input, Output, Scratch};
 use super::schedule::{Pass, Schedule};
 use super::topology::{Topology, position};
@@ -43,8 +43,8 @@ pub enum Shape {
     },
     /// The bytes for each rank, and from each.
     AllToAll {
-        gives: Vec<usize>,
-        takes: Vec<usize>,
+        sends: Vec<usize>,
+        receives: Vec<usize>,
     },
 }
 
@@ -91,7 +91,7 @@ impl Planner<'_> {
         let others = (1..n).map(|distance| Rank(((me.index() + distance) % n) as u32));
         match *shape {
             Shape::AllReduce { len, in_place } => {
-                let load = |w: &mut Writer, len| {
+                let load = |w: &mut ScheduleBuilder, len| {
                     w.copy(Input.at(0), Output.at(0), if in_place { 0 } else { len });
                 };
                 if self.pipeline_pays(n, len) && !is_small(len) {
@@ -141,13 +141,13 @@ impl Planner<'_> {
             Shape::Scatter { len, root } => {
                 self.whole(false, |w| w.receive(root, Output.at(0), len))
             }
-            Shape::AllToAll { ref gives, ref takes } => self.whole(false, |w| {
-                let (from, into) = (starts(gives), starts(takes));
+            Shape::AllToAll { ref sends, ref receives } => self.whole(false, |w| {
+                let (from, into) = (starts(sends), starts(receives));
                 for rank in others {
-                    w.send(rank, Input.at(from[rank.index()]), gives[rank.index()]);
-                    w.receive(rank, Output.at(into[rank.index()]), takes[rank.index()]);
+                    w.send(rank, Input.at(from[rank.index()]), sends[rank.index()]);
+                    w.receive(rank, Output.at(into[rank.index()]), receives[rank.index()]);
                 }
-                w.copy(Input.at(from[me.index()]), Output.at(into[me.index()]), gives[me.index()]);
+                w.copy(Input.at(from[me.index()]), Output.at(into[me.index()]), sends[me.index()]);
             }),
         }
     }
@@ -156,13 +156,13 @@ impl Planner<'_> {
         members <= 2 || len / members >= self.tuning.pipelined
     }
 
-    fn pass(&self, span: Range<usize>, segment: usize, write: impl FnOnce(&mut Writer)) -> Pass {
-        let mut writer = Writer { me: self.me, item: self.item, actions: Vec::new() };
+    fn pass(&self, span: Range<usize>, segment: usize, write: impl FnOnce(&mut ScheduleBuilder)) -> Pass {
+        let mut writer = ScheduleBuilder { me: self.me, item: self.item, actions: Vec::new() };
         write(&mut writer);
         Pass::new(writer.actions, span, segment)
     }
 
-    fn whole(&self, fits_in_agreement: bool, write: impl FnOnce(&mut Writer)) -> Schedule {
+    fn whole(&self, fits_in_agreement: bool, write: impl FnOnce(&mut ScheduleBuilder)) -> Schedule {
         Schedule::new(vec![self.pass(0..0, 0, write)], self.item, fits_in_agreement)
     }
 
@@ -171,7 +171,7 @@ impl Planner<'_> {
         &self,
         len: usize,
         shares: usize,
-        write: impl Fn(&mut Writer, usize),
+        write: impl Fn(&mut ScheduleBuilder, usize),
     ) -> Schedule {
         let Tuning { local_segment, network_segment, .. } = self.tuning;
         let share = if self.topology.hosts().len() == 1 { local_segment } else { network_segment };
@@ -186,9 +186,9 @@ impl Planner<'_> {
 
     /// Allreduce in two levels. Each host's ranks reduce a part each, the owners of the same bytes
     /// on all hosts allreduce those, and each host passes the results round.
-    fn by_host(&self, w: &mut Writer, len: usize) {
+    fn by_host(&self, w: &mut ScheduleBuilder, len: usize) {
         let (hosts, local) = (self.topology.hosts(), self.topology.neighbours(self.me));
-        let split = |w: &Writer, range: &Range<usize>, count: usize| -> Vec<_> {
+        let split = |w: &ScheduleBuilder, range: &Range<usize>, count: usize| -> Vec<_> {
             (0..count).map(|index| w.part(range, count, index)).collect()
         };
         let parts = split(w, &(0..len), local.len());
@@ -209,22 +209,22 @@ impl Planner<'_> {
             left.start = range.end;
             if self.pipeline_pays(owners.len(), range.len()) {
                 w.ring_reduce_in_place(&owners, &weights, &range);
-                w.ring_spread(&owners, &split(w, &range, owners.len()));
+                w.ring_allgather_in_place(&owners, &split(w, &range, owners.len()));
             } else {
                 w.halving_allreduce(&owners, &weights, range);
             }
         }
-        w.ring_spread(local, &parts);
+        w.ring_allgather_in_place(local, &parts);
     }
 
     /// A tree in two levels: one rank of each host, and under each the rest of its host.
-    fn branch(&self, root: Rank, len: usize) -> Branch {
+    fn branch(&self, root: Rank, len: usize) -> TreeNode {
         let among = |mut members: Vec<(Rank, u32)>| {
             let at = members.iter().position(|&(rank, _)| rank == root);
             members.rotate_left(at.unwrap_or(0));
             let children_each = if self.pipeline_pays(members.len(), len) { 1 } else { 2 };
             let (members, weights): (Vec<_>, Vec<_>) = members.into_iter().unzip();
-            Branch::of(&members, &weights, self.me, children_each)
+            TreeNode::of(&members, &weights, self.me, children_each)
         };
         let below =
             among(self.topology.neighbours(self.me).iter().map(|&rank| (rank, 1)).collect());

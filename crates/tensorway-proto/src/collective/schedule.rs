@@ -68,7 +68,7 @@ pub enum Action {
 }
 
 impl Action {
-    /// The spot that it reads and the spot that it writes.
+    /// The location that it reads and the location that it writes.
     fn locations(self) -> (Option<Location>, Option<Location>) {
         match self {
             Self::Send { from, .. } => (Some(from), None),
@@ -208,7 +208,7 @@ impl Schedule {
 /// Part of a move that may be done now.
 #[derive(Clone, Copy, Debug)]
 pub struct Ready {
-    /// The move, with its spots advanced to the first byte that has not been done.
+    /// The move, with its locations advanced to the first byte that has not been done.
     pub action: Action,
     /// The most bytes that may be done. They end on an element.
     pub len: usize,

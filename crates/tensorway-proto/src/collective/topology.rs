@@ -52,8 +52,8 @@ impl Topology {
     /// The pattern is the same for every collective, so ranks that disagree still meet.
     pub fn agreement(&self, me: Rank) -> Vec<AgreementStep> {
         match Butterfly::of(&self.order, me) {
-            Butterfly::Folded(host) => {
-                vec![AgreementStep::SendTo(host), AgreementStep::ReceiveFrom(host)]
+            Butterfly::Folded(neighbour) => {
+                vec![AgreementStep::SendTo(neighbour), AgreementStep::ReceiveFrom(neighbour)]
             }
             Butterfly::Member { folded, partners } => {
                 let rounds = partners.iter().flat_map(|p| {
@@ -100,19 +100,19 @@ pub(super) fn position(members: &[Rank], rank: Rank) -> usize {
 impl Butterfly {
     pub fn of(members: &[Rank], me: Rank) -> Self {
         let (at, rounds) = (position(members, me), members.len().ilog2());
-        let guests = members.len() - (1 << rounds);
-        if at < 2 * guests && at % 2 == 1 {
+        let surplus = members.len() - (1 << rounds);
+        if at < 2 * surplus && at % 2 == 1 {
             return Self::Folded(members[at - 1]);
         }
-        let info = if at < 2 * guests { at / 2 } else { at - guests };
+        let index = if at < 2 * surplus { at / 2 } else { at - surplus };
         let partner = |round: u32| {
-            let other = info ^ (1 << round);
-            let (place, first) = (|info: usize| info + info.min(guests), other >> round << round);
+            let other = index ^ (1 << round);
+            let (place, first) = (|index: usize| index + index.min(surplus), other >> round << round);
             let covers = place(first)..place(first + (1 << round));
-            Partner { rank: members[place(other)], is_above: other > info, covers }
+            Partner { rank: members[place(other)], is_above: other > index, covers }
         };
         Self::Member {
-            folded: (at < 2 * guests).then(|| members[at + 1]),
+            folded: (at < 2 * surplus).then(|| members[at + 1]),
             partners: (0..rounds).map(partner).collect(),
         }
     }

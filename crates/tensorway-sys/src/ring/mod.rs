@@ -153,17 +153,17 @@ mod tests {
         let memory = crate::mapping::private(HEADER + 2 * SPACING).unwrap();
         let mut sender = Ring::attach(memory.clone(), 2, End::Sender).unwrap();
         let mut receiver = Ring::attach(memory, 2, End::Receiver).unwrap();
-        let ((wake_sender, sender_bell), (wake_receiver, receiver_bell)) = (channel(), channel());
-        let wait = |ring: &mut Ring, notifier: &Receiver<()>| {
+        let ((wake_sender, sender_doorbell), (wake_receiver, receiver_doorbell)) = (channel(), channel());
+        let wait = |ring: &mut Ring, doorbell: &Receiver<()>| {
             while !ring.is_ready() && ring.prepare_to_sleep() {
-                notifier
+                doorbell
                     .recv_timeout(std::time::Duration::from_secs(30))
                     .expect("a wake-up was lost");
             }
         };
         let sending = std::thread::spawn(move || {
             for i in 0..MESSAGES {
-                wait(&mut sender, &sender_bell);
+                wait(&mut sender, &sender_doorbell);
                 copy(
                     sender.vacant().unwrap().slice(0, 4),
                     i.to_le_bytes().as_slice().into(),
@@ -176,7 +176,7 @@ mod tests {
             }
         });
         for i in 0..MESSAGES {
-            wait(&mut receiver, &receiver_bell);
+            wait(&mut receiver, &receiver_doorbell);
             assert_eq!(receiver.filled().unwrap().to_vec(), i.to_le_bytes());
             receiver.consume();
             if receiver.take_sleeper() {

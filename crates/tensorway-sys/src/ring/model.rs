@@ -55,8 +55,8 @@ impl<const FLAW: u8> Words for Arc<Model<FLAW>> {
 /// One end, with a doorbell each way.
 struct Side<const FLAW: u8> {
     indices: Indices<Arc<Model<FLAW>>>,
-    notifier: Receiver<()>,
-    other_bell: Sender<()>,
+    doorbell: Receiver<()>,
+    other_doorbell: Sender<()>,
 }
 
 impl<const FLAW: u8> Side<FLAW> {
@@ -68,10 +68,10 @@ impl<const FLAW: u8> Side<FLAW> {
             words: (0..FIRST_LEN + slots).map(word).collect(),
             slots: (0..slots).map(|_| Cell::new(0)).collect(),
         });
-        let side = |end, notifier, other_bell| Self {
+        let side = |end, doorbell, other_doorbell| Self {
             indices: Indices::new(model.clone(), slots as u32, end),
-            notifier,
-            other_bell,
+            doorbell,
+            other_doorbell,
         };
         let ((to_sender, sender), (to_receiver, receiver)) = (channel(), channel());
         (side(End::Sender, sender, to_receiver), side(End::Receiver, receiver, to_sender))
@@ -83,14 +83,14 @@ impl<const FLAW: u8> Side<FLAW> {
                 return found;
             }
             if self.indices.prepare_to_sleep() {
-                self.notifier.recv().unwrap();
+                self.doorbell.recv().unwrap();
             }
         }
     }
 
     fn wake_other(&self) {
         if self.indices.take_sleeper() {
-            self.other_bell.send(()).unwrap();
+            self.other_doorbell.send(()).unwrap();
         }
     }
 

@@ -89,7 +89,7 @@ impl State {
     }
 
     /// Whether `rank` could go, or fail, without this one hearing of it.
-    pub fn is_out_of_touch(&self, rank: Rank) -> bool {
+    pub fn is_unwatched(&self, rank: Rank) -> bool {
         self.members.gone().contains_key(&Rank::COORDINATOR)
             && !self.members.gone().contains_key(&rank)
             && !self.links.contains_key(&(rank, false))
@@ -148,7 +148,7 @@ impl Control {
         self.state.lock()
     }
 
-    pub fn announce(&self) {
+    pub fn notify(&self) {
         self.changed.store(true, Ordering::Release);
         reactor::notify(&self.notifier);
     }
@@ -215,7 +215,7 @@ impl Control {
             [&self.entered, &self.begun, &self.completed].map(|count| count.load(Ordering::SeqCst));
         change(&mut state.members, Progress { entered, begun, completed });
         state.transmit();
-        self.announce();
+        self.notify();
     }
 
     fn check_timeout(&self, state: &mut State) {

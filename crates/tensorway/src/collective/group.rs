@@ -28,7 +28,7 @@ const MAX_RANKS: usize = 1 << 20;
 /// Names travel in the invitation, which should stay small.
 const MAX_NAME: usize = 1024;
 /// A group's thread ends when it has had nothing to do for this long.
-const THREAD_LINGERS: Duration = Duration::from_secs(5);
+const THREAD_IDLE_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// How a group is formed.
 #[derive(Clone)]
@@ -191,8 +191,8 @@ impl Group {
             shared.hand_over(queue);
             // The engine keeps the call's time, unless a signal handler is making the call on the
             // very thread that has the engine.
-            let patient = deadline.interrupt().start(deadline.left() + 4 * ROLL_CALL);
-            let waited = outcome.wait(Some(&patient)).or_else(|error| {
+            let extended = deadline.interrupt().start(deadline.left() + 4 * ROLL_CALL);
+            let waited = outcome.wait(Some(&extended)).or_else(|error| {
                 if error.kind() != ErrorKind::Interrupted || !outcome.cancel() {
                     return Err(error);
                 }
@@ -323,7 +323,7 @@ impl Shared {
     /// Makes sure that some thread will see to whatever is unfinished.
     fn hand_over(self: &Arc<Self>, mut queue: MutexGuard<'_, SubmitQueue>) {
         if queue.engine.is_none() {
-            self.control.announce();
+            self.control.notify();
         } else if queue.has_work() && queue.has_thread {
             drop(queue);
             self.wanted.notify_all();
@@ -343,7 +343,7 @@ impl Shared {
         let mut queue = self.queue.lock();
         loop {
             let is_idle = |queue: &mut SubmitQueue| !queue.has_work() && !queue.is_closed;
-            queue = self.wanted.wait_while(queue, THREAD_LINGERS, is_idle);
+            queue = self.wanted.wait_while(queue, THREAD_IDLE_TIMEOUT, is_idle);
             let has_work = queue.has_work();
             let Some(engine) = queue.engine.take_if(|_| has_work) else { break };
             queue = self.drive(queue, engine, None);

@@ -88,7 +88,7 @@ pub(super) struct Collective {
     /// In an alltoall, the call as each rank is told it.
     pub calls: Vec<Call>,
     pub sections: Vec<Section>,
-    pub detached: Vec<InputCopy>,
+    pub input_copies: Vec<InputCopy>,
 }
 
 pub(super) struct Message<R> {
@@ -123,8 +123,8 @@ fn list<R: Borrow<Region> + Clone>(tensors: impl IntoIterator<Item = Tensor<R>>)
 impl Collective {
     /// One that moves no bytes.
     pub fn bare(kind: Kind) -> Self {
-        let call = Call { kind, gives: Summary::default(), takes: Summary::default() };
-        Self { call, calls: Vec::new(), sections: Vec::new(), detached: Vec::new() }
+        let call = Call { kind, sends: Summary::default(), receives: Summary::default() };
+        Self { call, calls: Vec::new(), sections: Vec::new(), input_copies: Vec::new() }
     }
 
     pub fn needs_windows(&self) -> bool {
@@ -230,7 +230,7 @@ impl RankInfo {
         }
         overlap::check_outputs(&output)?;
         let own = if inputs == 1 { summary(&input) } else { summary(&output) };
-        let call = Call { kind, gives: own, takes: own };
+        let call = Call { kind, sends: own, receives: own };
         let crossed = overlap::crosses(&output, &input);
         let mut sections = Vec::with_capacity(1);
         while let Some(dtype) = output.first().map(|t| t.dtype).or(input.first().map(|t| t.dtype)) {
@@ -254,7 +254,7 @@ impl RankInfo {
             }
             sections.push(self.section(kind, dtype, len, output, input)?);
         }
-        let mut detached = Vec::new();
+        let mut input_copies = Vec::new();
         if crossed {
             let own_part =
                 |multiple: usize, len: usize| self.me.index() * len * usize::from(multiple > 1);
@@ -268,13 +268,13 @@ impl RankInfo {
             };
             if !sections.iter().all(is_in_place) {
                 for section in &mut sections {
-                    detached.extend(InputCopy::new(&mut section.input)?);
+                    input_copies.extend(InputCopy::new(&mut section.input)?);
                 }
             }
         }
         // The root of a gather may list its types in another order than the others see them.
         sections.sort_by_key(|section| section.dtype);
-        Ok(Collective { call, calls: Vec::new(), sections, detached })
+        Ok(Collective { call, calls: Vec::new(), sections, input_copies })
     }
 
     fn section(
@@ -313,20 +313,20 @@ impl RankInfo {
         }
         let call = |(output, input): (&Vec<Output>, &Vec<Input>)| Call {
             kind: Kind::AllToAll,
-            gives: summary(input),
-            takes: summary(output),
+            sends: summary(input),
+            receives: summary(output),
         };
         let calls: Vec<_> = outputs.iter().zip(&inputs).map(call).collect();
         let own = calls[self.me.index()];
         if own != own.mirrored() {
             return Err(mismatch(format!(
                 "this rank sends itself {}, but expects {}",
-                own.gives, own.takes
+                own.sends, own.receives
             )));
         }
         let shape = Shape::AllToAll {
-            gives: inputs.iter().map(|part| total(part)).collect(),
-            takes: outputs.iter().map(|part| total(part)).collect(),
+            sends: inputs.iter().map(|part| total(part)).collect(),
+            receives: outputs.iter().map(|part| total(part)).collect(),
         };
         let (output, input) = (outputs.concat(), inputs.concat());
         overlap::check_outputs(&output)?;
@@ -339,8 +339,8 @@ impl RankInfo {
             input: list(input),
             output: list(output),
         };
-        let detached =
+        let input_copies =
             Vec::from_iter(if crossed { InputCopy::new(&mut section.input)? } else { None });
-        Ok(Task::Collective(Collective { call: own, calls, sections: vec![section], detached }))
+        Ok(Task::Collective(Collective { call: own, calls, sections: vec![section], input_copies }))
     }
 }

@@ -43,7 +43,7 @@ impl fmt::Display for CallName {
 }
 
 pub(super) struct Outcome {
-    title: CallName,
+    name: CallName,
     /// A call that failed without an error of its own has the group's.
     end: OnceLock<Result<Option<Rank>, Option<Box<Error>>>>,
     /// How many threads wait for it with no limit of their own, and since when.
@@ -68,7 +68,7 @@ impl Outcome {
 
     /// Has a message end as if its time were up. False for a collective, which cannot end alone.
     pub fn cancel(&self) -> bool {
-        let is_message = !matches!(self.title, CallName::Collective(_));
+        let is_message = !matches!(self.name, CallName::Collective(_));
         self.is_cancelled.store(is_message, Ordering::Relaxed);
         is_message
     }
@@ -126,7 +126,7 @@ impl Outcome {
             }
             _ => control.error(),
         };
-        let error = error.during(format_args!("{} on {control}", self.title));
+        let error = error.during(format_args!("{} on {control}", self.name));
         Err(if self.touched.load(Ordering::Relaxed) { error.with_touched(true) } else { error })
     }
 }
@@ -146,14 +146,14 @@ impl Job {
         due: Option<Instant>,
         offload: Option<Offload>,
     ) -> Self {
-        let title = match task {
+        let name = match task {
             Task::Collective(collective) => CallName::Collective(collective.call),
             Task::Send(to, message) => CallName::Send(message.summary, *to, message.tag),
             Task::Receive(from, message) => CallName::Receive(message.summary, *from, message.tag),
         };
         let (end, waiters, touched, is_cancelled, has_sleeper, ended) = Default::default();
         let outcome = Arc::new(Outcome {
-            title,
+            name,
             end,
             waiters,
             touched,
@@ -174,8 +174,8 @@ impl Job {
         self.due.or_else(waited_for).map_or(FOREVER, |due| due.saturating_duration_since(now))
     }
 
-    pub fn title(&self) -> CallName {
-        self.outcome.title
+    pub fn name(&self) -> CallName {
+        self.outcome.name
     }
 
     /// Notes that the output may have been written.
@@ -228,7 +228,7 @@ impl Work {
     pub fn end_turn(&self, result: OffloadResult) {
         let (outcome, control) = &*self.0;
         outcome.offload.iter().for_each(|offload| _ = offload.result.set(result.clone()));
-        control.announce();
+        control.notify();
     }
 
     /// Waits for the call, and gives what [`Group::run`](crate::Group::run) would. If `wait`
@@ -244,7 +244,7 @@ impl Work {
         let waited = outcome.wait(Some(&deadline));
         outcome.count_waiter(-waiter);
         waited.map_err(|error| {
-            error.during(format_args!("wait for {} on {control}", outcome.title))
+            error.during(format_args!("wait for {} on {control}", outcome.name))
         })?;
         outcome.result(control)
     }

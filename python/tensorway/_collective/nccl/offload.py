@@ -62,7 +62,7 @@ class NcclOffload:
             else None
         )
 
-    def follow(
+    def submit(
         self, group: _native.Group, work: _native.Work, plan: "Plan", in_background: bool
     ) -> "OffloadedWork | None":
         assert self._communicator is not None

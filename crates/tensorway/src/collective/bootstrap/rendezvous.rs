@@ -48,8 +48,8 @@ impl BootstrapListener {
     /// Serves whoever is waiting. One who misses out comes again.
     pub fn serve(&self) {
         let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
-        while let Ok(folded) = Fd::open(|| net::accept_with(&self.socket, flags)) {
-            let _ = net::send(&folded, self.invitation.as_bytes(), SendFlags::NOSIGNAL);
+        while let Ok(client) = Fd::open(|| net::accept_with(&self.socket, flags)) {
+            let _ = net::send(&client, self.invitation.as_bytes(), SendFlags::NOSIGNAL);
         }
     }
 }

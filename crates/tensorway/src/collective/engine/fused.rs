@@ -12,7 +12,7 @@ use tensorway_proto::collective::plan::{Shape, Tuning};
 use tensorway_proto::collective::schedule::Buffer;
 use tensorway_sys::copy::StoreHint;
 
-use super::moves::{Buffers, Mover};
+use super::moves::{Buffers, MoveExecutor};
 use crate::Error;
 use crate::collective::mesh::Mesh;
 use crate::collective::mesh::pipe::{Pipe, StepError};
@@ -67,7 +67,7 @@ impl Fused {
     pub fn step(
         &mut self,
         buffers: &Buffers,
-        mover: &Mover,
+        executor: &MoveExecutor,
         mesh: &mut Mesh,
     ) -> Result<bool, StepError> {
         let (mut moved, section) = (0, &buffers.section);
@@ -99,7 +99,7 @@ impl Fused {
                 if len == 0 || len > self.ours.len() || !len.is_multiple_of(section.item) {
                     return Err(Error::protocol("a slot of the wrong length"));
                 }
-                mover.combine(
+                executor.combine(
                     buffers,
                     (*slot, Some(slot)),
                     (own.at(at), Buffer::Output.at(at)),

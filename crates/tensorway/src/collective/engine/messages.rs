@@ -21,7 +21,7 @@ use crate::memory::{DeviceReader, ScatterList, store_hint};
 use crate::{Error, Region, RegionMut};
 
 /// Holding and copying this much costs about as much as the round trip that it saves.
-const MAX_WHOLE: usize = 64 << 10;
+const MAX_EAGER: usize = 64 << 10;
 
 struct Outgoing {
     bytes: ScatterList<Region>,
@@ -85,9 +85,9 @@ enum Contents {
 }
 
 /// What the bytes that follow an envelope are for.
-enum Landing {
-    Held(UnmatchedMessage),
-    Straight(PostedReceive),
+enum Incoming {
+    Unmatched(UnmatchedMessage),
+    Posted(PostedReceive),
 }
 
 #[derive(Default)]
@@ -96,17 +96,17 @@ struct Peer {
     offered: HashMap<u64, (ScatterList<Region>, Job)>,
     accepted: HashMap<u64, PostedReceive>,
     /// With the bytes that have landed.
-    landing: Option<(Landing, usize)>,
+    incoming: Option<(Incoming, usize)>,
 }
 
 impl Peer {
     fn jobs(&self) -> impl Iterator<Item = &Job> {
-        let landing = self.landing.iter().filter_map(|(landing, _)| match landing {
-            Landing::Straight(wanted) => Some(wanted),
-            Landing::Held(_) => None,
+        let incoming = self.incoming.iter().filter_map(|(incoming, _)| match incoming {
+            Incoming::Posted(wanted) => Some(wanted),
+            Incoming::Unmatched(_) => None,
         });
         let sending = self.outgoing.iter().filter_map(|outgoing| outgoing.job.as_ref());
-        let receiving = self.accepted.values().chain(landing).map(|wanted| &wanted.job);
+        let receiving = self.accepted.values().chain(incoming).map(|wanted| &wanted.job);
         sending.chain(self.offered.values().map(|(_, job)| job)).chain(receiving)
     }
 }
@@ -146,7 +146,7 @@ impl Messages {
     pub fn send(&mut self, to: Rank, Message { tag, summary, bytes }: Message<Region>, job: Job) {
         self.unfinished += 1;
         let peer = self.peers.entry(to).or_default();
-        if bytes.len() <= MAX_WHOLE {
+        if bytes.len() <= MAX_EAGER {
             let whole = Envelope::Whole { tag, summary, len: bytes.len() as u64 };
             return peer.outgoing.push_back(Outgoing::new(whole, &bytes, Some(job)));
         }
@@ -258,7 +258,7 @@ impl Messages {
         if is_drained {
             let mut receives = take_where(&mut self.wanted, |wanted| wanted.from == Some(rank));
             receives.extend(peer.accepted.drain().map(|(_, wanted)| wanted));
-            if let Some((Landing::Straight(wanted), _)) = peer.landing.take() {
+            if let Some((Incoming::Posted(wanted), _)) = peer.incoming.take() {
                 receives.push_back(wanted);
             }
             jobs.extend(receives.into_iter().map(|wanted| Some(wanted.job)));
@@ -296,7 +296,7 @@ impl Messages {
             if !self.is_busy() || receive_pipe.has_ended() && !self.needs(rank) {
                 continue;
             }
-            match self.listen(rank, receive_pipe, &wake) {
+            match self.receive_from(rank, receive_pipe, &wake) {
                 Ok(heard) => moved |= heard,
                 Err(StepError::Link(..)) if !self.needs(rank) => {}
                 Err(step_error) => return Err(step_error),
@@ -316,23 +316,23 @@ impl Messages {
         self.jobs().any(|(needed, _)| needed == Some(rank))
     }
 
-    fn listen(
+    fn receive_from(
         &mut self,
         from: Rank,
         receive_pipe: &mut Pipe,
         wake: &impl Wake,
     ) -> Result<bool, StepError> {
         let peer = self.peers.entry(from).or_default();
-        let Some((landing, landed)) = &mut peer.landing else {
+        let Some((incoming, landed)) = &mut peer.incoming else {
             let Some(header) = receive_pipe.receive_header()? else { return Ok(false) };
             return self.open(from, decode_header(&header).map_err(Error::from)?).map(|()| true);
         };
-        let (target, sink) = match landing {
-            Landing::Straight(PostedReceive { message, sink, .. }) => (&message.bytes, Some(sink)),
-            Landing::Held(UnmatchedMessage { contents: Contents::Here(held), .. }) => {
+        let (target, sink) = match incoming {
+            Incoming::Posted(PostedReceive { message, sink, .. }) => (&message.bytes, Some(sink)),
+            Incoming::Unmatched(UnmatchedMessage { contents: Contents::Here(held), .. }) => {
                 (&held.target, None)
             }
-            Landing::Held(_) => (&ScatterList::default(), None),
+            Incoming::Unmatched(_) => (&ScatterList::default(), None),
         };
         let is_on_device = target.is_on_device();
         if *landed < target.len() {
@@ -348,12 +348,12 @@ impl Messages {
                 return Ok(more > 0);
             }
         }
-        match peer.landing.take() {
-            Some((Landing::Straight(wanted), _)) if is_on_device => {
+        match peer.incoming.take() {
+            Some((Incoming::Posted(wanted), _)) if is_on_device => {
                 self.uploading.push((wanted, from));
             }
-            Some((Landing::Straight(wanted), _)) => self.finish(wanted, from),
-            Some((Landing::Held(arrival), _)) => self.deliver(arrival)?,
+            Some((Incoming::Posted(wanted), _)) => self.finish(wanted, from),
+            Some((Incoming::Unmatched(arrival), _)) => self.deliver(arrival)?,
             None => {}
         }
         Ok(true)
@@ -363,13 +363,13 @@ impl Messages {
         let peer = self.peers.entry(from).or_default();
         let unknown = || Error::protocol("an envelope that answers nothing");
         match envelope {
-            Envelope::Whole { len, .. } if len > MAX_WHOLE as u64 => {
+            Envelope::Whole { len, .. } if len > MAX_EAGER as u64 => {
                 return Err(Error::protocol("a large message that was not asked for").into());
             }
             Envelope::Whole { tag, summary, len } => {
                 let contents = Contents::Here(Staging::new(len as usize));
-                peer.landing =
-                    Some((Landing::Held(UnmatchedMessage { from, tag, summary, contents }), 0));
+                peer.incoming =
+                    Some((Incoming::Unmatched(UnmatchedMessage { from, tag, summary, contents }), 0));
             }
             Envelope::Offer { tag, summary, id } => {
                 self.deliver(UnmatchedMessage {
@@ -387,7 +387,7 @@ impl Messages {
             Envelope::Data { id } => {
                 let wanted = peer.accepted.remove(&id).ok_or_else(unknown)?;
                 wanted.job.touch();
-                peer.landing = Some((Landing::Straight(wanted), 0));
+                peer.incoming = Some((Incoming::Posted(wanted), 0));
             }
             Envelope::Withdraw { id } => match peer.accepted.remove(&id) {
                 Some(wanted) => self.post(0, wanted)?,

@@ -197,7 +197,7 @@ impl Engine {
     fn step_messages(&mut self) -> Result<bool, StepError> {
         match self.messages.step(&mut self.mesh) {
             Err(StepError::Link(rank, error)) => {
-                self.investigate(rank, &error);
+                self.wait_for_cause(rank, &error);
                 let state = self.control.state();
                 if state.members.failure().is_some() || !state.members.gone().contains_key(&rank) {
                     return Err(self.link_error(&state, rank, error).into());
@@ -212,7 +212,7 @@ impl Engine {
 
     fn open(&mut self, to: Rank, caller: Option<&Caller<'_>>) -> Result<(), StepError> {
         let (control, started) = (self.control.clone(), Instant::now());
-        let is_hopeless = move || {
+        let cannot_succeed = move || {
             let (state, index) = (control.state(), control.completed.load(Ordering::Relaxed));
             let is_missing =
                 |(&rank, how): (&Rank, &Departure)| rank == to || how.completed <= index;
@@ -222,7 +222,7 @@ impl Engine {
         };
         let wait = caller.map_or_else(Wait::default, |caller| caller.deadline.interrupt());
         let left = self.collectives().map(|job| job.left(started)).min().unwrap_or_default();
-        let deadline = wait.or_interrupt(is_hopeless).start(left);
+        let deadline = wait.or_interrupt(cannot_succeed).start(left);
         self.mesh.open(to, &deadline).map_err(|error| StepError::Link(to, error))
     }
 
@@ -235,9 +235,9 @@ impl Engine {
         self.mesh.collect();
         let state = self.control.state();
         self.has_lost_peers = state.members.failure().is_some() || !state.members.gone().is_empty();
-        let (has_given_up, doomed) = (state.has_given_up, self.fatal_error(&state));
+        let (has_given_up, fatal) = (state.has_given_up, self.fatal_error(&state));
         drop(state);
-        match doomed {
+        match fatal {
             _ if has_given_up => Err(self.control.error()),
             Some(error) => Err(error),
             None => Ok(()),
@@ -315,7 +315,7 @@ impl Engine {
         let mut awaited = Vec::new();
         if let Some((run, _)) = &self.running {
             let is_needed =
-                |&&rank: &&Rank| self.mesh.expects(rank) || self.runner.holds_up(run, rank);
+                |&&rank: &&Rank| self.mesh.expects(rank) || self.runner.is_awaited_by(run, rank);
             if let Some(&rank) = gone.keys().find(is_needed) {
                 let state = control.state();
                 return Err(state.with_exits(state.peer_lost_error(rank), Some(rank)));
@@ -347,13 +347,13 @@ impl Engine {
 
     /// The error of a call whose time is up. For a collective, this breaks the group.
     fn overdue(&self, peer: Option<Rank>, job: &Job) -> Error {
-        let (me, title) = (self.control.info.me, job.title());
-        let mut message = format!("{me} timed out after {:.1?} in {title}", job.timeout);
+        let (me, name) = (self.control.info.me, job.name());
+        let mut message = format!("{me} timed out after {:.1?} in {name}", job.timeout);
         if let Some(device) = self.running.as_ref().and_then(|(run, _)| run.awaited()) {
             message += &format!(", with work still queued on {device}");
         }
         let error = Error::new(ErrorKind::Deadline, message);
-        if let CallName::Collective(_) = title {
+        if let CallName::Collective(_) = name {
             self.control.report_overdue(error.clone());
         }
         let state = self.control.state();
@@ -386,7 +386,7 @@ impl Engine {
     /// Breaks the group, fails every call, and closes the channels.
     pub fn give_up(&mut self, step_error: StepError) {
         let error = match step_error {
-            StepError::Link(rank, error) => self.annotate(rank, error),
+            StepError::Link(rank, error) => self.explain_link_error(rank, error),
             StepError::Unopened(..) => unreachable!("the driver opens channels"),
             StepError::Other(error) => error,
         };
@@ -405,7 +405,7 @@ impl Engine {
     }
 
     /// Waits to hear why the channel to or from `rank` has closed.
-    fn investigate(&self, rank: Rank, error: &Error) {
+    fn wait_for_cause(&self, rank: Rank, error: &Error) {
         let has_heard = |state: &State| {
             state.members.failure().is_some() || state.members.gone().contains_key(&rank)
         };
@@ -420,14 +420,14 @@ impl Engine {
     }
 
     /// Why the collective's channel to or from `rank` has failed.
-    fn annotate(&self, rank: Rank, error: Error) -> Error {
+    fn explain_link_error(&self, rank: Rank, error: Error) -> Error {
         let now = Instant::now();
         if error.kind() == ErrorKind::Deadline
             && let Some(job) = self.collectives().min_by_key(|job| job.left(now))
         {
             return self.overdue(None, job);
         }
-        self.investigate(rank, &error);
+        self.wait_for_cause(rank, &error);
         let state = self.control.state();
         let gone = state.members.gone().contains_key(&rank).then(|| state.peer_lost_error(rank));
         self.fatal_error(&state).unwrap_or_else(|| {

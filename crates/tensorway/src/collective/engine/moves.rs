@@ -28,14 +28,14 @@ pub(crate) struct Buffers {
 }
 
 /// The group's own memory.
-pub(crate) struct Mover {
+pub(crate) struct MoveExecutor {
     ranks: usize,
     scratch: Staging,
     bounce: Staging,
     packed: Staging,
 }
 
-impl Mover {
+impl MoveExecutor {
     pub fn new(ranks: usize) -> Self {
         let [scratch, bounce, packed] = [0, BOUNCE, PACKED].map(Staging::new);
         Self { ranks, scratch, bounce, packed }

@@ -14,8 +14,8 @@ use tensorway_proto::collective::topology::{AgreementStep, Topology};
 use tensorway_sys::copy::fence;
 
 use super::fused::Fused;
-use super::moves::{Buffers, Mover};
-use super::staging::{Windows, is_one_window};
+use super::moves::{Buffers, MoveExecutor};
+use super::staging::{Windows, fits_one_window};
 use crate::Error;
 use crate::collective::mesh::Mesh;
 use crate::collective::mesh::pipe::{MAX_INLINE_PAYLOAD, StepError};
@@ -40,7 +40,7 @@ pub(crate) struct Runner {
     planned: Option<(Shape, usize, Arc<Schedule>)>,
     described: (Call, CallHeader),
     cursor: Cursor,
-    mover: Mover,
+    executor: MoveExecutor,
     has_had_turn: bool,
 }
 
@@ -91,7 +91,7 @@ impl Runner {
             me,
             unpaired: Rank::all(topology.size()).filter(is_unpaired).collect(),
             agreement,
-            mover: Mover::new(topology.size()),
+            executor: MoveExecutor::new(topology.size()),
             topology,
             plans: HashMap::new(),
             planned: None,
@@ -102,7 +102,7 @@ impl Runner {
     }
 
     pub fn begin(&mut self, mut collective: Collective, job: &Job) -> Run {
-        collective.detached.drain(..).for_each(InputCopy::fill);
+        collective.input_copies.drain(..).for_each(InputCopy::fill);
         let unpaired = if collective.calls.is_empty() { &[][..] } else { &self.unpaired };
         let unsent: BTreeSet<_> = unpaired.iter().copied().collect();
         let flags = DeviceFlags {
@@ -122,7 +122,7 @@ impl Runner {
     }
 
     /// Whether `rank` cannot have finished the call, since it has yet to hear from this one.
-    pub fn holds_up(&self, run: &Run, rank: Rank) -> bool {
+    pub fn is_awaited_by(&self, run: &Run, rank: Rank) -> bool {
         run.flags.all_offer && self.has_agreed(run)
             || self.agreement[run.agreed..].contains(&AgreementStep::SendTo(rank))
     }
@@ -146,10 +146,10 @@ impl Runner {
         moved |= !has_agreed && self.agree(run, mesh)?;
         let Some(mut active) = run.active.take() else { return Ok(moved) };
         let stepped = match &mut active.algorithm {
-            Algorithm::Scheduled(schedule) => self.follow(schedule, &active.buffers, run, mesh),
+            Algorithm::Scheduled(schedule) => self.run_schedule(schedule, &active.buffers, run, mesh),
             Algorithm::Fused(fused) => {
                 run.touched = true;
-                fused.step(&active.buffers, &self.mover, mesh)
+                fused.step(&active.buffers, &self.executor, mesh)
             }
         };
         match &active.algorithm {
@@ -185,7 +185,7 @@ impl Runner {
         if !run.flags.in_windows {
             // Only an agreement shows what both channels are, and that no rank works in windows.
             let may_start_early =
-                |section: &Section| !Fused::suits(section, ranks) && is_one_window(section, ranks);
+                |section: &Section| !Fused::suits(section, ranks) && fits_one_window(section, ranks);
             return Ok(sections.pop_if(|section| has_agreed || may_start_early(section)));
         }
         if !run.flags.all_offer && !sections.is_empty() {
@@ -198,7 +198,7 @@ impl Runner {
     }
 
     /// Tries each of a schedule's channels once.
-    fn follow(
+    fn run_schedule(
         &mut self,
         schedule: &Schedule,
         buffers: &Buffers,
@@ -209,7 +209,7 @@ impl Runner {
         while queue < self.cursor.queues() {
             if let Some(ready) = self.cursor.ready(schedule, queue)
                 && (has_agreed || self.may_go_early(run, ready.action, schedule))
-                && let done @ 1.. = self.mover.perform(ready, buffers, mesh)?
+                && let done @ 1.. = self.executor.perform(ready, buffers, mesh)?
             {
                 self.cursor.advance(schedule, queue, done);
                 run.touched |= !matches!(ready.action, Action::Send { .. });
@@ -222,28 +222,28 @@ impl Runner {
 
     fn agree(&mut self, run: &mut Run, mesh: &mut Mesh) -> Result<bool, StepError> {
         let mut moved = false;
-        while let Some(&word) = self.agreement.get(run.agreed) {
-            if !self.exchange(word, run, mesh)? {
+        while let Some(&step) = self.agreement.get(run.agreed) {
+            if !self.exchange(step, run, mesh)? {
                 return Ok(moved);
             }
             run.agreed += 1;
             moved = true;
             // What came with this header may make the bytes that can go with the next.
-            if matches!(word, AgreementStep::ReceiveFrom(_)) {
+            if matches!(step, AgreementStep::ReceiveFrom(_)) {
                 return Ok(moved);
             }
         }
         if self.has_agreed(run) {
             return Ok(moved);
         }
-        let (tell, hear) = (run.unsent.iter().copied(), run.unreceived.iter().copied());
-        for word in tell
+        let (to, from) = (run.unsent.iter().copied(), run.unreceived.iter().copied());
+        for step in to
             .map(AgreementStep::SendTo)
-            .chain(hear.map(AgreementStep::ReceiveFrom))
+            .chain(from.map(AgreementStep::ReceiveFrom))
             .collect::<Vec<_>>()
         {
-            if self.exchange(word, run, mesh)? {
-                moved |= match word {
+            if self.exchange(step, run, mesh)? {
+                moved |= match step {
                     AgreementStep::SendTo(rank) => run.unsent.remove(&rank),
                     AgreementStep::ReceiveFrom(rank) => run.unreceived.remove(&rank),
                 };
@@ -260,7 +260,7 @@ impl Runner {
     }
 
     /// Describes the call to `rank`. A small send that is only waiting for that goes along.
-    fn tell(&mut self, rank: Rank, run: &Run, mesh: &mut Mesh) -> Result<bool, StepError> {
+    fn send_header(&mut self, rank: Rank, run: &Run, mesh: &mut Mesh) -> Result<bool, StepError> {
         let header = run.flags.stamp(*self.describe(run.call_for(rank)));
         let send_pipe = mesh.send_pipe(rank)?;
         let Some(Active { buffers, algorithm: Algorithm::Scheduled(schedule) }) = &run.active
@@ -274,7 +274,7 @@ impl Runner {
         });
         let inline_payload =
             next.filter(|&(.., len)| len <= MAX_INLINE_PAYLOAD).map(|(_, from, len)| {
-                (self.mover.source(buffers, from.buffer), from.offset..from.offset + len)
+                (self.executor.source(buffers, from.buffer), from.offset..from.offset + len)
             });
         let sent = send_pipe.send_header(&header, inline_payload)?;
         if let (Some(len @ 1..), Some((queue, ..))) = (sent, next) {
@@ -285,12 +285,12 @@ impl Runner {
 
     fn exchange(
         &mut self,
-        word: AgreementStep,
+        step: AgreementStep,
         run: &mut Run,
         mesh: &mut Mesh,
     ) -> Result<bool, StepError> {
-        let rank = match word {
-            AgreementStep::SendTo(rank) => return self.tell(rank, run, mesh),
+        let rank = match step {
+            AgreementStep::SendTo(rank) => return self.send_header(rank, run, mesh),
             AgreementStep::ReceiveFrom(rank) => rank,
         };
         let Some(receive_pipe) = mesh.receive_pipe(Lane::Collectives, rank) else {
@@ -312,14 +312,14 @@ impl Runner {
     /// Before all have agreed, bytes may follow the description that confirms them, and only the
     /// smallest collectives act on what arrives.
     fn may_go_early(&self, run: &Run, action: Action, schedule: &Schedule) -> bool {
-        let is_said = |word| !self.agreement[run.agreed..].contains(&word);
+        let is_done = |step| !self.agreement[run.agreed..].contains(&step);
         match action {
             Action::Send { to, .. } => {
-                is_said(AgreementStep::SendTo(to)) && !run.unsent.contains(&to)
+                is_done(AgreementStep::SendTo(to)) && !run.unsent.contains(&to)
             }
             _ if !schedule.fits_in_agreement => false,
             Action::Receive { from, .. } | Action::Combine { from, .. } => {
-                is_said(AgreementStep::ReceiveFrom(from))
+                is_done(AgreementStep::ReceiveFrom(from))
             }
             Action::Copy { into, .. } => into.buffer == Buffer::Scratch,
         }
@@ -341,7 +341,7 @@ impl Runner {
                 &self.planned.insert((section.shape.clone(), section.item, plan)).2
             }
         };
-        self.mover.reserve_scratch(schedule.scratch);
+        self.executor.reserve_scratch(schedule.scratch);
         self.cursor.rewind(schedule);
         schedule.clone()
     }

@@ -21,7 +21,7 @@ const WINDOW: usize = 4 << 20;
 /// The same for a window that is widened, whose copies should stay in the cache.
 const WIDENED_WINDOW: usize = 256 << 10;
 /// Windows are cut at multiples of this, and so between elements.
-const GRAIN: usize = 4 << 10;
+const WINDOW_ALIGNMENT: usize = 4 << 10;
 
 pub(crate) trait Wake: FnOnce() + Clone + Send + 'static {}
 impl<F: FnOnce() + Clone + Send + 'static> Wake for F {}
@@ -36,16 +36,16 @@ fn cut(section: &Section, ranks: usize) -> (usize, usize) {
         | Shape::ReduceScatter { len }
         | Shape::Gather { len, .. }
         | Shape::Scatter { len, .. } => (len, ranks),
-        Shape::AllToAll { ref gives, ref takes } => {
-            (gives.iter().chain(takes).copied().max().unwrap_or(0), ranks)
+        Shape::AllToAll { ref sends, ref receives } => {
+            (sends.iter().chain(receives).copied().max().unwrap_or(0), ranks)
         }
     };
     let window = if section.widening().is_some() { WIDENED_WINDOW } else { WINDOW };
-    (longest, (window / parts / GRAIN).max(1) * GRAIN)
+    (longest, (window / parts / WINDOW_ALIGNMENT).max(1) * WINDOW_ALIGNMENT)
 }
 
 /// Whether a section runs the same way in windows as it does whole.
-pub(crate) fn is_one_window(section: &Section, ranks: usize) -> bool {
+pub(crate) fn fits_one_window(section: &Section, ranks: usize) -> bool {
     let (longest, step) = cut(section, ranks);
     longest <= step
 }
@@ -91,10 +91,10 @@ impl Window {
     fn load(whole: &Section, window: Range<usize>) -> Self {
         let mut shape = whole.shape.clone();
         let (inputs, outputs) = match &mut shape {
-            Shape::AllToAll { gives, takes } => {
-                let (inputs, outputs) = (within(gives, &window), within(takes, &window));
-                *gives = inputs.iter().map(Range::len).collect();
-                *takes = outputs.iter().map(Range::len).collect();
+            Shape::AllToAll { sends, receives } => {
+                let (inputs, outputs) = (within(sends, &window), within(receives, &window));
+                *sends = inputs.iter().map(Range::len).collect();
+                *receives = outputs.iter().map(Range::len).collect();
                 (inputs, outputs)
             }
             Shape::AllReduce { len, .. }

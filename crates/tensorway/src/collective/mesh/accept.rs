@@ -92,7 +92,7 @@ impl Handler for GroupServer {
                 if !state.has_given_up {
                     state.arrivals.push((lane, rank, Pipe::new(rank, channel)));
                     link.queue(&reply);
-                    control.announce();
+                    control.notify();
                     // A new socket takes these few bytes at once.
                     link.try_flush()?;
                 }

@@ -38,7 +38,7 @@ impl Dialer {
             let mut state = this.control.state();
             if !state.has_given_up {
                 state.opened.push((to, opened));
-                this.control.announce();
+                this.control.notify();
             }
         })?;
         Ok(())
@@ -50,7 +50,7 @@ impl Dialer {
         let mut state = self.control.state();
         ranks.sort_unstable();
         ranks.dedup();
-        ranks.retain(|&rank| rank != self.control.info.me && state.is_out_of_touch(rank));
+        ranks.retain(|&rank| rank != self.control.info.me && state.is_unwatched(rank));
         if ranks.is_empty() || state.is_dialling {
             return;
         }

@@ -94,7 +94,7 @@ impl Mesh {
     /// Wakes the thread that drives the group.
     pub fn waker(&self) -> impl Wake + use<> {
         let control = Arc::downgrade(&self.control);
-        move || control.upgrade().iter().for_each(|control| control.announce())
+        move || control.upgrade().iter().for_each(|control| control.notify())
     }
 
     /// Notes which way the group's tensors on devices take.
