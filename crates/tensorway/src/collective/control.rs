@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Weak};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use rustix::event::epoll::EventFlags;
 use rustix::event::{PollFd, PollFlags};
@@ -21,8 +21,8 @@ use super::mesh::pipe::Pipe;
 use super::operation::RankInfo;
 use crate::link::{Handler, Handover, Link, Session};
 use crate::runtime::reactor::{self, Next, Task, Waker};
-use crate::runtime::wait::{TICK, timespec};
-use crate::{Error, ErrorKind, Result};
+use crate::runtime::wait::{Deadline, TICK};
+use crate::{Error, ErrorKind, Result, Wait};
 
 /// The other rank, and whether it has dialled to watch this one. Two ranks may watch each other.
 type LinkKey = (Rank, bool);
@@ -162,23 +162,18 @@ impl Control {
         let _ = rustix::io::read(&self.notifier, &mut [0; 8]);
     }
 
-    /// Waits until `is_settled`, for at most `longest`. Only the driving thread may call it.
-    pub fn wait_until(&self, longest: Duration, is_settled: impl Fn(&State) -> bool) {
-        let until = Instant::now() + longest;
+    /// Waits until `is_settled`. Only the driving thread may call it.
+    pub fn wait(&self, deadline: &Deadline, is_settled: impl Fn(&State) -> bool) -> Result<()> {
         loop {
             self.clear_notifier();
             let mut state = self.state();
             self.check_timeout(&mut state);
-            let left = until.saturating_duration_since(Instant::now());
-            if left.is_zero() || is_settled(&state) {
-                return;
+            if is_settled(&state) {
+                return Ok(());
             }
             drop(state);
-            let sleep_time = timespec(left.min(TICK));
-            let _ = rustix::event::poll(
-                &mut [PollFd::new(&self.notifier, PollFlags::IN)],
-                Some(&sleep_time),
-            );
+            deadline.check()?;
+            deadline.poll_for(&mut [PollFd::new(&self.notifier, PollFlags::IN)], TICK)?;
         }
     }
 
@@ -231,7 +226,7 @@ impl Control {
         });
         let coordinator_has_gone =
             |state: &State| state.members.gone().contains_key(&Rank::COORDINATOR);
-        self.wait_until(2 * ROLL_CALL, |state| {
+        let _ = self.wait(&Wait::default().start(2 * ROLL_CALL), |state| {
             state.members.failure().is_some() || coordinator_has_gone(state)
         });
         let state = self.state();

@@ -306,7 +306,7 @@ impl Shared {
         drop(queue);
         let drive = || {
             collect(&mut engine);
-            engine.drive(caller, &collect);
+            engine.drive(caller.as_ref(), &collect).unwrap_or_else(|error| engine.give_up(error));
         };
         if catch_unwind(AssertUnwindSafe(drive)).is_err() {
             let message = format!("{} has hit a bug in Tensorway", self.control.info.me);

@@ -56,7 +56,7 @@ impl Bootstrap<'_> {
             (id, control, waited)
         } else {
             let (id, control) = self.accept(&contact)?;
-            let waited = wait(&control, &self.deadline, is_settled);
+            let waited = control.wait(&self.deadline, is_settled);
             (id, control, waited)
         };
         match waited {
@@ -215,7 +215,7 @@ impl Bootstrap<'_> {
         network.running()?.reactor.spawn_boxed(control_link);
         let is_answered =
             |state: &State| state.members.is_welcomed() || state.members.failure().is_some();
-        wait(&control, deadline, |state| is_answered(state) || !state.members.gone().is_empty())?;
+        control.wait(deadline, |state| is_answered(state) || !state.members.gone().is_empty())?;
         let answered = is_answered(&control.state());
         if answered { Ok((id, control)) } else { Err(stale()) }
     }
@@ -226,15 +226,4 @@ fn is_settled(state: &State) -> bool {
     !state.members.roster().is_empty()
         || state.members.failure().is_some()
         || !state.members.gone().is_empty()
-}
-
-fn wait(control: &Control, deadline: &Deadline, has_ended: impl Fn(&State) -> bool) -> Result<()> {
-    loop {
-        control.clear_notifier();
-        if has_ended(&control.state()) {
-            return Ok(());
-        }
-        deadline.check()?;
-        deadline.poll(&mut [PollFd::new(&control.notifier, PollFlags::IN)])?;
-    }
 }

@@ -57,8 +57,9 @@ impl Outgoing {
         Ok(more)
     }
 
-    fn into_job(self) -> Option<Job> {
-        self.job
+    /// An envelope that belongs to no call, and that no bytes follow.
+    fn bare(envelope: Envelope) -> Self {
+        Self::new(envelope, &ScatterList::default(), None)
     }
 }
 
@@ -153,7 +154,7 @@ impl Messages {
         self.offers_made += 1;
         self.unfinished += 1;
         let offer = Envelope::Offer { tag, summary, id: self.offers_made };
-        peer.outgoing.push_back(Outgoing::new(offer, &ScatterList::default(), None));
+        peer.outgoing.push_back(Outgoing::bare(offer));
         peer.offered.insert(self.offers_made, (bytes, job));
     }
 
@@ -207,11 +208,7 @@ impl Messages {
             }
             Contents::Offered(id) => {
                 let peer = self.peers.entry(from).or_default();
-                peer.outgoing.push_back(Outgoing::new(
-                    Envelope::Accept { id },
-                    &ScatterList::default(),
-                    None,
-                ));
+                peer.outgoing.push_back(Outgoing::bare(Envelope::Accept { id }));
                 self.unfinished += 1;
                 peer.accepted.insert(id, wanted);
             }
@@ -234,13 +231,9 @@ impl Messages {
             let is_unsent =
                 |each: &Outgoing| !each.has_begun && each.job.as_ref().is_some_and(&is_due);
             let unsent = take_where(&mut peer.outgoing, is_unsent);
-            jobs.extend(unsent.into_iter().filter_map(|each| Some((Some(rank), each.into_job()?))));
+            jobs.extend(unsent.into_iter().filter_map(|each| Some((Some(rank), each.job?))));
             for (id, (_, job)) in peer.offered.extract_if(|_, (_, job)| is_due(job)) {
-                peer.outgoing.push_back(Outgoing::new(
-                    Envelope::Withdraw { id },
-                    &ScatterList::default(),
-                    None,
-                ));
+                peer.outgoing.push_back(Outgoing::bare(Envelope::Withdraw { id }));
                 self.unfinished += 1;
                 jobs.push((Some(rank), job));
             }
@@ -253,7 +246,7 @@ impl Messages {
     /// fails the receives from it.
     pub fn lose(&mut self, rank: Rank, is_drained: bool, error: &Error) {
         let peer = self.peers.entry(rank).or_default();
-        let mut jobs: Vec<_> = peer.outgoing.drain(..).map(Outgoing::into_job).collect();
+        let mut jobs: Vec<_> = peer.outgoing.drain(..).map(|each| each.job).collect();
         jobs.extend(peer.offered.drain().map(|(_, (_, job))| Some(job)));
         if is_drained {
             let mut receives = take_where(&mut self.wanted, |wanted| wanted.from == Some(rank));
@@ -285,7 +278,7 @@ impl Messages {
             moved |= outgoing.send(rank, mesh)? > 0;
             if outgoing.sent == outgoing.bytes.len() {
                 self.unfinished -= 1;
-                if let Some(job) = peer.outgoing.pop_front().and_then(Outgoing::into_job) {
+                if let Some(job) = peer.outgoing.pop_front().and_then(|sent| sent.job) {
                     job.succeed(None);
                 }
             }
@@ -372,12 +365,8 @@ impl Messages {
                     Some((Incoming::Unmatched(UnmatchedMessage { from, tag, summary, contents }), 0));
             }
             Envelope::Offer { tag, summary, id } => {
-                self.deliver(UnmatchedMessage {
-                    from,
-                    tag,
-                    summary,
-                    contents: Contents::Offered(id),
-                })?;
+                let contents = Contents::Offered(id);
+                self.deliver(UnmatchedMessage { from, tag, summary, contents })?;
             }
             Envelope::Accept { id } => {
                 // An offer may have been withdrawn while its acceptance was on the way.

@@ -127,13 +127,7 @@ impl Engine {
 
     /// Runs until the caller's own call has ended, or else until all have. `collect` adds the
     /// calls that other threads have made.
-    pub fn drive(&mut self, caller: Option<Caller<'_>>, collect: &dyn Fn(&mut Self)) {
-        if let Err(step_error) = self.try_drive(caller.as_ref(), collect) {
-            self.give_up(step_error);
-        }
-    }
-
-    fn try_drive(
+    pub fn drive(
         &mut self,
         caller: Option<&Caller<'_>>,
         collect: &dyn Fn(&mut Self),
@@ -409,13 +403,10 @@ impl Engine {
         let has_heard = |state: &State| {
             state.members.failure().is_some() || state.members.gone().contains_key(&rank)
         };
-        let started = Instant::now();
-        while error.kind() == ErrorKind::PeerLost
-            && started.elapsed() < CAUSE_WAIT
-            && !has_heard(&self.control.state())
-        {
+        let deadline = Wait::default().start(CAUSE_WAIT);
+        while error.kind() == ErrorKind::PeerLost && deadline.check().is_ok() && !has_heard(&self.control.state()) {
             self.mesh.dialer.watch(vec![rank]);
-            self.control.wait_until(TICK, has_heard);
+            let _ = self.control.wait(&deadline.within(TICK), has_heard);
         }
     }
 

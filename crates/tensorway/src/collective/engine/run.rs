@@ -135,7 +135,7 @@ impl Runner {
     pub fn step(&mut self, run: &mut Run, job: &Job, mesh: &mut Mesh) -> Result<bool, StepError> {
         let (mut moved, has_agreed) = (false, self.has_agreed(run));
         if has_agreed && run.flags.all_offer {
-            return self.await_turn(run, job, mesh);
+            return Ok(self.await_turn(run, job, mesh));
         }
         if run.active.is_none()
             && let Some(section) = self.next_section(run, mesh)?
@@ -160,13 +160,13 @@ impl Runner {
         Ok(stepped? || moved)
     }
 
-    fn await_turn(&mut self, run: &mut Run, job: &Job, mesh: &Mesh) -> Result<bool, StepError> {
+    fn await_turn(&mut self, run: &mut Run, job: &Job, mesh: &Mesh) -> bool {
         job.outcome.grant_turn();
         let result = job.outcome.offload.as_ref().and_then(|offload| offload.result.get());
         run.touched = !matches!(result, Some(OffloadResult::Declined(_)));
-        let Some(result) = result else { return Ok(false) };
+        let Some(result) = result else { return false };
         if !std::mem::replace(&mut self.has_had_turn, true) {
-            mesh.record(result)?;
+            mesh.dialer.record_offload(result);
         }
         if let OffloadResult::Done(_) = result {
             run.collective.sections.clear();
@@ -175,7 +175,7 @@ impl Runner {
             run.agreed = 0;
         }
         run.flags.all_offer = false;
-        Ok(true)
+        true
     }
 
     /// What to run next, if that is known and on the host.

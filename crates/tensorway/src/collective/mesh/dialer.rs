@@ -1,5 +1,6 @@
 //! Opens a rank's connections to the others: channels for bytes, and control links for notices.
 
+use std::fmt::Display;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -9,7 +10,7 @@ use tensorway_proto::identity::GroupId;
 use tensorway_proto::message::Request;
 
 use super::pipe::Pipe;
-use crate::collective::GroupContext;
+use crate::collective::{GroupContext, OffloadResult};
 use crate::collective::control::Control;
 use crate::runtime::wait::{Deadline, FOREVER};
 use crate::transport::Usage;
@@ -70,8 +71,7 @@ impl Dialer {
     }
 
     fn open_control_link(&self, to: Rank) -> Result<()> {
-        let (network, deadline) =
-            (&self.context.network, Wait::default().start(CONTROL_LINK_TIMEOUT));
+        let (network, deadline) = (&self.context.network, Wait::default().start(CONTROL_LINK_TIMEOUT));
         let contact = self.control.state().members.roster()[to.index()].clone();
         let (mut link, ..) = network.remote(&contact)?.link(network, &deadline)?;
         link.queue(&Request::Join(self.id));
@@ -109,17 +109,28 @@ impl Dialer {
             fallback = Some(format!("the other rank cannot use a ring: {reason}"));
         }
         context.log.record(Transfer {
-            peer: contact.name.to_string(),
-            path: path.name(),
-            fallback,
-            label: Some(format!("channel from {} to {to}", self.control)),
-            values: 0,
-            nbytes: 0,
             time: deadline.elapsed(),
             open_time: deadline.elapsed(),
-            error: None,
             nics: opened.nic.or(nic).into_iter().collect(),
+            ..path_record(&contact.name, path.name(), fallback, format!("channel from {} to {to}", self.control))
         });
         Ok(Pipe::new(to, opened.channel))
     }
+
+    /// Notes which way the group's tensors on devices take.
+    pub fn record_offload(&self, result: &OffloadResult) {
+        let (path, fallback) = match result {
+            OffloadResult::Done(path) => (*path, None),
+            OffloadResult::Declined(reason) => ("staged", Some(reason.clone())),
+        };
+        let label = format!("collectives on GPUs of {}", self.control);
+        self.context.log.record(path_record("the other ranks", path, fallback, label));
+    }
+}
+
+/// An entry of the node's log that tells of a path, and of no bytes.
+fn path_record(peer: impl Display, path: &'static str, fallback: Option<String>, label: String) -> Transfer {
+    let (peer, label) = (peer.to_string(), Some(label));
+    let (values, nbytes, time, open_time, error, nics) = Default::default();
+    Transfer { peer, path, fallback, label, values, nbytes, time, open_time, error, nics }
 }

@@ -20,11 +20,10 @@ pub(crate) use accept::Groups;
 
 use super::control::Control;
 use super::engine::staging::Wake;
-use super::offload::OffloadResult;
 use crate::collective::GroupContext;
 use crate::runtime::wait::{Deadline, SpinTime};
 use crate::transport::{Direction, Interest};
-use crate::{Error, Result, Transfer, Transport};
+use crate::{Error, Result, Transport};
 use dialer::Dialer;
 use pipe::{Pipe, StepError};
 
@@ -95,27 +94,6 @@ impl Mesh {
     pub fn waker(&self) -> impl Wake + use<> {
         let control = Arc::downgrade(&self.control);
         move || control.upgrade().iter().for_each(|control| control.notify())
-    }
-
-    /// Notes which way the group's tensors on devices take.
-    pub fn record(&self, result: &OffloadResult) -> Result<()> {
-        let (path, fallback) = match result {
-            OffloadResult::Done(path) => (*path, None),
-            OffloadResult::Declined(reason) => ("staged", Some(reason.clone())),
-        };
-        self.dialer.context.log.record(Transfer {
-            peer: "the other ranks".to_owned(),
-            path,
-            fallback,
-            label: Some(format!("collectives on GPUs of {}", self.control)),
-            values: 0,
-            nbytes: 0,
-            time: Duration::ZERO,
-            open_time: Duration::ZERO,
-            error: None,
-            nics: Vec::new(),
-        });
-        Ok(())
     }
 
     pub fn close(&mut self) {
