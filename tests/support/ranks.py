@@ -36,6 +36,18 @@ def values(rank, count, dtype=np.float32):
     return np.resize(((period * 7 + period // 251 + rank * 13) % 31).astype(dtype), count)
 
 
+def count_ranks(group):
+    group.allreduce(one := np.ones(1))
+    return one[0]
+
+
+def all_are(errors, kind, *words):
+    assert errors
+    for error in errors:
+        assert isinstance(error, kind) and all(word in str(error) for word in words), errors
+    return True
+
+
 def _join(key, rank, size, address, options):
     kept[key] = tw.Group(rank, size, address, **options)
 

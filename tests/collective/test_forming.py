@@ -1,0 +1,113 @@
+"""Ranks meet at a rendezvous, or all hear why they cannot."""
+
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import cloudpickle
+import pytest
+
+import tensorway as tw
+from support.processes import eventually, kept
+from support.ranks import all_are, count_ranks, free_address, outcome
+
+cloudpickle.register_pickle_by_value(sys.modules[__name__])
+
+
+class Folder:
+    """A key-value store of the plainest kind."""
+
+    def __init__(self, path):
+        self.path = path
+
+    def set(self, key, value):
+        (self.path / key.replace("/", ".")).write_bytes(value)
+
+    def get(self, key):
+        return (self.path / key.replace("/", ".")).read_text()
+
+
+def join(rank, size, rendezvous, **options):
+    kept["group"] = tw.Group(rank, size, rendezvous, **options)
+    return count_ranks(kept["group"])
+
+
+def meet(processes, arguments, **options):
+    for process, each in zip(processes, arguments, strict=True):
+        process.start(join, *each, **options)
+    return [outcome(process) for process in processes]
+
+
+@pytest.mark.parametrize("place", [Folder, lambda _: free_address()], ids=["store", "address"])
+def test_one_rendezvous_serves_group_after_group_whatever_became_of_the_last(
+    nearby, tmp_path, place
+):
+    a, b, c, d = nearby
+    both = [(0, 2, (rendezvous := place(tmp_path))), (1, 2, rendezvous)]
+    assert meet([a, b], both) == meet([b, a], both) == [2, 2]
+    b.kill()
+    assert meet([a, c], both[::-1]) == [2, 2]
+    c.freeze()
+    a.start(join, *both[1])
+    assert [d(join, *both[0]), a.result()] == [2, 2]
+
+
+@pytest.mark.parametrize("place", [Folder, lambda _: free_address()], ids=["store", "address"])
+def test_two_groups_that_form_under_one_name_fail_rather_than_cross(nearby, tmp_path, place):
+    rendezvous = place(tmp_path)
+    for process in nearby:
+        process(tw.stats)
+    errors = meet(nearby[:2], [(0, 2, rendezvous)] * 2, timeout=10)
+    assert all_are(errors, tw.MismatchError, "rank 0", "need different names")
+
+    def two_were_waiting():
+        for process in nearby[1:3]:
+            process.start(join, 1, 2, rendezvous, timeout=3)
+        time.sleep(0.5)  # Nothing shows that a rank is waiting for an invitation.
+        errors = [*meet(nearby[:1], [(0, 2, rendezvous)], timeout=3), *map(outcome, nearby[1:3])]
+        return all("both claim to be rank 1" in str(error) for error in errors)
+
+    # On a busy machine, one of them can miss the invitation altogether.
+    eventually(two_were_waiting)
+
+
+def test_forming_names_who_is_missing_or_at_odds(nearby):
+    processes = nearby[:3]
+    for process in processes:
+        process(tw.stats)
+    at = free_address()
+    errors = meet(processes[:2], [(0, 4, at), (2, 4, at)], timeout=3)
+    assert all_are(errors, tw.DeadlineError, "not joined: rank 1, rank 3")
+    assert [error.ranks for error in errors] == [(1, 3)] * 2
+    assert all_are(meet(processes[:1], [(1, 2, at)], timeout=0.2), tw.DeadlineError, "rank 0", at)
+    errors = meet(processes[:2], [(0, 2, at), (1, 3, at)])
+    assert all_are(errors, tw.MismatchError, "world_size=2", "world_size=3")
+    errors = meet(processes, [(0, 3, at), (1, 3, at), (1, 3, at)])
+    assert all_are(errors, tw.MismatchError, "both claim to be rank 1")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "kind", "words"),
+    [
+        ((2, 2, "localhost:1"), tw.ConfigError, "below world_size"),
+        ((-1, 2, "localhost:1"), tw.ConfigError, "rank is -1"),
+        ((0, 0, "localhost:1"), tw.ConfigError, "world_size is 0"),
+        ((1, 2, "localhost"), tw.ConfigError, "host:port"),
+        ((0, 2, "192.0.2.77:29500"), tw.ConfigError, "cannot listen"),
+        ((0, 2, {}), TypeError, "set and get"),
+        ((0, 2, Folder(Path("/nowhere"))), FileNotFoundError, "nowhere"),
+    ],
+)
+def test_a_group_that_cannot_form_says_why_at_once(arguments, kind, words):
+    with pytest.raises(kind, match=words):
+        tw.Group(*arguments)
+
+
+def test_two_ranks_in_one_process_are_refused_rather_than_wait():
+    address = free_address()
+    with ThreadPoolExecutor() as threads:
+        first = threads.submit(tw.Group, 0, 2, address, timeout=3)
+        with pytest.raises(tw.ConfigError, match="this process is rank 0 already"):
+            tw.Group(1, 2, address)
+        assert isinstance(first.exception(), tw.DeadlineError)
