@@ -106,7 +106,12 @@ def printable(text: str) -> str:
 
 
 def from_native(
-    kind: str, message: str, touched: bool, keys: list[str], ranks: list[int], room: tuple[int, int, int] | None
+    kind: str,
+    message: str,
+    touched: bool,
+    keys: list[str],
+    ranks: list[int],
+    room: tuple[int, int, int] | None,
 ) -> Error:
     """The exception for an error of the Rust core."""
     error = (MissingKeyError if kind == "Missing" else _BY_KIND.get(kind, Error))(

@@ -177,7 +177,10 @@ impl ScheduleBuilder {
     pub fn ring_allgather(&mut self, members: &[Rank], len: usize, stride: usize) {
         let (first, own) = (self.actions.len(), Output.at(self.me.index() * stride));
         let starts = members.iter().map(|member| member.index() * stride);
-        self.ring_allgather_in_place(members, &starts.map(|start| start..start + len).collect::<Vec<_>>());
+        self.ring_allgather_in_place(
+            members,
+            &starts.map(|start| start..start + len).collect::<Vec<_>>(),
+        );
         // The first send need not wait for the copy, which then finds the input in the cache.
         if let Some((Action::Send { from, .. }, _)) = self.actions.get_mut(first) {
             *from = Input.at(0);

@@ -24,7 +24,8 @@ pub fn encode_header(description: &impl Serialize) -> CallHeader {
 
 /// Reads what [`encode_header`] gave.
 pub fn decode_header<D: DeserializeOwned>(header: &CallHeader) -> Result<D, DecodeError> {
-    postcard::from_bytes(header).map_err(|_| DecodeError::Malformed("a call's header makes no sense"))
+    postcard::from_bytes(header)
+        .map_err(|_| DecodeError::Malformed("a call's header makes no sense"))
 }
 
 /// Where the tensors of a collective are, on all the ranks that a header confirms. Unlike the rest

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::Rank;
-use super::algorithms::{TreeNode, ScheduleBuilder};
+use super::algorithms::{ScheduleBuilder, TreeNode};
 use super::schedule::Buffer::{Input, Output, Scratch};
 use super::schedule::{Pass, Schedule};
 use super::topology::{Topology, position};
@@ -156,7 +156,12 @@ impl Planner<'_> {
         members <= 2 || len / members >= self.tuning.pipelined
     }
 
-    fn pass(&self, span: Range<usize>, segment: usize, write: impl FnOnce(&mut ScheduleBuilder)) -> Pass {
+    fn pass(
+        &self,
+        span: Range<usize>,
+        segment: usize,
+        write: impl FnOnce(&mut ScheduleBuilder),
+    ) -> Pass {
         let mut writer = ScheduleBuilder { me: self.me, item: self.item, actions: Vec::new() };
         write(&mut writer);
         Pass::new(writer.actions, span, segment)

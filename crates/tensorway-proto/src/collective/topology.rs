@@ -107,7 +107,8 @@ impl Butterfly {
         let index = if at < 2 * surplus { at / 2 } else { at - surplus };
         let partner = |round: u32| {
             let other = index ^ (1 << round);
-            let (place, first) = (|index: usize| index + index.min(surplus), other >> round << round);
+            let (place, first) =
+                (|index: usize| index + index.min(surplus), other >> round << round);
             let covers = place(first)..place(first + (1 << round));
             Partner { rank: members[place(other)], is_above: other > index, covers }
         };

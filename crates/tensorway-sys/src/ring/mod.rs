@@ -153,7 +153,8 @@ mod tests {
         let memory = crate::mapping::private(HEADER + 2 * SPACING).unwrap();
         let mut sender = Ring::attach(memory.clone(), 2, End::Sender).unwrap();
         let mut receiver = Ring::attach(memory, 2, End::Receiver).unwrap();
-        let ((wake_sender, sender_doorbell), (wake_receiver, receiver_doorbell)) = (channel(), channel());
+        let ((wake_sender, sender_doorbell), (wake_receiver, receiver_doorbell)) =
+            (channel(), channel());
         let wait = |ring: &mut Ring, doorbell: &Receiver<()>| {
             while !ring.is_ready() && ring.prepare_to_sleep() {
                 doorbell

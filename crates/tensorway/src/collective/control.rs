@@ -289,7 +289,12 @@ impl Control {
     }
 
     /// Gives the task that serves a control link. Release `state` before dropping that.
-    pub fn add_link(self: &Arc<Self>, state: &mut State, key: LinkKey, link: Link) -> Box<dyn Task> {
+    pub fn add_link(
+        self: &Arc<Self>,
+        state: &mut State,
+        key: LinkKey,
+        link: Link,
+    ) -> Box<dyn Task> {
         state.serials += 1;
         let (control, serial) = (Arc::downgrade(self), state.serials);
         state.links.insert(key, ControlLink { link: link.sending_half(), serial, waker: None });

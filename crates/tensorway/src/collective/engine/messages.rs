@@ -361,8 +361,10 @@ impl Messages {
             }
             Envelope::Whole { tag, summary, len } => {
                 let contents = Contents::Here(Staging::new(len as usize));
-                peer.incoming =
-                    Some((Incoming::Unmatched(UnmatchedMessage { from, tag, summary, contents }), 0));
+                peer.incoming = Some((
+                    Incoming::Unmatched(UnmatchedMessage { from, tag, summary, contents }),
+                    0,
+                ));
             }
             Envelope::Offer { tag, summary, id } => {
                 let contents = Contents::Offered(id);

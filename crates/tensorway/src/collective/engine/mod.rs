@@ -163,7 +163,9 @@ impl Engine {
             }
             Ok(if moved { Attempt::Progress } else { Attempt::Blocked })
         };
-        spin_then_sleep(self.mesh.spin_time, self, attempt, |this| Ok(pause(this, TICK).map(|()| None)?))
+        spin_then_sleep(self.mesh.spin_time, self, attempt, |this| {
+            Ok(pause(this, TICK).map(|()| None)?)
+        })
     }
 
     fn step(&mut self) -> Result<bool, StepError> {
@@ -404,7 +406,10 @@ impl Engine {
             state.members.failure().is_some() || state.members.gone().contains_key(&rank)
         };
         let deadline = Wait::default().start(CAUSE_WAIT);
-        while error.kind() == ErrorKind::PeerLost && deadline.check().is_ok() && !has_heard(&self.control.state()) {
+        while error.kind() == ErrorKind::PeerLost
+            && deadline.check().is_ok()
+            && !has_heard(&self.control.state())
+        {
             self.mesh.dialer.watch(vec![rank]);
             let _ = self.control.wait(&deadline.within(TICK), has_heard);
         }

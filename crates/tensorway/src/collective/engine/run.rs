@@ -146,7 +146,9 @@ impl Runner {
         moved |= !has_agreed && self.agree(run, mesh)?;
         let Some(mut active) = run.active.take() else { return Ok(moved) };
         let stepped = match &mut active.algorithm {
-            Algorithm::Scheduled(schedule) => self.run_schedule(schedule, &active.buffers, run, mesh),
+            Algorithm::Scheduled(schedule) => {
+                self.run_schedule(schedule, &active.buffers, run, mesh)
+            }
             Algorithm::Fused(fused) => {
                 run.touched = true;
                 fused.step(&active.buffers, &self.executor, mesh)
@@ -184,8 +186,9 @@ impl Runner {
         let sections = &mut run.collective.sections;
         if !run.flags.in_windows {
             // Only an agreement shows what both channels are, and that no rank works in windows.
-            let may_start_early =
-                |section: &Section| !Fused::suits(section, ranks) && fits_one_window(section, ranks);
+            let may_start_early = |section: &Section| {
+                !Fused::suits(section, ranks) && fits_one_window(section, ranks)
+            };
             return Ok(sections.pop_if(|section| has_agreed || may_start_early(section)));
         }
         if !run.flags.all_offer && !sections.is_empty() {

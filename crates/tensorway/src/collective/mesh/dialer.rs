@@ -10,8 +10,8 @@ use tensorway_proto::identity::GroupId;
 use tensorway_proto::message::Request;
 
 use super::pipe::Pipe;
-use crate::collective::{GroupContext, OffloadResult};
 use crate::collective::control::Control;
+use crate::collective::{GroupContext, OffloadResult};
 use crate::runtime::wait::{Deadline, FOREVER};
 use crate::transport::Usage;
 use crate::{ErrorKind, Result, Transfer, Wait};
@@ -71,7 +71,8 @@ impl Dialer {
     }
 
     fn open_control_link(&self, to: Rank) -> Result<()> {
-        let (network, deadline) = (&self.context.network, Wait::default().start(CONTROL_LINK_TIMEOUT));
+        let (network, deadline) =
+            (&self.context.network, Wait::default().start(CONTROL_LINK_TIMEOUT));
         let contact = self.control.state().members.roster()[to.index()].clone();
         let (mut link, ..) = network.remote(&contact)?.link(network, &deadline)?;
         link.queue(&Request::Join(self.id));
@@ -112,7 +113,12 @@ impl Dialer {
             time: deadline.elapsed(),
             open_time: deadline.elapsed(),
             nics: opened.nic.or(nic).into_iter().collect(),
-            ..path_record(&contact.name, path.name(), fallback, format!("channel from {} to {to}", self.control))
+            ..path_record(
+                &contact.name,
+                path.name(),
+                fallback,
+                format!("channel from {} to {to}", self.control),
+            )
         });
         Ok(Pipe::new(to, opened.channel))
     }
@@ -129,7 +135,12 @@ impl Dialer {
 }
 
 /// An entry of the node's log that tells of a path, and of no bytes.
-fn path_record(peer: impl Display, path: &'static str, fallback: Option<String>, label: String) -> Transfer {
+fn path_record(
+    peer: impl Display,
+    path: &'static str,
+    fallback: Option<String>,
+    label: String,
+) -> Transfer {
     let (peer, label) = (peer.to_string(), Some(label));
     let (values, nbytes, time, open_time, error, nics) = Default::default();
     Transfer { peer, path, fallback, label, values, nbytes, time, open_time, error, nics }
