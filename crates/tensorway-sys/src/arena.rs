@@ -71,7 +71,9 @@ pub struct Ages {
 
 /// A mapping from which blocks are taken, and to which they return when dropped.
 pub struct Arena {
-    memory: RegionMut,
+    /// Never lent out if the arena is private, since a [`Block`] lends its bytes as a slice.
+    pub(crate) memory: RegionMut,
+    is_shared: bool,
     state: Mutex<State>,
     on_use: OnceLock<Box<dyn Fn() + Send + Sync>>,
     generation: ForkGeneration,
@@ -80,22 +82,23 @@ pub struct Arena {
 impl Arena {
     /// An arena of private memory.
     pub fn private(len: usize) -> io::Result<Arc<Self>> {
-        mapping::private(len).map(Self::over)
+        Ok(Self::over(mapping::private(len)?, false))
     }
 
     /// An arena in a new file that peers can map. Commit the file before taking blocks.
     pub fn shared(name: &str, len: usize) -> io::Result<(Arc<Self>, SharedFile)> {
         let file = SharedFile::create(name, len)?;
-        Ok((Self::over(file.bytes().clone()), file))
+        Ok((Self::over(file.bytes().clone(), true), file))
     }
 
-    fn over(memory: RegionMut) -> Arc<Self> {
+    fn over(memory: RegionMut, is_shared: bool) -> Arc<Self> {
         let mut gaps = Gaps::default();
         gaps.insert(0, memory.len());
         let page = Page { last_use: LastUse::Now, cold: 0 };
         let pages = vec![page; memory.len().div_ceil(HUGE_PAGE)];
         let state = Mutex::new(State { gaps, pages, cold: 0, active: false });
-        Arc::new(Self { memory, state, on_use: OnceLock::new(), generation: ForkGeneration::now() })
+        let (on_use, generation) = (OnceLock::new(), ForkGeneration::now());
+        Arc::new(Self { memory, is_shared, state, on_use, generation })
     }
 
     /// Has `notify` called at the first use, and at the first after [`Self::age`] has found no
@@ -112,9 +115,14 @@ impl Arena {
         }
     }
 
-    /// The whole mapping. Write only the bytes of blocks that have been made into regions.
-    pub fn memory(&self) -> &RegionMut {
-        &self.memory
+    /// The addresses of the whole mapping.
+    pub fn addresses(&self) -> Range<usize> {
+        self.memory.addresses()
+    }
+
+    /// The whole mapping, if it is shared.
+    pub fn shared_memory(&self) -> Option<&Region> {
+        self.is_shared.then_some(&self.memory)
     }
 
     /// The bytes that blocks take.
@@ -128,19 +136,25 @@ impl Arena {
     }
 
     /// Finds the smallest gap of at least `room` bytes, and cuts consecutive blocks from it for
-    /// as many of the leading `lens` as fit.
-    pub fn take(self: &Arc<Self>, room: usize, lens: &[usize], blocks: &mut Vec<Block>) {
+    /// as many of the leading `lens` as fit. Says where they lie.
+    pub fn take(
+        self: &Arc<Self>,
+        room: usize,
+        lens: &[usize],
+        blocks: &mut Vec<RegionMut>,
+    ) -> Range<usize> {
         let mut state = self.state.lock();
-        let Some((mut left, start)) = state.gaps.tightest(room) else { return };
+        let Some((mut left, start)) = state.gaps.tightest(room) else { return 0..0 };
         state.gaps.remove(start, left);
         let mut offset = start;
         for &len in lens {
             let Some(rest) = left.checked_sub(footprint(len)) else { break };
-            blocks.push(Block { arena: self.clone(), offset, len });
+            blocks.push(Block(Allocation { arena: self.clone(), offset, len }).into());
             (offset, left) = (offset + footprint(len), rest);
         }
         state.gaps.insert(offset, left);
         self.touch(state, start..offset);
+        start..offset
     }
 
     /// The bytes of one huge page. The last may be short.
@@ -203,15 +217,10 @@ impl Arena {
         self.state.lock().cold
     }
 
-    /// The huge pages under `blocks` that lack memory, and how many bytes they lack. The blocks must
-    /// be those of one [`Self::take`].
-    pub fn cold_under(&self, blocks: &[Block]) -> (Vec<usize>, usize) {
+    /// The huge pages under `range` that lack memory, and how many bytes they lack.
+    pub fn cold_under(&self, range: Range<usize>) -> (Vec<usize>, usize) {
         let state = self.state.lock();
-        let (Some(first), Some(last), 1..) = (blocks.first(), blocks.last(), state.cold) else {
-            return (Vec::new(), 0);
-        };
-        let under = pages_of(first.offset..last.offset + footprint(last.len));
-        let pages: Vec<_> = under.filter(|&page| state.pages[page].cold > 0).collect();
+        let pages: Vec<_> = pages_of(range).filter(|&page| state.pages[page].cold > 0).collect();
         let bytes = pages.iter().map(|&page| state.pages[page].cold).sum();
         (pages, bytes)
     }
@@ -230,37 +239,36 @@ impl Arena {
     }
 }
 
-/// Bytes that their holder alone may use. They go back to the pool when dropped.
-pub struct Block {
+/// A range of an arena, which goes back to it when dropped.
+struct Allocation {
     arena: Arc<Arena>,
     offset: usize,
     len: usize,
 }
 
+/// Bytes that their holder alone may use. They go back to the pool when dropped.
+pub struct Block(Allocation);
+
 impl Block {
     /// The address and length, for foreign code that writes while nothing borrows the block.
     pub fn as_raw_parts(&self) -> (*mut u8, usize) {
-        (self.as_raw(), self.len)
+        let Allocation { arena, offset, len } = &self.0;
+        (arena.memory.span_mut().slice(*offset, *len).as_mut_ptr(), *len)
     }
 
-    fn as_raw(&self) -> *mut u8 {
-        self.arena.memory.span_mut().slice(self.offset, self.len).as_mut_ptr()
-    }
-
-    /// The block that [`RegionMut::from`] was given, if nothing else holds its bytes.
+    /// The block of a private arena that `region` lies in, if nothing else holds its bytes.
     #[doc(hidden)]
     pub fn reclaim(region: RegionMut) -> Option<Self> {
-        Arc::into_inner(region.into_owner().downcast::<Shared>().ok()?).map(|shared| shared.0)
+        let allocation: Allocation = Arc::into_inner(region.into_owner().downcast().ok()?)?;
+        (!allocation.arena.is_shared).then_some(Self(allocation))
     }
 }
 
-/// Keeps a block from being borrowed while regions point into it.
-struct Shared(Block);
-
 impl From<Block> for RegionMut {
     fn from(block: Block) -> Self {
-        // SAFETY: the block keeps its arena mapped, and cannot be borrowed until it is reclaimed.
-        unsafe { Self::from_raw(block.as_raw(), block.len, Arc::new(Shared(block))) }
+        let (start, len) = block.as_raw_parts();
+        // SAFETY: the allocation keeps its arena mapped, and cannot be borrowed until it is reclaimed.
+        unsafe { Self::from_raw(start, len, Arc::new(block.0)) }
     }
 }
 
@@ -274,20 +282,22 @@ impl Deref for Block {
     type Target = [u8];
 
     fn deref(&self) -> &[u8] {
-        // SAFETY: mapped memory is initialised, and no other block covers these bytes. Whoever has
-        // the arena's whole memory writes only blocks that have become regions, as this has not.
-        unsafe { std::slice::from_raw_parts(self.as_raw(), self.len) }
+        let (start, len) = self.as_raw_parts();
+        // SAFETY: mapped memory is initialised. The arena is private, so only this block and regions
+        // made from it reach these bytes, and no such region is left.
+        unsafe { std::slice::from_raw_parts(start, len) }
     }
 }
 
 impl DerefMut for Block {
     fn deref_mut(&mut self) -> &mut [u8] {
+        let (start, len) = self.as_raw_parts();
         // SAFETY: as above, and the borrow is exclusive.
-        unsafe { std::slice::from_raw_parts_mut(self.as_raw(), self.len) }
+        unsafe { std::slice::from_raw_parts_mut(start, len) }
     }
 }
 
-impl Drop for Block {
+impl Drop for Allocation {
     fn drop(&mut self) {
         // In a forked child the lock may be held for ever.
         if self.arena.generation.is_current() {
@@ -300,7 +310,7 @@ impl Drop for Block {
 
 impl std::fmt::Debug for Block {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "Block({} bytes)", self.len)
+        write!(f, "Block({} bytes)", self.0.len)
     }
 }
 
@@ -308,6 +318,20 @@ impl std::fmt::Debug for Block {
 mod tests {
     use super::*;
     use proptest::prelude::*;
+
+    #[test]
+    fn bytes_that_anything_else_can_write_are_not_lent_as_a_slice() {
+        let ((shared, _file), private) =
+            (Arena::shared("test", 64).unwrap(), Arena::private(64).unwrap());
+        let mut blocks = Vec::new();
+        shared.take(64, &[64], &mut blocks);
+        private.take(64, &[64], &mut blocks);
+        assert!(private.shared_memory().is_none() && Block::reclaim(blocks[1].clone()).is_none());
+        assert!(
+            Block::reclaim(blocks.remove(0)).is_none()
+                && Block::reclaim(blocks.remove(0)).is_some()
+        );
+    }
 
     proptest! {
         #[test]
@@ -319,6 +343,7 @@ mod tests {
             for (mark, (lens, victim)) in (0u8..).zip(steps) {
                 let mut blocks = Vec::new();
                 arena.take(footprint(lens[0]), &lens, &mut blocks);
+                let mut blocks: Vec<_> = blocks.into_iter().map(|it| Block::reclaim(it).unwrap()).collect();
                 blocks.iter_mut().for_each(|block| block.fill(mark));
                 live.extend(blocks.into_iter().map(|block| (mark, block)));
                 if !live.is_empty() {

@@ -1,5 +1,8 @@
 //! Memory copies, with the widest vector instructions that this CPU has.
 
+use std::marker::PhantomData;
+
+use crate::racy::{self, Word};
 use crate::region::{Span, SpanMut};
 
 /// How a copy writes.
@@ -8,8 +11,7 @@ pub enum StoreHint {
     /// Through the cache: best when the bytes are read again soon.
     Cached,
     /// As suits bytes that the cache cannot keep: on most CPUs past it, which spares reading each
-    /// destination line first. The thread must call [`fence`] before it tells anyone that the
-    /// bytes are there.
+    /// destination line first.
     Streaming,
 }
 
@@ -23,31 +25,33 @@ const FETCH_AHEAD: usize = 4096;
 /// Copies `from` to `to`. Panics if their lengths differ.
 #[inline]
 pub fn copy(to: SpanMut<'_>, from: Span<'_>, hint: StoreHint) {
-    copy_fetching(to, from, 0, hint);
+    scope(hint, |copier| copier.copy(to, from, 0));
 }
 
-/// Unless `ahead` is zero, it also fetches the lines that lie so many bytes from those it reads.
+/// Runs `work`, whose copies share one fence. Streaming stores need that before another thread can
+/// rely on them, so their targets stay borrowed until it has run.
 #[inline]
-fn copy_fetching(to: SpanMut<'_>, from: Span<'_>, ahead: isize, hint: StoreHint) {
-    assert_eq!(to.len(), from.len(), "a copy needs equal lengths");
-    let len = from.len();
-    if len >= MIN_STREAMED
-        && to.as_ptr().addr().abs_diff(from.as_ptr().addr()) >= len
-        && let Some(kernel) = Kernel::best(hint)
-    {
-        return kernel.copy(to, from, ahead);
+pub fn scope<'to, R>(hint: StoreHint, work: impl FnOnce(&Copier<'to>) -> R) -> R {
+    work(&Copier(hint, PhantomData))
+}
+
+/// Makes the copies of a [`scope`], on the thread that will run its fence.
+pub struct Copier<'to>(StoreHint, PhantomData<*mut &'to ()>);
+
+impl Drop for Copier<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        #[cfg(target_arch = "x86_64")]
+        if self.0 == StoreHint::Streaming {
+            // SAFETY: every x86-64 CPU has SSE.
+            unsafe { std::arch::x86_64::_mm_sfence() }
+        }
     }
-    if ahead != 0 {
-        let next = from.as_ptr().wrapping_offset(ahead);
-        (0..len.min(FETCH_AHEAD)).step_by(LINE).for_each(|at| fetch(next.wrapping_add(at)));
-    }
-    // SAFETY: both spans are valid for `len` bytes, and `ptr::copy` allows overlap.
-    unsafe { std::ptr::copy(from.as_ptr(), to.as_mut_ptr(), len) }
 }
 
 /// Asks for a line to be cached. Any address will do.
 #[inline(always)]
-fn fetch(_line: *const u8) {
+pub(crate) fn fetch(_line: *const u8) {
     #[cfg(target_arch = "x86_64")]
     // SAFETY: every x86-64 CPU has SSE, and a prefetch cannot fault and changes no byte.
     unsafe {
@@ -75,65 +79,70 @@ impl Steps {
     }
 }
 
-/// Copies `count` runs of `run` bytes. Panics if a run is out of bounds.
-pub fn copy_runs(
-    (to, to_steps): (SpanMut<'_>, Steps),
-    (from, from_steps): (Span<'_>, Steps),
-    (run, count): (usize, usize),
-    hint: StoreHint,
-) {
-    if count == 0 {
-        return;
+impl<'to> Copier<'to> {
+    /// Unless `ahead` is zero, it also fetches the lines that lie so many bytes from those it reads.
+    #[inline]
+    fn copy(&self, to: SpanMut<'to>, from: Span<'_>, ahead: isize) {
+        assert_eq!(to.len(), from.len(), "a copy needs equal lengths");
+        let len = from.len();
+        if len >= MIN_STREAMED
+            && to.as_ptr().addr().abs_diff(from.as_ptr().addr()) >= len
+            && let Some(kernel) = Kernel::best(self.0)
+        {
+            return kernel.copy(to, from, ahead);
+        }
+        if ahead != 0 {
+            let next = from.as_ptr().wrapping_offset(ahead);
+            (0..len.min(FETCH_AHEAD)).step_by(LINE).for_each(|at| fetch(next.wrapping_add(at)));
+        }
+        // SAFETY: both spans are valid for `len` bytes.
+        unsafe { racy::copy(to.as_mut_ptr(), from.as_ptr(), len) }
     }
-    assert!(
-        to_steps.fits(run, count, to.len()) && from_steps.fits(run, count, from.len()),
-        "run out of bounds"
-    );
-    macro_rules! by_element {
-        ($element:ty) => {
-            for i in 0..count {
-                // SAFETY: each side's first and last runs were checked, and the rest lie between.
-                unsafe {
-                    let element =
-                        from.as_ptr().add(from_steps.at(i)).cast::<$element>().read_unaligned();
-                    to.as_mut_ptr().add(to_steps.at(i)).cast::<$element>().write_unaligned(element);
+
+    /// Copies `count` runs of `run` bytes. Panics if a run is out of bounds.
+    pub fn copy_runs(
+        &self,
+        (to, to_steps): (SpanMut<'to>, Steps),
+        (from, from_steps): (Span<'_>, Steps),
+        (run, count): (usize, usize),
+    ) {
+        let fits = to_steps.fits(run, count, to.len()) && from_steps.fits(run, count, from.len());
+        assert!(fits || count == 0, "run out of bounds");
+        macro_rules! by_element {
+            ($word:ty) => {
+                for i in 0..count {
+                    // SAFETY: each side's first and last runs were checked, and the rest lie between.
+                    unsafe {
+                        let element = <$word>::load(from.as_ptr().add(from_steps.at(i)));
+                        element.store(to.as_mut_ptr().add(to_steps.at(i)));
+                    }
                 }
-            }
-        };
-    }
-    match run {
-        1 => by_element!(u8),
-        2 => by_element!(u16),
-        4 => by_element!(u32),
-        8 => by_element!(u64),
-        16 => by_element!(u128),
-        _ => {
-            let runs_ahead = FETCH_AHEAD.div_ceil(run.max(1));
-            for i in 0..count {
-                let more = run >= LINE && i + runs_ahead < count;
-                // Where the source has no gaps, our fetching only gets in the way of the CPU's.
-                let reads = more && from_steps.step != run as isize;
-                let ahead = if reads { from_steps.step * runs_ahead as isize } else { 0 };
-                if more {
-                    // A line that a run only partly fills has to be read before it is written.
-                    let next = to.as_ptr().wrapping_add(to_steps.at(i + runs_ahead));
-                    let ends = [next, next.wrapping_add(run)].into_iter();
-                    ends.filter(|end| end.addr() % LINE != 0).for_each(fetch);
+            };
+        }
+        match run {
+            1 => by_element!(u8),
+            2 => by_element!(u16),
+            4 => by_element!(u32),
+            8 => by_element!(u64),
+            16 => by_element!(racy::Vector),
+            _ => {
+                let runs_ahead = FETCH_AHEAD.div_ceil(run.max(1));
+                for i in 0..count {
+                    let more = run >= LINE && i + runs_ahead < count;
+                    // Where the source has no gaps, our fetching only gets in the way of the CPU's.
+                    let reads = more && from_steps.step != run as isize;
+                    let ahead = if reads { from_steps.step * runs_ahead as isize } else { 0 };
+                    if more {
+                        // A line that a run only partly fills has to be read before it is written.
+                        let next = to.as_ptr().wrapping_add(to_steps.at(i + runs_ahead));
+                        let ends = [next, next.wrapping_add(run)].into_iter();
+                        ends.filter(|end| end.addr() % LINE != 0).for_each(fetch);
+                    }
+                    let from = from.slice(from_steps.at(i), run);
+                    self.copy(to.slice(to_steps.at(i), run), from, ahead);
                 }
-                let (to, from) = (to.slice(to_steps.at(i), run), from.slice(from_steps.at(i), run));
-                copy_fetching(to, from, ahead, hint);
             }
         }
-    }
-}
-
-/// Makes this thread's streaming stores visible before its later stores.
-#[inline]
-pub fn fence() {
-    #[cfg(target_arch = "x86_64")]
-    // SAFETY: every x86-64 CPU has SSE.
-    unsafe {
-        std::arch::x86_64::_mm_sfence();
     }
 }
 
@@ -188,50 +197,49 @@ impl Kernel {
         let tail = head + lines * LINE;
         let (len, to, from) = (from.len(), to.as_mut_ptr(), from.as_ptr());
         if ahead != 0 {
-            [0, tail, len - 1]
-                .map(|at| from.wrapping_add(at).wrapping_offset(ahead))
-                .into_iter()
-                .for_each(fetch);
+            let next = from.wrapping_offset(ahead);
+            [0, tail, len - 1].into_iter().for_each(|at| fetch(next.wrapping_add(at)));
         }
         // SAFETY: the three parts cover `len` bytes exactly, the middle one starts on a line of
         // `to`, and `supported` checked the CPU.
         unsafe {
-            std::ptr::copy_nonoverlapping(from, to, head);
+            racy::copy(to, from, head);
             (self.0)(to.add(head), from.add(head), lines, ahead);
-            std::ptr::copy_nonoverlapping(from.add(tail), to.add(tail), len - tail);
+            racy::copy(to.add(tail), from.add(tail), len - tail);
         }
     }
 }
 
 #[cfg(target_arch = "x86_64")]
 mod x86 {
-    use super::LINE;
-    use std::arch::x86_64::*;
+    use super::{LINE, Word, racy};
+    use std::arch::{asm, x86_64::*};
 
     macro_rules! kernel {
-        ($name:ident, $feature:literal, $vector:ty, $load:ident, $stream:ident) => {
+        ($name:ident, $feature:literal, $vector:ty, $class:ident, $stream:literal) => {
             /// # Safety
             /// Both pointers are valid for `lines` lines, and `to` is aligned to a line.
             #[target_feature(enable = $feature)]
             pub unsafe fn $name(to: *mut u8, from: *const u8, lines: usize, ahead: isize) {
-                const IN_LINE: usize = LINE / size_of::<$vector>();
-                let (to, from) = (to.cast::<$vector>(), from.cast::<$vector>());
-                for first in (0..lines).map(|line| line * IN_LINE) {
+                for line in (0..lines).map(|line| line * LINE) {
                     if ahead != 0 {
-                        super::fetch(from.wrapping_add(first).wrapping_byte_offset(ahead).cast());
+                        super::fetch(from.wrapping_add(line).wrapping_offset(ahead));
                     }
-                    for i in first..first + IN_LINE {
+                    for at in (0..LINE / size_of::<$vector>()).map(|i| line + i * size_of::<$vector>()) {
                         // SAFETY: within the lines that the caller confirms.
-                        unsafe { $stream(to.add(i), $load(from.add(i))) }
+                        unsafe {
+                            let vector = <$vector>::load(from.add(at));
+                            asm!($stream, in(reg) to.add(at), in($class) vector, options(nostack, preserves_flags));
+                        }
                     }
                 }
             }
         };
     }
 
-    kernel!(avx512, "avx512f", __m512i, _mm512_loadu_si512, _mm512_stream_si512);
-    kernel!(avx, "avx", __m256i, _mm256_loadu_si256, _mm256_stream_si256);
-    kernel!(sse2, "sse2", __m128i, _mm_loadu_si128, _mm_stream_si128);
+    kernel!(avx512, "avx512f", __m512i, zmm_reg, "vmovntdq [{}], {}");
+    kernel!(avx, "avx", __m256i, ymm_reg, "vmovntdq [{}], {}");
+    kernel!(sse2, "sse2", __m128i, xmm_reg, "movntdq [{}], {}");
 
     /// Model 0x55: Skylake, Cascade Lake and Cooper Lake, on which one core streams slowly.
     pub const SKYLAKE: u32 = 0x0005_0650;
@@ -260,17 +268,12 @@ mod x86 {
             for at in (block..block + PAGE).step_by(LINE) {
                 for at in [at, at + PAGE, at + 2 * PAGE, at + 3 * PAGE] {
                     // SAFETY: within the lines that the caller confirms.
-                    unsafe {
-                        _mm512_store_si512(
-                            to.add(at).cast(),
-                            _mm512_loadu_si512(from.add(at).cast()),
-                        )
-                    }
+                    unsafe { __m512i::load(from.add(at)).store(to.add(at)) }
                 }
             }
         }
         // SAFETY: the rest of those lines.
-        unsafe { std::ptr::copy_nonoverlapping(from.add(whole), to.add(whole), len - whole) }
+        unsafe { racy::copy(to.add(whole), from.add(whole), len - whole) }
     }
 
     /// Ordinary stores, with both sides fetched a page ahead, where the CPU's own prefetcher stops.
@@ -286,7 +289,7 @@ mod x86 {
         let fetch = |at: usize| {
             // SAFETY: a prefetch cannot fault, and changes no byte.
             unsafe {
-                std::arch::asm!(
+                asm!(
                     "prefetcht0 [{from} + {at}]",
                     "prefetchw [{to} + {at}]",
                     from = in(reg) from, to = in(reg) to, at = in(reg) at,
@@ -301,9 +304,7 @@ mod x86 {
             }
             for at in [at, at + LINE / 2] {
                 // SAFETY: within the lines that the caller confirms.
-                unsafe {
-                    _mm256_store_si256(to.add(at).cast(), _mm256_loadu_si256(from.add(at).cast()))
-                }
+                unsafe { __m256i::load(from.add(at)).store(to.add(at)) }
             }
         }
     }
@@ -321,12 +322,8 @@ mod tests {
             {
                 let mut target = vec![0; source.len()];
                 let from = &source[3..3 + len];
-                kernel.copy(
-                    (&mut target[shift..shift + len]).into(),
-                    from.into(),
-                    shift as isize - 9,
-                );
-                fence();
+                let to = (&mut target[shift..shift + len]).into();
+                scope(StoreHint::Streaming, |_| kernel.copy(to, from.into(), shift as isize - 9));
                 assert_eq!(&target[shift..shift + len], from);
                 assert!(target[..shift].iter().chain(&target[shift + len..]).all(|&b| b == 0));
             }
@@ -338,11 +335,8 @@ mod tests {
     fn runs_cannot_leave_their_span() {
         let (mut to, from) = ([0; 8], [0; 8]);
         let (forwards, backwards) = (Steps { first: 0, step: 4 }, Steps { first: 3, step: -4 });
-        copy_runs(
-            (to.as_mut_slice().into(), forwards),
-            (from.as_slice().into(), backwards),
-            (4, 2),
-            StoreHint::Cached,
-        );
+        let (to, from) =
+            ((to.as_mut_slice().into(), forwards), (from.as_slice().into(), backwards));
+        scope(StoreHint::Cached, |copier| copier.copy_runs(to, from, (4, 2)));
     }
 }

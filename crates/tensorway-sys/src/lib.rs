@@ -3,8 +3,8 @@
 //! All of Tensorway's `unsafe` code is here, apart from the Python binding's buffer import.
 //! This crate is internal: use the `tensorway` crate.
 
-#[cfg(not(target_os = "linux"))]
-compile_error!("Tensorway runs on Linux only");
+#[cfg(not(all(target_os = "linux", any(target_arch = "x86_64", target_arch = "aarch64"))))]
+compile_error!("Tensorway runs only on Linux, on x86-64 or AArch64");
 
 pub mod arena;
 pub mod copy;
@@ -14,6 +14,7 @@ pub mod fork;
 pub mod gaps;
 pub mod mapping;
 pub mod narrow;
+mod racy;
 pub mod reduce;
 pub mod region;
 pub mod ring;

@@ -409,9 +409,12 @@ fn zip_floats<F: Float>(
         a,
         b,
         #[inline(always)]
-        |a, b| {
+        move |a, b| {
             let (a, b) = (F::widen(a), F::widen(b));
-            F::narrow(lanes(|lane| each(a[lane], b[lane]).with_one_nan()))
+            F::narrow(lanes(
+                #[inline(always)]
+                |lane| each(a[lane], b[lane]).with_one_nan(),
+            ))
         },
     );
 }
@@ -442,7 +445,7 @@ fn average<F: Float>(to: Results<'_>, [a, b]: [Span<'_>; 2], counts: [u32; 2], r
             zip_floats::<F>(
                 (to, a, b),
                 #[inline(always)]
-                |$a, $b| {
+                move |$a, $b| {
                     let whole = $a * up_a + $b * up_b;
                     let $fits = whole.is_finite();
                     let $sum = if $fits { whole } else { $a * down_a + $b * down_b };

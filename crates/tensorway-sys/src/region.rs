@@ -1,21 +1,20 @@
 //! Bytes that other threads, processes or languages may also see.
 //!
 //! Rust references promise that nobody else writes, which we cannot promise for a lent tensor or
-//! a shared segment. These types hold raw pointers and offer only copies, so a racing writer can
-//! change what is read but never where.
+//! a shared segment. These types hold raw pointers, which only the kernel, a device and the `racy`
+//! module use. So a racing writer can change what is read, but never where.
 
 use std::any::Any;
 use std::borrow::Borrow;
 use std::marker::PhantomData;
-use std::ops::Deref;
+use std::ops::{Deref, Range};
 use std::sync::Arc;
 
 /// Whatever keeps a region's memory alive.
 pub type Owner = Arc<dyn Any + Send + Sync>;
 
-/// Borrowed bytes that may be read. Laid out as an `iovec`.
+/// Borrowed bytes that may be read.
 #[derive(Clone, Copy, Debug)]
-#[repr(C)]
 pub struct Span<'a> {
     start: *const u8,
     len: usize,
@@ -46,12 +45,6 @@ impl<'a> Span<'a> {
         Self { start: self.start.wrapping_add(offset), len, ..self }
     }
 
-    /// Both spans as one, if `next` starts where this ends.
-    pub fn join(self, next: Self) -> Option<Self> {
-        (self.start.wrapping_add(self.len) == next.start)
-            .then_some(Self { len: self.len + next.len, ..self })
-    }
-
     /// Copies the bytes out.
     pub fn to_vec(self) -> Vec<u8> {
         let mut bytes = vec![0; self.len];
@@ -66,9 +59,8 @@ impl<'a> From<&'a [u8]> for Span<'a> {
     }
 }
 
-/// Borrowed bytes that may be read and written. Laid out as an `iovec`.
+/// Borrowed bytes that may be read and written.
 #[derive(Clone, Copy, Debug)]
-#[repr(transparent)]
 pub struct SpanMut<'a>(Span<'a>);
 
 impl SpanMut<'_> {
@@ -82,11 +74,6 @@ impl SpanMut<'_> {
     pub fn slice(self, offset: usize, len: usize) -> Self {
         Self(self.0.slice(offset, len))
     }
-
-    /// Both spans as one, if `next` starts where this ends.
-    pub fn join(self, next: Self) -> Option<Self> {
-        self.0.join(next.0).map(Self)
-    }
 }
 
 impl<'a> Deref for SpanMut<'a> {
@@ -94,6 +81,12 @@ impl<'a> Deref for SpanMut<'a> {
 
     fn deref(&self) -> &Span<'a> {
         &self.0
+    }
+}
+
+impl<'a> From<SpanMut<'a>> for Span<'a> {
+    fn from(span: SpanMut<'a>) -> Self {
+        span.0
     }
 }
 
@@ -137,6 +130,11 @@ impl Region {
     /// The address of the first byte.
     pub fn address(&self) -> usize {
         self.span.start.addr()
+    }
+
+    /// The addresses of all the bytes.
+    pub fn addresses(&self) -> Range<usize> {
+        self.address()..self.address() + self.len()
     }
 
     /// Whether the bytes are in the memory of a GPU or another accelerator.

@@ -1,5 +1,7 @@
 //! Runs an element-wise function over spans, compiled for the widest vectors that this CPU has.
 
+use crate::copy::fetch;
+use crate::racy::{self, Word};
 use crate::region::{Span, SpanMut};
 
 /// The elements that the function is given at a time: a few vectors of any type.
@@ -7,19 +9,14 @@ pub const LANES: usize = 64;
 
 /// How far ahead to fetch. A CPU's own prefetcher stops at each page, and is slow to pull lines
 /// from another core.
-#[cfg(target_arch = "x86_64")]
 const AHEAD: usize = 2048;
 
 /// A number of which any bits are a value.
-pub trait Plain: Copy + Default + sealed::Sealed {}
-
-mod sealed {
-    pub trait Sealed {}
-}
+/// This module is private, so no other crate can add one.
+pub trait Plain: Copy + Default {}
 
 macro_rules! plain {
     ($($number:ty),*) => {$(
-        impl sealed::Sealed for $number {}
         impl Plain for $number {}
     )*};
 }
@@ -54,93 +51,115 @@ pub fn zip<T: Plain>(
     b: Span<'_>,
     combine: impl Fn(&Lanes<T>, &Lanes<T>) -> Lanes<T>,
 ) {
-    #[cfg(target_arch = "x86_64")]
-    {
-        use std::is_x86_feature_detected as has;
-        if has!("avx512bw") && has!("avx512dq") && has!("avx512vl") && has!("f16c") {
-            // SAFETY: the CPU has just been checked.
-            return unsafe { avx512(to, a, b, combine) };
-        }
-        if has!("avx2") && has!("f16c") {
-            // SAFETY: as above.
-            return unsafe { avx2(to, a, b, combine) };
-        }
-    }
-    portable(to, a, b, combine);
+    map(
+        to,
+        [a, b],
+        #[inline(always)]
+        move |[a, b]| combine(a, b),
+    );
 }
 
-macro_rules! widened {
-    ($name:ident, $features:literal) => {
-        #[cfg(target_arch = "x86_64")]
-        #[target_feature(enable = $features)]
-        fn $name<T: Plain>(
-            to: Results<'_>,
-            a: Span<'_>,
-            b: Span<'_>,
-            combine: impl Fn(&Lanes<T>, &Lanes<T>) -> Lanes<T>,
-        ) {
-            portable(to, a, b, combine);
-        }
-    };
-}
-
-widened!(avx512, "avx512bw,avx512dq,avx512vl,f16c");
-widened!(avx2, "avx2,f16c");
-
-#[inline(always)]
-fn portable<T: Plain>(
-    (to, echo): Results<'_>,
-    a: Span<'_>,
-    b: Span<'_>,
-    combine: impl Fn(&Lanes<T>, &Lanes<T>) -> Lanes<T>,
+/// Like [`zip`], for any number of operands and any type of result.
+pub fn map<T: Plain, R: Plain, const N: usize>(
+    to: Results<'_>,
+    from: [Span<'_>; N],
+    each: impl Fn(&[Lanes<T>; N]) -> Lanes<R>,
 ) {
-    let (len, step) = (to.len(), size_of::<Lanes<T>>());
-    assert!(a.len() == len && b.len() == len && len.is_multiple_of(size_of::<T>()));
-    assert!(echo.is_none_or(|echo| echo.len() == len));
-    let echo = echo.map(SpanMut::as_mut_ptr);
-    let (to, a, b, whole) = (to.as_mut_ptr(), a.as_ptr(), b.as_ptr(), len - len % step);
-    for round in 0..len / step {
-        let at = round * step;
-        #[cfg(target_arch = "x86_64")]
-        if at + AHEAD < whole {
+    macro_rules! try_with {
+        ($vector:ident or $half:ident, $($feature:tt),*) => {
+            #[cfg(target_arch = "x86_64")]
+            if $(is_x86_feature_detected!($feature))&&* {
+                $(#[target_feature(enable = $feature)])*
+                fn widened<T: Plain, R: Plain, const N: usize>(
+                    (to, from): (Results<'_>, [Span<'_>; N]),
+                    each: impl Fn(&[Lanes<T>; N]) -> Lanes<R>,
+                ) {
+                    // Half types are worked at twice their size. Splitting whole vectors of them
+                    // made a sum of `bfloat16` 30% slower.
+                    // SAFETY: these features bring these vectors.
+                    unsafe {
+                        match size_of::<R>() {
+                            2 => run::<racy::$half, T, R, N>(to, from, each),
+                            _ => run::<racy::$vector, T, R, N>(to, from, each),
+                        }
+                    }
+                }
+                // SAFETY: the CPU has just been checked.
+                return unsafe { widened((to, from), each) };
+            }
+        };
+    }
+    try_with!(__m512i or __m256i, "avx512bw", "avx512dq", "avx512vl", "f16c");
+    try_with!(__m256i or Vector, "avx2", "f16c");
+    // SAFETY: every CPU has these vectors.
+    unsafe { run::<racy::Vector, T, R, N>(to, from, each) }
+}
+
+/// # Safety
+/// The CPU has the vectors `V`.
+#[inline(always)]
+unsafe fn run<V: Word, T: Plain, R: Plain, const N: usize>(
+    (to, echo): Results<'_>,
+    from: [Span<'_>; N],
+    each: impl Fn(&[Lanes<T>; N]) -> Lanes<R>,
+) {
+    let (count, width) = (to.len() / size_of::<R>(), size_of::<V>());
+    assert!(from.iter().all(|from| from.len() == count * size_of::<T>()));
+    assert!(to.len() == count * size_of::<R>() && echo.is_none_or(|echo| echo.len() == to.len()));
+    let (to, echo, from) = (to.as_mut_ptr(), echo.map(SpanMut::as_mut_ptr), from.map(Span::as_ptr));
+    let (step, rounds, rest) = (size_of::<Lanes<T>>(), count / LANES, count % LANES);
+    for round in 0..rounds {
+        let (at, to_at) = (round * step, round * size_of::<Lanes<R>>());
+        if at + AHEAD < rounds * step {
             for line in 0..step / 64 {
                 let ahead = at + AHEAD + 64 * line;
-                // SAFETY: a prefetch cannot fault and changes no byte, and any x86-64 CPU takes these.
-                unsafe {
-                    use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
-                    _mm_prefetch::<_MM_HINT_T0>(a.add(ahead).cast());
-                    match echo {
-                        // Taking a line for writing at once spares a second trip to its core.
-                        Some(echo) => std::arch::asm!(
-                            "prefetchw [{}]",
-                            in(reg) echo.add(ahead),
-                            options(nostack, readonly, preserves_flags),
-                        ),
-                        None => _mm_prefetch::<_MM_HINT_T0>(b.add(ahead).cast()),
-                    }
+                fetch(from[0].wrapping_add(ahead));
+                match echo {
+                    // Taking a line for writing at once spares a second trip to its core.
+                    #[cfg(target_arch = "x86_64")]
+                    // SAFETY: a prefetch cannot fault and changes no byte, and any x86-64 CPU takes it.
+                    Some(echo) => unsafe {
+                        let line = echo.wrapping_add(ahead);
+                        std::arch::asm!("prefetchw [{}]", in(reg) line, options(nostack, readonly, preserves_flags));
+                    },
+                    _ => fetch(from[N - 1].wrapping_add(ahead)),
                 }
             }
         }
-        // SAFETY: `step` bytes from `at` are within every span, and any bits are a `T`.
+        let mut operands = [[T::default(); LANES]; N];
+        // SAFETY: the round lies within every span, lanes are whole vectors, and any bits are a `T`.
         unsafe {
-            let a = a.add(at).cast::<Lanes<T>>().read_unaligned();
-            let b = b.add(at).cast::<Lanes<T>>().read_unaligned();
-            let result = combine(&a, &b);
-            to.add(at).cast::<Lanes<T>>().write_unaligned(result);
-            if let Some(echo) = echo {
-                echo.add(at).cast::<Lanes<T>>().write_unaligned(result);
+            for side in 0..N {
+                for i in 0..step / width {
+                    let vector = V::load(from[side].add(at + i * width));
+                    operands[side].as_mut_ptr().cast::<V>().add(i).write_unaligned(vector);
+                }
+            }
+            let result = each(&operands);
+            for to in [Some(to), echo] {
+                let Some(to) = to else { break };
+                for i in 0..size_of::<Lanes<R>>() / width {
+                    result
+                        .as_ptr()
+                        .cast::<V>()
+                        .add(i)
+                        .read_unaligned()
+                        .store(to.add(to_at + i * width));
+                }
             }
         }
     }
-    if whole < len {
-        let [mut left, mut right] = [[T::default(); LANES]; 2];
+    if rest > 0 {
+        let (mut operands, done) = ([[T::default(); LANES]; N], rounds * LANES);
         // SAFETY: the rest is within every span, and shorter than the local arrays.
         unsafe {
-            a.add(whole).copy_to_nonoverlapping(left.as_mut_ptr().cast(), len - whole);
-            b.add(whole).copy_to_nonoverlapping(right.as_mut_ptr().cast(), len - whole);
-            let result = combine(&left, &right);
+            for (operand, from) in operands.iter_mut().zip(from) {
+                let from = from.add(done * size_of::<T>());
+                racy::copy(operand.as_mut_ptr().cast(), from, rest * size_of::<T>());
+            }
+            let (result, done) = (each(&operands), done * size_of::<R>());
             for to in [to].into_iter().chain(echo) {
-                to.add(whole).copy_from_nonoverlapping(result.as_ptr().cast(), len - whole);
+                racy::copy(to.add(done), result.as_ptr().cast(), rest * size_of::<R>());
             }
         }
     }
@@ -163,7 +182,10 @@ mod tests {
             if widest {
                 zip((to, Some(echo)), *to, *echo, add);
             } else {
-                portable((to, Some(echo)), *to, *echo, add);
+                // SAFETY: every CPU has these vectors.
+                unsafe {
+                    run::<racy::Vector, _, _, 2>((to, Some(echo)), [*to, *echo], |[a, b]| add(a, b))
+                };
             }
             assert!(other.iter().all(|&byte| byte == 3));
             let expected = |at| if (1..1 + 2 * count).contains(&at) { 3 } else { 1 };

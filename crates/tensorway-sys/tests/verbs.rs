@@ -100,7 +100,10 @@ fn posted_memory_lives_until_the_pair_is_destroyed() {
     let device = Device::open("rxe0").unwrap();
     let (mut pair, arena, mut blocks) = (end(&device, DEPTHS), Arena::private(64).unwrap(), vec![]);
     arena.take(64, &[64], &mut blocks);
-    pair.receive(device.pin(blocks.remove(0).into(), true).unwrap()).unwrap();
+    let pinned = device.pin_arena(&arena, 0, 64).unwrap();
+    assert!(pair.receive(pinned.clone()).is_err());
+    assert!(pinned.clone().holding(vec![blocks[0].slice(0, 63)]).is_none());
+    pair.receive(pinned.holding(blocks).unwrap()).unwrap();
     drop(device);
     assert_eq!(arena.used(), 64);
     drop(pair);

@@ -53,7 +53,10 @@ impl Gpu {
         Ok(Export { handle: handle.0, address: base as usize, len })
     }
 
-    /// Opens another process's allocation. That must not free it while `lease` lives.
+    /// Opens another process's allocation, and keeps `lease` until it is closed again.
+    ///
+    /// No type can stop that process from freeing it sooner, and no host memory depends on it: the
+    /// region cannot be borrowed, so only the driver's copies read it, within their own bounds.
     pub fn import(
         self: &Arc<Self>,
         (handle, len): ([u8; 64], usize),

@@ -115,7 +115,6 @@ impl Ring {
 
     /// Hands the first `len` bytes of the vacant slot to the receiver.
     pub fn publish(&mut self, len: usize) {
-        crate::copy::fence();
         self.indices.publish(len as u32);
     }
 

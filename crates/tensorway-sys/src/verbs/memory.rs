@@ -11,6 +11,7 @@ use rustix::mm::{self, Advice};
 use super::device::Device;
 use super::ffi;
 use super::library::Handle;
+use crate::arena::Arena;
 use crate::cuda::Gpu;
 use crate::fork;
 use crate::region::{Region, RegionMut, Span};
@@ -27,6 +28,7 @@ struct Registration {
     local_key: u32,
     remote_key: u32,
     writable: bool,
+    is_arena: bool,
     memory: Region,
 }
 
@@ -58,6 +60,8 @@ pub struct Registered {
     whole: Arc<Registration>,
     offset: usize,
     len: usize,
+    /// In an arena, the blocks that the range lies in.
+    blocks: Option<Arc<[RegionMut]>>,
 }
 
 impl Device {
@@ -73,6 +77,19 @@ impl Device {
     /// `inherited` is as for [`Self::expose`].
     pub fn pin(self: &Arc<Self>, memory: RegionMut, inherited: bool) -> io::Result<Registered> {
         self.register(memory.into(), ffi::ACCESS_LOCAL_WRITE, inherited)
+    }
+
+    /// Like [`Self::pin`], for part of an arena. A range can be used only by [`Registered::holding`]
+    /// its blocks, since any other block may be lent as a slice.
+    pub fn pin_arena(
+        self: &Arc<Self>,
+        arena: &Arena,
+        at: usize,
+        len: usize,
+    ) -> io::Result<Registered> {
+        let mut pinned = self.pin(arena.memory.slice(at, len), true)?;
+        Arc::get_mut(&mut pinned.whole).expect("it has just been made").is_arena = true;
+        Ok(pinned)
     }
 
     /// Like [`Self::expose`], for the memory of a GPU.
@@ -153,8 +170,16 @@ impl Device {
         // SAFETY: the library has just made it.
         let (local_key, remote_key) = unsafe { ((*handle.get()).lkey, (*handle.get()).rkey) };
         let (device, writable) = (self.clone(), access & ffi::ACCESS_LOCAL_WRITE != 0);
-        let whole = Registration { device, handle, local_key, remote_key, writable, memory };
-        Registered { whole: Arc::new(whole), offset: 0, len }
+        let whole = Registration {
+            device,
+            handle,
+            local_key,
+            remote_key,
+            writable,
+            is_arena: false,
+            memory,
+        };
+        Registered { whole: Arc::new(whole), offset: 0, len, blocks: None }
     }
 }
 
@@ -167,19 +192,30 @@ impl Registered {
 
     /// The bytes. Panics if they are on a GPU.
     pub fn span(&self) -> Span<'_> {
+        assert!(self.is_usable(), "the range does not hold its blocks");
         self.whole.memory.span().slice(self.offset, self.len)
     }
 
     /// `len` bytes from `offset`. Panics if they are out of bounds.
     pub fn slice(&self, offset: usize, len: usize) -> Self {
         assert!(offset <= self.len && len <= self.len - offset, "slice out of bounds");
-        Self { whole: self.whole.clone(), offset: self.offset + offset, len }
+        Self { offset: self.offset + offset, len, ..self.clone() }
     }
 
-    /// The range that holds exactly `bytes`, if they lie within this one.
-    pub fn find(&self, bytes: Span<'_>) -> Option<Self> {
-        let offset = bytes.as_ptr().addr().checked_sub(self.span().as_ptr().addr())?;
-        (bytes.len() <= self.len.checked_sub(offset)?).then(|| self.slice(offset, bytes.len()))
+    /// Makes a range of [`Device::pin_arena`] usable, if `blocks` follow each other and cover it.
+    pub fn holding(self, blocks: Vec<RegionMut>) -> Option<Self> {
+        let start = self.remote().address as usize;
+        let reach = |end, block: &RegionMut| {
+            block.addresses().contains(&end).then(|| block.addresses().end)
+        };
+        let covers = blocks.iter().all(|block| !block.is_on_device())
+            && blocks.iter().try_fold(start, reach)? >= start + self.len;
+        covers.then(|| Self { blocks: Some(blocks.into()), ..self })
+    }
+
+    /// Whether nothing can have borrowed the bytes as a slice.
+    fn is_usable(&self) -> bool {
+        !self.whole.is_arena || self.blocks.is_some()
     }
 
     /// What a peer needs to read the range, if it was [`Device::expose`]d.
@@ -194,7 +230,7 @@ impl Registered {
     pub(super) fn entry(&self, device: &Arc<Device>, written: bool) -> io::Result<ffi::Sge> {
         // Another device would take the key for one of its own, and so for other memory.
         let fits = Arc::ptr_eq(device, &self.whole.device) && (self.whole.writable || !written);
-        let length = u32::try_from(self.len).ok().filter(|_| fits);
+        let length = u32::try_from(self.len).ok().filter(|_| fits && self.is_usable());
         let length = length.ok_or_else(|| {
             io::Error::new(io::ErrorKind::InvalidInput, "the memory is not registered for this")
         })?;

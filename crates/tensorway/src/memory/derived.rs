@@ -1,7 +1,7 @@
 //! Bytes that are in no memory until they are read: a selection through strided views, or a cast.
 
 use tensorway_proto::selection::{Cast, Selection};
-use tensorway_sys::copy::{StoreHint, copy};
+use tensorway_sys::copy::{Copier, StoreHint, copy};
 use tensorway_sys::narrow;
 use tensorway_sys::region::{Span, SpanMut};
 
@@ -50,14 +50,14 @@ impl Derived {
     }
 
     /// Fills `to` with the bytes from `offset`.
-    pub fn read(&self, offset: usize, to: SpanMut<'_>, hint: StoreHint) {
+    pub fn read<'a>(&self, offset: usize, to: SpanMut<'a>, by: &Copier<'a>) {
         match self {
             Self::Selection { of, layout } => {
                 let mut done = 0;
                 for runs in layout.walk(offset..offset + to.len()) {
                     for index in 0..runs.count {
                         let from = runs.first.wrapping_add_signed(runs.step * index as isize);
-                        of.read(from, to.slice(done, runs.run), hint);
+                        of.read_by(from, to.slice(done, runs.run), by);
                         done += runs.run;
                     }
                 }

@@ -8,9 +8,9 @@ use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use tensorway_proto::units::Size;
-use tensorway_sys::arena::{Arena, Block, footprint};
+use tensorway_sys::arena::{Arena, footprint};
 use tensorway_sys::mapping::HUGE_PAGE;
-use tensorway_sys::region::Span;
+use tensorway_sys::region::{RegionMut, Span};
 use tensorway_sys::sync::Mutex;
 
 use super::trimmer::Retention;
@@ -45,7 +45,7 @@ struct Chunk {
 
 impl Chunk {
     fn len(&self) -> usize {
-        self.arena.memory().len()
+        self.arena.addresses().len()
     }
 
     fn warm(&self) -> usize {
@@ -134,7 +134,7 @@ impl Pool {
 
     /// A private block for each length. Tiny ones aside, they are adjacent where there is room, and
     /// otherwise fill the gaps, so that one tensor kept from each result does not pin an arena each.
-    pub fn private(&self, lens: &[usize]) -> Result<Vec<Block>> {
+    pub fn private(&self, lens: &[usize]) -> Result<Vec<RegionMut>> {
         let count = lens.iter().filter(|&&len| len <= TINY).count();
         if count == 0 || count == lens.len() {
             return self.private_of(count > 0, lens);
@@ -146,19 +146,18 @@ impl Pool {
         Ok(lens.iter().filter_map(next).collect())
     }
 
-    fn private_of(&self, tiny: bool, lens: &[usize]) -> Result<Vec<Block>> {
+    fn private_of(&self, tiny: bool, lens: &[usize]) -> Result<Vec<RegionMut>> {
         let (class, mut blocks) = (Class { shared: false, tiny }, Vec::with_capacity(lens.len()));
         while let rest @ [first, ..] = &lens[blocks.len()..] {
-            let (mut state, taken) = (self.state.lock(), blocks.len());
-            let first = footprint(*first);
+            let (mut state, first) = (self.state.lock(), footprint(*first));
             // Summing at every gap would take quadratic time.
             let room = if blocks.is_empty() { total_footprint(rest) } else { first };
             if let Some((chunk, room)) = [room, first]
                 .into_iter()
                 .find_map(|room| Some((state.tightest(class, room)?, room)))
             {
-                chunk.arena.take(room, rest, &mut blocks);
-                if let (pages, bytes @ 1..) = chunk.arena.cold_under(&blocks[taken..]) {
+                let taken = chunk.arena.take(room, rest, &mut blocks);
+                if let (pages, bytes @ 1..) = chunk.arena.cold_under(taken) {
                     let arena = chunk.arena.clone();
                     drop(state);
                     self.grow(bytes, || Ok(()))?;
@@ -183,14 +182,14 @@ impl Pool {
         len: usize,
         workers: &Workers,
         deadline: &Deadline,
-    ) -> Result<(Block, Arc<Segment>)> {
+    ) -> Result<(RegionMut, Arc<Segment>)> {
         let (class, room) = (Class { shared: true, tiny: len <= TINY }, footprint(len));
         let (mut state, mut blocks) = (self.state.lock(), Vec::with_capacity(1));
         let mut segment = None;
         if let Some(chunk) = state.tightest(class, room) {
-            chunk.arena.take(room, &[len], &mut blocks);
+            let taken = chunk.arena.take(room, &[len], &mut blocks);
             segment.clone_from(&chunk.segment);
-            if let (pages, bytes @ 1..) = chunk.arena.cold_under(&blocks) {
+            if let (pages, bytes @ 1..) = chunk.arena.cold_under(taken) {
                 let chunk = chunk.clone();
                 drop(state);
                 self.grow(bytes, || chunk.commit(&pages, workers, deadline))?;
@@ -338,14 +337,15 @@ impl State {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::Block;
 
     const MIB: usize = 1 << 20;
 
     #[test]
     fn a_dropped_result_is_the_next_ones_memory() {
         let pool = Pool::new(1 << 30);
-        let address = pool.private(&[5 * MIB]).unwrap()[0].as_ptr();
-        assert_eq!(pool.private(&[MIB, 3 * MIB]).unwrap()[0].as_ptr(), address);
+        let address = pool.private(&[5 * MIB]).unwrap()[0].address();
+        assert_eq!(pool.private(&[MIB, 3 * MIB]).unwrap()[0].address(), address);
         assert_eq!((pool.stats().used, pool.trim(), pool.stats().reserved), (0, 6 * MIB, 0));
     }
 
@@ -371,11 +371,11 @@ mod tests {
     #[test]
     fn a_tiny_result_leaves_a_large_arena_warm_and_free_to_go() {
         let pool = Pool::new(100 * MIB);
-        let address = pool.private(&[60 * MIB]).unwrap()[0].as_ptr();
+        let address = pool.private(&[60 * MIB]).unwrap()[0].address();
         let _kept = pool.private(&[8]).unwrap();
         let mut mixed = pool.private(&[8, 59 * MIB, 9]).unwrap();
         assert_eq!(mixed.iter().map(|block| block.len()).collect::<Vec<_>>(), [8, 59 * MIB, 9]);
-        assert_eq!(mixed.remove(1).as_ptr(), address);
+        assert_eq!(mixed.remove(1).address(), address);
         assert!(pool.trim() >= 60 * MIB && pool.stats().reserved <= PAGE.max(64 << 10));
     }
 
@@ -383,13 +383,13 @@ mod tests {
     fn idle_pages_expire_while_those_of_a_loop_and_of_live_blocks_stay() {
         let (pool, start) = (Pool::new(1 << 30), Instant::now());
         let mut burst = pool.private(&[MIB; 64]).unwrap();
-        let mut kept = burst.swap_remove(40);
+        let mut kept = Block::reclaim(burst.swap_remove(40)).unwrap();
         kept.fill(7);
         drop(burst);
         for second in 0..30 {
-            let mut step = pool.private(&[4 * MIB]).unwrap();
-            assert!(second == 0 || step[0].iter().step_by(PAGE).all(|&byte| byte == 9));
-            step[0].fill(9);
+            let mut step = Block::reclaim(pool.private(&[4 * MIB]).unwrap().remove(0)).unwrap();
+            assert!(second == 0 || step.iter().step_by(PAGE).all(|&byte| byte == 9));
+            step.fill(9);
             drop(step);
             assert!(pool.expire(start + Duration::from_secs(second)));
         }

@@ -13,8 +13,6 @@ use tensorway_sys::fork::{self, ForkGeneration};
 use tensorway_sys::region::Span;
 use tensorway_sys::verbs::{Device, Registered};
 
-use crate::{Region, RegionMut};
-
 /// Memory is registered in windows of this size, as each is first needed. That bounds the time
 /// that one registration takes, and lets reads start while later windows are being pinned.
 const WINDOW: usize = 256 << 20;
@@ -37,23 +35,21 @@ pub(crate) struct Registrations {
 
 /// The arena that some bytes lie in.
 pub(crate) struct ArenaMemory {
-    pub memory: RegionMut,
+    pub arena: Arc<Arena>,
     pub registrations: Arc<Registrations>,
 }
 
 impl ArenaMemory {
     /// `inherited` says whether a forked child gets the arena too.
-    pub fn new(arena: &Arena, inherited: bool) -> Arc<Self> {
-        Arc::new(Self {
-            memory: arena.memory().clone(),
-            registrations: Registrations::new(inherited),
-        })
+    pub fn new(arena: &Arc<Arena>, inherited: bool) -> Arc<Self> {
+        Arc::new(Self { arena: arena.clone(), registrations: Registrations::new(inherited) })
     }
 
     /// Where `bytes` are in the arena, if they are in it.
     pub fn locate(&self, bytes: Span<'_>) -> Option<Range<usize>> {
-        let start = bytes.as_ptr().addr().checked_sub(self.memory.span().as_ptr().addr())?;
-        (bytes.len() <= self.memory.len().checked_sub(start)?).then(|| start..start + bytes.len())
+        let whole = self.arena.addresses();
+        let start = bytes.as_ptr().addr().checked_sub(whole.start)?;
+        (bytes.len() <= whole.len().checked_sub(start)?).then(|| start..start + bytes.len())
     }
 }
 
@@ -66,18 +62,18 @@ impl Registrations {
         self.inherited
     }
 
-    /// As much of the start of `range` of `memory` as one window holds, registered on `device`.
+    /// As much of the start of `range` of the addresses `memory` as one window holds, registered on `device`.
     /// If it has to be, `register` is called with the window; its error comes with that length.
     pub fn get(
         self: &Arc<Self>,
         device: &Arc<Device>,
-        memory: &Region,
+        memory: Range<usize>,
         range: Range<usize>,
         register: impl FnOnce(usize, usize) -> io::Result<Registered>,
     ) -> Result<Registered, (io::Error, usize)> {
         let start = range.start / WINDOW * WINDOW;
         let len = WINDOW.min(memory.len() - start);
-        let key = (Arc::as_ptr(device).addr(), memory.address() + start, len);
+        let key = (Arc::as_ptr(device).addr(), memory.start + start, len);
         let mut windows = self.windows.lock().unwrap_or_else(PoisonError::into_inner);
         let window = match windows.get(&key) {
             Some(window) => window,

@@ -5,9 +5,9 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use tensorway_proto::layout::Runs;
-use tensorway_sys::copy::{Steps, StoreHint, copy_runs};
+use tensorway_sys::copy::{self, Copier, Steps, StoreHint};
 use tensorway_sys::region::{Span, SpanMut};
-use tensorway_sys::socket::MAX_SPANS;
+use tensorway_sys::socket::IoVecs;
 
 use super::derived::Derived;
 use crate::{Error, ErrorKind, Layout, Region, RegionMut, Result};
@@ -163,46 +163,23 @@ impl<R: Borrow<Region> + Clone> ScatterList<R> {
         view.layout.is_contiguous().then_some((&view.region, part))
     }
 
-    /// Calls `visit` with the runs of `range`, and how far into the range they start.
-    fn walk(&self, range: Range<usize>, mut visit: impl FnMut(&R, Runs, usize)) {
-        let mut done = 0;
-        for (view, part, _) in self.parts(range) {
-            for runs in view.layout.walk(part) {
-                visit(&view.region, runs, done);
-                done += runs.run * runs.count;
-            }
-        }
-    }
-
-    /// The start of `range` as spans for one system call, with adjacent ones merged. It stops at
-    /// a finely strided view, so it is empty if `range` starts in one.
-    fn spans_by<'a, S: Copy>(
+    /// The start of `range` as vectors for one system call. It stops at a finely strided view, so it
+    /// is empty if `range` starts in one.
+    fn spans_by<'a, S: Into<Span<'a>>>(
         &'a self,
         range: Range<usize>,
-        span: impl Fn(&'a R, usize, usize) -> S,
-        join: impl Fn(S, S) -> Option<S>,
-    ) -> Vec<S> {
-        let mut spans = Vec::new();
+        span: impl Fn(&'a R, usize, usize) -> S + Copy,
+    ) -> IoVecs<S> {
         let coarse =
             |view: &View<R>| view.layout.is_contiguous() || view.layout.run() >= MIN_KERNEL_RUN;
-        for (view, part, _) in self.parts(range).take_while(|(view, ..)| coarse(view)) {
-            for Runs { first, step, run, count } in view.layout.walk(part) {
-                for index in 0..count {
-                    let next =
-                        span(&view.region, first.wrapping_add_signed(step * index as isize), run);
-                    if let Some(last) = spans.last_mut()
-                        && let Some(joined) = join(*last, next)
-                    {
-                        *last = joined;
-                    } else if spans.len() < MAX_SPANS {
-                        spans.push(next);
-                    } else {
-                        return spans;
-                    }
-                }
-            }
-        }
-        spans
+        let spans =
+            self.parts(range).take_while(|(view, ..)| coarse(view)).flat_map(|(view, part, _)| {
+                view.layout.walk(part).flat_map(move |Runs { first, step, run, count }| {
+                    (0..count as isize)
+                        .map(move |i| span(&view.region, first.wrapping_add_signed(step * i), run))
+                })
+            });
+        spans.collect()
     }
 }
 
@@ -216,7 +193,13 @@ fn packed(runs: Runs, first: usize) -> Steps {
 
 impl Target {
     /// Copies `part` of `from` to `at`, if the two have runs that match. Says whether they do.
-    fn copy_runs(&self, at: usize, from: &Source, part: &Range<usize>, hint: StoreHint) -> bool {
+    fn copy_runs<'a>(
+        &'a self,
+        at: usize,
+        from: &Source,
+        part: &Range<usize>,
+        by: &Copier<'a>,
+    ) -> bool {
         let (run, mut done) = (self.layout.run(), 0);
         if run != from.layout.run() || at % run != part.start % run {
             return false;
@@ -226,7 +209,7 @@ impl Target {
         {
             let count = read.count.min(written.count);
             let to = (self.region.span_mut(), strided(written));
-            copy_runs(to, (from.region.span(), strided(read)), (read.run, count), hint);
+            by.copy_runs(to, (from.region.span(), strided(read)), (read.run, count));
             done += read.run * count;
         }
         true
@@ -236,15 +219,19 @@ impl Target {
 impl ScatterList<Region> {
     /// Fills `to` with the bytes from `offset`.
     pub fn read(&self, offset: usize, to: SpanMut<'_>, hint: StoreHint) {
+        copy::scope(hint, |by| self.read_by(offset, to, by));
+    }
+
+    pub(super) fn read_by<'a>(&self, offset: usize, to: SpanMut<'a>, by: &Copier<'a>) {
         for (view, part, at) in self.parts(offset..offset + to.len()) {
             let mut done = at - offset;
             if let Some(derived) = &view.derived {
-                derived.read(part.start, to.slice(done, part.len()), hint);
+                derived.read(part.start, to.slice(done, part.len()), by);
                 continue;
             }
             for runs in view.layout.walk(part) {
                 let from = (view.region.span(), strided(runs));
-                copy_runs((to, packed(runs, done)), from, (runs.run, runs.count), hint);
+                by.copy_runs((to, packed(runs, done)), from, (runs.run, runs.count));
                 done += runs.run * runs.count;
             }
         }
@@ -261,22 +248,26 @@ impl ScatterList<Region> {
         self.first_run(range).map(|(region, part)| region.span().slice(part.start, part.len()))
     }
 
-    pub fn spans(&self, range: Range<usize>) -> Vec<Span<'_>> {
-        self.spans_by(range, |region, offset, len| region.span().slice(offset, len), Span::join)
+    pub fn spans(&self, range: Range<usize>) -> IoVecs<Span<'_>> {
+        self.spans_by(range, |region, offset, len| region.span().slice(offset, len))
     }
 }
 
 impl ScatterList<RegionMut> {
     /// Overwrites the bytes from `offset` with `from`.
     pub fn write(&self, offset: usize, from: Span<'_>, hint: StoreHint) {
-        self.walk(offset..offset + from.len(), |region, runs, done| {
-            copy_runs(
-                (region.span_mut(), strided(runs)),
-                (from, packed(runs, done)),
-                (runs.run, runs.count),
-                hint,
-            );
-        });
+        copy::scope(hint, |by| self.write_by(offset, from, by));
+    }
+
+    fn write_by<'a>(&'a self, offset: usize, from: Span<'_>, by: &Copier<'a>) {
+        let mut done = 0;
+        for (view, part, _) in self.parts(offset..offset + from.len()) {
+            for runs in view.layout.walk(part) {
+                let to = (view.region.span_mut(), strided(runs));
+                by.copy_runs(to, (from, packed(runs, done)), (runs.run, runs.count));
+                done += runs.run * runs.count;
+            }
+        }
     }
 
     /// As much of the start of `range` as one contiguous view holds.
@@ -297,40 +288,34 @@ impl ScatterList<RegionMut> {
         }
     }
 
-    pub fn spans(&self, range: Range<usize>) -> Vec<SpanMut<'_>> {
-        self.spans_by(
-            range,
-            |region, offset, len| region.span_mut().slice(offset, len),
-            SpanMut::join,
-        )
+    pub fn spans(&self, range: Range<usize>) -> IoVecs<SpanMut<'_>> {
+        self.spans_by(range, |region, offset, len| region.span_mut().slice(offset, len))
     }
 
     /// Copies `range` of `from` to the same range here.
     pub fn copy_from(&self, from: &ScatterList<Region>, range: Range<usize>, hint: StoreHint) {
+        copy::scope(hint, |by| self.copy_by(from, range, by));
+    }
+
+    fn copy_by<'a>(&'a self, from: &ScatterList<Region>, range: Range<usize>, by: &Copier<'a>) {
         /// Small enough to stay in the cache between packing and unpacking.
         const BOUNCE: usize = 64 << 10;
         for (to, into, start) in self.parts(range) {
             if to.layout.is_contiguous() {
-                from.read(start, to.region.span_mut().slice(into.start, into.len()), hint);
+                from.read_by(start, to.region.span_mut().slice(into.start, into.len()), by);
                 continue;
             }
             for (view, part, at) in from.parts(start..start + into.len()) {
                 if view.layout.is_contiguous() {
-                    self.write(at, view.region.span().slice(part.start, part.len()), hint);
-                    continue;
-                }
-                if view.derived.is_none()
-                    && to.copy_runs(into.start + at - start, view, &part, hint)
+                    self.write_by(at, view.region.span().slice(part.start, part.len()), by);
+                } else if view.derived.is_some()
+                    || !to.copy_runs(into.start + at - start, view, &part, by)
                 {
-                    continue;
-                }
-                let end = at + part.len();
-                for start in (at..end).step_by(BOUNCE) {
-                    self.write(
-                        start,
-                        from.to_vec(start..end.min(start + BOUNCE)).as_slice().into(),
-                        hint,
-                    );
+                    let end = at + part.len();
+                    for start in (at..end).step_by(BOUNCE) {
+                        let packed = from.to_vec(start..end.min(start + BOUNCE));
+                        self.write_by(start, packed.as_slice().into(), by);
+                    }
                 }
             }
         }

@@ -3,7 +3,7 @@
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use tensorway_sys::copy::{StoreHint, fence};
+use tensorway_sys::copy::StoreHint;
 use tensorway_sys::scoped_pool::ScopedPool;
 use tensorway_sys::sync::Mutex;
 
@@ -104,7 +104,6 @@ impl Workers {
                 deadline.check()?;
             }
             to.copy_from(from, index * share..len.min((index + 1) * share), hint);
-            fence();
             Ok(())
         })
     }

@@ -120,7 +120,8 @@ impl Node {
 
     /// Warm memory from the pool, as a get's results have. Its contents are unspecified.
     pub fn allocate(&self, lens: &[usize]) -> Result<Vec<Block>> {
-        self.objects()?.transfers.pool.private(lens)
+        let blocks = self.objects()?.transfers.pool.private(lens)?.into_iter();
+        Ok(blocks.filter_map(Block::reclaim).collect())
     }
 
     /// Gives the warm memory that is not in use back to the system, and says how many bytes.

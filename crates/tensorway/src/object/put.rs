@@ -16,7 +16,7 @@ use crate::runtime::random;
 use crate::runtime::reactor::{Next, Waker};
 use crate::runtime::wait::FOREVER;
 use crate::transfer::TransferContext;
-use crate::{Error, ErrorKind, Ref, Region, RegionMut, Result, Source, Wait};
+use crate::{Error, ErrorKind, Ref, Region, Result, Source, Wait};
 
 /// Labels travel in every ref, which should stay small.
 const MAX_LABEL: usize = 1024;
@@ -122,9 +122,8 @@ fn copy_to_pool(
             .for_each(|(view, ..)| host.push(view.clone()));
     }
     let from = if host_only { &host } else { &whole };
-    let (block, segment) = context.pool.shared(from.len(), &context.workers, &deadline)?;
-    let offset = block.as_ptr().addr() - segment.file.bytes().span().as_ptr().addr();
-    let copy = RegionMut::from(block);
+    let (copy, segment) = context.pool.shared(from.len(), &context.workers, &deadline)?;
+    let offset = copy.address() - segment.file.bytes().address();
     context.workers.copy(&ScatterList::of([copy.clone().into()]), from, &deadline)?;
     if !host_only {
         object.bytes = ScatterList::of([Region::from(copy).into()]);

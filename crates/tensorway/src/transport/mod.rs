@@ -18,7 +18,7 @@ use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags};
 use tensorway_proto::identity::Contact;
-use tensorway_sys::copy::{StoreHint, fence};
+use tensorway_sys::copy::StoreHint;
 use tensorway_sys::mapping::HUGE_PAGE;
 use tensorway_sys::region::{Span, SpanMut};
 use tensorway_sys::sync::Mutex;
@@ -217,14 +217,12 @@ pub(crate) fn receive_all(
         deadline.check()?;
         Ok(if received > 0 { Attempt::Progress } else { Attempt::Blocked })
     };
-    let result = spin_then_sleep(channel.spin_time(), &mut &mut *channel, attempt, |channel| {
+    spin_then_sleep(channel.spin_time(), &mut &mut *channel, attempt, |channel| {
         let interests = channel.prepare_to_sleep(Direction::Receive)?.into_iter();
         let mut fds: Vec<_> = interests.map(|(fd, on)| PollFd::from_borrowed_fd(fd, on)).collect();
         if !fds.is_empty() {
             deadline.poll(&mut fds)?;
         }
         Ok(None)
-    });
-    fence();
-    result
+    })
 }

@@ -8,7 +8,7 @@ use std::time::Duration;
 use rustix::event::PollFlags;
 use tensorway_sys::copy::StoreHint;
 use tensorway_sys::fork::Fd;
-use tensorway_sys::socket::{self, Splicer};
+use tensorway_sys::socket::{self, IoVecs, Splicer};
 use tensorway_sys::sync::Mutex;
 
 use super::{
@@ -80,14 +80,14 @@ impl Stream {
     /// Puts the start of `range` in the pipe or packs it, or else sends it and says how much.
     fn stage(&mut self, from: &ScatterList<Region>, range: Range<usize>) -> Result<usize> {
         let spans = from.spans(range.start..range.end.min(range.start + MAX_CALL));
-        let len: usize = spans.iter().map(|span| span.len()).sum();
+        let (count, len) = spans.size();
         if len < range.len().min(MIN_SPLICED_SPAN) {
             self.unsent = 0..range.len().min(PACKED);
             self.packed.resize(self.unsent.end, 0);
             from.read(range.start, self.packed.as_mut_slice().into(), StoreHint::Cached);
             return Ok(0);
         }
-        if len >= PACKED && len >= spans.len() * MIN_SPLICED_SPAN {
+        if len >= PACKED && len >= count * MIN_SPLICED_SPAN {
             // Sandboxes may forbid splicing, and some memory cannot be pinned.
             if matches!(self.splicing, Splicing::Allowed) {
                 self.splicing = Splicer::new(PIPE).map_or(Splicing::Off, Splicing::Using);
@@ -105,8 +105,8 @@ impl Stream {
     /// Sends what is staged. `None` if nothing is.
     fn send_staged(&mut self) -> Option<Result<usize>> {
         if !self.unsent.is_empty() {
-            let sent =
-                progress(socket::send(&self.socket, &[self.packed[self.unsent.clone()].into()]));
+            let unsent = IoVecs::from_iter([self.packed[self.unsent.clone()].into()]);
+            let sent = progress(socket::send(&self.socket, &unsent));
             return Some(sent.inspect(|sent| self.unsent.start += sent));
         }
         let Splicing::Using(pipe) = &mut self.splicing else { return None };
@@ -139,12 +139,12 @@ impl Channel for Stream {
         hint: StoreHint,
     ) -> Result<usize> {
         let spans = into.spans(range.start..range.end.min(range.start + MAX_CALL));
-        if !spans.is_empty() {
+        if spans.size().0 > 0 {
             return arrived(socket::receive(&self.socket, &spans));
         }
         let mut packed = [0; 64 << 10];
         let packed = &mut packed[..range.len().min(64 << 10)];
-        let received = arrived(socket::receive(&self.socket, &[(&mut *packed).into()]))?;
+        let received = arrived(socket::receive(&self.socket, &IoVecs::from_iter([packed.into()])))?;
         into.write(range.start, packed[..received].into(), hint);
         Ok(received)
     }

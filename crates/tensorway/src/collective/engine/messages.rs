@@ -10,7 +10,7 @@ use std::collections::{BTreeMap, HashMap, VecDeque};
 use tensorway_proto::collective::Rank;
 use tensorway_proto::collective::call::{Envelope, Summary, decode_header, encode_header};
 use tensorway_proto::collective::notice::Lane;
-use tensorway_sys::copy::{StoreHint, fence};
+use tensorway_sys::copy::StoreHint;
 
 use super::staging::{Sink, Wake};
 use crate::collective::mesh::Mesh;
@@ -335,7 +335,6 @@ impl Messages {
                     receive_pipe.receive(target, *landed..target.len(), store_hint(target.len()))?
                 }
             };
-            fence();
             *landed += more;
             if *landed < target.len() {
                 return Ok(more > 0);

@@ -11,7 +11,6 @@ use tensorway_proto::collective::notice::Lane;
 use tensorway_proto::collective::plan::{Planner, Shape, Tuning};
 use tensorway_proto::collective::schedule::{Action, Buffer, Cursor, Ready, Schedule};
 use tensorway_proto::collective::topology::{AgreementStep, Topology};
-use tensorway_sys::copy::fence;
 
 use super::fused::Fused;
 use super::moves::{Buffers, MoveExecutor};
@@ -155,8 +154,8 @@ impl Runner {
             }
         };
         match &active.algorithm {
-            Algorithm::Scheduled(_) if self.cursor.is_finished() => fence(),
-            Algorithm::Fused(fused) if fused.is_finished() => fence(),
+            Algorithm::Scheduled(_) if self.cursor.is_finished() => {}
+            Algorithm::Fused(fused) if fused.is_finished() => {}
             _ => run.active = Some(active),
         }
         Ok(stepped? || moved)

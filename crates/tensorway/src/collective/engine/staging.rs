@@ -7,7 +7,7 @@
 use std::ops::Range;
 
 use tensorway_proto::collective::plan::Shape;
-use tensorway_sys::copy::{StoreHint, fence};
+use tensorway_sys::copy::StoreHint;
 use tensorway_sys::region::Span;
 
 use crate::collective::kernels::Widening;
@@ -234,7 +234,6 @@ impl Sink {
     fn store(&mut self, wake: impl Wake) -> Result<bool> {
         let has_room = self.write_backs.poll(wake)?;
         if let Some((mirror, _)) = self.window.take_if(|_| has_room) {
-            fence();
             mirror.store(&mut self.write_backs);
         }
         Ok(has_room)

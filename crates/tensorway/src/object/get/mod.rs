@@ -247,7 +247,6 @@ impl<'a> Get<'a> {
         self.relays &= lens.iter().all(|&len| len == 0);
         let blocks = self.batch.context.transfers.pool.private(&lens);
         let blocks = blocks.map_err(|error| self.batch.sources[0].annotate("get", error))?;
-        let blocks: Vec<_> = blocks.into_iter().map(RegionMut::from).collect();
         let mut next = blocks.iter();
         for (value, wanted) in asked.iter().enumerate() {
             let mut start = 0;

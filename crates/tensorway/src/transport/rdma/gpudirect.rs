@@ -43,7 +43,7 @@ impl Fabric {
         // The tag holds the registrations, so one that held the tag would never end.
         let expose = |start, len| nic.expose_gpu(&cuda.gpu, memory.slice(start, len).untagged());
         registrations
-            .get(nic, memory, range, expose)
+            .get(nic, memory.addresses(), range, expose)
             .map_err(|(error, _)| refusal(nic, device, &error))
     }
 

@@ -202,7 +202,7 @@ impl Serving {
         }
         let (memory, registrations, range): (&Region, _, _) = match owner {
             RegistrationOwner::Arena(arena) => (
-                &arena.memory,
+                arena.arena.shared_memory()?,
                 &arena.registrations,
                 arena.locate(view.region().span().slice(part.start, part.len()))?,
             ),
@@ -211,7 +211,7 @@ impl Serving {
         let register = |&(_, device): &(usize, &Arc<Device>)| {
             let expose =
                 |start, len| device.expose(memory.slice(start, len), registrations.is_inherited());
-            let registered = registrations.get(device, memory, range.clone(), expose);
+            let registered = registrations.get(device, memory.addresses(), range.clone(), expose);
             registered
                 .map_err(|(error, len)| {
                     self.fallback = Some(fabric.copied_because(device, &error, len))

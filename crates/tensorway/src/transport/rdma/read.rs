@@ -10,7 +10,6 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use tensorway_proto::rdma::{Extent, MAX_LANES, RdmaReply, RdmaRequest};
-use tensorway_sys::copy::fence;
 use tensorway_sys::verbs::{Device, Failure, Registered, Remote};
 
 use super::pairing::Pair;
@@ -317,12 +316,14 @@ impl Attempt<'_> {
             |limits: Range<usize>| range.len().min(self.share.clamp(limits.start, limits.end));
         let registered = match &self.arena {
             Some(arena) => {
-                let run = run_in(arena, self.read.into, range.start..range.start + chunk(CHUNK))?;
+                let (run, blocks) =
+                    run_in(arena, self.read.into, range.start..range.start + chunk(CHUNK))?;
                 if view.len().max(run.len()) < MIN_POOLED && run.len() < range.len() {
                     return None;
                 }
-                let pin = |start, len| device.pin(arena.memory.slice(start, len), true);
-                arena.registrations.get(device, &arena.memory, run, pin)
+                let pin = |start, len| device.pin_arena(&arena.arena, start, len);
+                let pinned = arena.registrations.get(device, arena.arena.addresses(), run, pin);
+                pinned.map(|pinned| pinned.holding(blocks)).transpose()?
             }
             None if part.len() < FOREIGN_CHUNK.start => return None,
             None => {
@@ -362,21 +363,25 @@ impl Attempt<'_> {
     }
 }
 
-/// Where the start of `range` lies in `arena`, for as far as its buffers follow each other there.
+/// Where the start of `range` lies in `arena`, for as far as its buffers follow each other there,
+/// with those buffers.
 fn run_in(
     arena: &ArenaMemory,
     into: &ScatterList<RegionMut>,
     range: Range<usize>,
-) -> Option<Range<usize>> {
-    let solid = into.parts(range).take_while(|(view, ..)| view.layout().is_contiguous());
-    let mut places = solid.map_while(|(view, part, _)| {
-        arena.locate(view.region().span().slice(part.start, part.len()))
-    });
-    let mut run = places.next()?;
-    while let Some(next) = places.next().filter(|next| next.start == run.end) {
-        run.end = next.end;
+) -> Option<(Range<usize>, Vec<RegionMut>)> {
+    let (mut run, mut blocks) = (None::<Range<usize>>, Vec::new());
+    for (view, part, _) in into.parts(range).take_while(|(view, ..)| view.layout().is_contiguous())
+    {
+        let block = view.region().slice(part.start, part.len());
+        match (&mut run, arena.locate(block.span())) {
+            (None, first @ Some(_)) => run = first,
+            (Some(run), Some(next)) if next.start == run.end => run.end = next.end,
+            _ => break,
+        }
+        blocks.push(block);
     }
-    Some(run)
+    Some((run?, blocks))
 }
 
 impl Drop for Attempt<'_> {
@@ -385,6 +390,5 @@ impl Drop for Attempt<'_> {
         for slot in (0..MAX_LANES).filter(|&slot| !self.flights[slot].chunks.is_empty()) {
             self.lanes.close(slot);
         }
-        fence();
     }
 }

@@ -110,7 +110,9 @@ impl StagingBuffer {
             false => device.pin(memory.clone(), false),
         };
         retry_with_room(device, STAGE, || {
-            registrations.get(device, memory, 0..STAGE, register).map_err(|(error, _)| error)
+            registrations
+                .get(device, memory.addresses(), 0..STAGE, register)
+                .map_err(|(error, _)| error)
         })
     }
 }
