@@ -7,7 +7,7 @@ use pyo3::exceptions::PyValueError;
 use pyo3::ffi;
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
-use tensorway::{DType, Layout, RegionMut, Source, Target, View};
+use tensorway::{DType, Layout, Region, RegionMut, Source, Target, View};
 
 use crate::call::raise;
 use crate::device::Resident;
@@ -117,14 +117,17 @@ impl Drop for KeepAlive {
 
 /// The memory of one received tensor. It goes back to the pool when Python drops it.
 #[pyclass(frozen, module = "tensorway._native")]
-pub struct Block(pub tensorway::Block);
+pub struct Block(pub Region);
+
+pub fn blocks(buffers: Vec<impl Into<Region>>) -> Vec<Block> {
+    buffers.into_iter().map(|buffer| Block(buffer.into())).collect()
+}
 
 #[pymethods]
 impl Block {
     #[getter]
     fn memory(&self) -> (usize, usize) {
-        let (start, len) = self.0.as_raw_parts();
-        (start.expose_provenance(), len)
+        (self.0.span().as_ptr().expose_provenance(), self.0.len())
     }
 
     unsafe fn __getbuffer__(
@@ -132,9 +135,9 @@ impl Block {
         view: *mut ffi::Py_buffer,
         flags: c_int,
     ) -> PyResult<()> {
-        let (start, len) = this.get().0.as_raw_parts();
-        // SAFETY: Python gives a valid view. The view holds `this`, which owns the bytes, and
-        // Rust never borrows them again.
+        let (start, len) = (this.get().0.span().as_ptr().cast_mut(), this.get().0.len());
+        // SAFETY: Python gives a valid view. The view holds `this`, which keeps the bytes. They are
+        // writable, and no Rust reference points into a region.
         match unsafe {
             ffi::PyBuffer_FillInfo(view, this.as_ptr(), start.cast(), len as _, 0, flags)
         } {

@@ -16,7 +16,6 @@ mod plan;
 mod read_only;
 mod store;
 mod ticket;
-mod view;
 
 /// What `tensorway doctor` shows of this host, as JSON.
 #[pyo3::pyfunction]
@@ -58,8 +57,6 @@ mod _native {
     use crate::store::Store;
     #[pymodule_export]
     use crate::ticket::Ticket;
-    #[pymodule_export]
-    use crate::view::View;
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");
 }

@@ -9,7 +9,7 @@ use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyDict, PyTuple};
 use tensorway::{Config, Counters, PutOptions, Value};
 
-use crate::buffer::{Block, KeepAlive};
+use crate::buffer::{Block, KeepAlive, blocks};
 use crate::call::{Call, Cancel, duration, raise};
 use crate::lifetime::{Kept, Owner, Positions};
 use crate::mailbox::{Mail, Mailbox};
@@ -134,9 +134,7 @@ impl Node {
             })?,
             Some(plan) => plan::get(self, &call, (refs, wait), &plan)?,
         };
-        let received = |value: Value| {
-            (PyBytes::new(py, &value.meta), value.buffers.into_iter().map(Block).collect())
-        };
+        let received = |value: Value| (PyBytes::new(py, &value.meta), blocks(value.buffers));
         Ok(values.into_iter().map(received).collect())
     }
 
@@ -214,8 +212,12 @@ impl Node {
     }
 
     fn allocate(&self, py: Python<'_>, lens: Vec<usize>) -> PyResult<Vec<Block>> {
-        let blocks = Call::default().run(py, || self.node.allocate(&lens))?;
-        Ok(blocks.into_iter().map(Block).collect())
+        Call::default().run(py, || self.node.allocate(&lens)).map(blocks)
+    }
+
+    /// A value's metadata and its very buffers, if this process has copied it into host memory.
+    fn view(&self, ticket: &Ticket) -> Option<(Vec<u8>, Vec<Block>)> {
+        self.node.view(&ticket.0).map(|(meta, buffers)| (meta, blocks(buffers)))
     }
 
     fn trim(&self, py: Python<'_>) -> PyResult<usize> {

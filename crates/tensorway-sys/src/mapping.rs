@@ -96,9 +96,10 @@ pub fn private(len: usize) -> io::Result<RegionMut> {
     anonymous(len, true)
 }
 
-/// Like [`private`], but a forked child does not get it.
-pub(crate) fn private_to_this_process(len: usize) -> io::Result<RegionMut> {
-    anonymous(len, false)
+/// Maps zeroed memory that forked children do not get, so that it is safe to register on any
+/// kernel and costs a fork nothing. A child must not touch it.
+pub fn unforked(len: usize) -> io::Result<RegionMut> {
+    fork::postponed(|| anonymous(len, false))
 }
 
 fn anonymous(len: usize, inherited: bool) -> io::Result<RegionMut> {

@@ -8,9 +8,11 @@
 use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
+
+use crate::sync::{Condvar, Mutex, MutexGuard};
 
 /// The helpers that a blocked task adds. With two, they double each time that all turn out blocked.
 const EXTRA_THREADS: usize = 2;
@@ -25,7 +27,7 @@ thread_local! {
 /// Says that the task which this thread is running, if any, is waiting for a peer.
 pub fn note_blocked() {
     let Some(job) = RUNNING.take() else { return };
-    let mut state = lock(&job.pool.state);
+    let mut state = job.pool.state.lock();
     state.blocked += 1;
     // Read under the lock with which the caller withdraws its offers, so none is made after that.
     let unstarted = job.count.saturating_sub(job.next.load(Ordering::Relaxed));
@@ -35,12 +37,6 @@ pub fn note_blocked() {
 /// Whether this thread belongs to a pool.
 pub fn is_pool_thread() -> bool {
     IS_POOL_THREAD.get()
-}
-
-/// The standard locks are bare futexes. Helpers are nearly always asleep, and a lock that lists its
-/// sleepers in a global table would leave a forked child with pointers to threads that it lacks.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// A bounded set of threads, each started when it is first needed.
@@ -96,7 +92,7 @@ impl Job {
             panicked |= catch_unwind(AssertUnwindSafe(|| task(index))).is_err();
             if RUNNING.with_borrow(Option::is_none) {
                 RUNNING.set(Some(self.clone()));
-                lock(&self.pool.state).blocked -= 1;
+                self.pool.state.lock().blocked -= 1;
                 // A helper that is now too many can end.
                 self.pool.offered.notify_all();
             }
@@ -136,17 +132,14 @@ impl ScopedPool {
             next: AtomicUsize::new(0),
             pool: self.shared.clone(),
             progress: Mutex::default(),
-            finished: Condvar::new(),
+            finished: Condvar::default(),
         });
-        self.shared.offer(lock(&self.shared.state), &job, helpers);
+        self.shared.offer(self.shared.state.lock(), &job, helpers);
         let mut panicked = job.work(task);
 
-        lock(&self.shared.state).offers.retain(|offer| !Arc::ptr_eq(offer, &job));
+        self.shared.state.lock().offers.retain(|offer| !Arc::ptr_eq(offer, &job));
         loop {
-            let (progress, _) = job
-                .finished
-                .wait_timeout_while(lock(&job.progress), tick, |progress| progress.helpers > 0)
-                .unwrap_or_else(PoisonError::into_inner);
+            let progress = job.finished.wait_while(job.progress.lock(), tick, |it| it.helpers > 0);
             if progress.helpers == 0 {
                 return assert!(!panicked && !progress.panicked, "a transfer task panicked");
             }
@@ -172,41 +165,42 @@ impl Shared {
         }
         drop(state);
         for _ in 0..helpers {
-            self.offered.notify_one();
+            self.offered.0.notify_one();
         }
     }
 
     fn help(&self) {
         IS_POOL_THREAD.set(true);
-        let mut state = lock(&self.state);
+        let mut state = self.state.lock();
         while !state.closed {
             let Some(job) = state.offers.pop_front() else {
                 if state.threads > self.most_threads(&state) {
                     state.threads -= 1;
                     return;
                 }
-                state = self.offered.wait(state).unwrap_or_else(PoisonError::into_inner);
+                state =
+                    self.offered.0.wait(state).unwrap_or_else(std::sync::PoisonError::into_inner);
                 continue;
             };
             // Counted under the lock with which the caller withdraws its offers.
-            lock(&job.progress).helpers += 1;
+            job.progress.lock().helpers += 1;
             state.busy += 1;
             drop(state);
             // SAFETY: the caller waits for as long as we are counted.
             let panicked = job.work(unsafe { &*job.task });
-            state = lock(&self.state);
+            state = self.state.lock();
             state.busy -= 1;
-            let mut progress = lock(&job.progress);
+            let mut progress = job.progress.lock();
             progress.helpers -= 1;
             progress.panicked |= panicked;
-            job.finished.notify_one();
+            job.finished.notify_all();
         }
     }
 }
 
 impl Drop for ScopedPool {
     fn drop(&mut self) {
-        lock(&self.shared.state).closed = true;
+        self.shared.state.lock().closed = true;
         self.shared.offered.notify_all();
     }
 }

@@ -50,7 +50,7 @@ impl<T> From<T> for Mutex<T> {
 
 /// Wakes threads that wait for a change under a [`Mutex`].
 #[derive(Debug, Default)]
-pub struct Condvar(std::sync::Condvar);
+pub struct Condvar(pub(crate) std::sync::Condvar);
 
 impl Condvar {
     /// Lets go of the lock for as long as `keep_waiting` holds, up to `longest`.

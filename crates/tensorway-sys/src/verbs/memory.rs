@@ -16,12 +16,6 @@ use crate::cuda::Gpu;
 use crate::fork;
 use crate::region::{Region, RegionMut, Span};
 
-/// Maps zeroed memory that forked children do not get, so that it is safe to register on any
-/// kernel and costs a fork nothing. A child must not touch it.
-pub fn unforked(len: usize) -> io::Result<RegionMut> {
-    fork::postponed(|| crate::mapping::private_to_this_process(len))
-}
-
 struct Registration {
     device: Arc<Device>,
     handle: Handle<ffi::Mr>,

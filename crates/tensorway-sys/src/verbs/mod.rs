@@ -13,8 +13,9 @@ mod library;
 mod memory;
 mod queue_pair;
 
+pub use crate::mapping::unforked;
 pub use completion::{Completion, Failure};
 pub use device::{Device, Gid, LinkLayer, Port, device_names};
 pub use library::pinning_survives_fork;
-pub use memory::{Registered, Remote, unforked};
+pub use memory::{Registered, Remote};
 pub use queue_pair::{Address, Depths, QueuePair};

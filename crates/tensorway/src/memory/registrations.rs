@@ -6,11 +6,12 @@
 use std::collections::HashMap;
 use std::io;
 use std::ops::Range;
-use std::sync::{Arc, Mutex, Once, PoisonError, Weak};
+use std::sync::{Arc, Once, Weak};
 
 use tensorway_sys::arena::Arena;
 use tensorway_sys::fork::{self, ForkGeneration};
 use tensorway_sys::region::Span;
+use tensorway_sys::sync::Mutex;
 use tensorway_sys::verbs::{Device, Registered};
 
 /// Memory is registered in windows of this size, as each is first needed. That bounds the time
@@ -20,7 +21,7 @@ const WINDOW: usize = 256 << 20;
 /// Works on the list of every set that has pinned something. No forked child finds it locked.
 fn with_all<R>(work: impl FnOnce(&mut Vec<(ForkGeneration, Weak<Registrations>)>) -> R) -> R {
     static ALL: Mutex<Vec<(ForkGeneration, Weak<Registrations>)>> = Mutex::new(Vec::new());
-    fork::postponed(|| work(&mut ALL.lock().unwrap_or_else(PoisonError::into_inner)))
+    fork::postponed(|| work(&mut ALL.lock()))
 }
 
 /// A device, and the address and length of a window.
@@ -74,7 +75,7 @@ impl Registrations {
         let start = range.start / WINDOW * WINDOW;
         let len = WINDOW.min(memory.len() - start);
         let key = (Arc::as_ptr(device).addr(), memory.start + start, len);
-        let mut windows = self.windows.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut windows = self.windows.lock();
         let window = match windows.get(&key) {
             Some(window) => window,
             None => {
@@ -87,14 +88,14 @@ impl Registrations {
     }
 
     pub fn is_empty(&self) -> bool {
-        self.windows.lock().unwrap_or_else(PoisonError::into_inner).is_empty()
+        self.windows.lock().is_empty()
     }
 
     /// Runs `discard` while nothing can be registered, and ends the registrations if it has freed
     /// any bytes, since a NIC would go on using the old pages. Transfers that are under way keep
     /// theirs, which stay valid for the blocks that they use.
     pub fn while_discarding(&self, discard: impl FnOnce() -> usize) -> usize {
-        let mut windows = self.windows.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut windows = self.windows.lock();
         let freed = discard();
         let stale = (freed > 0).then(|| std::mem::take(&mut *windows));
         drop((windows, stale));
@@ -130,7 +131,7 @@ fn unpin(chosen: impl Fn(&Registrations) -> bool) {
     {
         let windows =
             registrations.windows.try_lock().map(|mut windows| std::mem::take(&mut *windows));
-        drop(windows.ok());
+        drop(windows);
     }
 }
 

@@ -21,16 +21,11 @@ const FINAL_QUERY_TIMEOUT: Duration = Duration::from_millis(250);
 const MAX_NAMED: usize = 32;
 
 /// A value has gone if it was released or if its source has exited.
-fn is_gone(error: &Error) -> bool {
-    matches!(error.kind(), ErrorKind::Released | ErrorKind::PeerLost)
-}
-
-fn unless_gone(result: Result<()>) -> Result<()> {
-    none_if_gone(result).map(drop)
-}
-
 pub(crate) fn none_if_gone<T>(result: Result<T>) -> Result<Option<T>> {
-    result.map(Some).or_else(|error| if is_gone(&error) { Ok(None) } else { Err(error) })
+    match result {
+        Err(error) if matches!(error.kind(), ErrorKind::Released | ErrorKind::PeerLost) => Ok(None),
+        result => result.map(Some),
+    }
 }
 
 impl SourceBatch<'_> {
@@ -40,7 +35,7 @@ impl SourceBatch<'_> {
             objects.done(&self.ids(), call, &host::name());
             return Ok(());
         };
-        unless_gone(self.tell(remote, &Request::Done(self.ids(), call), deadline))
+        none_if_gone(self.tell(remote, &Request::Done(self.ids(), call), deadline)).map(drop)
     }
 
     /// Who has finished with the value, as the end of a sentence.
@@ -78,7 +73,7 @@ impl SourceBatch<'_> {
             self.ids().into_iter().for_each(|id| change(objects, id));
             return Ok(());
         };
-        unless_gone(self.tell(remote, &request(self.ids()), deadline))
+        none_if_gone(self.tell(remote, &request(self.ids()), deadline)).map(drop)
     }
 
     pub fn wait(&self, objects: &Arc<Objects>, deadline: &Deadline) -> Result<()> {

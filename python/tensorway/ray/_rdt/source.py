@@ -1,6 +1,5 @@
 """Puts the tensors of a returned value, and holds them until Ray frees its ref."""
 
-import ctypes
 import functools
 import inspect
 import itertools
@@ -183,16 +182,10 @@ def view(obj_id: str, ticket: bytes) -> list[Any] | None:
         return None
     if held.is_unshared:
         return held.tensors
-    found = _native.View.of(process.node(), held.ref._tickets[0])
+    found = process.node().view(held.ref._tickets[0])
     if found is None:
         return None
-    meta, buffers = found
-    blocks: list[Any] = []
-    for buffer in buffers:
-        address, nbytes = buffer.memory
-        blocks.append((ctypes.c_char * nbytes).from_address(address))
-        blocks[-1].owner = buffer
-    tensors: list[Any] = unpack(meta, blocks)
+    tensors: list[Any] = unpack(*found)
     # The snapshot has no padding, so after a tensor of another dtype one can be misaligned.
     return None if any(_extent(each).start % each.itemsize for each in tensors) else tensors
 
