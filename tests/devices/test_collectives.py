@@ -371,6 +371,10 @@ def set_trouble(trouble):
     nccl.trouble = trouble
 
 
+def is_setting_up(group):
+    return any(thread.name == "tensorway-nccl-setup" for thread in threading.enumerate())
+
+
 @pytest.mark.parametrize("reason", ["ranks 0 and 2 share the GPU", "on rank 0", "on rank 1"])
 def test_where_nccl_cannot_work_the_group_stages_and_says_why(processes, reason):
     ranks = on_own_gpus(processes)
@@ -382,6 +386,7 @@ def test_where_nccl_cannot_work_the_group_stages_and_says_why(processes, reason)
     run(ranks, every_collective, 5)
     assert all(path == "staged" and reason in why for path, why in run(ranks, way))
     assert {name for calls in run(ranks, nccl_calls) for name, _ in calls} <= {"abort"}
+    eventually(lambda: not any(run(ranks, is_setting_up)))
 
 
 def on_the_first_gpu(group):

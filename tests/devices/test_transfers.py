@@ -259,9 +259,8 @@ def test_a_stopped_stream_holds_up_only_what_was_put_on_it(source, reader):
 
 
 def test_memory_goes_back_to_torch_after_the_release_and_not_before(source, reader):
-    for process in (source, reader):
-        process(forget)
-        eventually(lambda process=process: process(devices.used) == 0)
+    # What an earlier test has left in one process may be waiting for the other.
+    eventually(lambda: [process(forget) for process in (source, reader)] == [0, 0])
     ref = source(devices.put, MEDIUM, copy=False)
     reader(devices.check, ref, MEDIUM)
     assert source(devices.used) >= 4 * MEDIUM
@@ -272,6 +271,7 @@ def test_memory_goes_back_to_torch_after_the_release_and_not_before(source, read
 def forget():
     kept.clear()
     gc.collect()
+    return devices.used()
 
 
 def lend_and_free(count):

@@ -117,10 +117,12 @@ class BootstrapStore(c10d.Store):
         self._values: dict[str, bytes] = {}
 
     def close(self, has_failed: bool) -> None:
-        """Drops the reference to the group. After a failure, it also ends other ranks' waits."""
+        """Drops the reference to the group. After a failure, it also ends every wait for a key."""
         bootstrap, self._bootstrap = self._bootstrap, None
         if bootstrap and has_failed and bootstrap.rank == 0:
             bootstrap.send_to_all(None, _KEY)
+        elif bootstrap and has_failed and bootstrap.rank == 1:
+            bootstrap.send(None, 0, _KEY)  # A rank cannot send to itself.
 
     def set(self, key: str, value: str | bytes) -> None:
         self._values[key] = value.encode() if isinstance(value, str) else value
