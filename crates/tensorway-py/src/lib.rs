@@ -16,6 +16,7 @@ mod plan;
 mod read_only;
 mod store;
 mod ticket;
+mod values;
 
 /// What `tensorway doctor` shows of this host, as JSON.
 #[pyo3::pyfunction]
@@ -57,6 +58,8 @@ mod _native {
     use crate::store::Store;
     #[pymodule_export]
     use crate::ticket::Ticket;
+    #[pymodule_export]
+    use crate::values::{BufferTable, DlpackBuilder, TensorType, locate_targets};
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");
 }

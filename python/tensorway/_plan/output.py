@@ -1,18 +1,20 @@
 """Decides where each tensor of one part of a value lands, before any byte moves."""
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Hashable
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
+from tensorway import _native
 from tensorway._devices import placement
 from tensorway._plan.parts import Part
 from tensorway._values import shards
 from tensorway._values.assemble import Leaves
 from tensorway._values.crop import Crop
-from tensorway._values.dense import Memory, Spec, framework
+from tensorway._values.dense import PLAIN_TYPES, Memory, Spec, framework
 from tensorway._values.expansion import SMALL, Expansion
 from tensorway._values.places import (
     Place,
@@ -114,18 +116,18 @@ class OutputPlan:
         tensors, places = find_tensors(out, opaque), self._part.places
         self._check_coverage(root, out, tensors, opaque)
         self._out, self._has_out = out if () in tensors else None, True
-        for place, tensor in places.items():
+        specs, located = self._structure.specs, self._locate_plain(tensors)
+        for (place, tensor), memory in zip(places.items(), located, strict=True):
             name = format_path(root, place)
             try:
-                if place not in tensors:
+                if memory is not None:
+                    local = tensors[place]
+                    dest = Destination(tensor, None, None, name, specs[tensor], None, local, memory)
+                    source = dest
+                elif place in tensors:
+                    local, source, dest = self._bind(tensor, tensors[place], name)
+                else:
                     raise ValueError("is missing, or is not a tensor")
-                local, position = shards.split(tensors[place])
-                crop = self._part.crop if position is None else self._box(tensor, local, position)
-                dest = source = self._destination(tensor, crop, local.itemsize == 2, name)
-                base = local if source.expansion is None else _base_of(local, source)
-                if base is None:
-                    dest, base = _expanded(source), local
-                dest.bind(base)
             except ValueError as error:
                 self._problems.append(f"{name} {error}")
                 continue
@@ -141,6 +143,36 @@ class OutputPlan:
             if all(duplicate.memory != dest.memory for duplicate in duplicates):
                 self.copies.append((dest, duplicates[0]))
                 duplicates.append(dest)
+
+    def _locate_plain(self, tensors: dict[Place, Any]) -> list[Memory | None]:
+        """For each place, the memory of its target if that can take a whole buffer as it is."""
+        structure, places = self._structure, self._part.places
+        is_reshaped = self._part.crop or self._merged or structure.shards or structure.expansions
+        if is_reshaped or self._cast or len(places) == 1:
+            return [None] * len(places)
+        targets = list(map(tensors.get, places))
+        specs = list(map(structure.specs.__getitem__, places.values()))
+        located = _native.locate_targets(PLAIN_TYPES, targets, specs)
+        found = itertools.compress(targets, located)
+        if written := [target for target in found if type(target) is not np.ndarray]:
+            from tensorway._values.tensors import mark_written
+
+            mark_written(written)
+        return located
+
+    def _bind(self, tensor: int, target: Any, name: str) -> tuple[Any, Destination, Destination]:
+        """The target's local tensor, what is to be read, and what is bound to the target.
+
+        The last two differ if an expanded tensor is to be copied into a target that is not.
+        """
+        local, position = shards.split(target)
+        crop = self._part.crop if position is None else self._box(tensor, local, position)
+        dest = source = self._destination(tensor, crop, local.itemsize == 2, name)
+        base = local if source.expansion is None else _base_of(local, source)
+        if base is None:
+            dest, base = _expanded(source), local
+        dest.bind(base)
+        return local, source, dest
 
     def _check_coverage(
         self, root: str, out: object, tensors: dict[Place, Any], opaque: list[tuple[Place, Any]]

@@ -1,5 +1,6 @@
 """Rebuilds a whole value of one source around the memory that its tensors were read into."""
 
+import operator
 import pickle
 from typing import TYPE_CHECKING, Any
 
@@ -8,7 +9,7 @@ from tensorway._plan.output import OutputPlan, listed
 from tensorway._plan.parts import Part
 from tensorway._plan.structure import SourceStructure
 from tensorway._values.assemble import Leaves, assemble
-from tensorway._values.dense import framework
+from tensorway._values.dense import Spec, framework
 
 if TYPE_CHECKING:
     from tensorway._native import Block
@@ -19,16 +20,26 @@ def unpack(meta: bytes, blocks: "list[Block]", landed: dict[int, Any] | None = N
     specs, skeleton, _, *rest = pickle.loads(meta)
     if rest:  # It has shards or expanded tensors.
         return _unpack_with_plan(meta, blocks)
-    if not landed:
-        if skeleton is None:
-            return framework(specs[0][0]).build(specs[0], blocks[0])
-        if isinstance(skeleton, list) and len(skeleton) == len(specs):
-            return list(map(framework("torch").build, specs, blocks))
+    if landed:
 
-    def build(buffer: int) -> Any:
-        return framework(specs[buffer][0]).build(specs[buffer], blocks[buffer])
+        def build(buffer: int) -> Any:
+            return framework(specs[buffer][0]).build(specs[buffer], blocks[buffer])
 
-    return assemble(skeleton, Leaves(specs, build, landed or {}).make)
+        return assemble(skeleton, Leaves(specs, build, landed).make)
+    if skeleton is None:
+        return framework(specs[0][0]).build(specs[0], blocks[0])
+    tensors = _build_all(specs, blocks)
+    if isinstance(skeleton, list) and len(skeleton) == len(specs):
+        return tensors
+    return assemble(skeleton, Leaves(specs, tensors.__getitem__, {}).make)
+
+
+def _build_all(specs: list[Spec], blocks: "list[Block]") -> list[Any]:
+    """Equal specs are mostly one object, and the loops over all of them run in C."""
+    ids = list(map(id, specs))
+    distinct = dict(zip(ids, specs, strict=True))
+    builders = {key: framework(spec[0]).builder(spec) for key, spec in distinct.items()}
+    return list(map(operator.call, map(builders.__getitem__, ids), blocks))
 
 
 def _unpack_with_plan(meta: bytes, blocks: "list[Block]") -> Any:

@@ -2,14 +2,17 @@
 
 import functools
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 import numpy.typing as npt
 
+from tensorway import _native
 from tensorway._values import expansion
 from tensorway._values.dense import (
+    PLAIN_TYPES,
+    Description,
     Memory,
     Spec,
     Strided,
@@ -44,21 +47,30 @@ def _as_subclass(array: Array, kind: type[Array]) -> Array:
     return array.view(kind)
 
 
-def add(array: Array, buffers: "Buffers") -> int:
-    address, shape, strides, kind = array.ctypes.data, array.shape, array.strides, array.dtype
-    if 0 in strides and buffers.compacts and (base := _base(array)):
-        distinct = array[tuple(map(slice, base.shape))]
-        return buffers.add_base(array, distinct, base.expansion, add)
-    view = (address, kind, shape, strides)
-    index = buffers.find(array, view)
-    if index is not None:
-        return index
-    memory: Memory = (address, array.nbytes)
+def _describe(array: Array) -> Description:
+    kind, shape, strides, size = array.dtype, array.shape, array.strides, array.itemsize
+    packed = strides
+    extent: tuple[Any, ...] = (array.nbytes,)
     if not array.flags.c_contiguous:
-        packed = packed_strides(shape, strides, array.itemsize)
-        memory, strides = in_order(address, array.itemsize, shape, strides, packed), packed
-    spec = ("numpy", shortest(kind), shape, strides)
-    return buffers.add(array, view, spec, memory, _hold(array) if buffers.lend else array)
+        packed = packed_strides(shape, strides, size)
+        extent = in_order(0, size, shape, strides, packed)[1:]
+    spec, base = ("numpy", shortest(kind), shape, packed), _base(array) if 0 in strides else None
+    return Description(spec, (kind, shape, strides), extent, size, 0, base)
+
+
+def _describe_plain(array: Array) -> Description | None:
+    return None if array.dtype.hasobject or (found := _describe(array)).base else found
+
+
+def add(array: Array, buffers: "Buffers") -> int:
+    address, found = array.ctypes.data, _describe(array)
+    if found.base and buffers.compacts:
+        distinct = array[tuple(map(slice, found.base.shape))]
+        return buffers.add_base(array, distinct, found.base.expansion, add)
+    if (index := buffers.find(array, address, found.view)) is not None:
+        return index
+    keep = _lend(array, array) if buffers.lend else array
+    return buffers.add(array, address, found.view, found.spec, (address, *found.extent), keep)
 
 
 def _base(array: Array) -> expansion.Base | None:
@@ -82,9 +94,8 @@ def shortest(kind: np.dtype[Any]) -> str | np.dtype[Any]:
     return kind.str if origin == 1 or is_number else kind
 
 
-def _hold(array: Array) -> Lent:
+def _lend(array: Array, owner: Array) -> Lent:
     """An array that has a weak reference refuses to be resized, even without its own check."""
-    owner = array
     while isinstance(owner.base, np.ndarray):
         owner = owner.base
     return Lent(weakref.ref(owner), array=array)
@@ -92,6 +103,10 @@ def _hold(array: Array) -> Lent:
 
 def build(spec: Spec, block: "Block") -> Array:
     return np.ndarray(spec[2], spec[1], block, 0, spec[3])  # type: ignore[arg-type]
+
+
+def builder(spec: Spec) -> Callable[["Block"], Array]:
+    return functools.partial(np.ndarray, spec[2], np.dtype(spec[1]), strides=spec[3])
 
 
 def on_device(spec: Spec) -> None:
@@ -112,6 +127,8 @@ def _check_target(out: Any, spec: Spec) -> None:
 
 def target(out: Any, spec: Spec) -> Memory:
     _check_target(out, spec)
+    if out.strides == spec[3]:
+        return out.ctypes.data, out.nbytes
     return in_order(out.ctypes.data, out.itemsize, out.shape, out.strides, spec[3])
 
 
@@ -157,3 +174,6 @@ _name = functools.lru_cache(maxsize=256)(str)
 
 def copy(to: Array, source: Array) -> None:
     np.copyto(to, source)
+
+
+PLAIN_TYPES[np.ndarray] = _native.TensorType(False, (), (), _describe_plain, _lend)

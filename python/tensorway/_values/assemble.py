@@ -3,13 +3,10 @@
 import io
 import pickle
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
 from tensorway._values import dense
 from tensorway._values.dense import Spec, framework
-
-if TYPE_CHECKING:
-    pass
 
 Make: TypeAlias = Callable[..., Any]
 """Gives the tensor for each call to `dense.leaf` in a pickle."""

@@ -2,14 +2,14 @@
 
 import functools
 import sys
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
+from collections.abc import Callable, Hashable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
 if TYPE_CHECKING:
-    from tensorway._native import Block, Resident
-    from tensorway._values.expansion import Expansion
+    from tensorway._native import Block, Resident, TensorType
+    from tensorway._values.expansion import Base, Expansion
 
 Address: TypeAlias = "int | Resident"
 Strided: TypeAlias = tuple[Address, int, list[tuple[int, int]]]
@@ -23,11 +23,33 @@ The framework is ``numpy``, ``torch``, or ``torch:`` and the type of a device.
 """
 
 
+class Description(NamedTuple):
+    """What follows from a dtype, a shape and strides. Most tensors share theirs with others."""
+
+    spec: Spec
+    view: Hashable
+    """Two tensors at one address are tied if this is equal."""
+    extent: tuple[Any, ...]
+    """All of its `Memory` but the address."""
+    itemsize: int
+    reach: int
+    """For a torch tensor, the bytes from the first element to the end of the last."""
+    base: "Base | None"
+    """Set if it is expanded."""
+
+
+PLAIN_TYPES: "dict[type, TensorType]" = {}
+"""The types whose plain tensors Rust reads by itself. Each framework's module adds its own."""
+
+
 class Framework(Protocol):
     """What `arrays` and `tensors` each provide."""
 
     def build(self, spec: Spec, block: "Block") -> Any:
         """The tensor that lies in `block`, or a copy of it on the device where it is to land."""
+
+    def builder(self, spec: Spec) -> Callable[["Block"], Any]:
+        """Like `build`, for many tensors of one spec. A plain one then runs no Python."""
 
     def on_device(self, spec: Spec) -> Any:
         """A new tensor to land in, if that is to be on a device. Otherwise ``None``."""

@@ -29,7 +29,7 @@ class Expansion(NamedTuple):
         kept = [(crop.axes[dim], self.strides[dim]) for dim in crop.kept]
         steps = [axis.step * step if len(axis) > 1 else 0 for axis, step in kept]
         unit = math.gcd(*steps) or 1
-        needed = range(first, first + _reach(crop.shape, steps), unit)
+        needed = range(first, first + reach(crop.shape, steps), unit)
         return Crop((needed,), (0,)), Expansion(crop.shape, tuple(step // unit for step in steps))
 
 
@@ -53,11 +53,12 @@ def of_strided(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int) 
     """Like `of_broadcast`, and for overlapping windows too. `strides` are in elements."""
     base, unit = of_broadcast(shape, strides, itemsize), math.gcd(*strides) or 1
     steps = tuple(step // unit for step in strides)
-    reach = _reach(shape, steps)
-    if reach < math.prod(base.shape if base else shape) and math.prod(shape) * itemsize > SMALL:
-        return Base((reach,), (unit,), Expansion(shape, steps))
+    length = reach(shape, steps)
+    if length < math.prod(base.shape if base else shape) and math.prod(shape) * itemsize > SMALL:
+        return Base((length,), (unit,), Expansion(shape, steps))
     return base
 
 
-def _reach(shape: Sequence[int], strides: Sequence[int]) -> int:
+def reach(shape: Sequence[int], strides: Sequence[int]) -> int:
+    """The elements from the first to the last, with those in any gaps."""
     return 1 + sum((count - 1) * step for count, step in zip(shape, strides, strict=True))

@@ -5,18 +5,20 @@ import gc
 import pickle
 import sys
 from collections.abc import Callable, Hashable
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
+from tensorway import _native
 from tensorway._compat import tensordict
 from tensorway._errors import Error, UnsendableError
 from tensorway._values import arrays, shards
-from tensorway._values.dense import Memory, Spec, leaf
+from tensorway._values.dense import PLAIN_TYPES, Memory, Spec, leaf
 from tensorway._values.expansion import Expansion
 from tensorway._values.places import Place, children, find_tensors, format_path, limit_error
 
 _T = TypeVar("_T")
+Packed: TypeAlias = tuple[bytes, list[Memory], list[object]]
 
 _MAX_META = 1 << 30
 """As in the wire format."""
@@ -31,31 +33,27 @@ class Buffers:
         self.lend, self.snapshot = lend, snapshot
         self.compacts = compacts
         """Whether an expanded tensor is added as its base."""
-        self.specs: list[Spec] = []
-        self.memory: list[Memory] = []
-        self.keep: list[object] = []
-        """What must live for as long as the memory is read."""
-        self.by_id: dict[int, tuple[int, object]] = {}
-        """Each tensor's buffer, and the tensor, so that its id is not used again."""
+        self.table = _native.BufferTable(PLAIN_TYPES, leaf, lend)
+        """Each buffer's spec and memory, and what must live for as long as that is read."""
         self.shards: dict[int, shards.Position] = {}
         self.expansions: dict[int, Expansion] = {}
         self.replicas: dict[int, int] = {}
         self._role: Hashable = None
-        self._by_view: dict[Hashable, int] = {}
 
-    def find(self, tensor: object, view: Hashable) -> int | None:
+    def _in_role(self, view: Hashable) -> Hashable:
+        return view if self._role is None else (view, self._role)
+
+    def find(self, tensor: object, address: int, view: Hashable) -> int | None:
         """The buffer of an identical view, if there has been one."""
-        index = self._by_view.get((view, self._role))
-        if index is not None:
-            self.by_id[id(tensor)] = index, tensor
+        if (index := self.table.find(address, self._in_role(view))) is not None:
+            self.table.assign(tensor, index)
         return index
 
-    def add(self, tensor: object, view: Hashable, spec: Spec, memory: Memory, keep: object) -> int:
-        index = self._by_view[view, self._role] = len(self.specs)
-        self.by_id[id(tensor)] = index, tensor
-        self.specs.append(spec)
-        self.memory.append(memory)
-        self.keep.append(keep)
+    def add(
+        self, tensor: object, address: int, view: Hashable, spec: Spec, memory: Memory, keep: object
+    ) -> int:
+        index = self.table.add(address, self._in_role(view), spec, memory, keep)
+        self.table.assign(tensor, index)
         return index
 
     def add_as(
@@ -67,7 +65,7 @@ class Buffers:
             index = add(plain, self)
         finally:
             self.compacts, self._role = compacts, None
-        self.by_id[id(original)] = index, original
+        self.table.assign(original, index)
         return index
 
     def add_base(
@@ -79,7 +77,7 @@ class Buffers:
 
     def stand_in(self, original: object, plain: _T, add: Callable[[_T, "Buffers"], int]) -> _T:
         """Notes that `plain` is to be pickled for the bytes of `original`, and returns it."""
-        self.by_id[id(original)] = add(plain, self), original
+        self.table.assign(original, add(plain, self))
         return plain
 
 
@@ -106,7 +104,11 @@ def _pickler_over(base: Any) -> Any:
     class Pickler(base):  # type: ignore[misc]
         buffers: Buffers
 
-        def reducer_override(self, value: object) -> Any:
+        @property
+        def reducer_override(self) -> Callable[[object], Any]:
+            return functools.partial(self.buffers.table.reduce, self._reduce)
+
+        def _reduce(self, value: object) -> Any:
             kind: Any = type(value)
             reduce = _reducer_for(kind)
             return usual(self, value) if reduce is None else reduce(value, self.buffers)
@@ -147,17 +149,16 @@ def _add_list(items: Any, buffers: Buffers) -> list[int] | None:
     return tensors.add_all(items, buffers)
 
 
-def _meta(buffers: Buffers, skeleton: bytes | list[int] | None, places: bytes | None) -> bytes:
-    fields = (buffers.specs, skeleton, places)
-    if not (buffers.shards or buffers.expansions or buffers.replicas):
-        return pickle.dumps(fields, 5)
-    expansions = {buffer: tuple(how) for buffer, how in buffers.expansions.items()}
-    return pickle.dumps((*fields, buffers.shards, expansions, buffers.replicas), 5)
+def _packed(buffers: Buffers, skeleton: bytes | list[int] | None, places: bytes | None) -> Packed:
+    table = buffers.table
+    fields: tuple[object, ...] = table.specs, skeleton, places
+    if buffers.shards or buffers.expansions or buffers.replicas:
+        expansions = {buffer: tuple(how) for buffer, how in buffers.expansions.items()}
+        fields += buffers.shards, expansions, buffers.replicas
+    return pickle.dumps(fields, 5), table.memory, table.keep
 
 
-def pack(
-    value: object, lend: bool, snapshot: bool = False, compact: bool = False
-) -> tuple[bytes, list[Memory], list[object]]:
+def pack(value: object, lend: bool, snapshot: bool = False, compact: bool = False) -> Packed:
     """The metadata, the memory of each buffer, and what keeps that memory in place.
 
     With `snapshot`, the memory of a tensor on a device is that of a copy there. With `compact`,
@@ -167,18 +168,17 @@ def pack(
     kind: Any = type(value)
     paused = False
     try:
-        reduce = _reducer_for(kind)
-        if reduce is not None and reduce(value, buffers) in ((leaf, (0,)), (leaf, (0, False))):
-            return _meta(buffers, None, None), buffers.memory, buffers.keep
-        buffers = Buffers(lend, snapshot, compact)
+        if (reduce := _reducer_for(kind)) is not None:
+            if reduce(value, buffers) in ((leaf, (0,)), (leaf, (0, False))):
+                return _packed(buffers, None, None)
+            buffers = Buffers(lend, snapshot, compact)
         if kind is list and (indices := _add_list(value, buffers)) is not None:
-            return _meta(buffers, indices, None), buffers.memory, buffers.keep
-        found = find_tensors(value).items()
+            return _packed(buffers, indices, None)
+        found = find_tensors(value)
         if paused := len(found) > _MANY and gc.isenabled():
             gc.disable()
-        skeleton, known = _dump(value, buffers), buffers.by_id
-        places = {place: known[id(tensor)][0] for place, tensor in found if id(tensor) in known}
-        meta = _meta(buffers, skeleton, _dump(places, buffers))
+        skeleton = _dump(value, buffers)
+        return _packed(buffers, skeleton, _dump(buffers.table.buffers_of(found), buffers))
     except (Error, MemoryError):
         raise
     except RecursionError:
@@ -195,7 +195,6 @@ def pack(
     finally:
         if paused:
             gc.enable()
-    return meta, buffers.memory, buffers.keep
 
 
 def _find_unpicklable(

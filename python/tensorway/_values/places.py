@@ -6,8 +6,8 @@ import functools
 import gc
 import sys
 import types
-from collections import UserDict
-from collections.abc import Hashable, Iterable, Iterator
+from collections import OrderedDict, UserDict
+from collections.abc import Collection, Hashable, Iterable, Iterator
 from typing import Any, NamedTuple, TypeAlias
 
 from tensorway._compat import tensordict
@@ -24,6 +24,8 @@ MAX_TENSORS = 1 << 24
 """As in the wire format. Here a tensor counts once for each place that it has."""
 MAX_DEPTH = 200
 """Within Python's usual recursion limit, pickle manages little more."""
+_FEW = 8
+"""Up to this many entries, a loop in Python is as fast as setting up loops in C."""
 
 
 def children(value: Any) -> Iterable[tuple[Hashable, Any]]:
@@ -114,6 +116,11 @@ def replace(value: Any, place: Place, new: object) -> Any:
     return value
 
 
+def _held(container: Any) -> Iterable[Any]:
+    held: Iterable[Any] = container.values() if isinstance(container, dict) else container
+    return held
+
+
 class _SharedContainer(NamedTuple):
     """A container that was first met at this depth, where it had these of the value's tensors."""
 
@@ -137,6 +144,11 @@ class _Search:
         entries = children(container)
         if self._opaque is not None and entries == () and not isinstance(container, list | tuple):
             self._opaque.append((place, container))
+        if (keys := self._keys_if_flat(place, container)) is not None:
+            places = map(place.__add__, zip(keys))
+            self._found += zip(places, _held(container), strict=True)
+            self._count += len(keys)
+            entries = ()
         for key, child in entries:
             if len(place) >= MAX_DEPTH:
                 where = format_path("value", place[:3])
@@ -154,6 +166,17 @@ class _Search:
             if self._count > MAX_TENSORS:
                 raise limit_error(f"{MAX_TENSORS} tensors, and this has more")
         met[id(container)] = _SharedContainer(len(place), range(first, self._count), container)
+
+    def _keys_if_flat(self, place: Place, container: Any) -> Collection[Hashable] | None:
+        """The keys of a container of nothing but tensors, as a state dict is, within the limits."""
+        if (
+            type(container) in (dict, OrderedDict, list, tuple)
+            and len(place) < MAX_DEPTH
+            and _FEW < len(container) <= MAX_TENSORS - self._count
+            and set(self._types).issuperset(map(type, _held(container)))
+        ):
+            return container if isinstance(container, dict) else range(len(container))
+        return None
 
     def places(self) -> dict[Place, Any]:
         if len(self._met) == 1:
@@ -173,6 +196,8 @@ def limit_error(limit: str) -> CapacityError:
 
 
 def format_path(root: str, place: tuple[Any, ...]) -> str:
+    if len(place) == 1 and type(place[0]) in ATOMS:  # A get into `out` names every tensor.
+        return f"{root}[{place[0]!r}]"
     return root + "".join([f"[{_format_key(key)}]" for key in place])
 
 

@@ -1,18 +1,22 @@
 """Dense torch tensors."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
 
-from tensorway._compat.torch import is_zero_tensor
+from tensorway import _native
+from tensorway._compat.torch import IS_ZERO_TENSOR, is_zero_tensor
 from tensorway._compat.torch.memory import data_ptr_guard
+from tensorway._compat.torch.tensors import from_capsule
 from tensorway._devices import memory as devices
 from tensorway._devices import placement
 from tensorway._values import expansion, lending
 from tensorway._values.dense import (
+    PLAIN_TYPES,
     Address,
+    Description,
     Memory,
     Spec,
     Strided,
@@ -30,29 +34,41 @@ if TYPE_CHECKING:
 _HAS_NAMES = hasattr(torch.Tensor, "names")  # Newer releases have no named tensors.
 
 
-class _Layout:
-    """What follows from a dtype, a shape and strides. Most tensors share theirs with others."""
-
-    __slots__ = ("base", "dims", "itemsize", "reach", "spec")
-
-    def __init__(self, dtype: torch.dtype, shape: Sequence[int], strides: tuple[int, ...]) -> None:
-        shape, size = tuple(shape), dtype.itemsize
-        steps = [(count - 1) * stride for count, stride in zip(shape, strides, strict=True)]
-        self.itemsize = size
-        self.reach = 0 if 0 in shape else (1 + sum(steps)) * size
-        """The bytes from the first element to the end of the last."""
-        self.dims: list[tuple[int, int]] | None = None
-        """How to walk the memory, unless it is contiguous."""
-        self.base: expansion.Base | None = None
-        if self.reach and not _is_contiguous(shape, strides):
-            self.base = expansion.of_strided(shape, strides, size)
-            in_bytes = [size * stride for stride in strides]
-            strides = packed_strides(shape, strides, 1)
-            self.dims = in_order(0, size, shape, in_bytes, strides)[2]
-        self.spec: Spec = ("torch", str(dtype).removeprefix("torch."), shape, strides)
+_DLPACK_TYPES = {
+    dtype: (code, 8 * getattr(torch, dtype).itemsize)
+    for code, dtypes in {
+        0: ("int8", "int16", "int32", "int64"),
+        1: ("uint8",),
+        2: ("float16", "float32", "float64"),
+        4: ("bfloat16",),
+        5: ("complex64", "complex128"),
+        6: ("bool",),
+    }.items()
+    for dtype in dtypes
+}
+"""The ``DLDataTypeCode`` and the bits of each dtype that every supported torch can import."""
 
 
-_layout = functools.lru_cache(maxsize=4096)(_Layout)
+@functools.lru_cache(maxsize=4096)
+def _layout(dtype: torch.dtype, shape: Sequence[int], strides: tuple[int, ...]) -> Description:
+    shape, size = tuple(shape), dtype.itemsize
+    reach = 0 if 0 in shape else expansion.reach(shape, strides) * size
+    framework = "torch", str(dtype).removeprefix("torch.")
+    if not reach or _is_contiguous(shape, strides):
+        spec = (*framework, shape, strides)
+        return Description(spec, spec, (reach,), size, reach, None)
+    spec = (*framework, shape, packed_strides(shape, strides, 1))
+    extent = in_order(0, size, shape, [size * stride for stride in strides], spec[3])[1:]
+    base = expansion.of_strided(shape, strides, size)
+    return Description(spec, (*spec, strides), extent, size, reach, base)
+
+
+def _describe(tensor: torch.Tensor) -> Description:
+    return _layout(tensor.dtype, tensor.shape, tensor.stride())
+
+
+def _describe_plain(tensor: torch.Tensor) -> Description | None:
+    return None if (found := _describe(tensor)).base else found
 
 
 def _is_contiguous(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
@@ -74,48 +90,45 @@ def _has_lazy_values(tensor: torch.Tensor) -> bool:
     return tensor.is_conj() or tensor.is_neg() or is_zero_tensor(tensor)
 
 
-def _check_storage(tensor: torch.Tensor, storage: torch.UntypedStorage, layout: _Layout) -> None:
+def _checked(tensor: torch.Tensor) -> Description:
     """FSDP and others free a storage and keep its tensors, whose bytes are then not there."""
-    if layout.reach and tensor.storage_offset() * layout.itemsize + layout.reach > storage.nbytes():
+    layout, room = _describe(tensor), tensor.untyped_storage().nbytes()
+    if layout.reach and tensor.storage_offset() * layout.itemsize + layout.reach > room:
         raise ValueError("has a storage that has been freed or shrunk")
+    return layout
+
+
+def _resolved(tensor: torch.Tensor) -> torch.Tensor:
+    """A copy of a tensor that has lazy values."""
+    return torch.empty_like(tensor, requires_grad=False).copy_(tensor.detach())
 
 
 def add(tensor: torch.Tensor, buffers: "Buffers") -> int:
-    held, layout = tensor, _layout(tensor.dtype, tensor.shape, tensor.stride())
-    if layout.base and buffers.compacts and not is_zero_tensor(tensor):
-        _check_storage(tensor, tensor.untyped_storage(), layout)
-        base = tensor.detach().as_strided(layout.base.shape, layout.base.strides)
-        return buffers.add_base(tensor, base, layout.base.expansion, add)
-    if _has_lazy_values(tensor):
-        held = torch.empty_like(tensor, requires_grad=False).copy_(tensor.detach())
-        layout = _layout(held.dtype, held.shape, held.stride())
-    storage = held.untyped_storage()
-    _check_storage(held, storage, layout)
+    if buffers.compacts and (base := _describe(tensor).base) and not is_zero_tensor(tensor):
+        _checked(tensor)
+        distinct = tensor.detach().as_strided(base.shape, base.strides)
+        return buffers.add_base(tensor, distinct, base.expansion, add)
+    held = _resolved(tensor) if _has_lazy_values(tensor) else tensor
+    layout, storage = _checked(held), held.untyped_storage()
     if not held.is_cpu:
         return _add_on_device(tensor, held, layout, buffers)
-    address = held.data_ptr()
-    view = (address, layout.spec, held.stride() if layout.dims else None)
-    index = buffers.find(tensor, view)
-    if index is not None:
+    address, view = held.data_ptr(), layout.view
+    if (index := buffers.find(tensor, address, view)) is not None:
         return index
     keep: object = storage
     if buffers.lend and held is tensor and (keep := lending.lend(tensor, storage)) is None:
         keep = held = devices.as_bits(tensor.detach()).clone().view(tensor.dtype)
-        address, layout = held.data_ptr(), _layout(held.dtype, held.shape, held.stride())
-    memory = (
-        (address, layout.reach) if layout.dims is None else (address, layout.itemsize, layout.dims)
-    )
-    return buffers.add(tensor, view, layout.spec, memory, keep)
+        layout = _describe(held)
+    return buffers.add(tensor, address, view, layout.spec, (held.data_ptr(), *layout.extent), keep)
 
 
 def _add_on_device(
-    tensor: torch.Tensor, held: torch.Tensor, layout: _Layout, buffers: "Buffers"
+    tensor: torch.Tensor, held: torch.Tensor, layout: Description, buffers: "Buffers"
 ) -> int:
     """The core takes a device's bytes only in a row, so a tensor with gaps is packed there."""
     spec: Spec = (f"torch:{held.device.type}", *layout.spec[1:])
-    view = (held.device, held.data_ptr(), spec, held.stride())
-    index = buffers.find(tensor, view)
-    if index is not None:
+    address, view = held.data_ptr(), (held.device, spec, held.stride())
+    if (index := buffers.find(tensor, address, view)) is not None:
         return index
     original, steps = held, zip(held.shape, held.stride(), spec[3], strict=True)
     if (
@@ -130,13 +143,19 @@ def _add_on_device(
     keep: object = None if original is tensor else original
     if buffers.lend and held is tensor:
         keep = lending.watch(tensor, tensor.untyped_storage(), None)
-    return buffers.add(tensor, view, spec, memory, keep)
+    return buffers.add(tensor, address, view, spec, memory, keep)
 
 
 def add_all(items: list[Any], buffers: "Buffers") -> list[int] | None:
-    """The buffer of each item, if all are distinct tensors that a spec describes in full."""
-    if len(set(map(id, items))) == len(items) and all(map(_is_plain, items)):
-        return [add(tensor, buffers) for tensor in items]
+    """The buffer of each item, if all are distinct tensors that a spec describes in full.
+
+    If not, it may have added the first few, under the numbers that pickling will give them.
+    """
+    if len(set(map(id, items))) < len(items):
+        return None
+    indices = buffers.table.add_leading(items)
+    if all(map(_is_plain, rest := items[len(indices) :])):
+        return indices + [add(tensor, buffers) for tensor in rest]
     return None
 
 
@@ -150,16 +169,25 @@ def _is_plain(value: Any) -> bool:
     )
 
 
-def build(spec: Spec, block: "Block") -> torch.Tensor:
-    kind, name, shape, strides = spec
+@functools.lru_cache(maxsize=4096)
+def _builder_on_host(spec: Spec) -> Callable[["Block"], torch.Tensor]:
+    _, name, shape, strides = spec
     if 0 in shape:
-        tensor = torch.empty_strided(shape, strides, dtype=getattr(torch, name), device="cpu")
-    else:
-        flat = torch.frombuffer(block, dtype=getattr(torch, name))
-        tensor = flat if strides == (1,) else flat.as_strided_(shape, strides)
-    if placement.stays_on_host(kind) or (moved := on_device(spec)) is None:
-        return tensor
-    return devices.copy(moved, tensor)
+        return lambda _: torch.empty_strided(shape, strides, dtype=dtype(spec), device="cpu")
+    if (code := _DLPACK_TYPES.get(name)) is not None:
+        return _native.DlpackBuilder(from_capsule, code, shape, strides).build
+    return lambda block: torch.frombuffer(block, dtype=dtype(spec)).as_strided_(shape, strides)
+
+
+def builder(spec: Spec) -> Callable[["Block"], torch.Tensor]:
+    if placement.stays_on_host(spec[0]):
+        return _builder_on_host(spec)
+    return functools.partial(build, spec)
+
+
+def build(spec: Spec, block: "Block") -> torch.Tensor:
+    tensor = _builder_on_host(spec)(block)
+    return tensor if (moved := on_device(spec)) is None else devices.copy(moved, tensor)
 
 
 def on_device(spec: Spec) -> torch.Tensor | None:
@@ -174,9 +202,7 @@ def alias(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def is_expanded(tensor: torch.Tensor) -> bool:
-    return (
-        is_dense(tensor) and _layout(tensor.dtype, tensor.shape, tensor.stride()).base is not None
-    )
+    return is_dense(tensor) and _describe(tensor).base is not None
 
 
 def expand(base: torch.Tensor, how: expansion.Expansion) -> torch.Tensor:
@@ -185,6 +211,11 @@ def expand(base: torch.Tensor, how: expansion.Expansion) -> torch.Tensor:
     if strides is None:
         strides = tuple(step if has == count else 0 for has, count, step in steps)
     return base.as_strided(how.shape, strides).detach()
+
+
+def mark_written(tensors: list[torch.Tensor]) -> None:
+    """Autograd must notice if a get overwrites something that it saved."""
+    torch.autograd.graph.increment_version(tensors)
 
 
 def _writable_address(out: Any, spec: Spec) -> Address:
@@ -197,10 +228,8 @@ def _writable_address(out: Any, spec: Spec) -> Address:
     ):
         raise ValueError("is not a plain dense tensor")
     check_fit(tuple(out.shape), out.dtype, spec, dtype(spec))
-    layout = _layout(out.dtype, out.shape, out.stride())
-    _check_storage(out, out.untyped_storage(), layout)
-    # Autograd must notice if this overwrites something that it saved.
-    torch.autograd.graph.increment_version(out)
+    layout = _checked(out)
+    mark_written([out])
     return out.data_ptr() if out.is_cpu else devices.device_buffer(out, layout.reach)
 
 
@@ -244,14 +273,13 @@ def operand(tensor: torch.Tensor, writable: bool) -> tuple[Memory, str, torch.Un
     if _has_lazy_values(tensor):
         if writable:
             raise ValueError("is a lazy conjugate, negation or zero, which cannot be written")
-        tensor = torch.empty_like(tensor, requires_grad=False).copy_(tensor.detach())
-    shape, strides, storage = tensor.shape, tensor.stride(), tensor.untyped_storage()
-    layout = _layout(tensor.dtype, shape, strides)
-    _check_storage(tensor, storage, layout)
+        tensor = _resolved(tensor)
+    layout, storage = _checked(tensor), tensor.untyped_storage()
     start = tensor.data_ptr() if tensor.is_cpu else devices.device_buffer(tensor, layout.reach)
-    if layout.dims is None:
+    if len(layout.extent) == 1:
         return (start, layout.reach), layout.spec[1], storage
-    dims = [(count, step * layout.itemsize) for count, step in zip(shape, strides, strict=True)]
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    dims = [(count, step * layout.itemsize) for count, step in steps]
     return (start, layout.itemsize, dims), layout.spec[1], storage
 
 
@@ -259,9 +287,7 @@ def device_operand(tensor: torch.Tensor) -> tuple[Memory, str]:
     """Like `operand`, for reading a tensor on a device. The memory keeps itself alive."""
     if not is_dense(tensor):
         raise ValueError("is not a plain dense tensor")
-    _check_storage(
-        tensor, tensor.untyped_storage(), _layout(tensor.dtype, tensor.shape, tensor.stride())
-    )
+    _checked(tensor)
     if _has_lazy_values(tensor) or not (
         tensor.is_contiguous() and devices.has_plain_format(tensor)
     ):
@@ -275,3 +301,19 @@ def device_operand(tensor: torch.Tensor) -> tuple[Memory, str]:
 
 def copy(to: torch.Tensor, source: torch.Tensor) -> None:
     devices.copy(to, source)
+
+
+# A plain tensor is on the host and `is_dense`, and has no lazy values, attributes or names.
+PLAIN_TYPES[torch.Tensor] = _native.TensorType(
+    is_torch=True,
+    attributes=[
+        ("is_cpu", True),
+        ("layout", torch.strided),
+        ("is_quantized", False),
+        ("is_nested", False),
+        ("__dict__", {}),
+    ],
+    flags=["is_conj", "is_neg", IS_ZERO_TENSOR, *["has_names"] * _HAS_NAMES],
+    describe=_describe_plain,
+    lend=lending.lend,
+)

@@ -13,7 +13,8 @@ from tensorway._compat import require_names
 
 impl_address: Callable[[Any], int] = operator.attrgetter("_cdata")
 """The address of the C++ object of a tensor or a storage, which identifies it."""
-is_zero_tensor: Callable[[Any], bool] = operator.methodcaller("_is_zerotensor")
+IS_ZERO_TENSOR = "_is_zerotensor"
+is_zero_tensor: Callable[[Any], bool] = operator.methodcaller(IS_ZERO_TENSOR)
 """Whether a tensor is all zeros and has no memory, as autograd makes them."""
 local_tensor: Callable[[Any], Any] = operator.attrgetter("_local_tensor")
 """This rank's part of a DTensor. The public `to_local` goes through autograd."""

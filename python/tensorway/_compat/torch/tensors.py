@@ -19,6 +19,7 @@ require(
         "torch:TypedStorage.__init__/_untyped_storage",
         "torch:UntypedStorage._cdata",
         "torch:_C.DisableTorchFunctionSubclass",
+        "torch:_C._from_dlpack",
         "torch:_foreach_copy_",
         "torch._utils:_get_obj_state",
         "torch._utils:_rebuild_nested_tensor",
@@ -29,6 +30,8 @@ require(
 without_subclass_overrides = torch._C.DisableTorchFunctionSubclass
 make_subclass = torch.Tensor._make_subclass
 copy_each = torch._foreach_copy_
+from_capsule = torch._C._from_dlpack
+"""The public ``from_dlpack`` is Python, and would take as long again for each tensor."""
 get_state: Any = torch._utils._get_obj_state
 set_state: Any = torch._utils._set_obj_state
 rebuild_nested: Any = torch._utils._rebuild_nested_tensor
