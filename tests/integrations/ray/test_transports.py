@@ -297,3 +297,26 @@ def test_tensors_cross_between_nodes_over_tcp(actors, far_actor, how):
     assert run(far_actor, receive, getattr(actors[0], how).remote(make, 19), 19) == "tcp"
     ref = getattr(far_actor, how).remote(make, 20)
     assert run(actors[0], receive, ref, 20) == receive(get(ref), 20) == "tcp"
+
+
+def test_a_container_of_nothing_but_tensors_keeps_its_type_attributes_and_ties(actors):
+    def make(kind):
+        state = torch.nn.Linear(2, 3).state_dict()
+        state["weight"].fill_(1), state["bias"].fill_(2)
+        if kind == "tensor in an attribute":
+            state.scale = torch.full((1,), 3.0)
+        return {
+            "list": list(state.values()),
+            "same twice": [state["bias"]] * 2,
+            "dict": dict(state),
+            "tensor as a key": {state["bias"]: state["weight"]},
+        }.get(kind, state)
+
+    def same(got, kind):
+        sent = make(kind)
+        assert (type(got), repr(got)) == (type(sent), repr(sent))
+        assert repr(getattr(got, "__dict__", None)) == repr(getattr(sent, "__dict__", None))
+        return kind != "same twice" or got[0] is got[1]
+
+    for kind in "list", "same twice", "dict", "tensor as a key", "state", "tensor in an attribute":
+        assert run(actors[1], same, actors[0].copy.remote(make, kind), kind)

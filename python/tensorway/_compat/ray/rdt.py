@@ -2,7 +2,10 @@
 
 import inspect
 import os
+import sys
+from collections import OrderedDict
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import ray
@@ -40,9 +43,45 @@ class _PickleOnly:
         return self._context._serialize_to_pickle5(kind, [value])
 
 
+@dataclass
+class _Flat:
+    """Stands for a list or a dict of nothing but distinct tensors.
+
+    Ray would run Python for 3 µs to take each tensor out of the pickle and to put it back.
+    """
+
+    keys: dict[Any, Any] | None
+    """The dict without its tensors. A state dict also has attributes, which stay on it."""
+
+    def fill(self, tensors: list[Any]) -> Any:
+        if self.keys is None:
+            return list(tensors)
+        self.keys.update(zip(list(self.keys), tensors, strict=True))
+        return self.keys
+
+
+def _flatten(value: Any) -> tuple[_Flat, list[Any]] | None:
+    if type(value) not in (list, dict, OrderedDict):
+        return None
+    tensors = list(value if type(value) is list else value.values())
+    kinds = {getattr(sys.modules.get("torch"), "Tensor", None)}
+    if set(map(type, tensors)) != kinds or len(set(map(id, tensors))) < len(tensors):
+        return None
+    if type(value) is list:
+        return _Flat(None), tensors
+    keys = type(value).fromkeys(value)
+    if type(value) is OrderedDict:
+        vars(keys).update(vars(value))
+    return _Flat(keys), tensors
+
+
 def split_tensors(context: Any, value: Any, transport: str) -> tuple[Any, list[Any]]:
     """Ray's pickle of a value without its tensors, and the tensors."""
     split = inspect.unwrap(type(context).serialize_rdt_objects)
+    if flat := _flatten(value):
+        rest, others = split(_PickleOnly(context), flat[0], transport)
+        if not others:  # No key or attribute holds a tensor.
+            return rest, flat[1]
     rest, tensors = split(_PickleOnly(context), value, transport)
     return rest, tensors
 
@@ -66,7 +105,8 @@ def join_tensors(deserialize: Callable[..., list[Any]], ref: Any, data: Any, ten
     """The value that `compose` was given, or the error that Ray makes of a failure to unpickle."""
     kind = ray._private.ray_constants.OBJECT_METADATA_TYPE_PYTHON
     (result,) = deserialize([(data, kind, None)], [ref], {ref.hex(): tensors})
-    return result[1] if isinstance(result, list) else result
+    value = result[1] if isinstance(result, list) else result
+    return value.fill(tensors) if type(value) is _Flat else value
 
 
 def transport_of(ref: Any) -> str | None:
