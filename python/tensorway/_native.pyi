@@ -214,6 +214,7 @@ class Node:
         *,
         guards: tuple[list[tuple[int, int]], list[ReadOnly]] | None = None,
         device_copies: bool = False,
+        always_copy: bool = False,
         readers: int | None = None,
         ttl: float | None = None,
         label: str | None = None,

@@ -28,6 +28,10 @@ class Pool:
     reserved: int
     """In use, or kept warm."""
     limit: int
+    mapped: int
+    """In results that are mappings of their source's memory. They count against the limit too."""
+    kept: int
+    """Of released values, which readers still have mapped. They do not count against it."""
 
 
 @dataclass(frozen=True)
@@ -48,6 +52,8 @@ class Transfer:
     open_seconds: float
     """The part of ``seconds`` spent connecting and asking what the values hold."""
     error: str | None
+    mapped: int
+    """How much of ``nbytes`` was mapped instead of copied."""
 
 
 @dataclass(frozen=True)

@@ -57,6 +57,19 @@ def put(
         TypeError: Part of the value cannot be sent. The message names its place.
         CapacityError: The pool has no room for the copy.
     """
+    return hold(value, copy, readers=readers, ttl=ttl, label=label)
+
+
+def hold(
+    value: object,
+    copy: bool,
+    *,
+    always_copy: bool = False,
+    readers: int | None = None,
+    ttl: Seconds | None = None,
+    label: str | None = None,
+) -> Ref:
+    """`put`, for callers that may want every reader to copy the value rather than map it."""
     if readers is not None and operator.index(readers) < 1:
         raise ConfigError(f"readers is {readers}, but must be at least 1")
     node, ttl, owner = process.node(), seconds("ttl", ttl), None
@@ -70,6 +83,7 @@ def put(
             keep,
             guards=None if copy else guards.of(keep),
             device_copies=device_copies,
+            always_copy=always_copy,
             readers=readers,
             ttl=ttl,
             label=label,

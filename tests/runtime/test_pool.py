@@ -11,6 +11,7 @@ import tensorway as tw
 from support.observe import memory
 from support.processes import eventually, kept
 from support.samples import MIB, is_noise, noise
+from tensorway._transfer import hold
 
 
 def threads(pid):
@@ -66,7 +67,7 @@ def test_small_results_that_are_kept_do_not_pin_the_memory_around_them(spawn):
 
 def test_a_forked_child_keeps_a_result_whose_pages_its_parent_gives_back(spawn):
     def run():
-        with tw.put([noise(seed, 4 * MIB) for seed in range(3)]) as ref:
+        with hold([noise(seed, 4 * MIB) for seed in range(3)], True, always_copy=True) as ref:
             results = tw.get(ref)
         trimmed, tell = os.pipe()
         if (child := os.fork()) == 0:
@@ -80,3 +81,22 @@ def test_a_forked_child_keeps_a_result_whose_pages_its_parent_gives_back(spawn):
         return freed >= 20 * MIB, os.waitpid(child, 0)[1]
 
     assert spawn()(run) == (True, 0)
+
+
+def test_the_pool_grows_ahead_of_values_that_pile_up_but_not_of_a_loop(spawn):
+    def put(count, window):
+        kept["refs"] = []
+        for seed in range(count):
+            kept["refs"] = [*kept["refs"][-window:], tw.put(noise(seed, 20 * MIB))][-window:]
+
+    def spare():
+        pool = tw.stats().pool
+        return pool.reserved - pool.used
+
+    source = spawn()
+    source(put, 6, 1)
+    assert "tensorway-grow" not in threads(source.pid)
+    assert source(tw.stats).pool.reserved == 40 * MIB
+    source(put, 6, 6)
+    eventually(lambda: source(spare) >= 20 * MIB)
+    assert source(lambda: all(map(is_noise, tw.get(kept["refs"]), range(6), [20 * MIB] * 6)))

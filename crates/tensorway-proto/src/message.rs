@@ -4,6 +4,8 @@
 //! bytes is a doorbell for a ring and means nothing else. The reader sends a request and waits
 //! for its reply, so one connection carries one transfer at a time.
 
+use std::ops::Range;
+
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -186,16 +188,47 @@ pub enum Placement {
     /// Here.
     Inline(#[serde(with = "serde_bytes")] Vec<u8>),
     /// In a segment, which a reader on the same host may map.
-    Pooled {
-        /// The segment.
-        file: FileId,
-        /// Where in it the value starts.
-        offset: u64,
-    },
+    Pooled(Pooled),
     /// In the owner's own memory.
     Lent,
     /// Likewise, and some of it on a device.
     Device,
+}
+
+/// Where a copied value lies.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Pooled {
+    /// The segment.
+    pub file: FileId,
+    /// Where in it the value starts. Its buffers lie as [`pooled_places`] says.
+    pub offset: u64,
+    /// Whether a result may be a mapping of it.
+    pub leasing: Leasing,
+}
+
+/// Whether a reader on the same host may lease some bytes, and keep a private mapping of them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Leasing {
+    /// It may.
+    Allowed {
+        /// The control group whose memory limit the bytes count against, if any. A reader in
+        /// another one copies them.
+        cgroup: Option<u64>,
+    },
+    /// They have no huge pages, so a copy is as quick.
+    SmallPages,
+    /// The owner has asked for copies.
+    Off,
+}
+
+/// Where the buffers of a pooled value lie, from its start. They are end to end, except that one of
+/// 64 KiB or more starts on a cache line, so that a mapping of it is aligned.
+pub fn pooled_places(lens: impl IntoIterator<Item = usize>) -> impl Iterator<Item = Range<usize>> {
+    lens.into_iter().scan(0usize, |end, len| {
+        let start = if len >= 64 << 10 { end.next_multiple_of(64) } else { *end };
+        *end = start + len;
+        Some(start..*end)
+    })
 }
 
 /// Appends `message` to `frames` as one frame.

@@ -74,7 +74,7 @@ impl Node {
 
     /// With `guards`, the value is lent. `keep` holds their counters in place too.
     #[allow(clippy::too_many_arguments)]
-    #[pyo3(signature = (meta, memory, keep, *, guards=None, device_copies=false, readers=None, ttl=None, label=None))]
+    #[pyo3(signature = (meta, memory, keep, *, guards=None, device_copies=false, always_copy=false, readers=None, ttl=None, label=None))]
     fn put(
         &self,
         py: Python<'_>,
@@ -83,6 +83,7 @@ impl Node {
         keep: Py<PyAny>,
         guards: Option<Guards<'_>>,
         device_copies: bool,
+        always_copy: bool,
         readers: Option<usize>,
         ttl: Option<f64>,
         label: Option<String>,
@@ -94,6 +95,7 @@ impl Node {
         (options.readers, options.ttl) = (readers, ttl.map(duration));
         (options.label, options.wait) = (label, call.wait(None, None));
         (options.lend, options.device_copies) = (guards.is_some(), device_copies);
+        options.always_copy = always_copy;
         if let Some((counters, arrays)) = guards {
             let counters = counters.iter().map(|counter| Ok(keep_alive.region(counter)?.into()));
             options.write_counters = counters.collect::<PyResult<_>>()?;
@@ -130,11 +132,11 @@ impl Node {
         let values = match plan {
             None => call.run(py, || {
                 let get = self.node.open(refs, wait)?;
-                if get.is_on_device() { Ok(Vec::new()) } else { get.finish(false) }
+                if get.is_on_device() { Ok(Vec::new()) } else { get.finish_mapped(false) }
             })?,
             Some(plan) => plan::get(self, &call, (refs, wait), &plan)?,
         };
-        let received = |value: Value| (PyBytes::new(py, &value.meta), blocks(value.buffers));
+        let received = |value: Value<_>| (PyBytes::new(py, &value.meta), blocks(value.buffers));
         Ok(values.into_iter().map(received).collect())
     }
 
@@ -250,10 +252,12 @@ impl Node {
                 t.time.as_secs_f64(),
                 t.open_time.as_secs_f64(),
                 t.error,
+                t.mapped,
             )
         });
+        let pool = stats.pool;
         fields.set_item("refs", refs.collect::<Vec<_>>())?;
-        fields.set_item("pool", (stats.pool.used, stats.pool.reserved, stats.pool.limit))?;
+        fields.set_item("pool", (pool.used, pool.reserved, pool.limit, pool.mapped, pool.kept))?;
         fields.set_item("transfers", transfers.collect::<Vec<_>>())?;
         fields.set_item("threads", self.node.config().map_err(raise)?.threads)?;
         Ok(fields)

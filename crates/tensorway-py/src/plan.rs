@@ -7,7 +7,7 @@ use pyo3::exceptions::PyValueError;
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyTuple};
-use tensorway::{Get, Ref, Value, Wait};
+use tensorway::{Get, Ref, RegionMut, Value, Wait};
 use tensorway_proto::identity::PeerId;
 use tensorway_proto::selection::Cast;
 use tensorway_proto::shards::{Axis, Window};
@@ -70,7 +70,7 @@ pub fn get(
     call: &Call,
     (refs, wait): (Vec<&Ref>, Wait),
     plan: &Bound<'_, PyAny>,
-) -> PyResult<Vec<Value>> {
+) -> PyResult<Vec<Value<RegionMut>>> {
     let (py, count, core) = (plan.py(), refs.len(), &node.node);
     let held: Vec<Bound<Merged>> = plan.getattr(intern!(py, "merged"))?.extract()?;
     let merged: Vec<_> = held.iter().map(|merged| &merged.get().0).collect();
@@ -96,7 +96,7 @@ pub fn get(
         for (memory, name) in copies {
             get.add_target(keep_alive.target(&memory)?, name).map_err(raise)?;
         }
-        step((py, call), &failover, || get.finish(false))
+        step((py, call), &failover, || get.finish_mapped(false))
     };
     let values = run();
     keep_alive.finish(py);

@@ -8,7 +8,8 @@ use std::time::{Duration, Instant};
 
 use crate::fork::ForkGeneration;
 use crate::gaps::Gaps;
-use crate::mapping::{self, HUGE_PAGE, SharedFile};
+use crate::lease;
+use crate::mapping::{self, Backing, HUGE_PAGE, SharedFile, pages_of};
 use crate::region::{Region, RegionMut};
 use crate::sync::{Mutex, MutexGuard};
 
@@ -38,6 +39,9 @@ struct Page {
 
 struct State {
     gaps: Gaps,
+    /// The parts of dropped blocks that readers had leased when last asked, and their sum.
+    kept: Vec<Range<usize>>,
+    kept_len: usize,
     /// One for each huge page.
     pages: Vec<Page>,
     cold: usize,
@@ -57,10 +61,6 @@ impl State {
     }
 }
 
-fn pages_of(bytes: Range<usize>) -> Range<usize> {
-    bytes.start / HUGE_PAGE..bytes.end.div_ceil(HUGE_PAGE)
-}
-
 /// What [`Arena::age`] has found.
 pub struct Ages {
     /// The huge pages that have been left alone for long enough, and have not been discarded since.
@@ -73,7 +73,7 @@ pub struct Ages {
 pub struct Arena {
     /// Never lent out if the arena is private, since a [`Block`] lends its bytes as a slice.
     pub(crate) memory: RegionMut,
-    is_shared: bool,
+    file: Option<SharedFile>,
     state: Mutex<State>,
     on_use: OnceLock<Box<dyn Fn() + Send + Sync>>,
     generation: ForkGeneration,
@@ -82,23 +82,26 @@ pub struct Arena {
 impl Arena {
     /// An arena of private memory.
     pub fn private(len: usize) -> io::Result<Arc<Self>> {
-        Ok(Self::over(mapping::private(len)?, false))
+        Ok(Self::over(mapping::private(len)?, None))
     }
 
-    /// An arena in a new file that peers can map. Commit the file before taking blocks.
+    /// An arena in a new file that peers can map. [`Self::warm`] a page before writing it.
     pub fn shared(name: &str, len: usize) -> io::Result<(Arc<Self>, SharedFile)> {
         let file = SharedFile::create(name, len)?;
-        Ok((Self::over(file.bytes().clone(), true), file))
+        Ok((Self::over(file.bytes().clone(), Some(file.clone())), file))
     }
 
-    fn over(memory: RegionMut, is_shared: bool) -> Arc<Self> {
+    fn over(memory: RegionMut, file: Option<SharedFile>) -> Arc<Self> {
         let mut gaps = Gaps::default();
         gaps.insert(0, memory.len());
-        let page = Page { last_use: LastUse::Now, cold: 0 };
-        let pages = vec![page; memory.len().div_ceil(HUGE_PAGE)];
-        let state = Mutex::new(State { gaps, pages, cold: 0, active: false });
+        let cold = if file.is_some() { memory.len() } else { 0 };
+        let page =
+            |at| Page { last_use: LastUse::Now, cold: cold.saturating_sub(at).min(HUGE_PAGE) };
+        let pages = (0..memory.len()).step_by(HUGE_PAGE).map(page).collect();
+        let state =
+            Mutex::new(State { gaps, kept: Vec::new(), kept_len: 0, pages, cold, active: false });
         let (on_use, generation) = (OnceLock::new(), ForkGeneration::now());
-        Arc::new(Self { memory, is_shared, state, on_use, generation })
+        Arc::new(Self { memory, file, state, on_use, generation })
     }
 
     /// Has `notify` called at the first use, and at the first after [`Self::age`] has found no
@@ -107,8 +110,7 @@ impl Arena {
         self.on_use.get_or_init(|| Box::new(notify));
     }
 
-    fn touch(&self, mut state: MutexGuard<'_, State>, bytes: Range<usize>) {
-        let is_new = state.touch(bytes);
+    fn notify(&self, state: MutexGuard<'_, State>, is_new: bool) {
         drop(state);
         if is_new && let Some(notify) = self.on_use.get() {
             notify();
@@ -122,17 +124,53 @@ impl Arena {
 
     /// The whole mapping, if it is shared.
     pub fn shared_memory(&self) -> Option<&Region> {
-        self.is_shared.then_some(&self.memory)
+        self.file.as_ref().map(|file| &**file.bytes())
     }
 
     /// The bytes that blocks take.
     pub fn used(&self) -> usize {
-        self.memory.len() - self.state.lock().gaps.total
+        let state = self.state.lock();
+        self.memory.len() - state.gaps.total - state.kept_len
     }
 
-    /// The length of the smallest gap that holds `len` bytes.
-    pub fn tightest(&self, len: usize) -> Option<usize> {
-        self.state.lock().gaps.tightest(len).map(|(len, _)| len)
+    /// The bytes of dropped blocks that readers have leased, as of the latest [`Self::reclaim`].
+    pub fn kept(&self) -> usize {
+        self.state.lock().kept_len
+    }
+
+    /// Takes back what readers no longer have leased.
+    pub fn reclaim(&self) {
+        let mut state = self.state.lock();
+        state.kept_len = 0;
+        let kept = std::mem::take(&mut state.kept);
+        let is_new = kept.into_iter().fold(false, |is_new, it| self.free(&mut state, it) | is_new);
+        self.notify(state, is_new);
+    }
+
+    /// Makes gaps of `range`, but for the parts that readers have leased. Says what [`State::touch`] does.
+    fn free(&self, state: &mut State, range: Range<usize>) -> bool {
+        let mut is_new = false;
+        let mut kept = self.file.as_ref().map_or(Vec::new(), |file| file.leased(range.clone()));
+        if kept.is_empty() {
+            state.gaps.insert(range.start, range.len());
+            return state.touch(range);
+        }
+        // Gaps stay aligned, so two leases may come to share a cache line.
+        kept.iter_mut()
+            .for_each(|it| *it = it.start / ALIGN * ALIGN..it.end.next_multiple_of(ALIGN));
+        kept.dedup_by(|next, last| (next.start <= last.end).then(|| last.end = next.end).is_some());
+        for gap in lease::between(range, &kept) {
+            state.gaps.insert(gap.start, gap.len());
+            is_new |= state.touch(gap);
+        }
+        state.kept_len += kept.iter().map(Range::len).sum::<usize>();
+        state.kept.extend(kept);
+        is_new
+    }
+
+    /// The smallest gap that holds `len` bytes.
+    pub fn tightest(&self, len: usize) -> Option<Range<usize>> {
+        self.state.lock().gaps.tightest(len).map(|(len, start)| start..start + len)
     }
 
     /// Finds the smallest gap of at least `room` bytes, and cuts consecutive blocks from it for
@@ -153,7 +191,8 @@ impl Arena {
             (offset, left) = (offset + footprint(len), rest);
         }
         state.gaps.insert(offset, left);
-        self.touch(state, start..offset);
+        let is_new = state.touch(start..offset);
+        self.notify(state, is_new);
         start..offset
     }
 
@@ -180,8 +219,8 @@ impl Arena {
     }
 
     /// Frees the unused parts of a page that is [due](Ages::due), unless it has been used since, and
-    /// says how many bytes. A shared arena needs its `file`.
-    pub fn discard(&self, page: usize, file: Option<&SharedFile>) -> usize {
+    /// says how many bytes.
+    pub fn discard(&self, page: usize) -> usize {
         // The lock keeps blocks from being taken out of the gaps meanwhile.
         let (mut state, whole) = (self.state.lock(), self.page(page));
         if !matches!(state.pages[page].last_use, LastUse::At(_)) {
@@ -195,11 +234,11 @@ impl Arena {
             return 0;
         }
         let memory = self.memory.span_mut();
-        if file.is_none() && free < whole.len() {
+        if self.file.is_none() && free < whole.len() {
             // Otherwise khugepaged would fill the holes in again.
             mapping::allow_huge_pages(memory, false);
         }
-        let discard = |gap: &&Range<usize>| match file {
+        let discard = |gap: &&Range<usize>| match &self.file {
             Some(file) => file.discard_range(gap.start, gap.len()).is_ok(),
             // SAFETY: no block covers a gap.
             None => unsafe { mapping::discard_private(memory.slice(gap.start, gap.len())).is_ok() },
@@ -225,17 +264,27 @@ impl Arena {
         (pages, bytes)
     }
 
-    /// Notes that the huge pages from `first` on have yet to be given memory.
-    pub fn set_cold_from(&self, first: usize) {
-        let mut state = self.state.lock();
-        (first..state.pages.len()).for_each(|page| state.set_cold(page, self.page(page).len()));
+    /// The free bytes that have memory behind them, at least.
+    pub fn warm_room(&self) -> usize {
+        let state = self.state.lock();
+        state.gaps.total.saturating_sub(state.cold)
     }
 
-    /// Notes that `pages` have been committed, or in a private arena are about to be written.
-    pub fn set_warm(&self, pages: &[usize]) {
-        mapping::allow_huge_pages(self.memory.span_mut(), true);
+    /// Gives memory to a huge page. One of a private arena gets it by being written.
+    pub fn warm(&self, page: usize) -> io::Result<()> {
+        let range = self.page(page);
+        match &self.file {
+            Some(file) => file.commit(range.start, range.len())?,
+            None => mapping::allow_huge_pages(self.memory.span_mut(), true),
+        }
         let mut state = self.state.lock();
-        pages.iter().for_each(|&page| state.set_cold(page, 0));
+        // A page that no block holds may have been discarded again meanwhile.
+        if self.file.as_ref().is_none_or(|file| *file.pages[page].lock() != Backing::Holes) {
+            state.set_cold(page, 0);
+        }
+        let is_new = state.touch(range);
+        self.notify(state, is_new);
+        Ok(())
     }
 }
 
@@ -260,7 +309,7 @@ impl Block {
     #[doc(hidden)]
     pub fn reclaim(region: RegionMut) -> Option<Self> {
         let allocation: Allocation = Arc::into_inner(region.into_owner().downcast().ok()?)?;
-        (!allocation.arena.is_shared).then_some(Self(allocation))
+        allocation.arena.file.is_none().then_some(Self(allocation))
     }
 }
 
@@ -301,9 +350,11 @@ impl Drop for Allocation {
     fn drop(&mut self) {
         // In a forked child the lock may be held for ever.
         if self.arena.generation.is_current() {
-            let (mut state, len) = (self.arena.state.lock(), footprint(self.len));
-            state.gaps.insert(self.offset, len);
-            self.arena.touch(state, self.offset..self.offset + len);
+            let range = self.offset..self.offset + footprint(self.len);
+            let mut state = self.arena.state.lock();
+            // It counts as a use even if readers keep all of it, so that the owner hears of them.
+            let is_new = state.touch(range.clone()) | self.arena.free(&mut state, range);
+            self.arena.notify(state, is_new);
         }
     }
 }
@@ -351,13 +402,13 @@ mod tests {
                 }
                 if victim % 3 == 0 {
                     for page in arena.age(Instant::now(), Duration::ZERO).due {
-                        arena.discard(page, None);
+                        arena.discard(page);
                     }
                 }
                 prop_assert!(live.iter().all(|(mark, block)| block.iter().all(|byte| byte == mark)));
             }
             live.clear();
-            prop_assert_eq!(arena.tightest(1), Some(1 << 16));
+            prop_assert_eq!(arena.tightest(1), Some(0..1 << 16));
         }
     }
 }

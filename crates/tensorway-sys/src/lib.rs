@@ -12,6 +12,7 @@ pub mod cuda;
 pub mod device;
 pub mod fork;
 pub mod gaps;
+pub mod lease;
 pub mod mapping;
 pub mod narrow;
 mod racy;

@@ -2,14 +2,17 @@
 
 use std::ffi::c_void;
 use std::io;
-use std::os::fd::{AsFd, AsRawFd};
+use std::ops::Range;
+use std::os::fd::AsFd;
 use std::sync::Arc;
 
-use rustix::fs::{self, FallocateFlags, MemfdFlags, Mode, OFlags, SealFlags};
+use rustix::fs::{self, FallocateFlags, MemfdFlags, OFlags, SealFlags};
 use rustix::mm::{self, Advice, MapFlags, MprotectFlags, ProtFlags};
 
 use crate::fork::{self, Fd, ForkGeneration};
-use crate::region::{Region, RegionMut, SpanMut};
+use crate::lease;
+use crate::region::{Region, RegionMut, Span, SpanMut};
+use crate::sync::Mutex;
 
 /// The size and alignment of a huge page.
 pub const HUGE_PAGE: usize = 2 << 20;
@@ -51,21 +54,29 @@ impl Mapping {
         }
     }
 
-    fn of_file(file: &Fd, len: usize, protection: ProtFlags) -> io::Result<Self> {
-        let mut mapping = Self::reserve(len)?;
-        // A child forked between the two calls would hold the file's memory for all its life.
+    fn of_file(
+        file: &Fd,
+        range: Range<usize>,
+        protection: ProtFlags,
+        kind: MapFlags,
+    ) -> io::Result<Self> {
+        let (mut mapping, len) = (Self::reserve(range.len())?, range.len());
+        // A child forked between the calls would hold a shared mapping's memory for all its life.
         // SAFETY: replaces only addresses that `mapping` owns and nobody has seen yet.
         fork::postponed(|| unsafe {
-            let flags = MapFlags::SHARED | MapFlags::FIXED;
-            if let Err(error) = mm::mmap(mapping.as_ptr(), len, protection, flags, file, 0) {
+            let (flags, offset) =
+                (kind | MapFlags::FIXED | MapFlags::NORESERVE, range.start as u64);
+            if let Err(error) = mm::mmap(mapping.as_ptr(), len, protection, flags, file, offset) {
                 // Before Linux 6.12 this may leave a hole, which another thread may have filled.
                 std::mem::forget(mapping);
                 return Err(error.into());
             }
             // Only a hint: kernels without huge pages refuse it.
             let _ = mm::madvise(mapping.as_ptr(), len, Advice::LinuxHugepage);
-            mm::madvise(mapping.as_ptr(), len, Advice::LinuxDontFork)?;
-            mapping.only_in = Some(ForkGeneration::now());
+            if kind == MapFlags::SHARED {
+                mm::madvise(mapping.as_ptr(), len, Advice::LinuxDontFork)?;
+                mapping.only_in = Some(ForkGeneration::now());
+            }
             Ok(mapping)
         })
     }
@@ -137,12 +148,35 @@ pub(crate) fn allow_huge_pages(memory: SpanMut<'_>, allowed: bool) {
     let _ = unsafe { mm::madvise(memory.as_mut_ptr().cast(), memory.len(), advice) };
 }
 
+/// Faults in the pages under `bytes` with one call, where the kernel can (Linux 5.14).
+pub(crate) fn populate(bytes: Span<'_>, for_writing: bool) {
+    let advice = if for_writing { Advice::LinuxPopulateWrite } else { Advice::LinuxPopulateRead };
+    let skew = bytes.as_ptr().addr() % page_size();
+    let start = bytes.as_ptr().wrapping_sub(skew).cast_mut();
+    // SAFETY: this advice changes no byte.
+    let _ = unsafe { mm::madvise(start.cast(), skew + bytes.len(), advice) };
+}
+
+/// What lies behind one huge page's worth of a file.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) enum Backing {
+    /// Some of it may have no memory.
+    #[default]
+    Holes,
+    Small,
+    Huge,
+}
+
 /// A file in memory that has no name, so it goes when its last user does. Its size is sealed:
-/// no peer can make a mapping of it fault.
-#[derive(Debug)]
+/// no peer can make a mapping of it fault. Clones share the file.
+#[derive(Clone, Debug)]
 pub struct SharedFile {
-    fd: Fd,
+    fd: Arc<Fd>,
     bytes: RegionMut,
+    /// Each is locked while its page changes, since two threads that collapse one page both fail.
+    pub(crate) pages: Arc<[Mutex<Backing>]>,
+    /// False in a sandbox that has no locks on open file descriptions.
+    has_leases: bool,
 }
 
 impl SharedFile {
@@ -152,8 +186,9 @@ impl SharedFile {
             Fd::open(|| fs::memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING))?;
         fs::ftruncate(&fd, len as u64)?;
         fs::fcntl_add_seals(&fd, SealFlags::SHRINK | SealFlags::GROW)?;
-        let bytes = map_writable(&fd)?;
-        Ok(Self { fd, bytes })
+        let (bytes, has_leases) = (map_writable(&fd)?, lease::own(&fd).is_ok());
+        let pages = (0..len.div_ceil(HUGE_PAGE)).map(|_| Mutex::default()).collect();
+        Ok(Self { fd: Arc::new(fd), bytes, pages, has_leases })
     }
 
     /// The whole file.
@@ -168,8 +203,7 @@ impl SharedFile {
 
     /// A descriptor with which a peer can only read the file.
     pub fn read_only(&self) -> io::Result<Fd> {
-        let path = format!("/proc/self/fd/{}", self.fd.as_raw_fd());
-        Fd::open(|| fs::open(path, OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty()))
+        lease::reopen(&self.fd, OFlags::RDONLY)
     }
 
     /// Backs `len` bytes from `offset` with memory, so that running out is an error here and not
@@ -177,37 +211,71 @@ impl SharedFile {
     pub fn commit(&self, offset: usize, len: usize) -> io::Result<()> {
         let allocate = |offset: usize, len: usize| {
             rustix::io::retry_on_intr(|| {
-                fs::fallocate(&self.fd, FallocateFlags::empty(), offset as u64, len as u64)
+                fs::fallocate(&*self.fd, FallocateFlags::empty(), offset as u64, len as u64)
             })
         };
-        for start in (offset..offset + len).step_by(HUGE_PAGE) {
-            let page = self.bytes.span_mut().slice(start, HUGE_PAGE.min(offset + len - start));
+        for index in pages_of(offset..offset + len) {
+            let (start, mut backing) = (index * HUGE_PAGE, self.pages[index].lock());
+            if *backing != Backing::Holes {
+                continue;
+            }
+            let page = self.bytes.span_mut().slice(start, HUGE_PAGE.min(self.bytes.len() - start));
             // Most systems give a memfd small pages, which fill at a tenth of the speed. Collapsing
             // gets a huge one regardless, provided that one small page is there already.
             allocate(start, 1)?;
-            let collapsed = page.len() == HUGE_PAGE
-                // SAFETY: this advice changes no byte, and the range is within our mapping.
-                && unsafe { libc::madvise(page.as_mut_ptr().cast(), HUGE_PAGE, MADV_COLLAPSE) } == 0;
-            if !collapsed {
+            // SAFETY: this advice changes no byte, and the range is within our mapping.
+            let collapse = || unsafe { libc::madvise(page.as_mut_ptr().cast(), HUGE_PAGE, MADV_COLLAPSE) } == 0;
+            // It fails like this if something holds one of the small pages for a moment.
+            let is_busy = || io::Error::last_os_error().kind() == io::ErrorKind::WouldBlock;
+            if page.len() == HUGE_PAGE && (collapse() || is_busy() && collapse()) {
+                *backing = Backing::Huge;
+            } else {
                 allocate(start, page.len())?;
+                populate(*page, true);
+                *backing = Backing::Small;
             }
         }
         Ok(())
     }
 
-    /// Frees the memory even if peers still have the file mapped. They then read zeros.
-    pub fn discard(&self) {
-        let _ = self.discard_range(0, self.bytes.len());
+    /// Whether [`lease::map`] beats a copy of `range`, which it does only with huge pages.
+    pub fn is_worth_mapping(&self, range: Range<usize>) -> bool {
+        let pages = &self.pages[pages_of(range)];
+        let huge = pages.iter().filter(|page| *page.lock() == Backing::Huge).count();
+        self.has_leases && 2 * huge >= pages.len()
     }
 
-    /// Like [`Self::discard`], for `len` bytes from `offset`.
+    /// The parts of `range` that anyone has [mapped](lease::map), in order. They must not change.
+    /// Ask only once no new reader of the range could have it confirmed.
+    pub fn leased(&self, range: Range<usize>) -> Vec<Range<usize>> {
+        if self.has_leases { lease::leased(&self.fd, range) } else { Vec::new() }
+    }
+
+    /// Frees all the memory that is not leased, even if peers still have the file mapped. They
+    /// then read zeros.
+    pub fn discard(&self) {
+        let whole = 0..self.bytes.len();
+        for gap in lease::between(whole.clone(), &self.leased(whole)) {
+            let _ = self.discard_range(gap.start, gap.len());
+        }
+    }
+
+    /// Frees `len` bytes from `offset`, of which the caller knows that none is leased.
     pub fn discard_range(&self, offset: usize, len: usize) -> io::Result<()> {
-        let punch = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
-        Ok(fs::fallocate(&self.fd, punch, offset as u64, len as u64)?)
+        let range = offset..offset + len;
+        let pages = self.pages[pages_of(range.clone())].iter();
+        let mut locked: Vec<_> = pages.map(Mutex::lock).collect();
+        locked.iter_mut().for_each(|backing| **backing = Backing::Holes);
+        lease::punch(&self.fd, &range)
     }
 }
 
-fn sealed_len(file: impl AsFd) -> io::Result<usize> {
+/// The huge pages under `bytes`.
+pub(crate) fn pages_of(bytes: Range<usize>) -> Range<usize> {
+    bytes.start / HUGE_PAGE..bytes.end.div_ceil(HUGE_PAGE)
+}
+
+pub(crate) fn sealed_len(file: impl AsFd) -> io::Result<usize> {
     if !fs::fcntl_get_seals(&file)?.contains(SealFlags::SHRINK) {
         return Err(io::Error::other("the shared file's size is not sealed"));
     }
@@ -217,7 +285,7 @@ fn sealed_len(file: impl AsFd) -> io::Result<usize> {
 /// Maps the whole of a [`SharedFile`] for reading.
 pub fn map_readable(file: &Fd) -> io::Result<Region> {
     let len = sealed_len(file)?;
-    let mapping = Mapping::of_file(file, len, ProtFlags::READ)?;
+    let mapping = Mapping::of_file(file, 0..len, ProtFlags::READ, MapFlags::SHARED)?;
     // SAFETY: the mapping owns the bytes, and the file cannot shrink under it.
     Ok(unsafe { Region::from_raw(mapping.as_ptr().cast(), len, Arc::new(mapping)) })
 }
@@ -225,7 +293,16 @@ pub fn map_readable(file: &Fd) -> io::Result<Region> {
 /// Maps the whole of a [`SharedFile`] for reading and writing.
 pub fn map_writable(file: &Fd) -> io::Result<RegionMut> {
     let len = sealed_len(file)?;
-    let mapping = Mapping::of_file(file, len, ProtFlags::READ | ProtFlags::WRITE)?;
+    let mapping =
+        Mapping::of_file(file, 0..len, ProtFlags::READ | ProtFlags::WRITE, MapFlags::SHARED)?;
+    // SAFETY: mapped just above, and the file cannot shrink under it.
+    Ok(unsafe { mapping.into_region(len) })
+}
+
+/// Maps `range` of a file whose size is sealed, copy-on-write. It starts on a huge page.
+pub(crate) fn map_private(file: &Fd, range: Range<usize>) -> io::Result<RegionMut> {
+    let (len, protection) = (range.len(), ProtFlags::READ | ProtFlags::WRITE);
+    let mapping = Mapping::of_file(file, range, protection, MapFlags::PRIVATE)?;
     // SAFETY: mapped just above, and the file cannot shrink under it.
     Ok(unsafe { mapping.into_region(len) })
 }

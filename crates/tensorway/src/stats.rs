@@ -45,10 +45,14 @@ pub struct PoolStats {
     pub reserved: usize,
     /// The most that may be reserved.
     pub limit: usize,
+    /// In results that are mappings of their source's memory. They count against the limit too.
+    pub mapped: usize,
+    /// Of released values, which readers still have mapped. They do not count against it.
+    pub kept: usize,
 }
 
 /// One get from one source.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct Transfer {
     /// The source's host and process id.
@@ -65,6 +69,8 @@ pub struct Transfer {
     pub values: usize,
     /// Their size.
     pub nbytes: u64,
+    /// How much of that was mapped instead of copied.
+    pub mapped: u64,
     /// The time that the whole get took.
     pub time: Duration,
     /// The part of it spent connecting and asking what the values hold.

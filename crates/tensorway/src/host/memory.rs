@@ -1,5 +1,7 @@
 //! How much memory this process can have.
 
+use std::os::unix::fs::MetadataExt;
+
 use procfs_core::{FromRead, Meminfo};
 
 use super::cgroup::{self, Cgroup};
@@ -41,6 +43,21 @@ pub fn available_memory() -> Option<usize> {
     let (available, swap) = host.map_or((None, 0), |host| (host.mem_available, host.swap_free));
     let free = groups.iter().filter_map(headroom).chain(available.map(|bytes| bytes as usize));
     Some(free.min()?.saturating_add(swap as usize))
+}
+
+/// Names the innermost control group that limits this process's memory, if any does.
+pub fn limiting_cgroup() -> Option<u64> {
+    // Version 1 shows the absence of a limit as a huge number.
+    let is_limited = |group: &Cgroup| limit(group).is_some_and(|limit| limit < 1 << 60);
+    let find = || cgroup::of_this_process("memory").into_iter().find(is_limited);
+    thread_local!(static FOUND: std::cell::OnceCell<Option<u64>> = const { std::cell::OnceCell::new() });
+    FOUND.with(|found| *found.get_or_init(|| Some(find()?.directory.metadata().ok()?.ino())))
+}
+
+/// How many mappings a process may have.
+pub fn max_mappings() -> usize {
+    thread_local!(static MOST: Option<usize> = read("/proc/sys/vm/max_map_count").and_then(|it| it.parse().ok()));
+    MOST.with(|most| most.unwrap_or(65530))
 }
 
 #[cfg(test)]

@@ -2,6 +2,7 @@
 
 mod derived;
 mod device;
+mod leases;
 mod overlap;
 mod pool;
 mod registrations;
@@ -12,6 +13,7 @@ mod workers;
 
 pub use device::{CopyJob, Device, DeviceBuffer};
 pub(crate) use device::{Cuda, DeviceReader, DeviceWriter, EventWait, HostMirror, PendingCopies};
+pub(crate) use leases::Mappable;
 pub(crate) use overlap::find_overlap;
 pub(crate) use pool::Pool;
 pub(crate) use registrations::{ArenaMemory, Registrations};

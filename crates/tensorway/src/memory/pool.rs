@@ -3,17 +3,24 @@
 //! The first touch of a page costs several times the copy into it, so memory that falls out of
 //! use is kept for a while. After that an unused arena is dropped, and a partly used one gives
 //! back its free pages.
+//!
+//! Readers may keep parts of a shared arena mapped after their value's release. Such an arena counts
+//! against the limit only with what is in use, so that no reader can make this process run out.
 
+use std::ops::Range;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
+use tensorway_proto::identity::PeerId;
 use tensorway_proto::units::Size;
 use tensorway_sys::arena::{Arena, footprint};
+use tensorway_sys::fork::Fd;
 use tensorway_sys::mapping::HUGE_PAGE;
 use tensorway_sys::region::{RegionMut, Span};
 use tensorway_sys::sync::Mutex;
 
-use super::trimmer::Retention;
+use super::leases::{Leases, Mappable, Mapped, TINY};
+use super::trimmer::{Retention, Timer};
 use super::{ArenaMemory, Cache, Segment, Trimmer, Workers, new_file_id};
 use crate::host;
 use crate::runtime::descriptors;
@@ -22,15 +29,19 @@ use crate::{Error, ErrorKind, PoolStats, Result};
 
 /// Small requests share arenas, which double in size up to this.
 const GROWTH_STEP: usize = 32 << 20;
-/// A block this small is often kept, like a loss for a plot. Such blocks have arenas of their own,
-/// where they cannot break up the room for large ones.
-const TINY: usize = 4096;
+/// After so many puts in a row that each needed more memory than ever, the pool grows ahead of the
+/// next. A pipeline that holds two values at a time never gets there.
+const GROWING_PUTS: usize = 3;
+/// Asking what readers keep may take this long at every put, and beyond that a fifth of the time.
+const FREE_RECLAIM: Duration = Duration::from_micros(200);
 const PAGE: usize = 4096;
 
 /// What an arena is for.
 #[derive(Clone, Copy, PartialEq, Eq)]
 struct Class {
     shared: bool,
+    /// Tiny blocks are often kept, so they have arenas of their own, where they cannot break up the
+    /// room for large ones.
     tiny: bool,
 }
 
@@ -44,6 +55,14 @@ struct Chunk {
 }
 
 impl Chunk {
+    fn shared(class: Class, len: usize) -> Result<Self> {
+        let (arena, file) =
+            descriptors::retry_with_room(|| Ok(Arena::shared("tensorway-values", len)?))?;
+        let backing = ArenaMemory::new(&arena, false);
+        let segment = Some(Segment { id: new_file_id(), file, backing: backing.clone() }.into());
+        Ok(Self { arena, backing, segment, class })
+    }
+
     fn len(&self) -> usize {
         self.arena.addresses().len()
     }
@@ -52,20 +71,9 @@ impl Chunk {
         self.len() - self.arena.cold()
     }
 
-    /// Gives memory to huge pages of a shared arena. A private one gets it by being written.
-    fn commit(&self, pages: &[usize], workers: &Workers, deadline: &Deadline) -> Result<()> {
-        let Some(segment) = &self.segment else { return Ok(()) };
-        workers.each(pages.len(), deadline, |index| {
-            deadline.check()?;
-            let page = self.arena.page(pages[index]);
-            Ok(segment.file.commit(page.start, page.len())?)
-        })
-    }
-
     fn discard(&self, pages: &[usize]) -> usize {
-        let file = self.segment.as_ref().map(|segment| &segment.file);
         let discard =
-            |&page| self.backing.registrations.while_discarding(|| self.arena.discard(page, file));
+            |&page| self.backing.registrations.while_discarding(|| self.arena.discard(page));
         pages.iter().map(discard).sum()
     }
 }
@@ -76,22 +84,44 @@ struct State {
     reserved: usize,
     limit: usize,
     retention: Retention,
+    /// Asking what readers keep takes a system call for each range, so it waits until then.
+    next_reclaim: Instant,
+    /// The most that shared arenas have held lately, and how many puts in a row have raised that.
+    peak: usize,
+    growing_puts: usize,
+    /// Whether a thread is growing the pool ahead of need.
+    is_growing: bool,
 }
 
 pub(crate) struct Pool {
     state: Mutex<State>,
+    leases: Leases,
     trimmer: Trimmer,
 }
 
 impl Pool {
     pub fn new(limit: usize) -> Arc<Self> {
-        let state = State { chunks: Vec::new(), reserved: 0, limit, retention: Retention::new() };
-        let pool = Arc::new_cyclic(|pool: &Weak<Self>| Self {
-            state: Mutex::new(state),
-            trimmer: Trimmer::new(pool.clone()),
+        let state = Mutex::new(State {
+            chunks: Vec::new(),
+            reserved: 0,
+            limit,
+            retention: Retention::new(),
+            next_reclaim: Instant::now(),
+            peak: 0,
+            growing_puts: 0,
+            is_growing: false,
+        });
+        let pool = Arc::new_cyclic(|pool: &Weak<Self>| {
+            let trimmer = Trimmer::new(pool.clone());
+            Self { state, leases: Leases::new(trimmer.clone()), trimmer }
         });
         descriptors::register(Arc::downgrade(&pool));
         pool
+    }
+
+    /// Lets an idle process notice that readers have dropped their results, or that a source has died.
+    pub fn use_timer(&self, timer: Timer) {
+        self.trimmer.use_timer(timer);
     }
 
     pub fn set_limit(&self, limit: usize) {
@@ -99,18 +129,39 @@ impl Pool {
     }
 
     pub fn stats(&self) -> PoolStats {
+        self.reclaim();
         let state = self.state.lock();
-        let cold: usize = state.chunks.iter().map(|chunk| chunk.arena.cold()).sum();
-        PoolStats { used: state.used(), reserved: state.reserved - cold, limit: state.limit }
+        let (cold, kept) = (state.sum(Arena::cold), state.sum(Arena::kept));
+        let (used, reserved) = (state.sum(Arena::used), state.reserved.saturating_sub(cold + kept));
+        PoolStats { used, reserved, limit: state.limit, mapped: self.leases.len(), kept }
     }
 
     pub fn trim(&self) -> usize {
         self.free_idle(Instant::now(), Duration::ZERO).0
     }
 
+    /// Takes back what readers no longer keep, as far as the limit has room for it.
+    fn reclaim(&self) -> usize {
+        let is_kept = |chunk: &&Chunk| chunk.arena.kept() > 0;
+        let kept: Vec<_> = self.state.lock().chunks.iter().filter(is_kept).cloned().collect();
+        if kept.is_empty() {
+            return 0;
+        }
+        let started = Instant::now();
+        kept.into_iter().for_each(|chunk| chunk.arena.reclaim());
+        let mut state = self.state.lock();
+        state.next_reclaim = Instant::now() + started.elapsed().saturating_sub(FREE_RECLAIM) * 4;
+        let excess = state.charged().saturating_sub(state.limit);
+        let dropped = state.drop_unused(excess, |_| true);
+        drop(state);
+        dropped.iter().map(Chunk::warm).sum()
+    }
+
     /// Frees what has not been used for `retention`. Says how much, and whether more may become due.
     fn free_idle(&self, now: Instant, retention: Duration) -> (usize, bool) {
-        let (chunks, mut freed, mut more) = (self.state.lock().chunks.clone(), 0, false);
+        self.leases.sweep();
+        let (mut freed, mut more) = (self.reclaim(), false);
+        let chunks = self.state.lock().chunks.clone();
         for chunk in chunks {
             let ages = chunk.arena.age(now, retention);
             more |= ages.recent;
@@ -123,7 +174,26 @@ impl Pool {
                 freed += chunk.discard(&ages.due);
             }
         }
+        if freed > 0 {
+            let mut state = self.state.lock();
+            (state.peak, state.growing_puts) = (0, 0);
+        }
         (freed, more)
+    }
+
+    /// Makes results of those of the `wanted` ranges of `source` that are better mapped than copied.
+    /// `open` asks the source for the file of the range with that index. The results count against
+    /// the limit, and are right only if the source confirms their values after this call.
+    pub fn map(
+        &self,
+        source: PeerId,
+        wanted: &[Mappable],
+        open: impl FnMut(usize) -> Result<Fd>,
+    ) -> Result<Mapped> {
+        let state = self.state.lock();
+        let room = state.limit.saturating_sub(state.sum(Arena::used) + self.leases.len());
+        drop(state);
+        self.leases.map((source, wanted), room, open)
     }
 
     /// The private arena that `bytes` lie in, if any.
@@ -160,12 +230,13 @@ impl Pool {
                 if let (pages, bytes @ 1..) = chunk.arena.cold_under(taken) {
                     let arena = chunk.arena.clone();
                     drop(state);
-                    self.grow(bytes, || Ok(()))?;
-                    arena.set_warm(&pages);
+                    self.grow(bytes, || {
+                        Ok(pages.iter().try_for_each(|&page| arena.warm(page))?)
+                    })?;
                 }
                 continue;
             }
-            let (len, dropped) = state.reserve(class, total_footprint(rest))?;
+            let (len, dropped) = state.reserve(class, total_footprint(rest), self.leases.len())?;
             drop((state, dropped));
             self.add(len, len, || {
                 let arena = Arena::private(len)?;
@@ -183,41 +254,114 @@ impl Pool {
         workers: &Workers,
         deadline: &Deadline,
     ) -> Result<(RegionMut, Arc<Segment>)> {
+        let (block, chunk, range) = self.take_shared(len)?;
+        if let (pages, bytes @ 1..) = chunk.arena.cold_under(range) {
+            let warm =
+                |index| deadline.check().and_then(|()| Ok(chunk.arena.warm(pages[index])?));
+            self.grow(bytes, || workers.each(pages.len(), deadline, warm))?;
+        }
+        Ok((block, chunk.segment.expect("a shared arena has a segment")))
+    }
+
+    /// The block may lack memory. With it come its arena, and its range there.
+    fn take_shared(&self, len: usize) -> Result<(RegionMut, Chunk, Range<usize>)> {
         let (class, room) = (Class { shared: true, tiny: len <= TINY }, footprint(len));
+        if !class.tiny && self.state.lock().next_reclaim <= Instant::now() {
+            self.reclaim();
+        }
         let (mut state, mut blocks) = (self.state.lock(), Vec::with_capacity(1));
-        let mut segment = None;
-        if let Some(chunk) = state.tightest(class, room) {
-            let taken = chunk.arena.take(room, &[len], &mut blocks);
-            segment.clone_from(&chunk.segment);
-            if let (pages, bytes @ 1..) = chunk.arena.cold_under(taken) {
-                let chunk = chunk.clone();
-                drop(state);
-                self.grow(bytes, || chunk.commit(&pages, workers, deadline))?;
-                chunk.arena.set_warm(&pages);
+        let (chunk, range) = match state.tightest(class, room) {
+            Some(chunk) => (chunk.clone(), chunk.arena.take(room, &[len], &mut blocks)),
+            None => {
+                let (size, dropped) = state.reserve(class, room, self.leases.len())?;
+                drop((state, dropped));
+                let mut made = None;
+                self.add(size, 0, || {
+                    let chunk = Chunk::shared(class, size)?;
+                    made = Some((chunk.clone(), chunk.arena.take(room, &[len], &mut blocks)));
+                    Ok(chunk)
+                })?;
+                made.expect("the arena has been made")
             }
-        } else {
-            let (size, dropped) = state.reserve(class, room)?;
-            drop((state, dropped));
-            let warm = size.min(room.max(GROWTH_STEP));
-            self.add(size, warm, || {
-                let make = || Ok(Arena::shared("tensorway-values", size)?);
-                let (arena, file) = descriptors::retry_with_room(make)?;
-                let backing = ArenaMemory::new(&arena, false);
-                segment =
-                    Some(Segment { id: new_file_id(), file, backing: backing.clone() }.into());
-                let chunk = Chunk { arena, backing, segment: segment.clone(), class };
-                let pages: Vec<_> = (0..warm.div_ceil(HUGE_PAGE)).collect();
-                chunk.commit(&pages, workers, deadline)?;
-                chunk.arena.set_cold_from(pages.len());
-                chunk.arena.take(room, &[len], &mut blocks);
-                Ok(chunk)
+        };
+        Ok((blocks.pop().expect("a shared arena had room for the block"), chunk, range))
+    }
+
+    /// Call after a put of `len` bytes. If values are piling up, a thread of its own gives memory to
+    /// the room for the next ones, since the first touch of a page costs more than a put's copy.
+    pub fn grow_ahead(self: &Arc<Self>, len: usize) {
+        if len <= TINY {
+            return;
+        }
+        let (mut state, class) = (self.state.lock(), Class { shared: true, tiny: false });
+        let alike = || state.chunks.iter().filter(|chunk| chunk.class == class).map(|it| &it.arena);
+        let held: usize = alike().map(|arena| arena.used() + arena.kept()).sum();
+        let fitting = alike().filter(|arena| arena.tightest(footprint(len)).is_some());
+        let warm: usize = fitting.map(|arena| arena.warm_room()).sum();
+        state.growing_puts = if held > state.peak { state.growing_puts + 1 } else { 0 };
+        state.peak = state.peak.max(held);
+        let ahead = len.max((held / 2).min(GROWTH_STEP / 2));
+        if state.growing_puts >= GROWING_PUTS
+            && ahead >= HUGE_PAGE.max(warm + 1)
+            && !state.is_growing
+        {
+            let pool = self.clone();
+            let run = move || {
+                if let Err(error) = pool.add_warm_room(class, len, ahead) {
+                    log::debug!("the pool has not grown ahead of need: {error}");
+                }
+                pool.state.lock().is_growing = false;
+            };
+            state.is_growing = tensorway_sys::thread::spawn("tensorway-grow", run).is_ok();
+        }
+    }
+
+    /// Warms the `ahead` bytes that the next blocks of `len` will take. A put that comes meanwhile
+    /// takes its block as usual, and warms the pages that this has not reached.
+    fn add_warm_room(&self, class: Class, len: usize, ahead: usize) -> Result<()> {
+        // Memory that may never be needed must not be the last that the host or the pool has.
+        if host::memory::available_memory().is_some_and(|free| free / 4 < ahead) {
+            return Ok(());
+        }
+        let (mut state, room) = (self.state.lock(), footprint(len));
+        let gaps = state.chunks.iter().filter(|chunk| chunk.class == class);
+        let mut gaps: Vec<_> =
+            gaps.filter_map(|it| Some((it.arena.tightest(room)?, it.arena.clone()))).collect();
+        gaps.sort_by_key(|(gap, _)| gap.len());
+        let found: usize = gaps.iter().map(|(gap, _)| gap.len()).sum();
+        let has_room = state.limit.saturating_sub(state.charged() + self.leases.len()) / 4 >= ahead;
+        let reserved = (found < ahead && has_room).then(|| {
+            state.set_aside(class, footprint(ahead).next_multiple_of(PAGE), self.leases.len())
+        });
+        drop(state);
+        if let Some(size) = reserved {
+            self.add(size, 0, || {
+                Chunk::shared(class, size)
+                    .inspect(|chunk| gaps.push((0..size, chunk.arena.clone())))
             })?;
         }
-        Ok(blocks.pop().zip(segment).expect("a shared arena had room for the block"))
+        let mut left = ahead;
+        for (gap, arena) in gaps {
+            let part = gap.start..gap.end.min(gap.start + left);
+            left -= part.len();
+            let (pages, bytes) = arena.cold_under(part);
+            self.state.lock().retention.grew(bytes, Instant::now());
+            pages.into_iter().try_for_each(|page| arena.warm(page))?;
+        }
+        Ok(())
     }
 
     /// Makes a reserved arena of `len` bytes, of which `warm` get memory at once.
     fn add(&self, len: usize, warm: usize, make: impl FnOnce() -> Result<Chunk>) -> Result<()> {
+        let state = self.state.lock();
+        let is_over = state.reserved - state.sum(Arena::kept) > state.limit;
+        let spared = state.chunks.iter().filter(|chunk| is_over && chunk.arena.kept() > 0);
+        let spared: Vec<_> = spared.cloned().collect();
+        drop(state);
+        // The limit does not count the free room beside what readers keep, so that cannot stay warm.
+        for chunk in spared {
+            chunk.discard(&chunk.arena.age(Instant::now(), Duration::ZERO).due);
+        }
         let chunk = self.grow(warm, make).inspect_err(|_| self.state.lock().reserved -= len)?;
         let trimmer = self.trimmer.clone();
         chunk.arena.on_use(move || trimmer.wake());
@@ -229,7 +373,7 @@ impl Pool {
     /// Takes `bytes` more from the system, without holding the lock, since that can take a second.
     fn grow<T>(&self, bytes: usize, take: impl FnOnce() -> Result<T>) -> Result<T> {
         self.state.lock().retention.grew(bytes, Instant::now());
-        let taken = match host::memory::available_memory() {
+        let taken = match (bytes > 0).then(host::memory::available_memory).flatten() {
             Some(available) if available < bytes => Err(Error::new(
                 ErrorKind::Capacity,
                 format!("the host or container has only {} free", Size(available as u64)),
@@ -253,12 +397,18 @@ impl Cache for Pool {
         }
         more
     }
+
+    fn depends_on_peers(&self) -> bool {
+        self.leases.has_files() || self.state.lock().sum(Arena::kept) > 0
+    }
 }
 
 impl descriptors::Idle for Pool {
     fn close_idle(&self) -> bool {
-        let dropped = self.state.lock().drop_unused(usize::MAX, |chunk| chunk.class.shared);
-        !dropped.is_empty()
+        // Readers that keep parts of an arena do not need its descriptor, and free them by themselves.
+        let is_unused = |chunk: &Chunk| chunk.class.shared && chunk.arena.used() == 0;
+        let dropped = self.state.lock().take_out(usize::MAX, is_unused);
+        self.leases.take_idle().len() + dropped.len() > 0
     }
 }
 
@@ -267,26 +417,38 @@ fn total_footprint(lens: &[usize]) -> usize {
 }
 
 impl State {
-    fn used(&self) -> usize {
-        self.chunks.iter().map(|chunk| chunk.arena.used()).sum()
+    fn sum(&self, measure: impl Fn(&Arena) -> usize) -> usize {
+        self.chunks.iter().map(|chunk| measure(&chunk.arena)).sum()
+    }
+
+    /// The bytes of arenas that count against the limit.
+    fn charged(&self) -> usize {
+        let spared = |it: &Arena| if it.kept() > 0 { it.addresses().len() - it.used() } else { 0 };
+        self.reserved - self.sum(spared)
     }
 
     /// The arena with the smallest gap of `room`. In a full pool, it may be one for other sizes.
     fn tightest(&self, class: Class, room: usize) -> Option<&Chunk> {
+        let left = std::cell::LazyCell::new(|| self.limit.saturating_sub(self.charged()));
         let among = |class| {
             let chunks = self.chunks.iter().filter(|chunk| chunk.class == class);
-            let gaps = chunks.filter_map(|chunk| Some((chunk.arena.tightest(room)?, chunk)));
+            let gaps = chunks.filter_map(|chunk| Some((chunk.arena.tightest(room)?.len(), chunk)));
+            let gaps = gaps.filter(|(_, chunk)| chunk.arena.kept() == 0 || *left >= room);
             gaps.min_by_key(|(gap, _)| *gap).map(|(_, chunk)| chunk)
         };
-        let is_full = self.limit.saturating_sub(self.reserved) < room.saturating_add(PAGE);
-        among(class).or_else(|| is_full.then(|| among(Class { tiny: !class.tiny, ..class }))?)
+        let is_full = || *left < room.saturating_add(PAGE);
+        among(class).or_else(|| is_full().then(|| among(Class { tiny: !class.tiny, ..class }))?)
     }
 
     /// Takes out unused arenas that match, until they come to `wanted` bytes.
     fn drop_unused(&mut self, wanted: usize, matches: impl Fn(&Chunk) -> bool) -> Vec<Chunk> {
+        self.take_out(wanted, |it| matches(it) && it.arena.used() == 0 && it.arena.kept() == 0)
+    }
+
+    fn take_out(&mut self, wanted: usize, matches: impl Fn(&Chunk) -> bool) -> Vec<Chunk> {
         let mut freed = 0;
         let chosen = |chunk: &mut Chunk| {
-            let chosen = freed < wanted && matches(chunk) && chunk.arena.used() == 0;
+            let chosen = freed < wanted && matches(chunk);
             freed += if chosen { chunk.len() } else { 0 };
             chosen
         };
@@ -296,8 +458,13 @@ impl State {
     }
 
     /// Sets aside the bytes for a new arena of at least `needed`, and says how many. The caller
-    /// drops the arenas that made way, outside the lock.
-    fn reserve(&mut self, class: Class, needed: usize) -> Result<(usize, Vec<Chunk>)> {
+    /// drops the arenas that made way, outside the lock. `mapped` bytes of results count too.
+    fn reserve(
+        &mut self,
+        class: Class,
+        needed: usize,
+        mapped: usize,
+    ) -> Result<(usize, Vec<Chunk>)> {
         let least = needed.checked_next_multiple_of(PAGE).unwrap_or(usize::MAX);
         let mut dropped = Vec::new();
         if least <= self.limit {
@@ -305,19 +472,26 @@ impl State {
             // a run of growing values cost their sum.
             let is_outgrown = |chunk: &Chunk| chunk.class == class && chunk.len() < least;
             dropped = self.drop_unused(least, is_outgrown);
-            let excess = self.reserved.saturating_add(least).saturating_sub(self.limit);
+            let excess = (self.charged() + mapped).saturating_add(least).saturating_sub(self.limit);
             dropped.extend(self.drop_unused(excess, |_| true));
         }
-        let room = self.limit.saturating_sub(self.reserved);
-        if least > room {
+        let taken = self.charged() + mapped;
+        if least > self.limit.saturating_sub(taken) {
             let [needed, used, reserved, limit] =
-                [needed, self.used(), self.reserved, self.limit].map(|bytes| Size(bytes as u64));
+                [needed, self.sum(Arena::used) + mapped, taken, self.limit]
+                    .map(|bytes| Size(bytes as u64));
             let message = format!(
                 "the pool is full: {needed} wanted, {used} in use in {reserved} reserved, of a limit of {limit}; \
                  release refs, drop results, or raise TENSORWAY_POOL_LIMIT"
             );
             return Err(Error::new(ErrorKind::Capacity, message));
         }
+        Ok((self.set_aside(class, least, mapped), dropped))
+    }
+
+    /// Chooses the length of a new arena, for which the limit has room.
+    fn set_aside(&mut self, class: Class, least: usize, mapped: usize) -> usize {
+        let room = self.limit.saturating_sub(self.charged() + mapped);
         let alike = self.chunks.iter().filter(|chunk| chunk.class == class);
         let held: usize = alike.clone().map(Chunk::len).sum();
         // Each shared arena costs a descriptor, so a very large pool takes larger steps, and so does
@@ -330,7 +504,7 @@ impl State {
             .filter(|&len| len <= room / 2)
             .unwrap_or(least);
         self.reserved += len;
-        Ok((len, dropped))
+        len
     }
 }
 

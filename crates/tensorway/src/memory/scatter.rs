@@ -115,6 +115,16 @@ impl<R: Borrow<Region> + Clone> ScatterList<R> {
         list
     }
 
+    /// The `places` of some memory, from which `slice` cuts a length at an offset. Adjacent ones merge.
+    pub fn of_places(
+        places: impl Iterator<Item = Range<usize>>,
+        slice: impl Fn(usize, usize) -> R,
+    ) -> Self {
+        let mut runs: Vec<_> = places.collect();
+        runs.dedup_by(|next, last| (next.start == last.end).then(|| last.end = next.end).is_some());
+        Self::of(runs.into_iter().map(|run| slice(run.start, run.len()).into()))
+    }
+
     pub fn len(&self) -> usize {
         self.elements.last().map_or(0, |element| element.place.end)
     }

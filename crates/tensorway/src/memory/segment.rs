@@ -1,14 +1,15 @@
 //! The shared files that hold copied values.
 
 use std::collections::HashMap;
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use tensorway_proto::message::FileId;
+use tensorway_proto::message::{FileId, Leasing};
 use tensorway_sys::mapping::SharedFile;
 
 use super::ArenaMemory;
-use crate::{Region, RegionMut};
+use crate::{Region, RegionMut, host};
 
 static FILES_MADE: AtomicU64 = AtomicU64::new(0);
 static FILES_DROPPED: AtomicU64 = AtomicU64::new(0);
@@ -32,6 +33,16 @@ pub(crate) struct Segment {
     pub id: FileId,
     pub file: SharedFile,
     pub backing: Arc<ArenaMemory>,
+}
+
+impl Segment {
+    /// What to tell a reader that may want to map `range`.
+    pub fn leasing(&self, range: Range<usize>) -> Leasing {
+        match self.file.is_worth_mapping(range) {
+            true => Leasing::Allowed { cgroup: host::memory::limiting_cgroup() },
+            false => Leasing::SmallPages,
+        }
+    }
 }
 
 impl Drop for Segment {

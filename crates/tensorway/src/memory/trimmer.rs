@@ -18,12 +18,22 @@ const INTERVAL: Duration = Duration::from_secs(1);
 pub(crate) trait Cache: Send + Sync {
     /// Frees what has been idle for too long. Says whether more may become due without further use.
     fn expire(&self, now: Instant) -> bool;
+
+    /// Whether what other processes do could leave memory idle, which nothing here would hear of.
+    fn depends_on_peers(&self) -> bool {
+        false
+    }
 }
+
+/// Runs a function at a given time.
+pub(crate) type Timer = Arc<dyn Fn(Instant, Box<dyn Fn() + Send>) + Send + Sync>;
 
 #[derive(Default)]
 struct State {
     running: bool,
     woken: bool,
+    timer: Option<Timer>,
+    timer_is_set: bool,
 }
 
 #[derive(Clone)]
@@ -35,6 +45,11 @@ pub(crate) struct Trimmer {
 impl Trimmer {
     pub fn new(cache: Weak<impl Cache + 'static>) -> Self {
         Self { cache, state: Arc::default() }
+    }
+
+    /// With a timer, a cache that [depends on peers](Cache::depends_on_peers) is looked at now and then.
+    pub fn use_timer(&self, timer: Timer) {
+        self.state.lock().timer = Some(timer);
     }
 
     /// Call when the cache may have gained idle memory.
@@ -53,11 +68,22 @@ impl Trimmer {
         loop {
             std::thread::sleep(INTERVAL);
             self.state.lock().woken = false;
-            let more = self.cache.upgrade().is_some_and(|cache| cache.expire(Instant::now()));
+            let look =
+                |cache: Arc<dyn Cache>| (cache.expire(Instant::now()), cache.depends_on_peers());
+            let (more, later) = self.cache.upgrade().map_or((false, false), look);
             let mut state = self.state.lock();
             if !more && !state.woken {
                 state.running = false;
-                return;
+                let timer = state.timer.clone().filter(|_| later && !state.timer_is_set);
+                state.timer_is_set |= timer.is_some();
+                drop(state);
+                let this = self.clone();
+                let wake = move || {
+                    this.state.lock().timer_is_set = false;
+                    this.wake();
+                };
+                return timer
+                    .map_or((), |timer| timer(Instant::now() + MIN_RETENTION, Box::new(wake)));
             }
         }
     }

@@ -6,6 +6,7 @@ pub(crate) mod store;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Instant;
 
 use tensorway_sys::fork::ProcessLocal;
 use tensorway_sys::sync::RwLock;
@@ -15,6 +16,7 @@ use crate::host::interface;
 use crate::memory::{Pool, Workers};
 use crate::object::{ObjectContext, Objects};
 use crate::peer::Network;
+use crate::runtime::reactor::{Next, Waker};
 use crate::stats::{Counters, Stats};
 use crate::store::{StoreContext, Stores};
 use crate::transfer::TransferContext;
@@ -41,9 +43,22 @@ impl Node {
         let objects = Arc::new(Objects::new(&config));
         let (groups, stores) = (Arc::<Groups>::default(), Arc::<Stores>::default());
         let dispatch = dispatch::to(objects.clone(), groups.clone(), stores.clone());
+        let network = Arc::new(Network::new(&config, checked_transports, dispatch));
+        let (pool, weak) = (Pool::new(config.pool_limit), Arc::downgrade(&network));
+        pool.use_timer(Arc::new(move |at, run| {
+            if let Some(Ok(running)) = weak.upgrade().as_deref().map(Network::running) {
+                running.reactor.spawn(move |_: &Waker| {
+                    if Instant::now() < at {
+                        return Ok(Next::Sleep(Some(at)));
+                    }
+                    run();
+                    Ok(Next::Done)
+                });
+            }
+        }));
         let transfers = Arc::new(TransferContext {
-            network: Arc::new(Network::new(&config, checked_transports, dispatch)),
-            pool: Pool::new(config.pool_limit),
+            network,
+            pool,
             workers: Workers::new(config.threads),
             log: Arc::default(),
             timeout: RwLock::new(config.timeout),

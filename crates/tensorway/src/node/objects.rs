@@ -56,12 +56,13 @@ impl Node {
     pub fn view(&self, reference: &Ref) -> Option<(Vec<u8>, Vec<Region>)> {
         let object = self.objects().ok()?.objects.find([reference.0.object]).ok()?.pop()?;
         object.pooled.as_ref()?;
-        let (whole, ..) = object.bytes.parts(0..object.bytes.len()).next()?;
-        let mut start = 0;
+        let mut end = 0;
         let buffers = object.lens.iter().map(|&len| {
-            let buffer = whole.region().slice(start, len as usize);
-            start += buffer.len();
-            buffer
+            end += len as usize;
+            match object.bytes.parts(end - len as usize..end).next() {
+                Some((run, part, _)) => run.region().slice(part.start, part.len()),
+                None => Vec::new().into(),
+            }
         });
         Some((object.meta.clone(), buffers.collect()))
     }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use tensorway_proto::identity::ObjectId;
-use tensorway_proto::message::{MAX_COUNT, MAX_META};
+use tensorway_proto::message::{MAX_COUNT, MAX_META, pooled_places};
 use tensorway_proto::ticket::Ticket;
 use tensorway_proto::units::Size;
 use tensorway_sys::region::Owner;
@@ -36,6 +36,8 @@ pub struct PutOptions {
     pub label: Option<String>,
     /// The limits of the copy.
     pub wait: Wait,
+    /// Has readers copy the value even where they could [map](crate::Get::finish_mapped) it.
+    pub always_copy: bool,
     /// Host memory that changes whenever a lent buffer is written.
     #[doc(hidden)]
     pub write_counters: Vec<Region>,
@@ -121,15 +123,19 @@ fn copy_to_pool(
             .filter(|(view, ..)| !view.is_on_device())
             .for_each(|(view, ..)| host.push(view.clone()));
     }
-    let from = if host_only { &host } else { &whole };
-    let (copy, segment) = context.pool.shared(from.len(), &context.workers, &deadline)?;
-    let offset = copy.address() - segment.file.bytes().address();
-    context.workers.copy(&ScatterList::of([copy.clone().into()]), from, &deadline)?;
+    let places = || pooled_places(object.lens.iter().map(|&len| len as usize));
+    let len = if host_only { host.len() } else { places().last().map_or(0, |last| last.end) };
+    let (copy, segment) = context.pool.shared(len, &context.workers, &deadline)?;
     if !host_only {
-        object.bytes = ScatterList::of([Region::from(copy).into()]);
-        object.pooled = Some((segment, offset));
+        let to = ScatterList::of_places(places(), |at, len| copy.slice(at, len));
+        context.workers.copy(&to, &whole, &deadline)?;
+        context.pool.grow_ahead(len);
+        let offset = copy.address() - segment.file.bytes().address();
+        (object.bytes, object.pooled) = (to.read_only(), Some((segment, offset)));
+        object.always_copy = options.always_copy;
         return Ok(());
     }
+    context.workers.copy(&ScatterList::of([copy.clone().into()]), &host, &deadline)?;
     let mut end = 0;
     object.bytes = ScatterList::of(views().map(|(view, ..)| match view.is_on_device() {
         true => view.clone(),

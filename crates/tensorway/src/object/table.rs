@@ -5,6 +5,7 @@ use std::sync::{Arc, OnceLock, Weak};
 use std::time::{Duration, Instant};
 
 use tensorway_proto::identity::{CallId, Name, ObjectId};
+use tensorway_proto::message::{Leasing, Pooled};
 use tensorway_proto::relay::{self, Digest, Roster};
 use tensorway_proto::ticket::Ticket;
 use tensorway_proto::units::Size;
@@ -34,6 +35,8 @@ pub(crate) struct Object {
     pub bytes: ScatterList<Region>,
     /// Where a copied value lies.
     pub pooled: Option<(Arc<Segment>, usize)>,
+    /// Whether readers are to copy it even if they could map it.
+    pub always_copy: bool,
     /// What a lent value was like at its put.
     pub fingerprint: Option<Fingerprint>,
     /// The RDMA registrations of a lent value.
@@ -51,10 +54,21 @@ impl Object {
             lens,
             bytes: ScatterList::of(buffers),
             pooled: None,
+            always_copy: false,
             fingerprint: None,
             registrations: OnceLock::new(),
             progress: None,
         }
+    }
+
+    /// What a reader on this host needs to know of a copied value.
+    pub fn place(&self) -> Option<Pooled> {
+        let (segment, offset) = self.pooled.as_ref()?;
+        let leasing = match self.always_copy {
+            true => Leasing::Off,
+            false => segment.leasing(*offset..offset + self.bytes.len()),
+        };
+        Some(Pooled { file: segment.id, offset: *offset as u64, leasing })
     }
 
     /// False once the owner has written lent memory, or has freed it on a device, where nothing can

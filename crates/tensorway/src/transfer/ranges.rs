@@ -47,6 +47,7 @@ pub(crate) fn read_ranges(
             label: read.reference.0.label.clone(),
             values: read.values,
             nbytes: read.into.len() as u64,
+            mapped: 0,
             time: deadline.elapsed(),
             open_time,
             error: moved.as_ref().err().map(Error::to_string),

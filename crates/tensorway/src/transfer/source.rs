@@ -37,6 +37,8 @@ pub(crate) struct PathReport {
     pub staging: Option<String>,
     /// How many bytes it has set out to move.
     pub nbytes: u64,
+    /// How many more it has mapped.
+    pub mapped: u64,
 }
 
 impl<'a> SourceBatch<'a> {
@@ -56,7 +58,9 @@ impl<'a> SourceBatch<'a> {
 
     /// The name of the path, and why it is not a better one.
     pub fn path(&self) -> (Option<&'static str>, Option<String>) {
-        let Some(remote) = &self.remote else { return (Some("local"), None) };
+        let Some(remote) = &self.remote else {
+            return (Some("local"), self.report.lock().fallback.clone());
+        };
         let ((transport, detour), report) = (remote.path(), self.report.lock());
         let name = match transport {
             _ if report.ipc => Some("ipc"),
@@ -94,7 +98,8 @@ impl<'a> SourceBatch<'a> {
             fallback,
             label: self.refs[0].0.label.clone(),
             values: self.refs.len(),
-            nbytes: report.nbytes,
+            nbytes: report.nbytes + report.mapped,
+            mapped: report.mapped,
             time,
             open_time,
             error: error.map(Error::to_string),

@@ -56,9 +56,9 @@ def _call(original: Callable[..., Any], actor: Any, method: str, *rest: Any, **c
             if not rdt.queue_transfer(actor, arg.hex()):
                 _hint(actor, *_origin(arg))
     transport = call.get("tensor_transport")
-    if source.COPIES.get(transport or "") and rdt.may_not_know(actor, method, transport):
+    if transport in source.SNAPSHOT_SUFFIXES and rdt.may_not_know(actor, method, transport):
         name = call.get("name") or rdt.default_task_name(actor, method)
-        call["name"] = name + source.SNAPSHOT_SUFFIX
+        call["name"] = name + source.SNAPSHOT_SUFFIXES[transport]
     return original(actor, method, *rest, **call)
 
 

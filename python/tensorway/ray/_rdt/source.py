@@ -16,7 +16,7 @@ from tensorway._compat.ray import hooks, pickling, rdt
 from tensorway._plan.unpack import unpack
 from tensorway._ref import Ref
 from tensorway._runtime import process
-from tensorway._transfer import put
+from tensorway._transfer import hold
 
 COPIES = {"TENSORWAY": True, "TENSORWAY_COPY": True, "TENSORWAY_LEND": False}
 """Each transport as Ray spells it, and whether it takes a snapshot."""
@@ -24,8 +24,8 @@ COPIES = {"TENSORWAY": True, "TENSORWAY_COPY": True, "TENSORWAY_LEND": False}
 FORMAT = b"TENSORWAY value; call tensorway.ray.enable() before ray.init to read it"
 """The type of our objects in Ray. A process without the wrappers prints it in its error."""
 
-SNAPSHOT_SUFFIX = " [tensorway]"
-"""Ends the name of a task whose transport was chosen by ``options``."""
+SNAPSHOT_SUFFIXES = {name: f" [{name.lower()}]" for name, copies in COPIES.items() if copies}
+"""Each ends the name of a task whose transport was chosen by ``options``."""
 
 _SENTINEL_BYTES = 1 << 20
 """A sentinel costs a `ray.put`, which would be much of the time of a smaller hop."""
@@ -76,13 +76,14 @@ class _Outgoing(rdt.SerializedObject):  # type: ignore[misc]
         value = value.value if self._is_unshared else value
         self._rest, self._tensors = rdt.split_tensors(context, value, transport)
         self._copy, self._is_put = COPIES[transport], False
+        self.always_copy = transport == "TENSORWAY_COPY"
         self.held: _Held | None = None
         rdt.compose(self, FORMAT, [b"", 0], self._rest)
 
     def put(self, label: str, result_id: str | None = None) -> None:
         tensors = self._tensors
         if tensors and not self._is_put:
-            ref = put(tensors, copy=self._copy, label=label)
+            ref = hold(tensors, self._copy, always_copy=self.always_copy, label=label)
             ticket = ref._tickets[0].to_bytes()
             self.held = _Held(ref, ticket, [] if self._copy else tensors, self._is_unshared)
             sentinels = []
@@ -226,26 +227,28 @@ def _wait_tensor_freed(
 def _with_snapshot(function: Any) -> Any:
     """Ray serializes an async actor's result off the event loop, where other methods may have
     changed the tensors by then. So the snapshot is taken before the method yields the loop."""
-    declared = COPIES.get(rdt.declared_transport(function))
+    declared = rdt.declared_transport(function)
 
-    def snapshot(value: Any) -> Any:
+    def snapshot(value: Any, transport: str) -> Any:
         if isinstance(value, ray.exceptions.RayError):
             return value
         frozen = value if isinstance(value, Unshared) else pickling.CopiedBuffers(value)
-        outgoing = _Outgoing(rdt.serialization_context(), frozen, "TENSORWAY")
+        outgoing = _Outgoing(rdt.serialization_context(), frozen, transport)
         obj_id = rdt.id_of_result()
         outgoing.put(_label(obj_id), obj_id)
         return _Returned(value, outgoing)
 
-    async def finish(running: Awaitable[Any]) -> Any:
-        return snapshot(await running)
+    async def finish(running: Awaitable[Any], transport: str) -> Any:
+        return snapshot(await running, transport)
 
     @functools.wraps(function)
     def execute(*args: Any, **kwargs: Any) -> Any:
         result = function(*args, **kwargs)
-        if not (declared or rdt.task_name().endswith(SNAPSHOT_SUFFIX)):
+        name = rdt.task_name()
+        chosen = (each for each, suffix in SNAPSHOT_SUFFIXES.items() if name.endswith(suffix))
+        if (transport := next(chosen, declared)) not in SNAPSHOT_SUFFIXES:
             return result
-        return finish(result) if inspect.iscoroutine(result) else snapshot(result)
+        return (finish if inspect.iscoroutine(result) else snapshot)(result, transport)
 
     return execute
 

@@ -143,5 +143,17 @@ fn path_record(
 ) -> Transfer {
     let (peer, label) = (peer.to_string(), Some(label));
     let (values, nbytes, time, open_time, error, nics) = Default::default();
-    Transfer { peer, path, fallback, label, values, nbytes, time, open_time, error, nics }
+    Transfer {
+        peer,
+        path,
+        fallback,
+        label,
+        values,
+        nbytes,
+        mapped: 0,
+        time,
+        open_time,
+        error,
+        nics,
+    }
 }

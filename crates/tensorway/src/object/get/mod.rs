@@ -1,6 +1,7 @@
 //! Gets a batch of values: opens them, lets the caller choose where they land, and moves them.
 
 pub(crate) mod batch;
+mod map;
 pub(crate) mod open;
 pub(crate) mod replicas;
 pub(crate) mod shards;
@@ -24,11 +25,11 @@ use shards::ShardPlans;
 /// What a get returns. It is the reader's own.
 #[derive(Debug)]
 #[non_exhaustive]
-pub struct Value {
+pub struct Value<B = Block> {
     /// The metadata that was put.
     pub meta: Vec<u8>,
     /// The bytes of each buffer, packed. One that [landed elsewhere](Get::land_in) is empty.
-    pub buffers: Vec<Block>,
+    pub buffers: Vec<B>,
 }
 
 pub(crate) struct RequestedValue<'a> {
@@ -166,19 +167,37 @@ impl<'a> Get<'a> {
 
     /// Moves the bytes. With `done`, it then counts this reader as [finished](crate::Node::done).
     /// Once this has returned, with an error or without, nothing writes to the targets.
-    pub fn finish(mut self, done: bool) -> Result<Vec<Value>> {
-        let moved = self.check_overlap().and_then(|()| self.allocate()).and_then(|blocks| {
+    pub fn finish(self, done: bool) -> Result<Vec<Value>> {
+        self.finish_as(false, done, |block| {
+            Block::reclaim(block).expect("every transfer has ended")
+        })
+    }
+
+    /// Like [`Self::finish`], but a large buffer from this host may be a private mapping of the
+    /// source's memory, which takes no copy. It is the reader's own all the same. A get that has
+    /// targets, and a process that has written such results from a source, get copies.
+    pub fn finish_mapped(self, done: bool) -> Result<Vec<Value<RegionMut>>> {
+        let may_map = !self.has_targets && !self.relays;
+        self.finish_as(may_map, done, |buffer| buffer)
+    }
+
+    fn finish_as<B>(
+        mut self,
+        may_map: bool,
+        done: bool,
+        convert: fn(RegionMut) -> B,
+    ) -> Result<Vec<Value<B>>> {
+        let moved = self.check_overlap().and_then(|()| {
+            let mapped = if may_map { self.map()? } else { Vec::new() };
+            let buffers = self.allocate(mapped)?;
             self.move_bytes()?;
             self.confirm(done)?;
-            Ok(blocks)
+            Ok(buffers)
         });
-        let blocks = moved.map_err(|error| self.failure(error))?;
+        let mut buffers = moved.map_err(|error| self.failure(error))?.into_iter().map(convert);
         self.batch.record(None);
-        let mut blocks = blocks
-            .into_iter()
-            .map(|region| Block::reclaim(region).expect("every transfer has ended"));
         let value = |RequestedValue { opened, .. }| Value {
-            buffers: blocks.by_ref().take(opened.lens.len()).collect(),
+            buffers: buffers.by_ref().take(opened.lens.len()).collect(),
             meta: opened.meta,
         };
         Ok(self.wanted.into_iter().take(self.asked).map(value).collect())
@@ -235,30 +254,34 @@ impl<'a> Get<'a> {
         Err(Error::new(ErrorKind::Mismatch, message))
     }
 
-    /// Allocates a block for every buffer of every value that was asked for, and gives them in
-    /// order.
-    fn allocate(&mut self) -> Result<Vec<RegionMut>> {
-        let (asked, mut lens) = (&self.wanted[..self.asked], Vec::new());
-        for wanted in asked {
-            let len = |(buffer, &len)| if wanted.is_unallocated(buffer) { 0 } else { len };
-            lens.extend(wanted.opened.lens.iter().enumerate().map(len));
-        }
-        // A block must be the caller's alone on return, which one that was served may not be.
-        self.relays &= lens.iter().all(|&len| len == 0);
-        let blocks = self.batch.context.transfers.pool.private(&lens);
-        let blocks = blocks.map_err(|error| self.batch.sources[0].annotate("get", error))?;
-        let mut next = blocks.iter();
-        for (value, wanted) in asked.iter().enumerate() {
+    /// Every buffer of every value that was asked for, in order. Each that is not among the `mapped`
+    /// gets a block, and a request to fill it.
+    fn allocate(&mut self, mut mapped: Vec<Option<RegionMut>>) -> Result<Vec<RegionMut>> {
+        let mut wanted = Vec::new();
+        mapped.resize(self.wanted[..self.asked].iter().map(|it| it.opened.lens.len()).sum(), None);
+        let mut is_mapped = mapped.iter().map(Option::is_some);
+        for (value, asked) in self.wanted[..self.asked].iter().enumerate() {
             let mut start = 0;
-            for (&len, block) in wanted.opened.lens.iter().zip(&mut next) {
-                if !block.is_empty() {
-                    let (selection, target) = (Selection::range(start, len), block.clone().into());
-                    self.requests.push(ReadRequest { value, selection, target });
+            for (buffer, &len) in asked.opened.lens.iter().enumerate() {
+                if is_mapped.next() == Some(false) {
+                    wanted.push((value, start, if asked.is_unallocated(buffer) { 0 } else { len }));
                 }
                 start += len;
             }
         }
-        Ok(blocks)
+        let lens: Vec<_> = wanted.iter().map(|&(.., len)| len).collect();
+        // A block must be the caller's alone on return, which one that was served may not be.
+        self.relays &= lens.iter().all(|&len| len == 0);
+        let blocks = self.batch.context.transfers.pool.private(&lens);
+        let blocks = blocks.map_err(|error| self.batch.sources[0].annotate("get", error))?;
+        for ((value, start, len), block) in
+            wanted.into_iter().zip(&blocks).filter(|(_, it)| !it.is_empty())
+        {
+            let (selection, target) = (Selection::range(start, len), block.clone().into());
+            self.requests.push(ReadRequest { value, selection, target });
+        }
+        let mut blocks = blocks.into_iter();
+        Ok(mapped.into_iter().filter_map(|mapped| mapped.or_else(|| blocks.next())).collect())
     }
 
     fn move_bytes(&mut self) -> Result<()> {

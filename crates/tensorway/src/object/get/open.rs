@@ -1,7 +1,10 @@
 //! The first half of a get: asks one source what its values hold, and gets at those that this
 //! process can copy by itself.
 
-use tensorway_proto::message::{FileId, Manifest, Placement, Reply, Request};
+use tensorway_proto::message::{
+    FileId, Manifest, Placement, Pooled, Reply, Request, pooled_places,
+};
+use tensorway_sys::fork::Fd;
 use tensorway_sys::mapping;
 
 use crate::memory::ScatterList;
@@ -9,7 +12,7 @@ use crate::object::Objects;
 use crate::peer::{Connection, Remote};
 use crate::runtime::wait::Deadline;
 use crate::transfer::SourceBatch;
-use crate::{Error, Ref, Region, Result};
+use crate::{Error, ErrorKind, Ref, Region, Result};
 
 /// How much of a value comes with its description.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -27,6 +30,8 @@ pub(crate) struct Opened {
     pub lens: Vec<usize>,
     /// The bytes, unless the source has to send them.
     pub bytes: Option<ScatterList<Region>>,
+    /// Where they lie, if in a file that this process can map.
+    pub pooled: Option<Pooled>,
     /// Whether the source has confirmed those bytes already.
     pub confirmed: bool,
     /// Whether any are on a device of the source.
@@ -55,6 +60,7 @@ impl SourceBatch<'_> {
                 meta: if detail == Detail::Lens { Vec::new() } else { object.meta.clone() },
                 lens: object.lens.iter().map(|&len| len as usize).collect(),
                 bytes: Some(object.bytes.clone()),
+                pooled: object.place(),
                 confirmed: false,
                 on_device: object.bytes.is_on_device(),
             });
@@ -100,33 +106,56 @@ impl SourceBatch<'_> {
     ) -> Result<Opened> {
         let Manifest { meta, lens, place } = manifest;
         let total = lens.iter().try_fold(0u64, |sum, &len| sum.checked_add(len));
-        let total =
-            total.filter(|&total| total == reference.nbytes() && total <= isize::MAX as u64);
-        let total = total
-            .ok_or_else(|| Error::protocol("a value of another size than its ref says"))?
-            as usize;
+        if total.is_none_or(|total| total != reference.nbytes() || total > isize::MAX as u64) {
+            return Err(Error::protocol("a value of another size than its ref says"));
+        }
+        let lens: Vec<_> = lens.into_iter().map(|len| len as usize).collect();
         let (confirmed, on_device) =
             (matches!(place, Placement::Inline(_)), place == Placement::Device);
-        let (region, offset) = match place {
-            Placement::Inline(bytes) => (Some(Region::from(bytes)), 0),
-            Placement::Pooled { file, offset } if connection.link.is_local() => {
-                (self.segment(file, reference, remote, connection, deadline)?, offset as usize)
+        let outside = || Error::protocol("a value that lies outside its memory");
+        let (bytes, pooled) = match place {
+            Placement::Inline(bytes) if Some(bytes.len() as u64) != total => return Err(outside()),
+            Placement::Inline(bytes) => (Some(ScatterList::of([bytes.into()])), None),
+            Placement::Pooled(pooled) if connection.link.is_local() => {
+                match self.segment(pooled.file, reference, remote, connection, deadline)? {
+                    Some(segment) => {
+                        let (offset, places) =
+                            (pooled.offset as usize, || pooled_places(lens.iter().copied()));
+                        let end = offset.checked_add(places().last().map_or(0, |last| last.end));
+                        end.filter(|&end| end <= segment.len()).ok_or_else(outside)?;
+                        let slice = |at, len| segment.slice(offset + at, len);
+                        (Some(ScatterList::of_places(places(), slice)), Some(pooled))
+                    }
+                    None => (None, None),
+                }
             }
-            Placement::Pooled { .. } | Placement::Lent | Placement::Device => (None, 0),
+            Placement::Pooled(_) | Placement::Lent | Placement::Device => (None, None),
         };
-        if region
-            .as_ref()
-            .is_some_and(|region| offset > region.len() || total > region.len() - offset)
-        {
-            return Err(Error::protocol("a value that lies outside its memory"));
-        }
-        let bytes = region.map(|region| ScatterList::of([region.slice(offset, total).into()]));
-        Ok(Opened {
-            meta,
-            lens: lens.into_iter().map(|len| len as usize).collect(),
-            bytes,
-            confirmed,
-            on_device,
+        Ok(Opened { meta, lens, bytes, pooled, confirmed, on_device })
+    }
+
+    /// The file that a pooled value lies in.
+    pub fn file(&self, reference: &Ref, objects: &Objects, deadline: &Deadline) -> Result<Fd> {
+        let Some(remote) = &self.remote else {
+            let found = objects.find([reference.0.object]).map_err(|id| self.released(id))?;
+            let pooled = found.iter().find_map(|object| object.pooled.as_ref());
+            return Ok(pooled.expect("a value stays where it was put").0.file.read_only()?);
+        };
+        remote.call(&self.context.network, deadline, |it| {
+            self.ask_for_file(reference, it, deadline)
+        })?
+    }
+
+    /// The inner error leaves the connection in order.
+    fn ask_for_file(
+        &self,
+        reference: &Ref,
+        connection: &mut Connection,
+        deadline: &Deadline,
+    ) -> Result<Result<Fd>> {
+        Ok(match connection.ask(&Request::Map(reference.0.object), deadline)? {
+            Reply::File => connection.link.take_file(),
+            reply => Err(self.denied(reply)),
         })
     }
 
@@ -142,12 +171,9 @@ impl SourceBatch<'_> {
         if let Some(segment) = remote.mapped.lock().segments.get(&file) {
             return Ok(Some(segment.clone()));
         }
-        let mapped = match connection.ask(&Request::Map(reference.0.object), deadline)? {
-            Reply::File => {
-                connection.link.take_file().and_then(|fd| Ok(mapping::map_readable(&fd)?))
-            }
-            Reply::Released(id) => return Err(self.released(id)),
-            reply => Err(self.denied(reply)),
+        let mapped = match self.ask_for_file(reference, connection, deadline)? {
+            Err(error) if error.kind() == ErrorKind::Released => return Err(error),
+            file => file.and_then(|file| Ok(mapping::map_readable(&file)?)),
         };
         match &mapped {
             Ok(segment) => drop(remote.mapped.lock().segments.insert(file, segment.clone())),

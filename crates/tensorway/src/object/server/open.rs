@@ -34,13 +34,11 @@ pub(super) fn describe(
         if size > REPLY_BUDGET && !manifests.is_empty() {
             break;
         }
-        let place = match &object.pooled {
-            _ if inline => Placement::Inline(object.bytes.to_vec(0..object.bytes.len())),
-            Some((segment, offset)) => {
-                Placement::Pooled { file: segment.id, offset: *offset as u64 }
-            }
-            None if object.bytes.is_on_device() => Placement::Device,
-            None => Placement::Lent,
+        let place = match (!inline).then(|| object.place()) {
+            None => Placement::Inline(object.bytes.to_vec(0..object.bytes.len())),
+            Some(Some(pooled)) => Placement::Pooled(pooled),
+            _ if object.bytes.is_on_device() => Placement::Device,
+            _ => Placement::Lent,
         };
         manifests.push(Manifest { meta: meta.to_vec(), lens: object.lens.clone(), place });
     }
