@@ -1,16 +1,18 @@
 """Ranks meet at a rendezvous, or all hear why they cannot."""
 
+import contextlib
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import cloudpickle
+import numpy as np
 import pytest
 
 import tensorway as tw
 from support.processes import eventually, kept
-from support.ranks import all_are, count_ranks, free_address, outcome
+from support.ranks import Ranks, all_are, count_ranks, free_address, outcome
 
 cloudpickle.register_pickle_by_value(sys.modules[__name__])
 
@@ -111,3 +113,53 @@ def test_two_ranks_in_one_process_are_refused_rather_than_wait():
         with pytest.raises(tw.ConfigError, match="this process is rank 0 already"):
             tw.Group(1, 2, address)
         assert isinstance(first.exception(), tw.DeadlineError)
+
+
+def connections(process):
+    """How many TCP connections it has."""
+    folder = Path(f"/proc/{process.pid}")
+    own = set()
+    for descriptor in (folder / "fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            own.add(str(descriptor.readlink()))
+    rows = [line.split() for line in (folder / "net/tcp").read_text().splitlines()[1:]]
+    return sum(row[3] == "01" and f"socket:[{row[9]}]" in own for row in rows)
+
+
+@pytest.fixture
+def far(hosts, spawn):
+    """Rank 0 on this host and three ranks on another, and then those three with their relay first."""
+    processes = [spawn(), *(spawn(host=2) for _ in range(3))]
+    ranks = Ranks(processes, "198.18.0.1")
+    eventually(lambda: sorted(map(connections, processes)) == [0, 0, 1, 1])
+    return ranks, sorted((1, 2, 3), key=lambda rank: -connections(processes[rank]))
+
+
+def test_a_hosts_ranks_share_one_connection_to_rank_zero_and_outlive_its_holder(far):
+    ranks, (relay, waiting, victim) = far
+    ranks(tw.Group.close, ranks=[relay])
+    ranks.start(lambda group: group.recv(np.zeros(1), victim), ranks=[0, waiting])
+    ranks.processes[victim].kill()
+    errors = ranks.outcomes([0, waiting])
+    assert all_are(errors, tw.PeerLostError, "has exited")
+    assert [error.ranks for error in errors] == [(victim,)] * 2
+
+
+def test_a_stopped_relay_is_the_only_rank_that_a_deadline_blames(far):
+    ranks, (relay, waiting, other) = far
+    ranks(count_ranks)
+    ranks.processes[relay].freeze()
+    errors = ranks.attempt(
+        lambda group: group.barrier(timeout=0.5 if group.rank == waiting else 60),
+        ranks=[0, waiting, other],
+    )
+    assert all_are(errors, tw.DeadlineError, f"stopped: rank {relay} (")
+    assert [error.ranks for error in errors] == [(relay,)] * 3
+
+
+def test_a_stopped_relay_hides_no_death_from_a_rank_that_waits_for_a_message(far):
+    ranks, (relay, waiting, victim) = far
+    ranks.processes[relay].freeze()
+    ranks.processes[victim].kill()
+    errors = ranks.attempt(lambda g: g.recv(np.zeros(1), victim, timeout=10), ranks=[0, waiting])
+    assert all_are(errors, tw.PeerLostError, f"rank {victim} (")

@@ -7,13 +7,16 @@ pub mod notice;
 pub mod plan;
 pub mod schedule;
 pub mod topology;
+mod tree;
 
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
 /// A member of a group.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
+)]
 pub struct Rank(pub u32);
 
 impl Rank {

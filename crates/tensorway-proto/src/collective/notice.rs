@@ -1,7 +1,7 @@
 //! The messages that form a group, open its channels and spread notices of failures.
 //!
 //! A connection that starts with [`Request::Join`](crate::message::Request::Join) goes on with a
-//! [`Purpose`]. A member's connection to rank 0 then carries [`Notice`]s both ways.
+//! [`Purpose`]. After `Member` or `Watch` it is a control link, with [`Notice`]s both ways.
 
 use std::sync::Arc;
 
@@ -23,7 +23,7 @@ pub enum Purpose {
     SetUp { transport: Transport, request: Vec<u8> },
     /// To send bytes. The answer is a [`ChannelReply`].
     Channel { rank: Rank, lane: Lane, offer: ChannelOffer },
-    /// To exchange [`Notice`]s directly, since rank 0 has gone.
+    /// To exchange [`Notice`]s, as a parent and its child do, or ranks that the tree may have failed.
     Watch { rank: Rank },
 }
 
@@ -78,24 +78,41 @@ pub struct Departure {
     pub completed: u64,
 }
 
-/// Between rank 0 and another member, or between any two once rank 0 has gone.
+/// Every rank of a group that has formed.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Roster {
+    /// In the order of the ranks.
+    pub contacts: Arc<[Arc<Contact>]>,
+    /// Whether the notices of some ranks pass through a relay.
+    pub has_relays: bool,
+}
+
+/// What travels on a control link.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[allow(missing_docs)]
 pub enum Notice {
-    /// The member has been counted.
-    Welcome,
-    /// All have come.
-    Roster(Vec<Arc<Contact>>),
-    /// The group is broken. Rank 0 passes it on.
+    /// The member has been counted. If this names a relay, the member is to dial that.
+    Welcome { relay: Option<(Rank, Arc<Contact>)> },
+    /// Asks to be the receiver's child.
+    Subscribe,
+    /// The answer, which all the news so far follows.
+    Subscribed,
+    /// Tells rank 0 who the member's parent is. Unless that is rank 0, the member then hangs up.
+    Attached { parent: Rank },
+    /// Rank 0 is the member's parent from now on, since the last one has gone or is stopped.
+    Adopt,
+    /// All have come. Each rank passes it on to its children.
+    Roster(Roster),
+    /// The group is broken. Every rank passes it on.
     Failed(Failure),
-    /// A rank has left or died. Rank 0 passes it on. Whoever knows that it completed fewer
+    /// A rank has left or died. Every rank passes it on. Whoever knows that it completed fewer
     /// collectives sends that.
     Gone(Rank, Departure),
-    /// A rank has run out of time. Rank 0 finds out who is missing, adds that to the message, and
-    /// breaks the group.
+    /// A rank has run out of time. This goes up to rank 0, which finds out who is missing, adds that
+    /// to the message, and breaks the group.
     Overdue(Failure),
-    /// Asks for [`Self::Present`].
+    /// Goes down the tree, and asks for [`Self::Present`].
     RollCall,
-    /// The member runs, and has entered this many collectives.
-    Present { entered: u64 },
+    /// Goes up the tree: the rank runs, and has entered this many collectives.
+    Present { rank: Rank, entered: u64 },
 }

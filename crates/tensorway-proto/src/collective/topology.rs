@@ -5,6 +5,18 @@ use std::hash::Hash;
 use std::ops::Range;
 
 use super::Rank;
+use crate::identity::{Contact, HostId, PeerId, Transport};
+
+/// Equal for the ranks that exchange bytes through shared memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct HostKey(HostId, Option<PeerId>);
+
+impl HostKey {
+    /// A process whose settings forbid shared memory counts as a host of its own.
+    pub fn of(contact: &Contact) -> Self {
+        Self(contact.host, (!contact.transports.contains(&Transport::Shm)).then_some(contact.id))
+    }
+}
 
 /// The ranks of a group, by host.
 #[derive(Clone, Debug)]

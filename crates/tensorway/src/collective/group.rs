@@ -121,13 +121,13 @@ impl Group {
             rendezvous,
             deadline: wait.start(config.timeout),
         };
-        let (id, control) = bootstrap.form().map_err(|error| {
+        let control = bootstrap.form().map_err(|error| {
             error.during(format_args!(
                 "forming group '{}' as rank {rank} of {size}",
                 name.escape_debug()
             ))
         })?;
-        let engine = Some(Box::new(Engine::new(context.clone(), id, control.clone())));
+        let engine = Some(Box::new(Engine::new(context.clone(), control.clone())));
         let queue =
             SubmitQueue { engine, inbox: VecDeque::new(), has_thread: false, is_closed: false };
         let shared = Shared { control, queue: Mutex::new(queue), wanted: Condvar::default() };

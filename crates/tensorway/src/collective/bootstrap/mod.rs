@@ -15,9 +15,7 @@ use std::time::{Duration, Instant};
 use rustix::event::{PollFd, PollFlags};
 use tensorway_proto::collective::Rank;
 use tensorway_proto::collective::membership::UNIQUE_NAMES_HINT;
-use tensorway_proto::collective::notice::Purpose;
 use tensorway_proto::identity::{Contact, GroupId, ObjectId};
-use tensorway_proto::message::Request;
 use tensorway_proto::ticket::Ticket;
 
 use super::Rendezvous;
@@ -47,20 +45,20 @@ pub(super) struct Bootstrap<'a> {
 }
 
 impl Bootstrap<'_> {
-    pub fn form(&self) -> Result<(GroupId, Arc<Control>)> {
+    pub fn form(&self) -> Result<Arc<Control>> {
         self.rendezvous.check()?;
         let contact = self.context.network.contact()?.clone();
-        let (id, control, waited) = if self.info.me == Rank::COORDINATOR {
-            let (id, control) = (GroupId(random::bytes()), Control::new(self.info, self.name)?);
-            let waited = self.invite(id, &control, &contact);
-            (id, control, waited)
+        let (control, waited) = if self.info.me == Rank::COORDINATOR {
+            let control = self.control(GroupId(random::bytes()))?;
+            let waited = self.invite(&control, &contact);
+            (control, waited)
         } else {
-            let (id, control) = self.accept(&contact)?;
+            let control = self.accept(&contact)?;
             let waited = control.wait(&self.deadline, is_settled);
-            (id, control, waited)
+            (control, waited)
         };
         match waited {
-            Ok(()) if !control.state().members.roster().is_empty() => return Ok((id, control)),
+            Ok(()) if !control.state().members.roster().is_empty() => return Ok(control),
             Err(error) if error.kind() == ErrorKind::Mismatch => control.fail(&error),
             Ok(()) => {
                 let peer_lost_error = control.state().peer_lost_error(Rank::COORDINATOR);
@@ -74,16 +72,21 @@ impl Bootstrap<'_> {
         Err(control.error())
     }
 
+    fn control(&self, id: GroupId) -> Result<Arc<Control>> {
+        Control::new(id, self.info, self.name, &self.context.network)
+    }
+
     /// Rank 0's part. It returns once the group has formed or has failed.
-    fn invite(&self, id: GroupId, control: &Arc<Control>, contact: &Arc<Contact>) -> Result<()> {
-        control.admit((Rank::COORDINATOR, self.info.size), contact.clone(), None);
+    fn invite(&self, control: &Arc<Control>, contact: &Arc<Contact>) -> Result<()> {
+        let _ = control.state().members.admit(Rank::COORDINATOR, self.info.size, contact.clone());
         if self.info.size == 1 {
             control.seal();
             return Ok(());
         }
-        self.context.groups.register(id, control);
+        self.context.groups.register(control);
         let (source, label) = (contact.clone(), Some(self.name.to_owned()));
-        let invitation = Ticket { source, object: ObjectId(id.0), nbytes: 0, label }.to_token();
+        let invitation =
+            Ticket { source, object: ObjectId(control.id.0), nbytes: 0, label }.to_token();
         let may_clash = !self.rendezvous.has_unique_names();
         let may_be_replaced = may_clash && matches!(self.rendezvous, Rendezvous::Store(_));
         let challenge = || self.challenge(&invitation, contact);
@@ -138,7 +141,7 @@ impl Bootstrap<'_> {
             return Ok(None);
         };
         match self.try_invitation(&found, contact, &attempt) {
-            Ok((_, rival)) => Err(rival.error()),
+            Ok(rival) => Err(rival.error()),
             Err(error) if error.kind() == ErrorKind::Interrupted => Err(error),
             Err(_) => {
                 Ok(Ticket::from_token(&String::from_utf8_lossy(&found)).ok().map(|it| it.source))
@@ -146,7 +149,7 @@ impl Bootstrap<'_> {
         }
     }
 
-    fn accept(&self, contact: &Arc<Contact>) -> Result<(GroupId, Arc<Control>)> {
+    fn accept(&self, contact: &Arc<Contact>) -> Result<Arc<Control>> {
         let (mut allowance, mut pause) = (FIRST_TRY, Duration::from_millis(1));
         let mut problem = String::new();
         loop {
@@ -178,7 +181,7 @@ impl Bootstrap<'_> {
         invitation: &[u8],
         contact: &Arc<Contact>,
         deadline: &Deadline,
-    ) -> Result<(GroupId, Arc<Control>)> {
+    ) -> Result<Arc<Control>> {
         let no_use = |why: &str| Error::new(ErrorKind::Unreachable, why);
         let Ticket { source, object, label, .. } =
             match Ticket::from_token(&String::from_utf8_lossy(invitation)) {
@@ -194,9 +197,9 @@ impl Bootstrap<'_> {
                 label.unwrap_or_default()
             )));
         }
-        let (id, control) = (GroupId(object.0), Control::new(self.info, self.name)?);
+        let control = self.control(GroupId(object.0))?;
         let stale = || no_use("the invitation is to a group that is no longer forming");
-        if let Some(existing) = self.context.groups.register(id, &control) {
+        if let Some(existing) = self.context.groups.register(&control) {
             let other = existing.info.me;
             if other == self.info.me || is_settled(&existing.state()) {
                 return Err(stale());
@@ -204,20 +207,12 @@ impl Bootstrap<'_> {
             let why = format!("this process is {other} already, and each rank needs its own");
             return Err(Error::new(ErrorKind::Config, why));
         }
-        let (network, RankInfo { me, size }) = (&self.context.network, self.info);
-        let (mut link, ..) = network.remote(&source)?.link(network, deadline)?;
-        link.queue(&Request::Join(id));
-        link.send(
-            &Purpose::Member { rank: me, size: size as u32, contact: contact.clone() },
-            deadline,
-        )?;
-        let control_link = control.add_link(&mut control.state(), (Rank::COORDINATOR, false), link);
-        network.running()?.reactor.spawn_boxed(control_link);
+        control.join(&source, contact.clone(), deadline)?;
         let is_answered =
             |state: &State| state.members.is_welcomed() || state.members.failure().is_some();
         control.wait(deadline, |state| is_answered(state) || !state.members.gone().is_empty())?;
         let answered = is_answered(&control.state());
-        if answered { Ok((id, control)) } else { Err(stale()) }
+        if answered { Ok(control) } else { Err(stale()) }
     }
 }
 

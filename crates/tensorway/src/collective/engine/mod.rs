@@ -16,12 +16,11 @@ use std::time::{Duration, Instant};
 use rustix::event::{PollFd, PollFlags};
 use tensorway_proto::collective::Rank;
 use tensorway_proto::collective::notice::{Departure, Lane};
-use tensorway_proto::collective::topology::Topology;
-use tensorway_proto::identity::GroupId;
+use tensorway_proto::collective::topology::{HostKey, Topology};
 
 use super::control::{Control, State};
+use super::mesh::Mesh;
 use super::mesh::pipe::StepError;
-use super::mesh::{Mesh, host_key};
 use super::operation::{Collective, Task};
 use super::work::{CallName, Job, Outcome};
 use crate::collective::GroupContext;
@@ -55,13 +54,14 @@ pub(super) struct Caller<'a> {
 }
 
 impl Engine {
-    pub fn new(context: GroupContext, id: GroupId, control: Arc<Control>) -> Self {
+    pub fn new(context: GroupContext, control: Arc<Control>) -> Self {
         let me = control.info.me;
-        let topology =
-            Topology::new(control.state().members.roster().iter().map(|contact| host_key(contact)));
+        let topology = Topology::new(
+            control.state().members.roster().iter().map(|contact| HostKey::of(contact)),
+        );
         let neighbours = topology.neighbours(me).len();
         Self {
-            mesh: Mesh::new(context, id, control.clone(), neighbours),
+            mesh: Mesh::new(context, control.clone(), neighbours),
             control,
             runner: Runner::new(me, topology),
             running: None,
@@ -266,7 +266,8 @@ impl Engine {
         if caller.is_some_and(|it| it.deadline.check_interrupt().is_err() && !it.outcome.cancel()) {
             return Err(interruption(&self.control));
         }
-        if self.has_lost_peers {
+        // A message does not need the ranks that relay news of its peer, and they may be stopped.
+        if self.has_lost_peers || self.messages.is_busy() && still_for >= GRACE {
             self.check_peers(still_for)?;
         }
         let is_due = |job: &Job| job.left(now).is_zero();
@@ -337,7 +338,7 @@ impl Engine {
                 },
             }
         }
-        self.mesh.dialer.watch(awaited);
+        self.control.watch(awaited);
         Ok(())
     }
 
@@ -410,8 +411,10 @@ impl Engine {
             && deadline.check().is_ok()
             && !has_heard(&self.control.state())
         {
-            self.mesh.dialer.watch(vec![rank]);
-            let _ = self.control.wait(&deadline.within(TICK), has_heard);
+            // The tree comes first, since only it can tell that a rank left before it exited.
+            if self.control.wait(&deadline.within(TICK), has_heard).is_err() {
+                self.control.watch([rank]);
+            }
         }
     }
 

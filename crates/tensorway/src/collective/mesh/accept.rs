@@ -20,16 +20,12 @@ pub(crate) struct Groups(Mutex<HashMap<GroupId, Weak<Control>>>);
 
 impl Groups {
     /// Unless the node has a rank in that group already, which is then returned.
-    pub(in crate::collective) fn register(
-        &self,
-        id: GroupId,
-        control: &Arc<Control>,
-    ) -> Option<Arc<Control>> {
+    pub(in crate::collective) fn register(&self, control: &Arc<Control>) -> Option<Arc<Control>> {
         let mut groups = self.0.lock();
         groups.retain(|_, control| control.strong_count() > 0);
-        let existing = groups.get(&id).and_then(Weak::upgrade);
+        let existing = groups.get(&control.id).and_then(Weak::upgrade);
         if existing.is_none() {
-            groups.insert(id, Arc::downgrade(control));
+            groups.insert(control.id, Arc::downgrade(control));
         }
         existing
     }
@@ -58,12 +54,12 @@ impl Handler for GroupServer {
         let Some(control) = self.control.upgrade() else { return Ok(Some(close)) };
         Ok(Some(match purpose {
             Purpose::Member { rank, size, contact } => Box::new(move |link, waker| {
-                if let Some(task) = control.admit((rank, size as usize), contact, Some(link)) {
+                if let Some(task) = control.admit((rank, size as usize), contact, link) {
                     waker.spawn(task);
                 }
             }),
             Purpose::Watch { rank } => {
-                Box::new(move |link, waker| waker.spawn(control.add_watcher(rank, link)))
+                Box::new(move |link, waker| waker.spawn(control.accept(rank, link)))
             }
             Purpose::SetUp { transport, request } => {
                 let reply =

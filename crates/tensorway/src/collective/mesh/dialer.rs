@@ -1,12 +1,10 @@
-//! Opens a rank's connections to the others: channels for bytes, and control links for notices.
+//! Opens a rank's channels to the others.
 
 use std::fmt::Display;
 use std::sync::Arc;
-use std::time::Duration;
 
 use tensorway_proto::collective::Rank;
 use tensorway_proto::collective::notice::{ChannelReply, Lane, Purpose};
-use tensorway_proto::identity::GroupId;
 use tensorway_proto::message::Request;
 
 use super::pipe::Pipe;
@@ -14,15 +12,11 @@ use crate::collective::control::Control;
 use crate::collective::{GroupContext, OffloadResult};
 use crate::runtime::wait::{Deadline, FOREVER};
 use crate::transport::Usage;
-use crate::{ErrorKind, Result, Transfer, Wait};
-
-/// How long a stopped rank may delay the control links to others. It is dialled again later.
-const CONTROL_LINK_TIMEOUT: Duration = Duration::from_millis(500);
+use crate::{Result, Transfer, Wait};
 
 #[derive(Clone)]
 pub(crate) struct Dialer {
     pub context: GroupContext,
-    pub id: GroupId,
     pub control: Arc<Control>,
     /// How many of the group's ranks are on this host.
     pub neighbours: usize,
@@ -45,53 +39,12 @@ impl Dialer {
         Ok(())
     }
 
-    /// Starts to open control links to those of `ranks` whose notices no longer come through rank
-    /// 0. Call it again for as long as they are needed.
-    pub fn watch(&self, mut ranks: Vec<Rank>) {
-        let mut state = self.control.state();
-        ranks.sort_unstable();
-        ranks.dedup();
-        ranks.retain(|&rank| rank != self.control.info.me && state.is_unwatched(rank));
-        if ranks.is_empty() || state.is_dialling {
-            return;
-        }
-        let this = self.clone();
-        let dial = move || {
-            for rank in ranks {
-                if this
-                    .open_control_link(rank)
-                    .is_err_and(|error| error.kind() == ErrorKind::PeerLost)
-                {
-                    this.control.note_exit(&mut this.control.state(), rank);
-                }
-            }
-            this.control.state().is_dialling = false;
-        };
-        state.is_dialling = tensorway_sys::thread::spawn("tensorway-dial", dial).is_ok();
-    }
-
-    fn open_control_link(&self, to: Rank) -> Result<()> {
-        let (network, deadline) =
-            (&self.context.network, Wait::default().start(CONTROL_LINK_TIMEOUT));
-        let contact = self.control.state().members.roster()[to.index()].clone();
-        let (mut link, ..) = network.remote(&contact)?.link(network, &deadline)?;
-        link.queue(&Request::Join(self.id));
-        link.send(&Purpose::Watch { rank: self.control.info.me }, &deadline)?;
-        let mut state = self.control.state();
-        if !state.has_given_up {
-            let control_link = self.control.add_link(&mut state, (to, false), link);
-            drop(state);
-            network.running()?.reactor.spawn_boxed(control_link);
-        }
-        Ok(())
-    }
-
     pub fn open(&self, lane: Lane, to: Rank, deadline: &Deadline) -> Result<Pipe> {
         let (context, contact) =
             (&self.context, self.control.state().members.roster()[to.index()].clone());
         let (mut link, nic, detour) =
             context.network.remote(&contact)?.link(&context.network, deadline)?;
-        link.send(&Request::Join(self.id), deadline)?;
+        link.send(&Request::Join(self.control.id), deadline)?;
         let (transports, info) = (&context.network.running()?.transports, self.control.info);
         let usage = Usage::Group {
             peer: &contact,

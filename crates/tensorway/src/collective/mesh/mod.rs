@@ -14,7 +14,6 @@ use std::time::Duration;
 
 use tensorway_proto::collective::Rank;
 use tensorway_proto::collective::notice::Lane;
-use tensorway_proto::identity::{Contact, GroupId, PeerId};
 
 pub(crate) use accept::Groups;
 
@@ -23,7 +22,7 @@ use super::engine::staging::Wake;
 use crate::collective::GroupContext;
 use crate::runtime::wait::{Deadline, SpinTime};
 use crate::transport::{Direction, Interest};
-use crate::{Error, Result, Transport};
+use crate::{Error, Result};
 use dialer::Dialer;
 use pipe::{Pipe, StepError};
 
@@ -31,13 +30,6 @@ use pipe::{Pipe, StepError};
 const EAGER_SPIN: Duration = Duration::from_micros(20);
 /// About a round trip on a fast network.
 const MIN_SPIN_TIME: Duration = Duration::from_micros(50);
-
-/// Ranks with the same key exchange bytes through shared memory.
-pub(super) fn host_key(contact: &Contact) -> impl std::hash::Hash + Eq + use<> {
-    let apart: Option<PeerId> =
-        (!contact.transports.contains(&Transport::Shm)).then_some(contact.id);
-    (contact.host, apart)
-}
 
 pub(super) struct Mesh {
     pub dialer: Dialer,
@@ -54,13 +46,8 @@ pub(super) struct Mesh {
 }
 
 impl Mesh {
-    pub fn new(
-        context: GroupContext,
-        id: GroupId,
-        control: Arc<Control>,
-        neighbours: usize,
-    ) -> Self {
-        let dialer = Dialer { context, id, control: control.clone(), neighbours };
+    pub fn new(context: GroupContext, control: Arc<Control>, neighbours: usize) -> Self {
+        let dialer = Dialer { context, control: control.clone(), neighbours };
         let is_crowded =
             std::thread::available_parallelism().is_ok_and(|cores| cores.get() < neighbours);
         let without_yield = if is_crowded { Duration::ZERO } else { EAGER_SPIN };

@@ -2,72 +2,48 @@
 //!
 //! The reactor serves those, so a rank answers whatever its program is doing.
 
-use std::collections::BTreeMap;
+mod links;
+
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Weak};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use rustix::event::epoll::EventFlags;
 use rustix::event::{PollFd, PollFlags};
 use tensorway_proto::collective::Rank;
-use tensorway_proto::collective::membership::{Membership, Progress, ROLL_CALL, Transmit};
-use tensorway_proto::collective::notice::{Cause, Failure, Lane, Notice};
-use tensorway_proto::identity::Contact;
+use tensorway_proto::collective::membership::{Membership, Progress, ROLL_CALL};
+use tensorway_proto::collective::notice::{Cause, Failure, Lane};
+use tensorway_proto::identity::GroupId;
 use tensorway_sys::fork::Fd;
 use tensorway_sys::sync::{Mutex, MutexGuard};
 
 use super::mesh::pipe::Pipe;
 use super::operation::RankInfo;
-use crate::link::{Handler, Handover, Link, Session};
-use crate::runtime::reactor::{self, Next, Task, Waker};
+use crate::peer::Network;
+use crate::runtime::reactor;
 use crate::runtime::wait::{Deadline, TICK};
 use crate::{Error, ErrorKind, Result, Wait};
+use links::{ControlLink, LinkKey};
 
-/// The other rank, and whether it has dialled to watch this one. Two ranks may watch each other.
-type LinkKey = (Rank, bool);
+/// How long a rank that leaves waits for its relay to pass that on, and how often it looks.
+const LEAVE_TIMEOUT: Duration = Duration::from_millis(250);
+const LEAVE_POLL: Duration = Duration::from_micros(200);
 
-/// The sending half of a control link. Any thread sends on it directly, so that a rank's last
-/// notice is out before its process exits.
-struct ControlLink {
-    link: Link,
-    /// Tells it from a control link that the same rank had before.
-    serial: u64,
-    waker: Option<Waker>,
-}
-
-impl ControlLink {
-    fn send(&mut self, notice: &Notice) {
-        self.link.queue(notice);
-        if !self.flush() {
-            self.waker.iter().for_each(Waker::wake);
-        }
-    }
-
-    fn flush(&mut self) -> bool {
-        // A broken control link shows when it is read, after the notices that are still in it.
-        self.link.try_flush().unwrap_or(true)
-    }
-}
-
-impl Drop for ControlLink {
-    fn drop(&mut self) {
-        self.waker.iter().for_each(Waker::wake);
-    }
-}
-
+#[derive(Default)]
 pub(super) struct State {
     pub members: Membership,
     links: BTreeMap<LinkKey, ControlLink>,
     serials: u64,
     /// Whether this rank itself has failed or left, rather than heard of a failure.
     pub has_given_up: bool,
+    has_left: bool,
     /// Channels that other ranks have opened, for the engine to collect.
     pub arrivals: Vec<(Lane, Rank, Pipe)>,
     /// The same for the channels of messages that this rank has opened, or has failed to.
     pub opened: Vec<(Rank, Result<Pipe>)>,
-    /// Whether a thread is opening control links.
-    pub is_dialling: bool,
+    /// The ranks to which a thread is opening a control link.
+    dialling: BTreeSet<Rank>,
 }
 
 impl State {
@@ -87,27 +63,15 @@ impl State {
             names => error.noting(format_args!("; exited before: {names}")).about_ranks(exited),
         }
     }
-
-    /// Whether `rank` could go, or fail, without this one hearing of it.
-    pub fn is_unwatched(&self, rank: Rank) -> bool {
-        self.members.gone().contains_key(&Rank::COORDINATOR)
-            && !self.members.gone().contains_key(&rank)
-            && !self.links.contains_key(&(rank, false))
-    }
-
-    /// Sends what the membership has to say.
-    fn transmit(&mut self) {
-        while let Some(Transmit { to, notice }) = self.members.poll_transmit() {
-            let keys = to
-                .map_or((Rank(0), false)..=(Rank(u32::MAX), true), |to| (to, false)..=(to, false));
-            self.links.range_mut(keys).for_each(|(_, control_link)| control_link.send(&notice));
-        }
-    }
 }
 
 pub(super) struct Control {
+    pub id: GroupId,
     pub info: RankInfo,
     name: String,
+    this: Weak<Self>,
+    /// Weak, since the reactor may drop this, and the network waits for the reactor when it is dropped.
+    network: Weak<Network>,
     state: Mutex<State>,
     /// Set, and `notifier` signalled, whenever the thread that drives the group should read the
     /// state again.
@@ -135,13 +99,32 @@ const CAUSES: [(Cause, ErrorKind); 5] = [
 ];
 
 impl Control {
-    pub fn new(info: RankInfo, name: &str) -> Result<Arc<Self>> {
-        let (links, serials, has_given_up, arrivals, opened, is_dialling) = Default::default();
-        let members = Membership::new(info.me, info.size);
-        let state = State { members, links, serials, has_given_up, arrivals, opened, is_dialling };
-        let (state, (changed, entered, begun, completed)) = (Mutex::new(state), Default::default());
+    pub fn new(
+        id: GroupId,
+        info: RankInfo,
+        name: &str,
+        network: &Arc<Network>,
+    ) -> Result<Arc<Self>> {
+        let state = State { members: Membership::new(info.me, info.size), ..State::default() };
+        let (changed, entered, begun, completed) = Default::default();
         let (name, notifier) = (name.to_owned(), reactor::new_notifier()?);
-        Ok(Arc::new(Self { info, name, state, changed, notifier, entered, begun, completed }))
+        let (network, state) = (Arc::downgrade(network), Mutex::new(state));
+        Ok(Arc::new_cyclic(|this| {
+            let this = this.clone();
+            Self {
+                id,
+                info,
+                name,
+                this,
+                network,
+                state,
+                changed,
+                notifier,
+                entered,
+                begun,
+                completed,
+            }
+        }))
     }
 
     pub fn state(&self) -> MutexGuard<'_, State> {
@@ -206,11 +189,15 @@ impl Control {
 
     /// Changes the membership, sends what comes of that, and wakes the thread that drives the group.
     fn update(&self, state: &mut State, change: impl FnOnce(&mut Membership, Progress)) {
+        change(&mut state.members, self.progress());
+        self.run_commands(state);
+        self.notify();
+    }
+
+    fn progress(&self) -> Progress {
         let [entered, begun, completed] =
             [&self.entered, &self.begun, &self.completed].map(|count| count.load(Ordering::SeqCst));
-        change(&mut state.members, Progress { entered, begun, completed });
-        state.transmit();
-        self.notify();
+        Progress { entered, begun, completed }
     }
 
     fn check_timeout(&self, state: &mut State) {
@@ -244,117 +231,26 @@ impl Control {
     /// Leaves the group. Collectives that this rank has completed can still finish on the others.
     pub fn leave(&self) {
         let mut state = self.state();
+        if state.has_left {
+            return;
+        }
         state.has_given_up = true;
         self.update(&mut state, Membership::leave);
+        let started = Instant::now();
+        while state.members.is_leaving() && started.elapsed() < LEAVE_TIMEOUT {
+            drop(state);
+            // The notifier belongs to the thread that drives the group, which this may not be.
+            std::thread::sleep(LEAVE_POLL);
+            state = self.state();
+        }
+        state.has_left = true;
         state.links.clear();
         state.arrivals.clear();
         state.opened.clear();
     }
 
-    /// On rank 0: counts a rank in, itself included, and gives the task that serves its control
-    /// link.
-    pub fn admit(
-        self: &Arc<Self>,
-        (rank, size): (Rank, usize),
-        contact: Arc<Contact>,
-        link: Option<Link>,
-    ) -> Option<Box<dyn Task>> {
-        let mut state = self.state();
-        let task = match (state.members.admit(rank, size, contact), link) {
-            (Ok(()), Some(link)) => Some(self.add_link(&mut state, (rank, false), link)),
-            (Err(Some(failure)), Some(link)) => {
-                ControlLink { link, serial: 0, waker: None }.send(&Notice::Failed(failure));
-                None
-            }
-            _ => None,
-        };
-        self.update(&mut state, |_, _| {});
-        task
-    }
-
     /// On rank 0: forms the group, if it is full and has not failed.
     pub fn seal(&self) {
         self.update(&mut self.state(), |members, _| members.seal());
-    }
-
-    /// Tells a rank that has dialled to watch this one all the news so far, and gives the task that
-    /// serves its control link.
-    pub fn add_watcher(self: &Arc<Self>, rank: Rank, link: Link) -> Box<dyn Task> {
-        let state = &mut *self.state();
-        let task = self.add_link(state, (rank, true), link);
-        if let Some(watcher) = state.links.get_mut(&(rank, true)) {
-            state.members.history().for_each(|notice| watcher.send(&notice));
-        }
-        task
-    }
-
-    /// Gives the task that serves a control link. Release `state` before dropping that.
-    pub fn add_link(
-        self: &Arc<Self>,
-        state: &mut State,
-        key: LinkKey,
-        link: Link,
-    ) -> Box<dyn Task> {
-        state.serials += 1;
-        let (control, serial) = (Arc::downgrade(self), state.serials);
-        state.links.insert(key, ControlLink { link: link.sending_half(), serial, waker: None });
-        Session::task(link, NoticeHandler { control, key, serial })
-    }
-
-    pub fn note_exit(&self, state: &mut State, rank: Rank) {
-        self.update(state, |members, progress| members.handle_disconnect(rank, progress));
-    }
-}
-
-/// Receives the notices of one control link.
-struct NoticeHandler {
-    control: Weak<Control>,
-    key: LinkKey,
-    serial: u64,
-}
-
-impl NoticeHandler {
-    /// Runs `work`, unless the group has dropped this link or replaced it.
-    fn with_state<T>(&self, work: impl FnOnce(&Control, &mut State) -> T) -> Option<T> {
-        let control = self.control.upgrade()?;
-        let mut state = control.state();
-        let is_current = state.links.get(&self.key)?.serial == self.serial;
-        is_current.then(|| work(&control, &mut state))
-    }
-}
-
-impl Handler for NoticeHandler {
-    type Request = Notice;
-
-    fn handle(&mut self, notice: Notice, _: &mut Link, _: &Waker) -> Result<Option<Handover>> {
-        self.with_state(|control, state| {
-            control.update(state, |members, progress| {
-                members.handle(self.key.0, notice, progress, Instant::now())
-            })
-        });
-        Ok(None)
-    }
-
-    /// Sends what other threads could not, and keeps the time of a roll call.
-    fn send(&mut self, waker: &Waker) -> Result<Option<Next>> {
-        let next = self.with_state(|control, state| {
-            control.check_timeout(state);
-            let Some(sender) = state.links.get_mut(&self.key) else { return Ok(Next::Done) };
-            sender.waker.get_or_insert_with(|| waker.clone());
-            let unsent = if sender.flush() { EventFlags::empty() } else { EventFlags::OUT };
-            sender.link.wake_on(waker, EventFlags::IN | unsent)?;
-            Ok(Next::Sleep(state.members.poll_timeout()))
-        });
-        next.unwrap_or(Ok(Next::Done)).map(Some)
-    }
-}
-
-/// The session ends when the other rank hangs up.
-impl Drop for NoticeHandler {
-    fn drop(&mut self) {
-        self.with_state(|control, state| {
-            state.links.remove(&self.key);
-            control.note_exit(state, self.key.0);
-        });
     }
 }
