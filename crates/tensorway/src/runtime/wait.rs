@@ -10,6 +10,7 @@ use rustix::io::Errno;
 use tensorway_proto::identity::PeerId;
 use tensorway_sys::sync::Mutex;
 
+use super::cpu;
 use crate::{Error, ErrorKind, Result};
 
 /// The longest that a waiting thread goes without looking for a reason to stop.
@@ -17,12 +18,8 @@ pub(crate) const TICK: Duration = Duration::from_millis(50);
 /// Longer than any run, and short enough to add to a clock.
 pub(crate) const FOREVER: Duration = Duration::from_secs(1 << 32);
 
-/// A peer gives the core back sooner than this, and a busy unrelated process does not.
-const TIME_SLICE: Duration = Duration::from_micros(700);
 /// How long to spin on a core that others want: about what sleeping and waking cost.
 const CONTENDED_SPIN: Duration = Duration::from_micros(20);
-/// A yield that finds nobody else to run is shorter than this.
-const CONTEXT_SWITCH: Duration = Duration::from_micros(3);
 
 type Interrupt = Arc<dyn Fn() -> bool + Send + Sync>;
 type OnStall = Arc<dyn Fn(Option<PeerId>) + Send + Sync>;
@@ -188,61 +185,31 @@ pub(crate) fn timespec(duration: Duration) -> Timespec {
     Timespec { tv_sec: duration.as_secs() as _, tv_nsec: duration.subsec_nanos() as _ }
 }
 
-/// What a thread has learnt of its core by yielding it.
-#[derive(Clone, Copy, Default)]
-struct Core {
-    /// Whether the latest yield went to someone, who is probably the peer that is waited for.
-    /// Linux often wakes a rank on the core of the one that woke it. Yielding at once then took a
-    /// small allreduce from 75 µs to 34 on an EPYC.
-    is_shared: bool,
-    /// Set after a yield went to a busy unrelated process, which keeps the core for a whole time
-    /// slice. Until then it is better to sleep, as a thread that wakes runs at once.
-    no_yield_until: Option<Instant>,
-    was_contended: bool,
-}
-
-thread_local!(static CORE: Cell<Core> = Cell::default());
-
-/// Whether another thread has needed this one's core since the last call.
-pub(crate) fn take_contention() -> bool {
-    CORE.replace(Core { was_contended: false, ..CORE.get() }).was_contended
-}
-
 /// How long a blocked thread retries before it sleeps.
 #[derive(Clone, Copy)]
 pub(crate) struct SpinTime {
     /// For this long it keeps its core, unless the peer seems to need that.
     pub without_yield: Duration,
     pub total: Duration,
+    /// Whether it moves to a free core if it keeps sharing one.
+    pub may_move: bool,
 }
 
 impl From<Duration> for SpinTime {
     fn from(total: Duration) -> Self {
-        Self { without_yield: Duration::ZERO, total }
+        Self { without_yield: Duration::ZERO, total, may_move: false }
     }
 }
 
 impl SpinTime {
     /// Lets a moment pass in a wait that began at `since`. False once it is time to sleep instead.
     fn spin(self, since: &mut Option<Instant>) -> bool {
-        let (now, mut core) = (Instant::now(), CORE.get());
+        let now = Instant::now();
         let waited = now - *since.get_or_insert(now);
-        if waited >= self.total || waited < self.without_yield && !core.is_shared {
-            return waited < self.total;
-        }
-        if core.no_yield_until.is_some_and(|until| now < until) {
-            CORE.set(Core { is_shared: false, was_contended: true, ..core });
-            return waited < CONTENDED_SPIN;
-        }
-        // The peer may be waiting for this very core.
-        std::thread::yield_now();
-        let lost = now.elapsed();
-        core.is_shared = lost >= CONTEXT_SWITCH;
-        core.was_contended |= core.is_shared;
-        // The pause is so long that trying again costs a few percent at most.
-        core.no_yield_until = (lost >= TIME_SLICE).then(|| now + (32 * lost).min(2 * TICK));
-        CORE.set(core);
-        true
+        waited < self.total
+            && (waited < self.without_yield && !cpu::is_shared()
+                || cpu::yield_core(now, self.may_move)
+                || waited < CONTENDED_SPIN)
     }
 }
 

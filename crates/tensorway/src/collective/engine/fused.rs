@@ -18,7 +18,7 @@ use crate::collective::mesh::Mesh;
 use crate::collective::mesh::pipe::{Pipe, StepError};
 use crate::collective::operation::Section;
 use crate::memory::store_hint;
-use crate::runtime::wait::take_contention;
+use crate::runtime::cpu::take_contention;
 use crate::transport::SLOTS;
 
 /// The bytes of a slot, and how many are out at a time. They must all stay in the core's own

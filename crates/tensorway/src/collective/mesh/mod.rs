@@ -51,7 +51,8 @@ impl Mesh {
         let is_crowded =
             std::thread::available_parallelism().is_ok_and(|cores| cores.get() < neighbours);
         let without_yield = if is_crowded { Duration::ZERO } else { EAGER_SPIN };
-        let spin_time = SpinTime { without_yield, total: MIN_SPIN_TIME };
+        let may_move = !is_crowded && control.info.me != Rank::COORDINATOR;
+        let spin_time = SpinTime { without_yield, total: MIN_SPIN_TIME, may_move };
         let (send_pipes, receive_pipes, expected, opening) = Default::default();
         Self { dialer, control, spin_time, send_pipes, receive_pipes, expected, opening }
     }
