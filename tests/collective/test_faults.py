@@ -53,6 +53,26 @@ def test_ranks_that_disagree_all_see_both_calls(processes):
     assert can_form_again(processes)
 
 
+def test_ranks_that_have_long_agreed_still_see_that_one_call_differs(nearby):
+    def calls(group, last):
+        for _ in range(200):
+            group.allreduce(zeros(4))
+        try:
+            last(group, mine := np.ones(4, np.float32))
+        finally:
+            assert (mine == 1).all()
+
+    for last in (
+        lambda group, mine: group.allreduce(mine, "max" if group.rank else "sum"),
+        lambda group, mine: group.allreduce(mine.view("i4") if group.rank else mine),
+        lambda group, mine: group.allreduce(mine[group.rank :]),
+        lambda group, mine: group.broadcast(mine, group.rank),
+        lambda group, mine: group.broadcast(mine, 1 - group.rank),
+    ):
+        errors = Ranks(nearby[:2]).attempt(calls, last)
+        assert all_are(errors, tw.MismatchError, "rank 0 called", "rank 1 called")
+
+
 def test_a_message_of_another_size_is_refused_and_not_written(processes):
     def exchange(group, count):
         if group.rank == 0:

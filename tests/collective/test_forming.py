@@ -128,7 +128,7 @@ def connections(process):
 
 @pytest.fixture
 def far(hosts, spawn):
-    """Rank 0 on this host and three ranks on another, and then those three with their relay first."""
+    """Rank 0 here and three ranks on another host, and then those three with the relay first."""
     processes = [spawn(), *(spawn(host=2) for _ in range(3))]
     ranks = Ranks(processes, "198.18.0.1")
     eventually(lambda: sorted(map(connections, processes)) == [0, 0, 1, 1])
@@ -163,3 +163,15 @@ def test_a_stopped_relay_hides_no_death_from_a_rank_that_waits_for_a_message(far
     ranks.processes[victim].kill()
     errors = ranks.attempt(lambda g: g.recv(np.zeros(1), victim, timeout=10), ranks=[0, waiting])
     assert all_are(errors, tw.PeerLostError, f"rank {victim} (")
+
+
+@pytest.mark.slow
+def test_rank_zero_keeps_a_bounded_number_of_connections_and_news_passes_through_relays(spawn):
+    # Without shared memory, each process counts as a host.
+    ranks = Ranks([spawn(transports="tcp") for _ in range(40)])
+    eventually(lambda: connections(ranks.processes[0]) == 32)
+    relay = max(range(1, 40), key=lambda rank: connections(ranks.processes[rank]))
+    assert ranks(count_ranks) == [40] * 40
+    ranks.processes[relay].kill()
+    errors = ranks.attempt(count_ranks, ranks=[rank for rank in range(40) if rank != relay])
+    assert all_are(errors, tw.PeerLostError, f"rank {relay} (")

@@ -1,8 +1,10 @@
 """Every collective gives exact results, over every path and layout of ranks."""
 
 import asyncio
+import os
 import sys
 import threading
+import time
 
 import cloudpickle
 import numpy as np
@@ -72,6 +74,35 @@ def test_an_allreduce_into_other_memory_leaves_its_input_and_pairs_with_one_in_p
                 group._allreduce_into(out, mine, "avg", timeout=None)
             assert np.array_equal(out, sum(everyones(group, count)) / np.float32(group.world_size))
             assert np.array_equal(mine, values(group.rank, count))
+
+    ranks(check)
+
+
+@pytest.mark.parametrize("how", ["late", "in the background", "strided"])
+def test_a_small_blocking_call_pairs_with_one_that_is_made_another_way(ranks, how):
+    def call(group, odd, method, mine, argument):
+        if group.rank != odd:
+            method(mine, argument)
+        elif how == "late":
+            time.sleep(0.0005)
+            method(mine, argument)
+        elif how == "strided":
+            method(strided := np.repeat(mine, 2)[::2], argument)
+            mine[:] = strided
+        else:
+            method(mine, argument, async_op=True).wait()
+        return mine
+
+    def check(group):
+        size, allowed = group.world_size, os.sched_getaffinity(0)
+        # Either side of what goes with a header, in the engine and without it.
+        for count in 0, 1, 1024, 1025, 4096, 4097, 16384, 16385:
+            for odd, root in (0, 0), (size - 1, 0), (size // 2, size - 1):
+                mean = call(group, odd, group.allreduce, values(group.rank, count), "avg")
+                assert np.array_equal(mean, sum(everyones(group, count)) / np.float32(size))
+                copy = call(group, odd, group.broadcast, values(group.rank, count), root)
+                assert np.array_equal(copy, values(root, count))
+        assert os.sched_getaffinity(0) == allowed
 
     ranks(check)
 

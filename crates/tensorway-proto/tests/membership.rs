@@ -410,7 +410,7 @@ fn forming_costs_no_rank_more_than_in_proportion_to_the_ranks() {
         let status = std::fs::read_to_string("/proc/self/status").unwrap();
         let peak = status.lines().find_map(|line| line.strip_prefix("VmHWM:")).unwrap().trim();
         println!(
-            "{size} ranks: at most {cpu:.0?} of CPU and {} KiB sent in a rank; {peak} for all",
+            "{size} ranks: at most {cpu:.0?} of CPU and {} KiB sent in a rank; {peak} of memory for all ranks together",
             bytes >> 10
         );
         bytes

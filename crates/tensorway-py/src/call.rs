@@ -1,8 +1,8 @@
 //! Blocking calls: they give up the GIL, answer Ctrl-C and cancellation, and raise our errors.
 
 use std::collections::HashMap;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use pyo3::prelude::*;
@@ -87,13 +87,17 @@ impl State {
     }
 }
 
-/// One blocking call.
+/// One blocking call. Its state is made on first use, which a small collective never gets to.
 #[derive(Default)]
-pub struct Call(Arc<State>);
+pub struct Call(OnceLock<Arc<State>>);
 
 impl Call {
+    fn state(&self) -> &Arc<State> {
+        self.0.get_or_init(Arc::default)
+    }
+
     pub fn wait(&self, timeout: Option<f64>, cancel: Option<&Cancel>) -> Wait {
-        let shared = || (self.0.clone(), cancel.map(|cancel| cancel.0.clone()));
+        let shared = || (self.state().clone(), cancel.map(|cancel| cancel.0.clone()));
         let (state, control) = shared();
         let wait = Wait::default().interrupt(move || {
             if exit::is_stopped() {
@@ -121,7 +125,7 @@ impl Call {
 
     /// Has [`Self::run`] raise `error`, whatever its work returns.
     pub fn raise_later(&self, error: PyErr) {
-        *self.0.raised.lock() = Some(error);
+        *self.state().raised.lock() = Some(error);
     }
 
     /// Runs `work` without the GIL.
@@ -135,7 +139,7 @@ impl Call {
             exit::hang_if_stopped();
             result
         });
-        let raised = self.0.raised.lock().take();
+        let raised = self.0.get().and_then(|state| state.raised.lock().take());
         raised.map_or_else(|| result.map_err(raise), Err)
     }
 }

@@ -114,7 +114,7 @@ impl Group {
             return Work { work, keep_alives: Mutex::new(operands.keep_alives) }.into_py_any(py);
         }
         let call = Call::default();
-        let sender = call.run(py, || group.run(operation, call.wait(timeout, None)));
+        let sender = call.run(py, || group.run_lazily(operation, || call.wait(timeout, None)));
         operands.keep_alives.into_iter().for_each(|keep_alive| keep_alive.finish(py));
         sender?.into_py_any(py)
     }

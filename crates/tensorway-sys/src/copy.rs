@@ -49,6 +49,12 @@ impl Drop for Copier<'_> {
     }
 }
 
+/// Asks for `bytes` to be cached.
+#[inline]
+pub fn prefetch(bytes: Span<'_>) {
+    (0..bytes.len()).step_by(LINE).for_each(|at| fetch(bytes.as_ptr().wrapping_add(at)));
+}
+
 /// Asks for a line to be cached. Any address will do.
 #[inline(always)]
 pub(crate) fn fetch(_line: *const u8) {

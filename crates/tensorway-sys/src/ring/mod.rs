@@ -17,10 +17,10 @@ use crate::region::{RegionMut, Span, SpanMut};
 
 /// The bytes ahead of the slots.
 pub const HEADER: usize = 4096;
-/// Each word has two cache lines to itself, as CPUs fetch lines in pairs.
+/// Each count and each flag has two cache lines to itself, as CPUs fetch lines in pairs.
 const SPACING: usize = 128;
-/// The most slots that the header can describe.
-pub const MAX_SLOTS: usize = HEADER / SPACING - FIRST_LEN;
+/// The slots' lengths follow the sender's count in its cache line, which spares the receiver a miss.
+pub const MAX_SLOTS: usize = 64 / size_of::<u32>() - 1;
 
 /// Which end of a ring a process holds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -38,7 +38,9 @@ struct Memory(RegionMut);
 impl Memory {
     #[inline]
     fn word(&self, index: usize) -> &AtomicU32 {
-        let bytes = self.0.span_mut().slice(index * SPACING, size_of::<u32>());
+        let slot = index.checked_sub(FIRST_LEN);
+        let offset = slot.map_or(index * SPACING, |slot| (1 + slot) * size_of::<u32>());
+        let bytes = self.0.span_mut().slice(offset, size_of::<u32>());
         // SAFETY: the word is aligned and in bounds, lives as long as `self`, and both ends touch
         // it only atomically.
         unsafe { AtomicU32::from_ptr(bytes.as_mut_ptr().cast()) }
@@ -116,6 +118,19 @@ impl Ring {
     /// Hands the first `len` bytes of the vacant slot to the receiver.
     pub fn publish(&mut self, len: usize) {
         self.indices.publish(len as u32);
+    }
+
+    /// Starts to take the first `len` bytes of the next slot out of the receiver's cache, so that the
+    /// next send need not wait for that.
+    pub fn prefetch_vacant(&mut self, len: usize) {
+        let Some(slot) = self.vacant() else { return };
+        for _line in (0..len.min(slot.len())).step_by(64).map(|at| slot.as_ptr().wrapping_add(at)) {
+            #[cfg(target_arch = "x86_64")]
+            // SAFETY: a prefetch cannot fault and changes no byte, and any x86-64 CPU takes it.
+            unsafe {
+                std::arch::asm!("prefetchw [{}]", in(reg) _line, options(nostack, readonly, preserves_flags));
+            }
+        }
     }
 
     /// The receiver's next slot, if one is full. It may leave an answer there, with cached stores.

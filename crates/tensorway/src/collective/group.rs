@@ -14,13 +14,15 @@ use tensorway_sys::sync::{Condvar, Mutex, MutexGuard};
 
 use super::bootstrap::Bootstrap;
 use super::control::Control;
+use super::engine::inline::SmallCall;
 use super::engine::{Caller, Engine, interruption};
+use super::mesh::pipe::StepError;
 use super::offload::Offload;
 use super::operation::{Collective, RankInfo, Task};
 use super::work::Job;
 use super::{GroupContext, Operation, Rendezvous, Work};
 use crate::config::CudaPaths;
-use crate::runtime::wait::FOREVER;
+use crate::runtime::wait::{Deadline, FOREVER};
 use crate::{Config, Error, ErrorKind, Result, Wait};
 
 /// Far beyond what rank 0's descriptors allow, and small enough for every count to fit.
@@ -178,14 +180,31 @@ impl Group {
     /// Once this has returned, with an error or without, nothing uses the tensors. A call whose
     /// arguments are wrong [skips](Self::skip) its turn.
     pub fn run(&self, operation: Operation, wait: Wait) -> Result<Option<usize>> {
-        let (shared, deadline) = (self.shared()?, wait.start(self.timeout()));
-        let task = self.check(operation)?;
-        let (timeout, due) = deadline.limits();
-        let job = Job::new(&task, timeout, Some(due), None);
+        self.run_lazily(operation, || wait)
+    }
+
+    /// Like [`Self::run`], for a caller whose `Wait` takes as long to make as a small call does.
+    #[doc(hidden)]
+    pub fn run_lazily(
+        &self,
+        operation: Operation,
+        wait: impl FnOnce() -> Wait,
+    ) -> Result<Option<usize>> {
+        let shared = self.shared()?;
+        let start = || wait().start(self.timeout());
+        if let Some(call) = SmallCall::of(&operation, shared.control.info.me)
+            && let mut queue = shared.queue.lock()
+            && queue.inbox.is_empty()
+            && let Some(engine) = queue.engine.take_if(|it| it.plan_inline(&call, &operation))
+        {
+            return shared.run_inline(queue, engine, (&call, &operation), start).map(|()| None);
+        }
+        let (deadline, task) = (start(), self.check(operation)?);
+        let job = Job::blocking(&task, &deadline);
         let (outcome, mut queue) = (job.outcome.clone(), shared.post(task, job));
         if let Some(engine) = queue.engine.take() {
             let caller = Caller { deadline: &deadline, outcome: &outcome };
-            let queue = shared.drive(queue, engine, Some(caller));
+            let queue = shared.lend(queue, engine, |engine| shared.drive(engine, Some(&caller)));
             shared.hand_over(queue);
         } else {
             shared.hand_over(queue);
@@ -292,23 +311,54 @@ impl Shared {
         }
     }
 
-    fn drive<'a>(
-        &'a self,
-        queue: MutexGuard<'a, SubmitQueue>,
-        mut engine: Box<Engine>,
-        caller: Option<Caller<'_>>,
-    ) -> MutexGuard<'a, SubmitQueue> {
+    /// Runs a call that the engine has planned to run inline, and has the engine finish it if need be.
+    fn run_inline(
+        self: &Arc<Self>,
+        queue: MutexGuard<'_, SubmitQueue>,
+        engine: Box<Engine>,
+        (call, operation): (&SmallCall<'_>, &Operation),
+        start: impl FnOnce() -> Deadline,
+    ) -> Result<()> {
+        self.control.entered.fetch_add(1, Ordering::Relaxed);
+        let (mut is_done, mut resumed) = (false, None);
+        self.hand_over(self.lend(queue, engine, |engine| {
+            let Some(steps_done) = engine.run_inline(call) else {
+                is_done = true;
+                return Ok(());
+            };
+            let (deadline, task) = (start(), self.control.info.check(operation.clone())?);
+            let job = Job::blocking(&task, &deadline);
+            let outcome = resumed.insert(job.outcome.clone());
+            engine.resume(task, job, steps_done);
+            self.drive(engine, Some(&Caller { deadline: &deadline, outcome }))
+        }));
+        match resumed {
+            Some(outcome) => outcome.result(&self.control).map(drop),
+            None if is_done => Ok(()),
+            None => Err(self.control.error()),
+        }
+    }
+
+    fn drive(&self, engine: &mut Engine, caller: Option<&Caller<'_>>) -> Result<(), StepError> {
         let collect = |engine: &mut Engine| {
             while let Some((task, job)) = { self.queue.lock().inbox.pop_front() } {
                 engine.add(task, job);
             }
         };
+        collect(engine);
+        engine.drive(caller, &collect)
+    }
+
+    /// Lets `work` have the engine while the queue is unlocked. If it fails, so does the group.
+    fn lend<'a>(
+        &'a self,
+        queue: MutexGuard<'_, SubmitQueue>,
+        mut engine: Box<Engine>,
+        work: impl FnOnce(&mut Engine) -> Result<(), StepError>,
+    ) -> MutexGuard<'a, SubmitQueue> {
         drop(queue);
-        let drive = || {
-            collect(&mut engine);
-            engine.drive(caller.as_ref(), &collect).unwrap_or_else(|error| engine.give_up(error));
-        };
-        if catch_unwind(AssertUnwindSafe(drive)).is_err() {
+        let work = || work(&mut engine).unwrap_or_else(|error| engine.give_up(error));
+        if catch_unwind(AssertUnwindSafe(work)).is_err() {
             let message = format!("{} has hit a bug in Tensorway", self.control.info.me);
             engine.give_up(Error::new(ErrorKind::System, message).into());
         }
@@ -346,7 +396,7 @@ impl Shared {
             queue = self.wanted.wait_while(queue, THREAD_IDLE_TIMEOUT, is_idle);
             let has_work = queue.has_work();
             let Some(engine) = queue.engine.take_if(|_| has_work) else { break };
-            queue = self.drive(queue, engine, None);
+            queue = self.lend(queue, engine, |engine| self.drive(engine, None));
         }
         queue.has_thread = false;
     }

@@ -165,6 +165,12 @@ impl Job {
         Self { outcome, timeout, due }
     }
 
+    /// For a call whose caller waits for it.
+    pub fn blocking(task: &Task, deadline: &Deadline) -> Self {
+        let (timeout, due) = deadline.limits();
+        Self::new(task, timeout, Some(due), None)
+    }
+
     /// How much time the call has left.
     pub fn left(&self, now: Instant) -> Duration {
         if self.outcome.is_cancelled() {

@@ -55,18 +55,18 @@ pub(super) fn yield_core(now: Instant, may_move: bool) -> bool {
         let lost = now.elapsed();
         let is_shared = lost >= CONTEXT_SWITCH;
         core.shared_yields = if is_shared { core.shared_yields.saturating_add(1) } else { 0 };
+        core.was_contended |= core.shared_yields > 1 || lost >= TIME_SLICE;
         let wants_to_move = may_move && core.shared_yields > 1;
         let has_spare = (wants_to_move || lost >= TIME_SLICE) && core.finds_spare(now + lost);
         if has_spare && wants_to_move && move_away().is_ok() {
-            core.shared_yields = 0;
+            (core.shared_yields, core.was_contended) = (0, false);
         }
         // The pause is so long that trying again costs a few percent at most.
         let pause = (32 * lost).min(LONGEST_YIELD_PAUSE);
         core.no_yield_until = (lost >= TIME_SLICE && !has_spare).then(|| now + pause);
     } else {
-        core.shared_yields = 0;
+        (core.shared_yields, core.was_contended) = (0, true);
     }
-    core.was_contended |= !may_yield || core.shared_yields > 0;
     CORE.set(core);
     may_yield
 }

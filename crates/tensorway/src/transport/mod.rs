@@ -154,6 +154,9 @@ pub(crate) trait Slots: Channel {
     /// Like [`Channel::peek`]. What is written there goes back to the sender.
     fn peek_mut(&mut self) -> Option<SpanMut<'_>>;
 
+    /// Sends both parts in one slot, and says whether there was room.
+    fn send_whole(&mut self, parts: [Span<'_>; 2]) -> bool;
+
     /// The slot of the send `back` sends ago, once the receiver has finished with it.
     fn returned(&mut self, back: usize) -> Option<Span<'_>>;
 }

@@ -137,7 +137,11 @@ impl Control {
     }
 
     pub fn take_changed(&self) -> bool {
-        self.changed.load(Ordering::Relaxed) && self.changed.swap(false, Ordering::Acquire)
+        self.has_changed() && self.changed.swap(false, Ordering::Acquire)
+    }
+
+    pub fn has_changed(&self) -> bool {
+        self.changed.load(Ordering::Relaxed)
     }
 
     /// Call after sleeping on the notifier, and before looking at the news.

@@ -22,13 +22,15 @@ use crate::runtime::cpu::take_contention;
 use crate::transport::SLOTS;
 
 /// The bytes of a slot, and how many are out at a time. They must all stay in the core's own
-/// cache, with the bytes that they came from. For 64 MiB these took 15.6 ms on a Xeon, other
-/// choices up to 18.7 ms, and a ring schedule 19 ms.
-const PIECE: usize = 64 << 10;
+/// cache, with the bytes that they came from. For 64 MiB on a Xeon, 64 KiB took 15.6 ms, other
+/// choices up to 18.7 ms, and a ring schedule 19 ms. On an Ice Lake, 32 KiB took 7% less than 64.
+const PIECE: usize = 32 << 10;
 const DEPTH: usize = 3;
 /// Ranks that take turns on a core should do as much in each turn as the ring can hold, for this
 /// many sends. Beside a busy process on an EPYC, that took 64 MiB from 36 ms to 25.
 const WIDE_SENDS: usize = 12;
+/// Just within a slot. A longer send might be streamed past the cache, where the sum is made.
+const WIDE_PIECE: usize = 252 << 10;
 
 pub(crate) struct Fused {
     peer: Rank,
@@ -81,7 +83,7 @@ impl Fused {
         if take_contention() {
             self.wide_sends = WIDE_SENDS;
         }
-        let (len, depth) = if self.wide_sends > 0 { (4 * PIECE, SLOTS) } else { (PIECE, DEPTH) };
+        let (len, depth) = if self.wide_sends > 0 { (WIDE_PIECE, SLOTS) } else { (PIECE, DEPTH) };
         if !self.theirs.is_empty() && self.lent.len() < depth {
             let start = self.theirs.start;
             let piece = start..self.theirs.end.min(start + len);

@@ -2,6 +2,7 @@
 //! decides when and why they fail.
 
 pub(crate) mod fused;
+pub(crate) mod inline;
 pub(crate) mod messages;
 pub(crate) mod moves;
 pub(crate) mod run;
@@ -23,9 +24,10 @@ use super::mesh::Mesh;
 use super::mesh::pipe::StepError;
 use super::operation::{Collective, Task};
 use super::work::{CallName, Job, Outcome};
-use crate::collective::GroupContext;
+use crate::collective::{GroupContext, Operation};
 use crate::runtime::wait::{Attempt, Deadline, TICK, spin_then_sleep, timespec};
 use crate::{Error, ErrorKind, Result, Wait};
+use inline::SmallCall;
 use messages::Messages;
 use run::{Run, Runner};
 
@@ -94,6 +96,33 @@ impl Engine {
                     self.give_up(step_error);
                 }
             }
+        }
+    }
+
+    /// Whether nothing stands in the way of running `call` [inline](Self::run_inline).
+    pub fn plan_inline(&mut self, call: &SmallCall<'_>, operation: &Operation) -> bool {
+        let is_quiet = !(self.is_busy()
+            || self.has_lost_peers
+            || self.is_broken
+            || self.control.has_changed());
+        let check = || match self.control.info.check(operation.clone()) {
+            Ok(Task::Collective(collective)) => Some(collective),
+            _ => None,
+        };
+        is_quiet && self.runner.plan_inline(call, check)
+    }
+
+    /// `None` once the call is done. Otherwise it must be [resumed](Self::resume) with the result.
+    pub fn run_inline(&mut self, call: &SmallCall<'_>) -> Option<usize> {
+        self.control.begun.fetch_add(1, Ordering::SeqCst);
+        let stopped = self.runner.run_inline(call, &mut self.mesh);
+        self.control.completed.fetch_add(u64::from(stopped.is_none()), Ordering::Relaxed);
+        stopped
+    }
+
+    pub fn resume(&mut self, task: Task, job: Job, steps_done: usize) {
+        if let Task::Collective(collective) = task {
+            self.running = Some((self.runner.resume(collective, &job, steps_done), job));
         }
     }
 

@@ -20,6 +20,12 @@ const PACKED: usize = 16 << 10;
 /// A local copy takes turns with the channels, so that it keeps no peer waiting.
 const COPY_STEP: usize = 256 << 10;
 
+/// The receiver can start only on a whole slot, so a buffer that would fit in a few is sent in
+/// about this many, unless the ranks take turns on their cores anyway.
+const PIECES: usize = 16;
+/// The fewest bytes for which it pays to take another slot.
+const MIN_PIECE: usize = 16 << 10;
+
 /// The caller's memory.
 pub(crate) struct Buffers {
     pub section: Section,
@@ -71,7 +77,11 @@ impl MoveExecutor {
             if ready.cached { StoreHint::Cached } else { store_hint(buffers.section.output.len()) };
         match ready.action {
             Action::Send { to, from } => {
-                mesh.send_pipe(to)?.send(self.source(buffers, from.buffer), range(from))
+                let (source, mut len) = (self.source(buffers, from.buffer), ready.len);
+                if !mesh.is_crowded && mesh.send_pipe(to)?.has_slots() {
+                    len = len.min(source.len().div_ceil(PIECES).next_multiple_of(MIN_PIECE));
+                }
+                mesh.send_pipe(to)?.send(source, from.offset..from.offset + len)
             }
             Action::Receive { from, into } => match mesh.receive_pipe(Lane::Collectives, from) {
                 Some(receive_pipe) => {

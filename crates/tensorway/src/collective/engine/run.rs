@@ -13,6 +13,7 @@ use tensorway_proto::collective::schedule::{Action, Buffer, Cursor, Ready, Sched
 use tensorway_proto::collective::topology::{AgreementStep, Topology};
 
 use super::fused::Fused;
+use super::inline::{self, SmallCall};
 use super::moves::{Buffers, MoveExecutor};
 use super::staging::{Windows, fits_one_window};
 use crate::Error;
@@ -25,6 +26,8 @@ use crate::collective::work::Job;
 
 /// More than the distinct calls of a training step.
 const MAX_PLANS: usize = 256;
+/// These are searched one by one.
+const MAX_INLINE_PLANS: usize = 8;
 
 /// What a rank keeps from one collective to the next.
 pub(crate) struct Runner {
@@ -38,6 +41,8 @@ pub(crate) struct Runner {
     /// encoding takes nearly as long as a small collective.
     planned: Option<(Shape, usize, Arc<Schedule>)>,
     described: (Call, CallHeader),
+    /// The latest first. `None` for a call that needs more than its agreement.
+    inline_plans: Vec<(inline::Key, Option<inline::Plan>)>,
     cursor: Cursor,
     executor: MoveExecutor,
     has_had_turn: bool,
@@ -62,6 +67,12 @@ pub(crate) struct Run {
 struct Active {
     buffers: Buffers,
     algorithm: Algorithm,
+}
+
+impl Active {
+    fn new(section: Section, algorithm: Algorithm) -> Self {
+        Self { buffers: Buffers { written: section.output.read_only(), section }, algorithm }
+    }
 }
 
 enum Algorithm {
@@ -95,6 +106,7 @@ impl Runner {
             plans: HashMap::new(),
             planned: None,
             described: (barrier, encode_header(&barrier)),
+            inline_plans: Vec::new(),
             cursor: Cursor::default(),
             has_had_turn: false,
         }
@@ -110,6 +122,91 @@ impl Runner {
         };
         let (unreceived, windows, active) = (unsent.clone(), None, None);
         Run { collective, agreed: 0, unreceived, unsent, flags, windows, active, touched: false }
+    }
+
+    /// Says whether `call` can [run inline](Self::run_inline). `check` gives it in full.
+    pub fn plan_inline(
+        &mut self,
+        call: &SmallCall<'_>,
+        check: impl FnOnce() -> Option<Collective>,
+    ) -> bool {
+        match self.inline_plans.iter().position(|(key, _)| *key == call.key) {
+            Some(0) => {}
+            Some(index) => self.inline_plans[..=index].rotate_right(1),
+            None => {
+                let plan = check().and_then(|collective| self.inline_plan(&collective));
+                self.inline_plans.truncate(MAX_INLINE_PLANS - 1);
+                self.inline_plans.insert(0, (call.key, plan));
+            }
+        }
+        self.inline_plans[0].1.is_some()
+    }
+
+    fn inline_plan(&mut self, collective: &Collective) -> Option<inline::Plan> {
+        let (section, count) = (collective.sections.first(), self.agreement.len());
+        let mut actions = vec![None; count];
+        if let Some(section) = section {
+            let schedule = self.schedule(section);
+            actions = self.skip_inline_moves(&schedule, section, count);
+            if !self.cursor.is_finished() || collective.needs_windows() {
+                return None;
+            }
+        }
+        Some(inline::Plan {
+            header: encode_header(&collective.call),
+            kernel: section.and_then(|section| section.kernel),
+            ranks: self.topology.size() as u32,
+            steps: self.agreement.iter().copied().zip(actions).collect(),
+        })
+    }
+
+    /// Takes the cursor past the moves of a whole tensor that can go with the first `count` steps of
+    /// the agreement, and gives them.
+    fn skip_inline_moves(
+        &mut self,
+        schedule: &Schedule,
+        section: &Section,
+        count: usize,
+    ) -> Vec<Option<Action>> {
+        let (len, cursor) = (section.input.len().max(section.output.len()), &mut self.cursor);
+        let skip = |(index, &step): (usize, &AgreementStep)| {
+            let may_write = schedule.fits_in_agreement || index + 1 == self.agreement.len();
+            let goes_along = |ready: &Ready| match ready.action {
+                Action::Send { to, .. } => step == AgreementStep::SendTo(to),
+                Action::Receive { from, .. } | Action::Combine { from, .. } => {
+                    step == AgreementStep::ReceiveFrom(from) && may_write
+                }
+                Action::Copy { .. } => false,
+            };
+            let (queue, ready) = (0..cursor.queues()).find_map(|queue| {
+                Some((
+                    queue,
+                    cursor.ready(schedule, queue).filter(|it| it.len == len && goes_along(it))?,
+                ))
+            })?;
+            cursor.advance(schedule, queue, len);
+            Some(ready.action)
+        };
+        self.agreement[..count].iter().enumerate().map(skip).collect()
+    }
+
+    /// Runs the call that has just been planned. `None` once it is done, and otherwise how many steps
+    /// of its agreement are.
+    pub fn run_inline(&self, call: &SmallCall<'_>, mesh: &mut Mesh) -> Option<usize> {
+        let plan = self.inline_plans.first().and_then(|(_, plan)| plan.as_ref());
+        plan.map_or(Some(0), |plan| plan.run(call, mesh))
+    }
+
+    /// Like [`Self::begin`], for a call that has run inline for `agreed` steps.
+    pub fn resume(&mut self, collective: Collective, job: &Job, agreed: usize) -> Run {
+        let mut run = Run { agreed, ..self.begin(collective, job) };
+        if let Some(section) = run.collective.sections.pop() {
+            let schedule = self.schedule(&section);
+            let done = self.skip_inline_moves(&schedule, &section, agreed);
+            run.touched = done.iter().flatten().any(|it| !matches!(it, Action::Send { .. }));
+            run.active = Some(Active::new(section, Algorithm::Scheduled(schedule)));
+        }
+        run
     }
 
     pub fn is_finished(&self, run: &Run) -> bool {
@@ -332,7 +429,7 @@ impl Runner {
             Some(fused) => Algorithm::Fused(fused),
             None => Algorithm::Scheduled(self.schedule(&section)),
         };
-        Active { buffers: Buffers { written: section.output.read_only(), section }, algorithm }
+        Active::new(section, algorithm)
     }
 
     fn schedule(&mut self, section: &Section) -> Arc<Schedule> {

@@ -34,6 +34,8 @@ const MIN_SPIN_TIME: Duration = Duration::from_micros(50);
 pub(super) struct Mesh {
     pub dialer: Dialer,
     control: Arc<Control>,
+    /// Whether the host has more of the ranks than cores.
+    pub is_crowded: bool,
     /// As long as it pays to retry any of the channels.
     pub spin_time: SpinTime,
     /// By lane.
@@ -54,7 +56,16 @@ impl Mesh {
         let may_move = !is_crowded && control.info.me != Rank::COORDINATOR;
         let spin_time = SpinTime { without_yield, total: MIN_SPIN_TIME, may_move };
         let (send_pipes, receive_pipes, expected, opening) = Default::default();
-        Self { dialer, control, spin_time, send_pipes, receive_pipes, expected, opening }
+        Self {
+            dialer,
+            control,
+            is_crowded,
+            spin_time,
+            send_pipes,
+            receive_pipes,
+            expected,
+            opening,
+        }
     }
 
     /// Takes over the channels that other ranks and other threads have opened.

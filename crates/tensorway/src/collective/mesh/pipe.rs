@@ -200,6 +200,11 @@ impl Pipe {
         self.channel.slots().is_some()
     }
 
+    /// The ring, unless the channel is no ring or has failed.
+    pub fn slots(&mut self) -> Option<&mut dyn Slots> {
+        self.channel.slots().filter(|_| self.ended.is_none())
+    }
+
     /// Lets `work` move some bytes on the ring itself, and says how many.
     pub fn on_slots(
         &mut self,

@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use rustix::event::PollFlags;
 use rustix::net::{self, RecvFlags, SendFlags};
 use tensorway_proto::message::{DOORBELL, FileId};
-use tensorway_sys::copy::StoreHint;
+use tensorway_sys::copy::{StoreHint, copy};
 use tensorway_sys::fork::Fd;
 use tensorway_sys::mapping::{self, SharedFile};
 use tensorway_sys::region::{Span, SpanMut};
@@ -27,6 +27,9 @@ use crate::{Error, Region, RegionMut, Result};
 
 /// A few slots' worth: a peer that takes longer has lost its core.
 const SPIN_TIME: Duration = Duration::from_micros(150);
+
+/// Fetching this much of the next slot takes about as long as the wait for a reply does.
+const MAX_PREFETCH: usize = 2048;
 
 /// The transport between processes of one host.
 #[derive(Default)]
@@ -162,7 +165,10 @@ impl Channel for RingChannel {
     fn send(&mut self, from: &ScatterList<Region>, range: Range<usize>) -> Result<usize> {
         let Some(slot) = self.ring.vacant() else { return Ok(0) };
         let len = slot.len().min(range.len());
-        from.read(range.start, slot.slice(0, len), self.tuner.hint());
+        // What is best for a long run of slots is not best for one, which the receiver awaits.
+        let is_bulk = len < range.len() || self.tuner.started.is_some();
+        let hint = if is_bulk { self.tuner.hint() } else { StoreHint::Cached };
+        from.read(range.start, slot.slice(0, len), hint);
         self.ring.publish(len);
         self.wake_peer();
         if len < range.len() {
@@ -230,6 +236,17 @@ impl Slots for RingChannel {
     fn peek_mut(&mut self) -> Option<SpanMut<'_>> {
         let slot = self.ring.filled()?;
         Some(slot.slice(self.taken, slot.len().checked_sub(self.taken)?))
+    }
+
+    fn send_whole(&mut self, [first, second]: [Span<'_>; 2]) -> bool {
+        let len = first.len() + second.len();
+        let Some(slot) = self.ring.vacant().filter(|slot| slot.len() >= len) else { return false };
+        copy(slot.slice(0, first.len()), first, StoreHint::Cached);
+        copy(slot.slice(first.len(), second.len()), second, StoreHint::Cached);
+        self.ring.publish(len);
+        self.wake_peer();
+        self.ring.prefetch_vacant(len.min(MAX_PREFETCH));
+        true
     }
 
     fn returned(&mut self, back: usize) -> Option<Span<'_>> {
