@@ -5,6 +5,7 @@
 mod buffer;
 mod call;
 mod device;
+mod dlpack;
 mod exit;
 mod group;
 mod lifetime;

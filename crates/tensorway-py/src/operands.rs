@@ -11,6 +11,7 @@ use tensorway::{DType, Input, Operation, Output, ReduceOp, Region, Tensor, View}
 use crate::buffer::{KeepAlive, plain_array};
 use crate::call::raise;
 use crate::device::Resident;
+use crate::dlpack;
 use crate::mailbox::Mailbox;
 
 type Any<'py> = Bound<'py, PyAny>;
@@ -83,6 +84,10 @@ impl Operands<'_> {
         if value.is_exact_instance(ARRAY.import(py, "numpy", "ndarray")?)
             && let Some((region, dtype)) = plain_array(value, self.keep(value.clone()))
         {
+            return Ok(vec![Tensor::new(R::from(region), dtype).map_err(raise)?]);
+        }
+        if let Some((region, dtype, keep_alive)) = dlpack::plain_tensor(value, self.mailbox) {
+            self.keep_alives.push(keep_alive);
             return Ok(vec![Tensor::new(R::from(region), dtype).map_err(raise)?]);
         }
         static DESCRIBE: PyOnceLock<Py<PyAny>> = PyOnceLock::new();

@@ -37,7 +37,7 @@ class Group:
     """
 
     __module__ = "tensorway"
-    __slots__ = ("__weakref__", "_call", "_group", "_name", "_offload", "_rank", "_world_size")
+    __slots__ = ("__weakref__", "_group", "_name", "_offload", "_rank", "_world_size")
 
     def __init__(
         self,
@@ -69,7 +69,6 @@ class Group:
         self._group = _native.Group(
             process.node(), rank, world_size, place, name, limit, cancel, self._offload
         )
-        self._call = self._group.call
 
     @property
     def rank(self) -> int:
@@ -94,18 +93,18 @@ class Group:
         ``op`` is ``sum``, ``product``, ``min``, ``max``, ``avg``, ``band``, ``bor`` or ``bxor``,
         or a ``ReduceOp`` of torch or Ray.
         """
-        work = self._call("allreduce", None, tensor, op, None, async_op, timeout)
+        work = self._group.call("allreduce", None, tensor, op, None, async_op, timeout)
         return Work(work, self) if async_op else None
 
     def _allreduce_into(self, out: Any, tensor: Any, op: Any, *, timeout: Seconds | None) -> None:
         """An allreduce that only reads ``tensor``. Other ranks may work in place."""
-        self._call("allreduce", out, tensor, op, None, False, timeout)
+        self._group.call("allreduce", out, tensor, op, None, False, timeout)
 
     def broadcast(
         self, tensor: Any, root: int = 0, *, async_op: bool = False, timeout: Seconds | None = None
     ) -> Work | None:
         """Copies the root's ``tensor`` into every other rank's."""
-        work = self._call("broadcast", None, tensor, None, root, async_op, timeout)
+        work = self._group.call("broadcast", None, tensor, None, root, async_op, timeout)
         return Work(work, self) if async_op else None
 
     def reduce(
@@ -118,7 +117,7 @@ class Group:
         timeout: Seconds | None = None,
     ) -> Work | None:
         """Reduces every rank's ``tensor`` into the root's. The others' do not change."""
-        work = self._call("reduce", None, tensor, op, root, async_op, timeout)
+        work = self._group.call("reduce", None, tensor, op, root, async_op, timeout)
         return Work(work, self) if async_op else None
 
     def allgather(
@@ -128,7 +127,7 @@ class Group:
 
         ``out`` is a list with an entry for each rank, or one tensor with room for all.
         """
-        work = self._call("allgather", out, tensor, None, None, async_op, timeout)
+        work = self._group.call("allgather", out, tensor, None, None, async_op, timeout)
         return Work(work, self) if async_op else None
 
     def reducescatter(
@@ -144,7 +143,7 @@ class Group:
 
         ``tensor`` is a list with an entry for each rank, or one tensor that holds all the parts.
         """
-        work = self._call("reducescatter", out, tensor, op, None, async_op, timeout)
+        work = self._group.call("reducescatter", out, tensor, op, None, async_op, timeout)
         return Work(work, self) if async_op else None
 
     def gather(
@@ -157,7 +156,7 @@ class Group:
         timeout: Seconds | None = None,
     ) -> Work | None:
         """Like :meth:`allgather`, for the root alone. The others' ``out`` may be ``None``."""
-        work = self._call("gather", out, tensor, None, root, async_op, timeout)
+        work = self._group.call("gather", out, tensor, None, root, async_op, timeout)
         return Work(work, self) if async_op else None
 
     def scatter(
@@ -174,7 +173,7 @@ class Group:
         That is a list with an entry for each rank, or one tensor that holds all the parts. The
         others' may be ``None``.
         """
-        work = self._call("scatter", out, tensor, None, root, async_op, timeout)
+        work = self._group.call("scatter", out, tensor, None, root, async_op, timeout)
         return Work(work, self) if async_op else None
 
     def alltoall(
@@ -198,17 +197,17 @@ class Group:
         except Exception:
             self._group.skip()
             raise
-        work = self._call("alltoall", outs, parts, None, None, async_op, timeout)
+        work = self._group.call("alltoall", outs, parts, None, None, async_op, timeout)
         return Work(work, self) if async_op else None
 
     def barrier(self, *, async_op: bool = False, timeout: Seconds | None = None) -> Work | None:
         """Waits until every rank has called it."""
-        work = self._call("barrier", None, None, None, None, async_op, timeout)
+        work = self._group.call("barrier", None, None, None, None, async_op, timeout)
         return Work(work, self) if async_op else None
 
     def send(self, tensor: Any, dst: int, tag: int = 0, *, timeout: Seconds | None = None) -> None:
         """Sends ``tensor`` to rank ``dst``. It may block until that rank asks for it."""
-        self._call("send", None, tensor, tag, dst, False, timeout)
+        self._group.call("send", None, tensor, tag, dst, False, timeout)
 
     def recv(
         self, tensor: Any, src: int | None = None, tag: int = 0, *, timeout: Seconds | None = None
@@ -218,12 +217,12 @@ class Group:
         Returns:
             The rank that sent it.
         """
-        sender: int = self._call("recv", None, tensor, tag, src, False, timeout)
+        sender: int = self._group.call("recv", None, tensor, tag, src, False, timeout)
         return sender
 
     def isend(self, tensor: Any, dst: int, tag: int = 0, *, timeout: Seconds | None = None) -> Work:
         """Starts a :meth:`send` in the background. Its timeout counts as in :meth:`irecv`."""
-        return Work(self._call("send", None, tensor, tag, dst, True, timeout), self)
+        return Work(self._group.call("send", None, tensor, tag, dst, True, timeout), self)
 
     def irecv(
         self, tensor: Any, src: int | None = None, tag: int = 0, *, timeout: Seconds | None = None
@@ -233,7 +232,7 @@ class Group:
         ``timeout`` counts from now. Without one, the group's counts from :meth:`Work.wait`, so a
         receive can stay posted for as long as it is not needed.
         """
-        return Work(self._call("recv", None, tensor, tag, src, True, timeout), self)
+        return Work(self._group.call("recv", None, tensor, tag, src, True, timeout), self)
 
     def abort(self, reason: str = "") -> None:
         """Breaks the group, from any thread.

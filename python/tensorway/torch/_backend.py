@@ -30,6 +30,7 @@ _OPS = {
     getattr(dist.ReduceOp, name.upper()).value: name
     for name in ("sum", "product", "min", "max", "avg", "band", "bor", "bxor")
 }
+_SUM = dist.ReduceOp.SUM
 
 
 def register() -> None:
@@ -51,8 +52,8 @@ def _create(opts: Any, pg_options: object) -> "Backend":
 
 
 def _op(opts: Any) -> Any:
-    op = opts.reduceOp.op
-    return _OPS.get(op.value, op)
+    # Comparing costs a third of reading the op.
+    return "sum" if (op := opts.reduceOp) == _SUM else _OPS.get(op.op.value, op.op)
 
 
 def _only(entries: list[Any]) -> Any:
@@ -83,7 +84,7 @@ class Backend(c10d.Backend):
             self._group = Group(rank, size, store, name=name, timeout=timeout)
         except Error as error:
             raise for_torch(error) from None
-        self._queue = CompletionQueue()
+        self._call, self._queue = self._group._group.call, CompletionQueue()
         self._latest: Call | None = None
         self._count = 0
 
@@ -125,24 +126,26 @@ class Backend(c10d.Backend):
                 for entries in lists:
                     _lists.single(entries, call)
 
+    def _run_blocking(self, kind: str, tensor: Tensor, op: Any, root: Any, opts: Any) -> None:
+        """Like `_run` for the commonest calls, to which the layers in between would add a fifth."""
+        self._count += 1
+        timeout = opts.timeout
+        try:
+            self._call(kind, None, tensor, op, root, False, timeout if timeout.days >= 0 else None)
+        except Error as error:
+            raise for_torch(error) from None
+
     def allreduce(self, tensors: _Tensors, opts: Any) -> Work | None:
+        if len(tensors) == 1 and not opts.asyncOp and not tensors[0].is_sparse:
+            self._run_blocking("allreduce", tensors[0], _op(opts), None, opts)
+            return None
         if len(tensors) > 1:
             self._finish_earlier_calls()
             with self._preparing():
                 _lists.fold(tensors, _op(opts))
         if tensors[0].is_sparse and _op(opts) == "sum":
             return self._allreduce_sparse(tensors, opts)
-        if len(tensors) != 1 or opts.asyncOp:
-            return self._run(opts, tensors, self._group.allreduce, _only(tensors), _op(opts))
-        # The commonest call, for which the layers in between would add a tenth.
-        self._count += 1
-        try:
-            self._group._call(
-                "allreduce", None, tensors[0], _op(opts), None, False, self._limit(opts)
-            )
-        except Error as error:
-            raise for_torch(error) from None
-        return None
+        return self._run(opts, tensors, self._group.allreduce, _only(tensors), _op(opts))
 
     def _allreduce_sparse(self, tensors: _Tensors, opts: Any) -> Work:
         self._finish_earlier_calls()
@@ -160,6 +163,9 @@ class Backend(c10d.Backend):
             self._finish_earlier_calls()
             with self._preparing():
                 _lists.spread(tensors, opts.rootTensor, opts.rootRank == self._group.rank)
+        elif tensors and not opts.asyncOp:
+            self._run_blocking("broadcast", tensors[0], None, opts.rootRank, opts)
+            return None
         return self._run(opts, tensors, self._group.broadcast, _only(tensors), opts.rootRank)
 
     def reduce(self, tensors: _Tensors, opts: Any) -> Work | None:

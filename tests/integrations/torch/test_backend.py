@@ -311,6 +311,18 @@ def test_tensors_whose_bytes_are_not_their_values_are_read_rightly_or_refused():
                 group.allreduce(tensor)
 
 
+def test_a_tensor_is_read_where_its_elements_are_whatever_its_shape_and_type():
+    with tw.Group(0, 1, "localhost:1") as group:
+        for dtype in torch.float16, torch.bfloat16, torch.float64, torch.uint8, torch.int32:
+            whole = torch.arange(24).to(dtype).view(2, 3, 4)
+            views = whole, whole[1], whole[1, 2, 3], whole[:, 1], whole[1:, :1], whole.mT, whole[:0]
+            for view in *views, whole[0, 0].expand(2, 4):
+                group.allgather(out := torch.zeros(view.shape, dtype=dtype), view)
+                assert torch.equal(out, view)
+        with pytest.raises(tw.MismatchError, match="bfloat16"):
+            group.allgather(full(1).bfloat16(), full(1).half())
+
+
 def test_a_killed_rank_is_named_by_calls_futures_and_ddp(make_world, spawn):
     def train(rank):
         groups = [dist.new_group() for _ in range(3)]
