@@ -81,14 +81,15 @@ def test_the_bench_runs_every_collective_in_every_library(hosts, tmp_path):
         pytest.skip("needs Open MPI")
     remote = "--remote=ip netns exec h2", "--address=198.18.0.1"
     ours = ["tensorway", "tensorway_torch", "gloo"]
-    peers = f"--peers={','.join(ours)},mpi"
+    peers = f"--peers={','.join(ours)},mpi,mpi_tuned,idle_backend"
     _, report = bench(tmp_path, "collectives", "--sizes=1KiB", peers, *remote)
     timings = report["suites"]["collectives"]["timings"]
     assert {(timing["hosts"], timing["peer"], timing["work"]) for timing in timings} == {
         (hosts, peer, f"{operation} on 2 ranks")
-        for hosts, peer in [(1, "mpi"), *((hosts, peer) for hosts in (1, 2) for peer in ours)]
+        for hosts, peers in [(1, [*ours, "mpi", "mpi_tuned"]), (2, ours)]
+        for peer in peers
         for operation in BUS_FACTORS
-    }
+    } | {(1, "idle_backend", f"{operation} on 2 ranks") for operation in ("allreduce", "broadcast")}
 
 
 @pytest.mark.parametrize("operation", BUS_FACTORS)

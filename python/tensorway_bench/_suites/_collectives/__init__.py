@@ -16,10 +16,19 @@ from tensorway_bench._harness._targets import Speed
 from tensorway_bench._limits._iperf import iperf
 from tensorway_bench._suites._collectives import _launch
 from tensorway_bench._suites._collectives._buffers import BUS_FACTORS
-from tensorway_bench._suites._collectives._targets import BusShare, NeverSlower, work_name
+from tensorway_bench._suites._collectives._targets import (
+    BusShare,
+    NeverSlower,
+    Overhead,
+    Steady,
+    work_name,
+)
 
 OPERATIONS = tuple(BUS_FACTORS)
-_LIBRARIES = ("tensorway", "tensorway_torch", "gloo", "mpi")
+_LIBRARIES = ("tensorway", "tensorway_torch", "idle_backend", "gloo", *_launch.MPI_PEERS)
+# The two calls that the backend which does nothing has, and that have targets at every size.
+_COMMON = ("allreduce", "broadcast")
+_COMMON_WORKS = tuple(work_name(operation, 2) for operation in _COMMON)
 
 
 def _run(plan: Plan) -> Iterator[Result]:
@@ -34,7 +43,8 @@ def _run(plan: Plan) -> Iterator[Result]:
 def _run_group(plan: Plan, hosts: tuple[Host, ...], ranks: int) -> Iterator[Result]:
     """`hosts` is empty for this host alone."""
     count = len(hosts) or 1
-    wanted = [peer for peer in plan.peers if peer in _LIBRARIES and not (hosts and peer == "mpi")]
+    local_only = ("idle_backend", *_launch.MPI_PEERS) if hosts else ()
+    wanted = [peer for peer in plan.peers if peer in _LIBRARIES and peer not in local_only]
     skipped = {peer: reason for peer in wanted if (reason := _launch.why_not(peer))}
     yield from (Skipped(peer, reason) for peer, reason in skipped.items())
     with ExitStack() as stack:
@@ -47,11 +57,20 @@ def _run_group(plan: Plan, hosts: tuple[Host, ...], ranks: int) -> Iterator[Resu
             for case in plan.cases:
                 plan.say(f"{hosts_in_words(count)}, {work}, {case}")
                 contenders = [
-                    Contender(peer, "warm", partial(group.turn, peer, operation, case), warm_ups=1)
+                    Contender(
+                        peer,
+                        "warm",
+                        partial(group.turn, peer, operation, case),
+                        warm_ups=1,
+                        moves_value=peer != "idle_backend",
+                    )
                     for peer, group in groups.items()
+                    if peer != "idle_backend" or operation in _COMMON
                 ]
                 for timing in take_turns(count, case, contenders, plan.repeats):
-                    yield replace(timing, work=work, bus_factor=factor)
+                    yield replace(
+                        timing, work=work, bus_factor=factor if timing.moves_value else None
+                    )
     if hosts and "iperf3" in plan.peers:
         yield from _link_rate(plan, count, max(plan.cases, key=lambda case: case.nbytes))
 
@@ -73,6 +92,13 @@ SUITE = Suite(
     quick_sizes=cases("1KiB", "1MiB"),
     targets=(
         _speed("allreduce", 2, 64 * MIB, "tensorway", "gloo", "mpi", goal=3),
+        _speed("allreduce", 2, 64 * MIB, "tensorway", *_launch.MPI_PEERS, goal=3),
+        *(NeverSlower(1, "tensorway", peer, _COMMON_WORKS) for peer in _launch.MPI_PEERS),
+        *(
+            Overhead(work, Case(KIB), "tensorway_torch", "idle_backend", 8e-6)
+            for work in _COMMON_WORKS
+        ),
+        Steady("tensorway_torch", _COMMON_WORKS, 2),
         _speed("allreduce", 4, 64 * MIB, "tensorway", "gloo", "mpi", goal=2),
         _speed("broadcast", 2, 64 * MIB, "tensorway", "mpi", goal=1.1),
         _speed("allreduce", 2, KIB, "tensorway_torch", "gloo", goal=10),

@@ -11,7 +11,7 @@ from tensorway_bench._suites._collectives._rank import Rank
 
 mpi = importlib.import_module("mpi4py.MPI")
 rank = Rank(mpi.COMM_WORLD.rank, mpi.COMM_WORLD.size)
-rank.libraries["mpi"] = Mpi(mpi)
+rank.libraries["mpi"] = rank.libraries["mpi_tuned"] = Mpi(mpi)
 with Client(sys.argv[1]) as driver, suppress(EOFError):
     while True:
         try:

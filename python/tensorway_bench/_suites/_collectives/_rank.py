@@ -15,6 +15,10 @@ _TURN_BYTES = 128 * MIB
 _TURN_CALLS = 32
 
 
+def calls_per_turn(nbytes: int) -> int:
+    return min(max(_TURN_BYTES // nbytes, 1), _TURN_CALLS)
+
+
 class Rank:
     def __init__(self, rank: int, ranks: int) -> None:
         self._rank, self._ranks, self._turns = rank, ranks, 0
@@ -29,12 +33,14 @@ class Rank:
     def join(self, peers: list[str], interface: str, native: str, store: str) -> None:
         if "tensorway" in peers:
             self.libraries["tensorway"] = Native(tw.Group(self._rank, self._ranks, native))
-        backends = {"gloo": "gloo", "tensorway_torch": "tensorway"}
+        backends = {"gloo": "gloo", "tensorway_torch": "tensorway", "idle_backend": "idle"}
         if chosen := [peer for peer in peers if peer in backends]:
             os.environ["GLOO_SOCKET_IFNAME"] = interface
             os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
             os.environ.setdefault("OMP_NUM_THREADS", "1")  # As torchrun does.
             dist = importlib.import_module("torch.distributed")
+            if "idle_backend" in chosen:
+                importlib.import_module(f"{__package__}._idle_backend")
             dist.init_process_group(
                 "gloo", f"tcp://{store}", rank=self._rank, world_size=self._ranks
             )
@@ -44,7 +50,7 @@ class Rank:
         """Makes calls back to back, each on buffers of its own, and then checks them all."""
         if self._work != (operation, nbytes):
             self._work, self._buffers = (operation, nbytes), []
-            for _ in range(min(max(_TURN_BYTES // nbytes, 1), _TURN_CALLS)):
+            for _ in range(calls_per_turn(nbytes)):
                 self._buffers.append(Buffers(operation, nbytes, self._rank, self._ranks))
         library, clock, seconds = self.libraries[peer], time.perf_counter, []
         self._turns += 1
@@ -60,6 +66,6 @@ class Rank:
             seconds.append(clock() - start)
         # No rank's checking may take a core from another that is still being timed.
         library.barrier()
-        for buffers in self._buffers:
+        for buffers in self._buffers if peer != "idle_backend" else ():
             buffers.check()
         return seconds
