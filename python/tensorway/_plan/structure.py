@@ -54,10 +54,13 @@ class Structure:
         spec = self.specs[tensor]
         return framework(spec[0]).placeholder((spec[0], spec[1], self.shape(tensor), spec[3]))
 
+    def placeholders(self) -> Make:
+        return Leaves(self.specs, self.placeholder, {}).make
+
     @functools.cached_property
     def template(self) -> Any:
         """The value, with placeholders for its tensors."""
-        return self.assemble(Leaves(self.specs, self.placeholder, {}).make)
+        return self.assemble(self.placeholders())
 
 
 class SourceStructure(Structure):
@@ -84,9 +87,7 @@ class SourceStructure(Structure):
         if self._places is None:
             return {(): 0}
         # A key may be a tensor, as in an optimizer's state.
-        places: dict[Place, int] = assemble(
-            self._places, Leaves(self.specs, self.placeholder, {}).make
-        )
+        places: dict[Place, int] = assemble(self._places, self.placeholders())
         return places
 
     @property
@@ -114,7 +115,7 @@ class SourceStructure(Structure):
 
     def trace(self) -> Trace | None:
         if self._trace is None and isinstance(self._skeleton, bytes):
-            self._trace = Trace(self._skeleton, Leaves(self.specs, self.placeholder, {}).make)
+            self._trace = Trace(self._skeleton, self.placeholders())
         return self._trace
 
 
@@ -218,8 +219,4 @@ class MergedStructure(Structure):
                 "dicts, or in lists or tuples that are equally long on every rank"
             )
 
-        template = [
-            member.assemble(Leaves(member.specs, member.placeholder, {}).make)
-            for member in self._members
-        ]
-        return join((), template)
+        return join((), [member.assemble(member.placeholders()) for member in self._members])

@@ -13,7 +13,7 @@ from typing import Any
 import ray
 import wrapt
 
-from tensorway._compat.ray import hooks, runtime
+from tensorway._compat.ray import hooks, pickling, runtime
 from tensorway._runtime import process
 from tensorway.ray import _metrics, _rdt  # noqa: F401
 
@@ -63,7 +63,7 @@ def _register_groups() -> None:
 
 def _warn_if_workers_lack_the_hook() -> None:
     hook = ray.get_runtime_context().runtime_env.get(_SETUP_HOOK)
-    if runtime.is_driver() and hook not in (
+    if pickling.is_driver() and hook not in (
         _OUR_SETUP_HOOK,
         setup.__name__,
         "set_up_tensorway_first",

@@ -31,7 +31,7 @@ pub(crate) fn listen_on(interfaces: &[Interface], ports: &Ports) -> Result<Vec<(
             Some(Ok((socket, address))) => {
                 listening.push((socket, Endpoint { address, interface }))
             }
-            // An IPv6 address cannot be used until the network has been checked for a twin.
+            // An IPv6 address cannot be used until the network has been checked for a duplicate.
             Some(Err(error)) if error.kind() == AddrNotAvailable => {}
             Some(Err(error)) => {
                 return Err(Error::from(error).during(format_args!("cannot listen on {ip}")));

@@ -29,7 +29,7 @@ use crate::runtime::reactor::{Reactor, Task};
 use crate::transport::{MakeTransports, Transports};
 use crate::{Config, Error, ErrorKind, Result, Transport, host};
 
-/// Makes the task that serves a authenticated peer.
+/// Makes the task that serves an authenticated peer.
 pub(crate) type Dispatch = Arc<dyn Fn(Link, &Arc<Transports>) -> Box<dyn Task> + Send + Sync>;
 
 /// The sources to which this node has a connection.

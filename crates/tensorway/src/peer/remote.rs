@@ -195,7 +195,7 @@ impl Remote {
         retry_without_descriptors(running, deadline, || self.dial(running, 0, deadline))
     }
 
-    /// A authenticated link on which nothing has been said, for a caller that watches it by itself.
+    /// An authenticated link on which nothing has been said, for a caller that watches it by itself.
     /// With it come this host's interface, and why the path is not a better one.
     pub fn link(
         &self,

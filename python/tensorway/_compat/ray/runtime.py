@@ -6,6 +6,7 @@ import ray
 
 from tensorway._compat import find
 from tensorway._compat.ray.hooks import HOOKS, KV
+from tensorway._compat.ray.pickling import is_driver
 
 _NAMESPACE = "tensorway"
 EXPORTED_HOOK = "__RAY_WORKER_PROCESS_SETUP_HOOK_ENV_VAR"
@@ -36,7 +37,3 @@ def is_caller(actor: Any) -> bool:
     context = ray.get_runtime_context()
     is_actor = not is_driver() and context.get_actor_id() is not None
     return bool(is_actor and context.current_actor == actor)
-
-
-def is_driver() -> bool:
-    return bool(ray.get_runtime_context().worker.mode == ray.SCRIPT_MODE)
