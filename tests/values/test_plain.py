@@ -1,6 +1,8 @@
 """Rust reads plain tensors by itself. It must find just what the general code in Python finds."""
 
 import collections
+import gc
+import os
 import pickle
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
@@ -106,3 +108,24 @@ def test_many_targets_are_checked_and_marked_as_written_like_one():
     assert all((out[key] == value[key]).all() for key in value)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
+
+
+class ForksWhenPickled:
+    def __reduce__(self):
+        if not (child := os.fork()):
+            os._exit(gc.isenabled())
+        return tuple, ([gc.isenabled(), bool(os.waitpid(child, 0)[1])],)
+
+
+@pytest.mark.parametrize("is_enabled", [True, False])
+def test_the_collector_is_left_as_it_was_also_by_a_failure_or_a_fork(spawn, is_enabled):
+    def check():
+        gc.enable() if is_enabled else gc.disable()
+        rows = list(np.zeros((2000, 1)))
+        in_parent, in_child = tw.get(tw.put([rows, ForksWhenPickled()]))[1]
+        assert (in_parent, in_child, gc.isenabled()) == (False, is_enabled, is_enabled)
+        with pytest.raises(TypeError):
+            tw.put([rows, (row for row in rows)])
+        assert gc.isenabled() == is_enabled
+
+    spawn()(check)

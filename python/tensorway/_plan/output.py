@@ -150,7 +150,7 @@ class OutputPlan:
         is_reshaped = self._part.crop or self._merged or structure.shards or structure.expansions
         if is_reshaped or self._cast or len(places) == 1:
             return [None] * len(places)
-        targets = list(map(tensors.get, places))
+        targets: list[Any] = list(map(tensors.get, places))
         specs = list(map(structure.specs.__getitem__, places.values()))
         located = _native.locate_targets(PLAIN_TYPES, targets, specs)
         found = itertools.compress(targets, located)

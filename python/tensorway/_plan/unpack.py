@@ -8,6 +8,7 @@ from tensorway._errors import MismatchError
 from tensorway._plan.output import OutputPlan, listed
 from tensorway._plan.parts import Part
 from tensorway._plan.structure import SourceStructure
+from tensorway._values import collector
 from tensorway._values.assemble import Leaves, assemble
 from tensorway._values.dense import Spec, framework
 
@@ -28,10 +29,11 @@ def unpack(meta: bytes, blocks: "list[Block]", landed: dict[int, Any] | None = N
         return assemble(skeleton, Leaves(specs, build, landed).make)
     if skeleton is None:
         return framework(specs[0][0]).build(specs[0], blocks[0])
-    tensors = _build_all(specs, blocks)
-    if isinstance(skeleton, list) and len(skeleton) == len(specs):
-        return tensors
-    return assemble(skeleton, Leaves(specs, tensors.__getitem__, {}).make)
+    with collector.paused_for(len(specs)):
+        tensors = _build_all(specs, blocks)
+        if isinstance(skeleton, list) and len(skeleton) == len(specs):
+            return tensors
+        return assemble(skeleton, Leaves(specs, tensors.__getitem__, {}).make)
 
 
 def _build_all(specs: list[Spec], blocks: "list[Block]") -> list[Any]:

@@ -70,7 +70,7 @@ def add(array: Array, buffers: "Buffers") -> int:
     if (index := buffers.find(array, address, found.view)) is not None:
         return index
     keep = _lend(array, array) if buffers.lend else array
-    return buffers.add(array, address, found.view, found.spec, (address, *found.extent), keep)
+    return buffers.add(array, address, found.view, found.spec, found.memory(address), keep)
 
 
 def _base(array: Array) -> expansion.Base | None:
@@ -106,7 +106,8 @@ def build(spec: Spec, block: "Block") -> Array:
 
 
 def builder(spec: Spec) -> Callable[["Block"], Array]:
-    return functools.partial(np.ndarray, spec[2], np.dtype(spec[1]), strides=spec[3])
+    new: Callable[..., Array] = np.ndarray
+    return functools.partial(new, spec[2], np.dtype(spec[1]), strides=spec[3])
 
 
 def on_device(spec: Spec) -> None:

@@ -20,13 +20,13 @@ class Leaves:
     ) -> None:
         """`given` has the caller's own tensors, which are used as they are."""
         self._specs, self._first, self._given = specs, first, given
-        self._built: dict[int, Any] = {}
+        self._built: list[Any] = [None] * len(specs)
 
     def make(self, buffer: int, requires_grad: bool = False) -> Any:
         if buffer in self._given:
             return self._given[buffer]
-        if buffer in self._built:
-            tensor = framework(self._specs[buffer][0]).alias(self._built[buffer])
+        if (tensor := self._built[buffer]) is not None:
+            tensor = framework(self._specs[buffer][0]).alias(tensor)
         else:
             tensor = self._built[buffer] = self._first(buffer)
         return tensor.requires_grad_() if requires_grad else tensor

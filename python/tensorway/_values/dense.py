@@ -3,7 +3,7 @@
 import functools
 import sys
 from collections.abc import Callable, Hashable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias, cast
 
 import numpy as np
 
@@ -36,6 +36,9 @@ class Description(NamedTuple):
     """For a torch tensor, the bytes from the first element to the end of the last."""
     base: "Base | None"
     """Set if it is expanded."""
+
+    def memory(self, address: int) -> Memory:
+        return cast(Memory, (address, *self.extent))
 
 
 PLAIN_TYPES: "dict[type, TensorType]" = {}

@@ -1,7 +1,7 @@
 """Turns a value into metadata and the memory of its tensors."""
 
 import functools
-import gc
+import itertools
 import pickle
 import sys
 from collections.abc import Callable, Hashable
@@ -12,18 +12,16 @@ import numpy as np
 from tensorway import _native
 from tensorway._compat import tensordict
 from tensorway._errors import Error, UnsendableError
-from tensorway._values import arrays, shards
+from tensorway._values import arrays, collector, shards
 from tensorway._values.dense import PLAIN_TYPES, Memory, Spec, leaf
 from tensorway._values.expansion import Expansion
-from tensorway._values.places import Place, children, find_tensors, format_path, limit_error
+from tensorway._values.places import ATOMS, Place, children, format_path, limit_error, list_tensors
 
 _T = TypeVar("_T")
 Packed: TypeAlias = tuple[bytes, list[Memory], list[object]]
 
 _MAX_META = 1 << 30
 """As in the wire format."""
-_MANY = 50_000
-"""With more tensors, the collector's passes over our growing tables take quadratic time."""
 
 
 class Buffers:
@@ -128,16 +126,23 @@ class _Pickle(list[Any]):
         self.append(piece)
 
 
-def _dump(value: object, buffers: Buffers) -> bytes:
+def _dump(value: object, buffers: Buffers, has_memo: bool = True) -> bytes:
     # Within Ray, its pickler also takes what only the driver's script defines.
     ray = sys.modules.get("ray")
     in_ray = ray is not None and hasattr(ray, "is_initialized") and ray.is_initialized()
     base = sys.modules["ray.cloudpickle"].CloudPickler if in_ray else pickle.Pickler
     file = _Pickle()
     pickler = _pickler_over(base)(file, protocol=5)
-    pickler.buffers = buffers
+    pickler.buffers, pickler.fast = buffers, not has_memo
     pickler.dump(value)
     return b"".join(file)
+
+
+def _dump_places(places: list[Place], tensors: list[Any], buffers: Buffers) -> bytes:
+    # The pickler's memo is a large hash table, and saves nothing if no key can occur twice.
+    keys = itertools.chain.from_iterable(places)
+    is_flat = set(map(len, places)) == {1} and ATOMS.issuperset(map(type, keys))
+    return _dump(buffers.table.buffers_of(places, tensors), buffers, has_memo=not is_flat)
 
 
 def _add_list(items: Any, buffers: Buffers) -> list[int] | None:
@@ -146,7 +151,8 @@ def _add_list(items: Any, buffers: Buffers) -> list[int] | None:
         return None
     from tensorway._values import tensors
 
-    return tensors.add_all(items, buffers)
+    with collector.paused_for(len(items)):
+        return tensors.add_all(items, buffers)
 
 
 def _packed(buffers: Buffers, skeleton: bytes | list[int] | None, places: bytes | None) -> Packed:
@@ -166,7 +172,6 @@ def pack(value: object, lend: bool, snapshot: bool = False, compact: bool = Fals
     """
     buffers = Buffers(lend, snapshot, compact)
     kind: Any = type(value)
-    paused = False
     try:
         if (reduce := _reducer_for(kind)) is not None:
             if reduce(value, buffers) in ((leaf, (0,)), (leaf, (0, False))):
@@ -174,11 +179,10 @@ def pack(value: object, lend: bool, snapshot: bool = False, compact: bool = Fals
             buffers = Buffers(lend, snapshot, compact)
         if kind is list and (indices := _add_list(value, buffers)) is not None:
             return _packed(buffers, indices, None)
-        found = find_tensors(value)
-        if paused := len(found) > _MANY and gc.isenabled():
-            gc.disable()
-        skeleton = _dump(value, buffers)
-        return _packed(buffers, skeleton, _dump(buffers.table.buffers_of(found), buffers))
+        places, found = list_tensors(value)
+        with collector.paused_for(len(found)):
+            skeleton = _dump(value, buffers)
+            return _packed(buffers, skeleton, _dump_places(places, found, buffers))
     except (Error, MemoryError):
         raise
     except RecursionError:
@@ -192,9 +196,6 @@ def pack(value: object, lend: bool, snapshot: bool = False, compact: bool = Fals
             f"cannot send {what} which {cause}" if ours else f"cannot send {what[:-1]}: {cause}"
         )
         raise UnsendableError(message) from cause
-    finally:
-        if paused:
-            gc.enable()
 
 
 def _find_unpicklable(

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, TypeAlias
 from tensorway._compat import tensordict
 from tensorway._compat.torch import module_tables
 from tensorway._errors import CapacityError
+from tensorway._values import collector
 from tensorway._values.shards import Shard, leaf_types
 
 Place: TypeAlias = tuple[Hashable, ...]
@@ -59,12 +60,19 @@ def _attributes_of_every_module() -> frozenset[str]:
 
 def find_tensors(value: object, opaque: list[tuple[Place, Any]] | None = None) -> dict[Place, Any]:
     """Adds to `opaque` the objects that it cannot look into."""
+    return dict(zip(*list_tensors(value, opaque), strict=True))
+
+
+def list_tensors(
+    value: object, opaque: list[tuple[Place, Any]] | None = None
+) -> tuple[list[Place], list[Any]]:
+    """The keys and the values of `find_tensors`."""
     leaves = leaf_types()
     if isinstance(value, leaves):
-        return {(): value}
+        return [()], [value]
     search = _Search(leaves, opaque)
     search.enter((), value)
-    return search.places()
+    return search.results()
 
 
 _CODE = (
@@ -134,7 +142,9 @@ class _Search:
 
     def __init__(self, leaves: tuple[type, ...], opaque: list[tuple[Place, Any]] | None) -> None:
         self._types, self._opaque, self._count = leaves, opaque, 0
-        self._found: list[tuple[Place, Any]] = []
+        # Pairs would survive until the collector's oldest generation, and set off full passes.
+        self._places: list[Place] = []
+        self._found: list[Any] = []
         self._met: dict[int, _SharedContainer | None] = {}
         """``None`` while the search is inside."""
 
@@ -145,8 +155,9 @@ class _Search:
         if self._opaque is not None and entries == () and not isinstance(container, list | tuple):
             self._opaque.append((place, container))
         if (keys := self._keys_if_flat(place, container)) is not None:
-            places = map(place.__add__, zip(keys))
-            self._found += zip(places, _held(container), strict=True)
+            with collector.paused_for(len(keys)):
+                self._places += map(place.__add__, zip(keys))
+            self._found += _held(container)
             self._count += len(keys)
             entries = ()
         for key, child in entries:
@@ -154,14 +165,16 @@ class _Search:
                 where = format_path("value", place[:3])
                 raise limit_error(f"{MAX_DEPTH} levels of nesting, and this has more, in {where}")
             if isinstance(child, leaves):
-                self._found.append(((*place, key), child))
+                self._places.append((*place, key))
+                self._found.append(child)
                 self._count += 1
             elif type(child) in ATOMS:
                 continue
             elif id(child) not in met:
                 self.enter((*place, key), child)
             elif (again := met[id(child)]) and again.tensors:
-                self._found.append(((*place, key), again))
+                self._places.append((*place, key))
+                self._found.append(again)
                 self._count += len(again.tensors)
             if self._count > MAX_TENSORS:
                 raise limit_error(f"{MAX_TENSORS} tensors, and this has more")
@@ -178,17 +191,20 @@ class _Search:
             return container if isinstance(container, dict) else range(len(container))
         return None
 
-    def places(self) -> dict[Place, Any]:
-        if len(self._met) == 1:
-            return dict(self._found)
-        listed: list[tuple[Place, Any]] = []
-        for place, found in self._found:
+    def results(self) -> tuple[list[Place], list[Any]]:
+        if _SharedContainer not in map(type, self._found):
+            return self._places, self._found
+        places: list[Place] = []
+        tensors: list[Any] = []
+        for place, found in zip(self._places, self._found, strict=True):
             if type(found) is _SharedContainer:
-                before = listed[found.tensors.start : found.tensors.stop]
-                listed += [(place + at[found.depth :], tensor) for at, tensor in before]
+                before = slice(found.tensors.start, found.tensors.stop)
+                places += [place + at[found.depth :] for at in places[before]]
+                tensors += tensors[before]
             else:
-                listed.append((place, found))
-        return dict(listed)
+                places.append(place)
+                tensors.append(found)
+        return places, tensors
 
 
 def limit_error(limit: str) -> CapacityError:

@@ -119,7 +119,7 @@ def add(tensor: torch.Tensor, buffers: "Buffers") -> int:
     if buffers.lend and held is tensor and (keep := lending.lend(tensor, storage)) is None:
         keep = held = devices.as_bits(tensor.detach()).clone().view(tensor.dtype)
         layout = _describe(held)
-    return buffers.add(tensor, address, view, layout.spec, (held.data_ptr(), *layout.extent), keep)
+    return buffers.add(tensor, address, view, layout.spec, layout.memory(held.data_ptr()), keep)
 
 
 def _add_on_device(

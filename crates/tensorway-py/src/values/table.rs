@@ -1,6 +1,6 @@
 //! Numbers the distinct dense tensors of a value as it is pickled.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyList};
@@ -11,7 +11,8 @@ use super::locate::{Located, Locator};
 /// A tensor's address, and the number of its view.
 type ViewKey = (usize, usize);
 
-/// Its own tables hold no Python containers, so the garbage collector has none to pass over.
+/// Its own tables hold no Python containers, so the garbage collector has none to pass over. They
+/// are trees, since addresses mostly come in order, and a large hash table would miss the cache.
 #[pyclass(module = "tensorway._native")]
 pub struct BufferTable {
     #[pyo3(get)]
@@ -25,9 +26,9 @@ pub struct BufferTable {
     /// The function that stands for a buffer in the pickle.
     leaf: Py<PyAny>,
     view_numbers: Py<PyDict>,
-    by_view: HashMap<ViewKey, usize>,
+    by_view: BTreeMap<ViewKey, usize>,
     /// Each tensor's buffer by its id, and the tensor, so that its id is not used again.
-    by_id: HashMap<usize, (usize, Py<PyAny>)>,
+    by_id: BTreeMap<usize, (usize, Py<PyAny>)>,
 }
 
 impl BufferTable {
@@ -99,8 +100,8 @@ impl BufferTable {
             locator: Locator::new(types),
             leaf,
             view_numbers: PyDict::new(py).unbind(),
-            by_view: HashMap::new(),
-            by_id: HashMap::new(),
+            by_view: BTreeMap::new(),
+            by_id: BTreeMap::new(),
         }
     }
 
@@ -127,8 +128,6 @@ impl BufferTable {
     /// Adds items until one is not a plain torch tensor or requires grad, and gives their buffers.
     fn add_leading(&mut self, items: &Bound<'_, PyList>) -> PyResult<Vec<usize>> {
         let (mut indices, grad) = (Vec::new(), intern!(items.py(), "requires_grad"));
-        self.by_view.reserve(items.len());
-        self.by_id.reserve(items.len());
         for item in items {
             if let Some(found) = self.locator.locate(&item)?.filter(Located::is_torch)
                 && !item.getattr(grad)?.is_truthy()?
@@ -156,10 +155,14 @@ impl BufferTable {
         }
     }
 
-    /// `tensors` with its buffer in place of each tensor, and without those that have none.
-    fn buffers_of<'py>(&self, tensors: &Bound<'py, PyDict>) -> PyResult<Bound<'py, PyDict>> {
+    /// The buffer of each tensor that has one, by its place.
+    fn buffers_of<'py>(
+        &self,
+        places: &Bound<'py, PyList>,
+        tensors: &Bound<'py, PyList>,
+    ) -> PyResult<Bound<'py, PyDict>> {
         let buffers = PyDict::new(tensors.py());
-        for (place, tensor) in tensors {
+        for (place, tensor) in places.iter().zip(tensors) {
             if let Some((index, _)) = self.by_id.get(&tensor.as_ptr().addr()) {
                 buffers.set_item(place, index)?;
             }
