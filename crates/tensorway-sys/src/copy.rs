@@ -162,6 +162,7 @@ impl Kernel {
         #[cfg(target_arch = "x86_64")]
         let kernels = [
             Self::prefetching(),
+            x86::is_ice_lake().then_some(Self(x86::interleaved_streaming)),
             is_x86_feature_detected!("avx512f").then_some(Self(x86::avx512)),
             is_x86_feature_detected!("avx").then_some(Self(x86::avx)),
             Some(Self(x86::sse2)),
@@ -181,7 +182,7 @@ impl Kernel {
 
     fn cached() -> Option<Self> {
         #[cfg(target_arch = "x86_64")]
-        if x86::is_xeon(x86::ICE_LAKE) && is_x86_feature_detected!("avx512f") {
+        if x86::is_ice_lake() {
             return Some(Self(x86::interleaved));
         }
         Self::prefetching()
@@ -249,8 +250,11 @@ mod x86 {
 
     /// Model 0x55: Skylake, Cascade Lake and Cooper Lake, on which one core streams slowly.
     pub const SKYLAKE: u32 = 0x0005_0650;
+
     /// Model 0x6a.
-    pub const ICE_LAKE: u32 = 0x0006_06a0;
+    pub fn is_ice_lake() -> bool {
+        is_xeon(0x0006_06a0) && is_x86_feature_detected!("avx512f")
+    }
 
     pub fn is_xeon(model: u32) -> bool {
         #[allow(unused_unsafe)]
@@ -280,6 +284,35 @@ mod x86 {
         }
         // SAFETY: the rest of those lines.
         unsafe { racy::copy(to.add(whole), from.add(whole), len - whole) }
+    }
+
+    /// Streaming stores, to eight pages in step. On an Ice Lake Xeon two threads copied 256 MiB in 15
+    /// to 17 ms this way, and in 18 to 22 a page at a time.
+    ///
+    /// # Safety
+    /// As for the other kernels.
+    #[target_feature(enable = "avx512f")]
+    pub unsafe fn interleaved_streaming(to: *mut u8, from: *const u8, lines: usize, ahead: isize) {
+        const PAGE: usize = 4096;
+        let whole = lines * LINE / (8 * PAGE) * (8 * PAGE);
+        let mut vectors = [_mm512_setzero_si512(); 8];
+        // SAFETY: whole pages within the lines that the caller confirms, and then the rest of those.
+        unsafe {
+            for block in (0..whole).step_by(8 * PAGE) {
+                for at in (block..block + PAGE).step_by(LINE) {
+                    // A load waits for an earlier store at the same offset in any page. So all the
+                    // loads come first, without which the copy took up to 28 ms.
+                    for (page, vector) in vectors.iter_mut().enumerate() {
+                        *vector = __m512i::load(from.add(at + page * PAGE));
+                    }
+                    for (page, vector) in vectors.into_iter().enumerate() {
+                        let to = to.add(at + page * PAGE);
+                        asm!("vmovntdq [{}], {}", in(reg) to, in(zmm_reg) vector, options(nostack, preserves_flags));
+                    }
+                }
+            }
+            avx512(to.add(whole), from.add(whole), lines - whole / LINE, ahead);
+        }
     }
 
     /// Ordinary stores, with both sides fetched a page ahead, where the CPU's own prefetcher stops.
