@@ -45,26 +45,30 @@ class _PickleOnly:
 
 @dataclass
 class _Flat:
-    """Stands for a list or a dict of nothing but distinct tensors.
+    """Stands for one tensor, or for a list or a dict of nothing but distinct tensors.
 
-    Ray would run Python for 3 µs to take each tensor out of the pickle and to put it back.
+    Ray would run Python for 3 µs to take each tensor out of the pickle and to put it back, and
+    spend about 1 ms on pickling the code that does so.
     """
 
     keys: dict[Any, Any] | None
     """The dict without its tensors. A state dict also has attributes, which stay on it."""
+    is_lone: bool = False
 
     def fill(self, tensors: list[Any]) -> Any:
         if self.keys is None:
-            return list(tensors)
+            return tensors[0] if self.is_lone else list(tensors)
         self.keys.update(zip(list(self.keys), tensors, strict=True))
         return self.keys
 
 
 def _flatten(value: Any) -> tuple[_Flat, list[Any]] | None:
+    kinds = {getattr(sys.modules.get("torch"), "Tensor", None)}
+    if type(value) in kinds:
+        return _Flat(None, is_lone=True), [value]
     if type(value) not in (list, dict, OrderedDict):
         return None
     tensors = list(value if type(value) is list else value.values())
-    kinds = {getattr(sys.modules.get("torch"), "Tensor", None)}
     if set(map(type, tensors)) != kinds or len(set(map(id, tensors))) < len(tensors):
         return None
     if type(value) is list:
