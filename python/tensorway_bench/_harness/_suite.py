@@ -9,7 +9,7 @@ from tensorway_bench._harness._results import Result
 from tensorway_bench._harness._targets import Target, Verdict
 
 SYNONYMS = ("tensorway_copy",)
-"""Peers that are another name for one, and so are measured only if ``--peers`` names them."""
+"""Peers that in most suites do what another does, and are measured only if ``--peers`` says."""
 
 
 @dataclass(frozen=True)
@@ -68,9 +68,10 @@ class Suite:
     targets: tuple[Target, ...]
     run: Callable[[Plan], Iterable[Result]]
     needs: tuple[str, ...] = ()
+    synonyms: tuple[str, ...] = SYNONYMS
 
     def plan(self, options: Options, say: Callable[[str], None]) -> Plan:
-        wanted = options.peers or set(self.peers).difference(SYNONYMS)
+        wanted = options.peers or set(self.peers).difference(self.synonyms)
         return Plan(
             cases=options.sizes or (self.quick_sizes if options.quick else self.sizes),
             peers=tuple(peer for peer in self.peers if peer in wanted),

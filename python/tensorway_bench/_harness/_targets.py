@@ -41,13 +41,19 @@ class Speed:
     state: State = "warm"
     as_time: bool = False
     work: str = ""
+    rival_state: State | None = None
+    """By default the rivals' state is `state` too."""
 
     def judge(self, results: Sequence[Result]) -> Verdict:
+        states = dict.fromkeys(self.rivals, self.rival_state or self.state) | {
+            self.peer: self.state
+        }
         medians = {
             result.peer: result.p50
             for result in results
             if isinstance(result, Timing)
-            and (result.hosts, result.case, result.state) == (self.hosts, self.case, self.state)
+            and (result.hosts, result.case, result.state)
+            == (self.hosts, self.case, states.get(result.peer))
             and result.work == self.work
         }
         missing = tuple(peer for peer in (self.peer, *self.rivals) if peer not in medians)
@@ -62,6 +68,7 @@ class Speed:
         words = (hosts_in_words(self.hosts), self.work, str(self.case), self.peer, self.state)
         work = ", ".join(filter(None, words))
         measure = f"{'time' if self.as_time else 'speed'} vs {', '.join(self.rivals)}"
+        measure += f", {self.rival_state}" if self.rival_state else ""
         return Verdict(
             work, measure, "ratio", not self.as_time, self.goal, measured, holds, missing
         )

@@ -20,6 +20,8 @@ from tensorway_bench._limits._iperf import iperf
 from tensorway_bench._limits._memcpy import Memcpy
 from tensorway_bench._limits._round_trip import round_trip
 
+_COPYING = ("tensorway_copy", "tensorway_lend")
+
 
 def _run(plan: Plan) -> Iterator[Result]:
     for link in plan.layouts:
@@ -74,16 +76,19 @@ def _limits(
 
 SUITE = Suite(
     name="get",
-    summary="tw.get between two processes: copied (tensorway) and lent (tensorway_lend)",
+    summary="tw.get between two processes: mapped (tensorway), copied (_copy) and lent (_lend)",
     peers=(*COPIES, "memcpy", "memcpy_threads", "unix_socket", "iperf3", "ib_read_bw"),
     sizes=cases("1KiB", "32KiB", "1MiB", "32MiB", "1GiB", "64x1MiB", "2048x32KiB"),
     quick_sizes=cases("1KiB", "16MiB", "64x32KiB"),
     targets=(
-        Speed(1, Case(GIB), "tensorway", ("memcpy_threads",), 0.85),
+        Speed(1, Case(GIB), "tensorway", ("memcpy",), 0.1, as_time=True),
+        Speed(1, Case(GIB), "tensorway", ("memcpy",), 0.2, "cold", True, rival_state="warm"),
+        Speed(1, Case(GIB), "tensorway_copy", ("memcpy_threads",), 0.85),
         Speed(1, Case(GIB), "tensorway_lend", ("memcpy",), 0.75),
-        *(Speed(1, Case(GIB), peer, ("memcpy",), 0.6, state="cold") for peer in DISTINCT),
+        *(Speed(1, Case(GIB), peer, ("memcpy",), 0.6, state="cold") for peer in _COPYING),
         *(Speed(2, Case(GIB), peer, ("iperf3",), 0.9) for peer in DISTINCT),
         *(Speed(1, Case(KIB), peer, ("unix_socket",), 3, as_time=True) for peer in DISTINCT),
     ),
     run=_run,
+    synonyms=(),
 )

@@ -74,14 +74,23 @@ class NixlSender(Sender):
 
 
 class Receiver(_Actor):
+    def __init__(self, writes: bool) -> None:
+        self._writes = writes
+
     def receive(self, value: torch.Tensor | list[torch.Tensor]) -> None:
         """Reads a byte of every page, so that a peer which only maps the value pays for that."""
         self._tensors = unpack(value)
         for tensor in self._tensors:
             _memory(tensor)[:: mmap.PAGESIZE]
+        self._invert()
+
+    def _invert(self) -> None:
+        for tensor in self._tensors if self._writes else ():
+            np.invert(array := np.frombuffer(_memory(tensor), np.uint8), out=array)
 
     def check(self, case: Case, seed: int) -> None:
         """Checks every byte, and drops the value so that its memory can serve the next."""
+        self._invert()
         tensors, self._tensors = self._tensors, []
         check([tensor.numpy() for tensor in tensors], case, seed)
 

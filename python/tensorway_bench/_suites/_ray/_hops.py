@@ -3,9 +3,11 @@
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from functools import partial
 
 from tensorway.cli._common.errors import CommandError, why_missing
+from tensorway.cli._common.units import MIB
 from tensorway_bench._harness._case import Case
 from tensorway_bench._harness._hosts import Link, host_count
 from tensorway_bench._harness._results import Result, Skipped, Timing, hosts_in_words
@@ -14,10 +16,12 @@ from tensorway_bench._harness._suite import Plan
 from tensorway_bench._limits._memcpy import Memcpy
 from tensorway_bench._suites._ray._cluster import cluster
 from tensorway_bench._suites._ray._pair import Pair
-from tensorway_bench._suites._ray._peers import PEERS
+from tensorway_bench._suites._ray._peers import FAN_OUT, PEERS, WRITE, Work
 
 # A hop takes milliseconds however small it is; this gives over 100 runs at the default repeats.
 _MOST_HOPS_PER_TURN = 8
+# Below this, Ray's own time hides what further readers or a write cost.
+_LARGE = 16 * MIB
 
 
 def run(plan: Plan) -> Iterator[Result]:
@@ -31,15 +35,32 @@ def run(plan: Plan) -> Iterator[Result]:
     plan.say("starting Ray")
     with cluster(next(filter(None, plan.layouts), None)) as nodes:
         for link in plan.layouts:
-            results = list(_run_round(plan, rounds[0], link, nodes, "memcpy" in plan.peers))
-            results += _run_round(plan, rounds[1], link, nodes, False)
+            results = list(_run_round(plan, Work(), rounds[0], link, nodes, "memcpy" in plan.peers))
+            results += _run_round(plan, Work(), rounds[1], link, nodes, False)
             yield from (result for result in results if not isinstance(result, Timing))
             timings = [result for result in results if isinstance(result, Timing)]
             yield from sorted(timings, key=lambda timing: plan.cases.index(timing.case))
+            if link is None:
+                yield from _run_other_works(plan, names, nodes)
+
+
+def _run_other_works(plan: Plan, names: list[str], nodes: tuple[str, str]) -> Iterator[Result]:
+    """With the largest lone tensor. Each has new actors, since one that has written gets copies."""
+    large = [case for case in plan.cases if case.count == 1 and case.size >= _LARGE]
+    for work in (FAN_OUT, WRITE) if large else ():
+        largest = replace(plan, cases=(max(large, key=lambda case: case.size),))
+        peers = [name for name in names if name in work.peers]
+        for result in _run_round(largest, work, peers, None, nodes, False):
+            yield replace(result, work=work.name) if isinstance(result, Timing) else result
 
 
 def _run_round(
-    plan: Plan, names: list[str], link: Link | None, nodes: tuple[str, str], memcpy: bool
+    plan: Plan,
+    work: Work,
+    names: list[str],
+    link: Link | None,
+    nodes: tuple[str, str],
+    memcpy: bool,
 ) -> Iterator[Result]:
     if not (names or memcpy):
         return
@@ -48,7 +69,7 @@ def _run_round(
     with ExitStack() as stack:
         families = {PEERS[name].family: PEERS[name] for name in names}
         pairs = {
-            family: stack.enter_context(closing(Pair(peer, link, *nodes)))
+            family: stack.enter_context(closing(Pair(peer, work, link, *nodes)))
             for family, peer in families.items()
         }
         for family, peer in families.items():

@@ -1,4 +1,4 @@
-"""A sender and a receiver, and the timed hop between them."""
+"""A sender and its receivers, and the timed hop between them."""
 
 import time
 from collections.abc import Sequence
@@ -14,16 +14,17 @@ from tensorway.cli._common.local_ray import result, start_actor
 from tensorway_bench._harness._case import Case
 from tensorway_bench._harness._hosts import Host, Link
 from tensorway_bench._suites._ray._actors import NixlSender, Receiver, Sender
-from tensorway_bench._suites._ray._peers import Peer, environment
+from tensorway_bench._suites._ray._peers import Peer, Work, environment
 
 
 class Pair:
     """The actors of one family of peers."""
 
-    def __init__(self, peer: Peer, link: Link | None, here: str, there: str) -> None:
-        def start(cls: type, host: Host | None, node: str) -> Any:
+    def __init__(self, peer: Peer, work: Work, link: Link | None, here: str, there: str) -> None:
+        def start(cls: type, host: Host | None, node: str, *args: object) -> Any:
             return start_actor(
                 cls,
+                *args,
                 direct=peer.transport is not None,
                 env=environment(peer.family, host),
                 scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=False),
@@ -33,13 +34,14 @@ class Pair:
         self._group: Any = None
         sender = NixlSender if peer.family == "nixl" else Sender
         self._sender = start(sender, link.there, there) if link else start(sender, None, here)
-        self._receiver = start(Receiver, link.here if link else None, here)
+        host = link.here if link else None
+        self._receivers = [start(Receiver, host, here, work.writes) for _ in range(work.readers)]
 
     def connect(self, peer: Peer, cases: Sequence[Case]) -> None:
         """Sets the transport up and makes one tiny hop, so that no timing pays for either."""
         try:
             if self._family == "gloo":
-                self._group = create_collective_group([self._sender, self._receiver], "gloo")
+                self._group = create_collective_group([self._sender, *self._receivers], "gloo")
             elif self._family == "nixl":
                 pooled = max((case.nbytes for case in cases if case.count > 1), default=1)
                 result(self._sender.make_pool.remote(pooled))
@@ -53,16 +55,16 @@ class Pair:
         self._seed = result(self._sender.prepare.remote(case))
 
     def hop(self, peer: Peer) -> float:
-        """Seconds from the driver's first call until it hears that the receiver has the value."""
+        """Seconds from the driver's first call until it hears that every receiver has the value."""
         send = self._sender.send
         if peer.transport:
             send = send.options(tensor_transport=peer.transport)
         try:
             start = time.perf_counter()
             value = send.remote()
-            result(self._receiver.receive.remote(value))
+            result([receiver.receive.remote(value) for receiver in self._receivers])
             seconds = time.perf_counter() - start
-            result(self._receiver.check.remote(self._case, self._seed))
+            result([each.check.remote(self._case, self._seed) for each in self._receivers])
             del value
             self._seed = result(self._sender.advance.remote())
         except RayError as error:
@@ -70,13 +72,14 @@ class Pair:
         return seconds
 
     def trim(self) -> None:
-        result([self._sender.trim.remote(), self._receiver.trim.remote()])
+        result([actor.trim.remote() for actor in (self._sender, *self._receivers)])
 
     def path(self) -> str:
-        return str(result(self._receiver.path.remote())) if self._family == "tensorway" else ""
+        is_ours = self._family == "tensorway"
+        return str(result(self._receivers[0].path.remote())) if is_ours else ""
 
     def close(self) -> None:
         if self._group is not None:
             destroy_collective_group(self._group)
-        ray.kill(self._sender)
-        ray.kill(self._receiver)
+        for actor in self._sender, *self._receivers:
+            ray.kill(actor)

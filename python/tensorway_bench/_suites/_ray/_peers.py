@@ -27,6 +27,21 @@ PEERS = {
 }
 
 
+@dataclass(frozen=True)
+class Work:
+    """What happens to the value of a hop, and the peers that are measured doing it."""
+
+    name: str = ""
+    readers: int = 1
+    writes: bool = False
+    peers: tuple[str, ...] = tuple(PEERS)
+
+
+FAN_OUT = Work("4 readers", readers=4, peers=("tensorway", "tensorway_copy", "zero_copy_store"))
+# The zero-copy store's results must not be written.
+WRITE = Work("the reader writes it all", writes=True, peers=("tensorway", "tensorway_copy"))
+
+
 def environment(family: str, host: Host | None) -> dict[str, str]:
     """The variables of an actor on one of two hosts, or on the only one."""
     env = {

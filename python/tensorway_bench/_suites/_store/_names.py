@@ -6,7 +6,7 @@ from tensorway_bench._harness._case import Case
 RIVALS = ("simple", "yuanrong", "mooncake")
 BACKENDS = ("tensorway", *RIVALS)
 """Of TransferQueue."""
-TRANSPORTS = {"rdt": "tensorway_lend", "nixl": "nixl"}
+TRANSPORTS = {"rdt": "tensorway", "rdt_lend": "tensorway_lend", "nixl": "nixl"}
 """Of Ray."""
 DIRECT = ("get", "store", "by_key", "merged")
 """With neither of them."""

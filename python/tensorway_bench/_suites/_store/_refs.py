@@ -1,5 +1,7 @@
 """`ray.get` of a direct transport's refs: one for each key, and one for them all."""
 
+import ctypes
+import mmap
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -8,6 +10,7 @@ import ray
 import torch
 from ray import experimental
 
+import tensorway as tw
 from tensorway.cli._common.errors import CommandError, why_missing
 from tensorway_bench._harness._hosts import Link, host_count
 from tensorway_bench._harness._results import Result, Skipped, hosts_in_words
@@ -17,6 +20,13 @@ from tensorway_bench._suites._store import _names as names
 from tensorway_bench._suites._store._actors import pair
 from tensorway_bench._suites._store._endpoints import Call, End, distinct_rows, labels, series
 from tensorway_bench._suites._store._rows import Field
+
+
+def _touched(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    """Reads a byte of every page, so that a peer which only maps the value pays for that."""
+    for tensor in tensors:
+        (ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr())[:: mmap.PAGESIZE]
+    return tensors
 
 
 class Holder(End):
@@ -45,18 +55,19 @@ class Holder(End):
 
     def a_ref_a_key(self, field: Field, rows: list[int]) -> float:
         refs = self._refs[rows[0] :] + self._refs[: rows[0]]
-        return self.timed(lambda: ray.get(refs), field, rows)
+        return self.timed(lambda: _touched(ray.get(refs)), field, rows)
 
     def one_ref(self, field: Field, rows: list[int]) -> float:
         def get() -> list[torch.Tensor]:
-            got: list[torch.Tensor] = ray.get(self._refs[0])
-            self._got = got
-            return got
+            self._got = _touched(ray.get(self._refs[0]))
+            return self._got
 
         seconds = self.timed(get, field, range(len(rows)))
-        # Every run has the same contents, so none may be left for the next.
-        while self._got:
-            self._got.pop().zero_()
+        # Every run has the same contents, so none may be left for the next. A mapping leaves none,
+        # and writing it would have this reader given copies.
+        got, self._got = self._got, []
+        for tensor in got if tw.stats().pool.mapped < len(got) * field.size else ():
+            tensor.zero_()
         return seconds
 
 
@@ -81,7 +92,7 @@ def _run_peer(plan: Plan, hosts: int, peer: str, ends: tuple[Call, Call]) -> Ite
     for case in plan.cases:
         plan.say(f"{hosts_in_words(hosts)}, {peer}, {case}")
         is_large = case.nbytes > names.LARGEST_COMPARED
-        if is_large and (peer == "nixl" or hosts > 1):
+        if is_large and (peer != "rdt_lend" or hosts > 1):
             continue
         field = Field(case.size, distinct_rows(case, lent=True), seed=case.size)
         if field.count == 0:

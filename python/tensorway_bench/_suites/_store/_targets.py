@@ -54,7 +54,7 @@ TARGETS: tuple[Target, ...] = (
     Speed(1, _SMALL, "tensorway", names.RIVALS, 2.5, work=names.GET),
     Speed(1, _LARGE, "tensorway", names.RIVALS, 2, work=names.PUT),
     Speed(2, _LARGE, "tensorway", names.RIVALS, 2.5, work=names.GET),
-    Speed(1, _LARGE, "rdt", ("nixl",), 4, work=names.REFS),
+    Speed(1, _LARGE, "rdt", ("nixl",), 6, work=names.REFS),
     Spread(
         "256 MiB as 1, 8 or 32 fields, dense or ragged",
         names.FIELDS_GET,
