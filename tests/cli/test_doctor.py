@@ -91,6 +91,15 @@ def test_what_only_slows_transfers_is_a_warning():
     assert done.returncode == 0 and "error:" not in done.stdout
 
 
+def test_it_says_why_results_would_be_copied():
+    turn_off = "ctypes.CDLL(None).prctl(41, *map(ctypes.c_ulong, (1, 0, 0, 0)))"
+    script = f"import ctypes, os, sys; {turn_off}; os.execv(sys.argv[1], sys.argv[1:])"
+    done = doctor("--json", prefix=[sys.executable, "-c", script])
+    problems = json.loads(done.stdout)["problems"]
+    (problem,) = (one for one in problems if "copied, not mapped" in one["what"])
+    assert problem["severity"] == "warning" and "PR_SET_THP_DISABLE" in problem["remedy"]
+
+
 def test_control_characters_are_shown_and_not_obeyed():
     done = doctor(**{"timeout": "3\x1b[2Js\nerror: forged", "lo\x1bg": "1"})
     assert "\x1b" not in done.stdout and "\nerror: forged" not in done.stdout

@@ -226,6 +226,16 @@ def test_a_direct_edge_reaches_both_hosts_and_the_driver_and_leaves_rdt_on(actor
     run(source, lambda: kept.pop("rows").numel())
 
 
+def test_a_large_edge_is_mapped_and_stays_whole_through_later_executions(workers):
+    count = 1 << 19
+    with InputNode() as inp:
+        edge = dag.direct(workers[0].call.bind(rows, inp, count))
+    with compiled([edge]) as graph:
+        results = [get(graph.execute(seed))[0] for seed in range(4)]
+        assert tw.stats().transfers[-1].mapped == 8 * count
+    assert same(results, [rows(seed, count) for seed in range(4)])
+
+
 def test_a_direct_edge_carries_inputs_and_errors_and_frees_what_is_never_read(workers):
     def make(value):
         return threading.Lock() if value is None else value + 1

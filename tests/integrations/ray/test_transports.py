@@ -58,6 +58,25 @@ def test_the_driver_and_a_borrower_can_get_a_result(actors, how):
     assert run(actors[1], lambda refs: is_tensor(ray.get(refs[0])["weights"][1], 3), [ref])
 
 
+@pytest.mark.parametrize("is_async", [False, True])
+def test_only_the_default_transport_maps_and_its_result_outlives_the_ref(actors, is_async):
+    class Plain:
+        def make(self):
+            return tensor(4, 4 * MIB)
+
+    class Async:
+        async def make(self):
+            return tensor(4, 4 * MIB)
+
+    options = {"num_cpus": 0, "resources": {"host1": 0.001}, "enable_tensor_transport": True}
+    source, results = ray.remote(**options)(Async if is_async else Plain).remote(), []
+    for transport, mapped in ("tensorway", 4 * MIB), ("tensorway_copy", 0), ("tensorway_lend", 0):
+        results.append(get(source.make.options(tensor_transport=transport).remote()))
+        assert (last_transfer().mapped, last_transfer().fallback) == (mapped, None)
+    ray.kill(source)
+    assert all(is_tensor(result, 4, 4 * MIB) for result in results)
+
+
 def test_a_result_needs_no_tensor(actors):
     assert run(actors[1], lambda text: text * 2, actors[0].lend.remote(str, 7)) == "77"
 

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import tensorway as tw
-from support.processes import eventually
+from support.processes import eventually, kept
 from support.transfers import MIB, get, put, record_warnings, warnings
 from system.softroce.vm import PACKET, READER, SOURCE, packets, registrations
 
@@ -23,6 +23,10 @@ def limit_locked_memory(nbytes):
     resource.setrlimit(resource.RLIMIT_MEMLOCK, (nbytes, nbytes))
     if os.getuid() == 0:
         os.setuid(NOBODY)  # Root may lock any amount.
+
+
+def lend_zeros(nbytes):
+    return tw.put(np.zeros(nbytes, np.uint8), copy=False), hashlib.sha1(bytes(nbytes)).digest()
 
 
 def sample():
@@ -49,6 +53,23 @@ def test_a_value_crosses_the_device_into_the_pool_and_into_the_callers_memory(fo
     ref, before = source(lambda: tw.put(sample(), copy=copy)), packets("rxe0")
     assert reader(read, ref) == [("rdma", ["rxe0:1"], None)] * 2
     assert packets("rxe0") - before >= 2 * ref.nbytes // PACKET
+
+
+def test_a_mapped_result_can_be_lent_to_the_device_and_written_by_it(fork):
+    def get_twice():
+        kept["ref"], digest = put(8 * MIB)
+        kept["results"] = tw.get([kept["ref"]] * 2)
+        assert tw.stats().transfers[-1].mapped == 16 * MIB
+        return tw.put(kept["results"][0], copy=False), digest
+
+    def overwrite(ref, digest):
+        return get(ref, digest, out=kept["results"][1]).path
+
+    near, far = fork(["rxe1"], transports="rdma,tcp"), fork(["rxe0"], transports="rdma,tcp")
+    lent, digest = near(get_twice)
+    assert near(overwrite, *far(lambda: lend_zeros(8 * MIB))) == "rdma"
+    assert far(get, lent, digest).path == "rdma"
+    near(lambda: get(kept["ref"], digest))
 
 
 def test_a_small_value_comes_with_the_reply_unless_tcp_is_ruled_out(fork):

@@ -3,6 +3,8 @@
 use rustix::process::{Resource, getrlimit};
 use serde::Serialize;
 use tensorway_proto::units::Size;
+use tensorway_sys::lease;
+use tensorway_sys::mapping::{HUGE_PAGE, SharedFile};
 
 use super::Problems;
 use crate::host::{limits, read};
@@ -50,6 +52,8 @@ pub(super) fn limits(config: &Config, problems: &mut Problems) -> Limits {
 pub(super) struct HugePages {
     private: Option<String>,
     shared: Option<String>,
+    /// Whether results from this host are `mapped` or `copied`.
+    results: &'static str,
 }
 
 pub(super) fn huge_pages(problems: &mut Problems) -> HugePages {
@@ -64,8 +68,18 @@ pub(super) fn huge_pages(problems: &mut Problems) -> HugePages {
         }
         Some(mode)
     };
-    HugePages {
-        private: mode("enabled", "never", "madvise", "a first get"),
-        shared: mode("shmem_enabled", "deny", "advise", "a first put"),
+    let private = mode("enabled", "never", "madvise", "a first get");
+    let shared = mode("shmem_enabled", "deny", "advise", "a first put");
+    let is_mapped = SharedFile::create("tensorway-doctor", HUGE_PAGE)
+        .is_ok_and(|file| file.commit(0, HUGE_PAGE).is_ok() && file.is_worth_mapping(0..HUGE_PAGE));
+    if !is_mapped {
+        let remedy = match lease::refuses_huge_pages() {
+            true => "start the process from one that has not called `prctl(PR_SET_THP_DISABLE)`",
+            false => "use Linux 6.1 or later, with transparent huge pages and memory to spare",
+        };
+        let what =
+            "shared memory gets no huge pages, so results from this host are copied, not mapped";
+        problems.warn(what, remedy);
     }
+    HugePages { private, shared, results: if is_mapped { "mapped" } else { "copied" } }
 }
