@@ -10,6 +10,8 @@ use crate::region::{Span, SpanMut};
 pub enum StoreHint {
     /// Through the cache: best when the bytes are read again soon.
     Cached,
+    /// The same, for a short copy to or from lines that another core has just used.
+    Shared,
     /// As suits bytes that the cache cannot keep: on most CPUs past it, which spares reading each
     /// destination line first.
     Streaming,
@@ -176,8 +178,17 @@ impl Kernel {
     fn best(hint: StoreHint) -> Option<Self> {
         // Asking the CPU for its model takes microseconds in a virtual machine. A shared cell
         // would have a lock, which a forked child might find taken for ever.
-        thread_local!(static BEST: [Option<Kernel>; 2] = [Kernel::cached(), Kernel::supported().next()]);
-        BEST.with(|best| best[usize::from(hint == StoreHint::Streaming)])
+        thread_local!(static BEST: [Option<Kernel>; 3] = [Kernel::cached(), Kernel::shared(), Kernel::supported().next()]);
+        BEST.with(|best| best[hint as usize])
+    }
+
+    /// On Ice Lake, fetching ahead took 256 KiB through a ring in 42 µs, and interleaving in 52.
+    fn shared() -> Option<Self> {
+        #[cfg(target_arch = "x86_64")]
+        if x86::is_xeon(x86::ICE_LAKE) && is_x86_feature_detected!("avx") {
+            return Some(Self(x86::prefetching));
+        }
+        Self::prefetching()
     }
 
     fn cached() -> Option<Self> {
@@ -356,7 +367,7 @@ mod tests {
     #[test]
     fn every_kernel_copies_exactly_its_bytes_at_every_alignment() {
         let source: Vec<u8> = (0..40_000).map(|i| (i % 251) as u8 + 1).collect();
-        for kernel in Kernel::supported().chain(Kernel::cached()) {
+        for kernel in Kernel::supported().chain(Kernel::cached()).chain(Kernel::shared()) {
             for (shift, len) in (0..=LINE).flat_map(|s| [1024, 1087, 4096, 39_000].map(|n| (s, n)))
             {
                 let mut target = vec![0; source.len()];

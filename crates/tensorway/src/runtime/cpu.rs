@@ -37,7 +37,7 @@ thread_local!(static CORE: Cell<Core> = Cell::default());
 /// Whether the latest yield went to someone, who is probably the peer that is waited for. Yielding
 /// at once then took a small allreduce from 75 µs to 34 on an EPYC.
 pub(super) fn is_shared() -> bool {
-    CORE.get().shared_yields > 0
+    CORE.get().shared_yields > 0 || CORE.get().no_yield_until.is_some()
 }
 
 /// Whether another thread has needed this one's core since the last call.

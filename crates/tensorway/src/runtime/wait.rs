@@ -190,6 +190,8 @@ pub(crate) fn timespec(duration: Duration) -> Timespec {
 pub(crate) struct SpinTime {
     /// For this long it keeps its core, unless the peer seems to need that.
     pub without_yield: Duration,
+    /// The time in all if a yield would lose the core to a busy unrelated process.
+    pub contended: Duration,
     pub total: Duration,
     /// Whether it moves to a free core if it keeps sharing one.
     pub may_move: bool,
@@ -197,7 +199,7 @@ pub(crate) struct SpinTime {
 
 impl From<Duration> for SpinTime {
     fn from(total: Duration) -> Self {
-        Self { without_yield: Duration::ZERO, total, may_move: false }
+        Self { without_yield: Duration::ZERO, contended: CONTENDED_SPIN, total, may_move: false }
     }
 }
 
@@ -209,7 +211,7 @@ impl SpinTime {
         waited < self.total
             && (waited < self.without_yield && !cpu::is_shared()
                 || cpu::yield_core(now, self.may_move)
-                || waited < CONTENDED_SPIN)
+                || waited < self.contended)
     }
 }
 

@@ -76,7 +76,7 @@ impl Fused {
         // In place, the lines that a sum lands on have just been read.
         let (own, source, hint) = match section.shape {
             Shape::AllReduce { in_place: true, .. } => {
-                (Buffer::Output, &buffers.written, StoreHint::Cached)
+                (Buffer::Output, &buffers.written, StoreHint::Shared)
             }
             _ => (Buffer::Input, &section.input, store_hint(section.output.len())),
         };

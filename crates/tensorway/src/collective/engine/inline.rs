@@ -87,7 +87,9 @@ pub(super) struct Plan {
 impl Plan {
     /// `None` once all is done, and otherwise how many steps are.
     pub fn run(&self, call: &SmallCall<'_>, mesh: &mut Mesh) -> Option<usize> {
-        let (mut done, spin_time) = (0, SpinTime { total: SPIN_TIME, ..mesh.spin_time });
+        // On a contended core, only the engine spins before it sleeps.
+        let spin_time = SpinTime { contended: Duration::ZERO, total: SPIN_TIME, ..mesh.spin_time };
+        let mut done = 0;
         let attempt = |mesh: &mut Mesh| {
             let Some(&(step, action)) = self.steps.get(done) else { return Ok(Attempt::Done(())) };
             Ok::<_, Infallible>(match self.step(step, action, call, mesh) {
@@ -136,7 +138,7 @@ impl Plan {
             Some(Action::Combine { counts, .. }) => {
                 self.kernel?.combine((call.target?, None), [payload, arrived], counts, self.ranks)
             }
-            Some(_) => copy(call.target?, arrived, StoreHint::Cached),
+            Some(_) => copy(call.target?, arrived, StoreHint::Shared),
             None => {}
         }
         ring.skip(len);

@@ -85,6 +85,7 @@ impl MoveExecutor {
             }
             Action::Receive { from, into } => match mesh.receive_pipe(Lane::Collectives, from) {
                 Some(receive_pipe) => {
+                    let hint = if hint == StoreHint::Cached { StoreHint::Shared } else { hint };
                     receive_pipe.receive(self.target(buffers, into.buffer), range(into), hint)
                 }
                 None => Ok(0),

@@ -54,7 +54,8 @@ impl Mesh {
             std::thread::available_parallelism().is_ok_and(|cores| cores.get() < neighbours);
         let without_yield = if is_crowded { Duration::ZERO } else { EAGER_SPIN };
         let may_move = !is_crowded && control.info.me != Rank::COORDINATOR;
-        let spin_time = SpinTime { without_yield, total: MIN_SPIN_TIME, may_move };
+        let spin_time =
+            SpinTime { without_yield, contended: without_yield, total: MIN_SPIN_TIME, may_move };
         let (send_pipes, receive_pipes, expected, opening) = Default::default();
         Self {
             dialer,

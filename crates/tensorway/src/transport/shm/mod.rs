@@ -167,7 +167,7 @@ impl Channel for RingChannel {
         let len = slot.len().min(range.len());
         // What is best for a long run of slots is not best for one, which the receiver awaits.
         let is_bulk = len < range.len() || self.tuner.started.is_some();
-        let hint = if is_bulk { self.tuner.hint() } else { StoreHint::Cached };
+        let hint = if is_bulk { self.tuner.hint() } else { StoreHint::Shared };
         from.read(range.start, slot.slice(0, len), hint);
         self.ring.publish(len);
         self.wake_peer();
@@ -242,7 +242,7 @@ impl Slots for RingChannel {
         let len = first.len() + second.len();
         let Some(slot) = self.ring.vacant().filter(|slot| slot.len() >= len) else { return false };
         copy(slot.slice(0, first.len()), first, StoreHint::Cached);
-        copy(slot.slice(first.len(), second.len()), second, StoreHint::Cached);
+        copy(slot.slice(first.len(), second.len()), second, StoreHint::Shared);
         self.ring.publish(len);
         self.wake_peer();
         self.ring.prefetch_vacant(len.min(MAX_PREFETCH));
