@@ -13,20 +13,21 @@ use crate::buffer::KeepAlive;
 use crate::mailbox::Mailbox;
 
 const MAJOR_VERSION: u32 = 1;
-const CPU: i32 = 1;
+pub const CPU: i32 = 1;
 
-/// `DLTensor`.
+/// `DLTensor` of `dlpack.h`, with its nested structures laid out in line.
 #[repr(C)]
-struct Tensor {
-    data: *mut u8,
-    device: [i32; 2],
-    ndim: i32,
-    code: u8,
-    bits: u8,
-    lanes: u16,
-    shape: *const i64,
-    strides: *const i64,
-    byte_offset: u64,
+pub struct Tensor {
+    pub data: *mut u8,
+    /// Its type and its number.
+    pub device: [i32; 2],
+    pub ndim: i32,
+    pub code: u8,
+    pub bits: u8,
+    pub lanes: u16,
+    pub shape: *const i64,
+    pub strides: *const i64,
+    pub byte_offset: u64,
 }
 
 type Describe = unsafe extern "C" fn(*mut ffi::PyObject, *mut Tensor) -> c_int;

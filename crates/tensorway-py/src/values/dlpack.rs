@@ -1,7 +1,6 @@
 //! Hands a buffer to torch as a DLPack tensor. torch takes 0.5 µs to import one, and 2.1 µs for
 //! `frombuffer` and `as_strided_`.
 
-use std::ffi::c_void;
 use std::sync::Arc;
 
 use pyo3::exceptions::PyValueError;
@@ -9,26 +8,16 @@ use pyo3::ffi;
 use pyo3::prelude::*;
 
 use super::locate::Exported;
+use crate::dlpack::{CPU, Tensor};
 
-/// `DLManagedTensor` of `dlpack.h`, with its nested structures laid out in line.
+/// `DLManagedTensor` of `dlpack.h`.
 #[repr(C)]
 struct ManagedTensor {
-    data: *mut c_void,
-    device_type: i32,
-    device_id: i32,
-    ndim: i32,
-    type_code: u8,
-    bits: u8,
-    lanes: u16,
-    shape: *const i64,
-    strides: *const i64,
-    byte_offset: u64,
+    tensor: Tensor,
     /// A reference to the object that owns the bytes.
     owner: *mut ffi::PyObject,
     deleter: unsafe extern "C" fn(*mut Export),
 }
-
-const CPU: i32 = 1;
 
 /// The tensor comes first, so a pointer to it is a pointer to this.
 #[repr(C)]
@@ -93,20 +82,18 @@ impl DlpackBuilder {
                 "a tensor's shape and strides do not fit its buffer",
             ));
         }
-        let tensor = ManagedTensor {
+        let tensor = Tensor {
             data: std::ptr::with_exposed_provenance_mut(bytes.address),
-            device_type: CPU,
-            device_id: 0,
+            device: [CPU, 0],
             ndim: self.dims.shape.len() as i32,
-            type_code: self.dtype.0,
+            code: self.dtype.0,
             bits: self.dtype.1,
             lanes: 1,
             shape: self.dims.shape.as_ptr(),
             strides: self.dims.strides.as_ptr(),
             byte_offset: 0,
-            owner: block.into_ptr(),
-            deleter: delete,
         };
+        let tensor = ManagedTensor { tensor, owner: block.into_ptr(), deleter: delete };
         let export = Box::into_raw(Box::new(Export { tensor, _dims: self.dims.clone() }));
         // SAFETY: the GIL is held, and the name is static. The capsule has no destructor, since a
         // consumer that fails may or may not have called the deleter, and a leak is the lesser harm.
