@@ -1,5 +1,5 @@
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Protocol, TypeAlias, final
+from typing import Any, ClassVar, Protocol, TypeAlias, final
 
 # (address, nbytes), or (address, itemsize, [(count, stride in bytes), ...]) outermost first.
 _Memory: TypeAlias = tuple[int | Resident, int] | tuple[int | Resident, int, list[tuple[int, int]]]
@@ -9,7 +9,11 @@ _Side: TypeAlias = tuple[Any, int, int]
 _Move: TypeAlias = tuple[_Side, _Side, tuple[int, int]]
 # The distinct forms, each value's index among them as uint32s, and each one's size as int64s.
 _Column: TypeAlias = tuple[list[bytes], bytes, bytes]
-_Usages: TypeAlias = list[tuple[str, int, int, int]]
+_Usages: TypeAlias = list[tuple[tuple[str, int, int, int, int, int, int], int]]
+_Land: TypeAlias = Callable[
+    [list[_Column], list[list[Block | None]]],
+    tuple[list[list[_Memory]], list[_Memory], list[str], object],
+]
 # Value, buffer, the memory to land in, and its name.
 _Whole: TypeAlias = tuple[int, int, _Memory, str]
 # A buffer (value, buffer, shape, strides) or a tensor of a merged value (merged, tensor); the start
@@ -250,13 +254,14 @@ class Node:
 
 @final
 class Store:
+    FREE_INDEX: ClassVar[int]
     def __new__(cls, units: list[Ticket]) -> Store: ...
     @staticmethod
-    def start(node: Node, capacity: str | None) -> Store: ...
+    def start(node: Node, capacity: int | None, spill: str | None) -> Store: ...
     @staticmethod
     def check_batch(keys: int, fields: int) -> None: ...
     @staticmethod
-    def form_room(form: bytes) -> int: ...
+    def index_bytes(keys: list[str], field: str, description: _Column) -> tuple[int, int]: ...
     @property
     def units(self) -> list[Ticket]: ...
     def put(
@@ -265,21 +270,28 @@ class Store:
         keys: list[str],
         fields: list[tuple[str, _Column, list[_Memory]]],
         keep: object,
-        wait_for_room: bool,
+        how: tuple[bool, bool],
         timeout: float | None,
         cancel: Cancel | None,
-    ) -> None: ...
+    ) -> int: ...
     def get(
         self,
         node: Node,
         keys: list[str],
         fields: list[str],
-        land: Callable[
-            [list[_Column]], tuple[list[list[_Memory]], list[_Memory], list[str], object]
-        ],
+        land: _Land,
         timeout: float | None,
         cancel: Cancel | None,
+        created_by: Sequence[int],
+        mapping: str | None,
     ) -> None: ...
+    def snapshot(
+        self,
+        node: Node,
+        meanwhile: Callable[[], None],
+        timeout: float | None,
+        cancel: Cancel | None,
+    ) -> Snapshot: ...
     def contains(
         self, node: Node, keys: list[str], field: str, timeout: float | None, cancel: Cancel | None
     ) -> list[bool]: ...
@@ -287,10 +299,32 @@ class Store:
         self, node: Node, keys: list[str], timeout: float | None, cancel: Cancel | None
     ) -> None: ...
     def listing(
-        self, node: Node, whole: bool, timeout: float | None, cancel: Cancel | None
-    ) -> dict[str, dict[str, int]]: ...
+        self, node: Node, timeout: float | None, cancel: Cancel | None
+    ) -> dict[str, list[str]]: ...
     def usage(self, node: Node, timeout: float | None) -> _Usages: ...
     def close(self, node: Node, timeout: float | None) -> None: ...
+
+@final
+class Snapshot:
+    def listing(self) -> dict[str, list[str]]: ...
+    def get(
+        self,
+        node: Node,
+        keys: list[str],
+        fields: list[str],
+        land: _Land,
+        timeout: float | None,
+        cancel: Cancel | None,
+    ) -> None: ...
+    def close(self) -> None: ...
+
+@final
+class Authority:
+    def __new__(cls, node: Node, copies: int, tick: float | None = None) -> Authority: ...
+    def add(self, node: Node, units: list[Store], timeout: float | None) -> None: ...
+    def remove(self, unit: Store) -> None: ...
+    def has_lost(self, unit: Store) -> bool: ...
+    def store(self) -> Store | None: ...
 
 @final
 class Work:

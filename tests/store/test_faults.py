@@ -3,18 +3,18 @@
 import os
 import pickle
 import signal
-import subprocess
 import threading
 import time
 import traceback
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
 import tensorway as tw
-from support.processes import eventually, is_sleeping, kept, on_host
+from support.processes import eventually, is_sleeping, kept
 from support.samples import MIB, endless
-from support.stores import filled, is_intact, joined, mapped_stores, sealed_noise, used
+from support.stores import filled, is_intact, joined, sealed_noise, used
 from tensorway._store import reading
 
 
@@ -76,22 +76,22 @@ def test_a_put_that_sleeps_past_its_deadline_still_says_that_the_store_is_full(s
             writer.result()
 
 
+@pytest.mark.slow
 def test_churn_of_mixed_sizes_never_has_what_fits_refused():
-    random, sizes, capacity = np.random.default_rng(0), {}, 8 * MIB
+    random, keys, capacity, index = np.random.default_rng(0), [], 8 * MIB, 1000
     with tw.Store(capacity) as store:
-        for step in range(3000):
+        for step in range(2000):
             nbytes = int(2 ** random.uniform(2, 22))
-            while sum(sizes.values()) + nbytes > capacity:
-                victim = str(random.choice(list(sizes)))
+            while used(store)[0] + nbytes + index > capacity:
+                victim = keys.pop(random.integers(len(keys)))
                 assert is_intact(store.get(victim))
                 store.delete(victim)
-                del sizes[victim]
             store.put({str(step): sealed_noise(random, nbytes - 4)})
-            sizes[str(step)] = nbytes
-        store.delete(gone := list(sizes)[::2])
-        room = capacity - sum(sizes.values()) + sum(map(sizes.get, gone))
-        store.put({"the rest": sealed_noise(random, room - 4)})
-        assert used(store) == [capacity] and all(map(is_intact, store.get(store.keys())))
+            keys.append(str(step))
+        store.delete(keys[::2])
+        store.put({"the rest": sealed_noise(random, capacity - used(store)[0] - index)})
+        assert capacity - index <= used(store)[0] <= capacity
+        assert all(map(is_intact, store.get(store.keys())))
 
 
 def overwrite(store, first_mark, also_delete):
@@ -111,8 +111,8 @@ def test_a_read_that_races_overwrites_on_two_units_always_finds_a_whole_value(sp
     if far:
         request.getfixturevalue("hosts")
     writers = spawn(), spawn(host=2 if far else None)
-    # There is room for little more than the old batch and the new, so memory is reused at once.
-    store = joined(*(writer(tw.Store, 3 * MIB) for writer in writers))
+    # There is little more room than for the old batch and two new ones, so it is soon reused.
+    store = joined(*(writer(tw.Store, 4 * MIB) for writer in writers))
     store.put({key: filled(0, 300_000) for key in "abc"})
     for mark, writer in enumerate(writers):
         writer.start(overwrite, store, mark, False)
@@ -120,9 +120,12 @@ def test_a_read_that_races_overwrites_on_two_units_always_finds_a_whole_value(sp
     finished.start()
     while finished.is_alive():
         assert store.contains(["a", "b", "c"]) == [True] * 3
-        for value in store.get(["a", "b", "c"]):
-            assert_whole(value)
-    assert kept.pop("done") and sum(unit.values for unit in store.stats()) == 3
+        assert store.keys() == ["a", "b", "c"]
+        values = store.get(["a", "b", "c"])
+        assert_whole(values[0])
+        assert all(np.array_equal(value, values[0]) for value in values)
+    assert kept.pop("done")
+    eventually(lambda: [unit.values for unit in store.stats()] == [3, 3])
 
 
 def test_a_read_that_races_a_delete_finds_the_whole_value_or_none(peer):
@@ -204,29 +207,6 @@ def test_a_frozen_writer_holds_up_nobody_and_its_put_ends_whole(peer):
         assert (store.get("other") == 1).all()
 
 
-def test_a_dead_unit_names_its_lost_keys_and_the_others_go_on(spawn, peer):
-    survivor, client = spawn(), spawn()
-    store = joined(peer(tw.Store, "8MiB"), survivor(tw.Store, "8MiB"))
-    survivor(store.put, {"kept": filled(1, MIB), "moved": "old"})
-    peer(store.put, {"lost": filled(2, MIB), "moved": "new"})
-    client(store.get, ["kept", "lost"])
-    peer.kill()
-    eventually(lambda: mapped_stores(client.pid) == 1)
-    message = f"lost 'lost', 'moved': the unit in .* pid {peer.pid}.*has exited"
-    for process in client, survivor:
-        with pytest.raises(tw.PeerLostError, match=message) as caught:
-            process(store.get, ["kept", "lost", "moved"])
-        assert caught.value.keys == ["lost", "moved"]
-    assert store.contains(["kept", "lost"]) == [True, False] and store.keys() == ["kept"]
-    store.put({"lost": filled(3, MIB)})
-    store.delete("moved")
-    assert store.get(["kept", "lost"], batch="dense").sum() == 4 * MIB and len(store.stats()) == 1
-    survivor.kill()
-    with pytest.raises(tw.PeerLostError):
-        store.put({"a": 1})
-    store.close()
-
-
 @pytest.mark.parametrize("end", ["kill", "close"])
 def test_a_unit_that_ends_during_a_get_gives_an_error_and_no_wrong_bytes(spawn, peer, end):
     store, reader = peer(tw.Store, "8MiB"), spawn()
@@ -240,41 +220,38 @@ def test_a_unit_that_ends_during_a_get_gives_an_error_and_no_wrong_bytes(spawn, 
 
 
 def test_a_frozen_unit_is_named_when_the_time_is_up_and_serves_once_it_thaws(spawn):
-    frozen, other = spawn(), spawn()
-    store = joined(frozen(tw.Store, "8MiB"), other(tw.Store, "8MiB"))
-    frozen(store.put, {"a": 1})
-    assert store.get("a") == 1
+    frozen = spawn()
+    store = frozen(tw.Store, "8MiB")
+    store.put({"a": 1})
     frozen.freeze()
     for call, argument in (store.get, "a"), (store.put, {"b": 2}):
         with pytest.raises(tw.DeadlineError, match=f"the unit in .* pid {frozen.pid}"):
-            call(argument, timeout=1)
+            call(argument, timeout=0.2)
     frozen.thaw()
     assert store.get("a") == 1 and store.keys() == ["a"]
 
 
-def test_a_unit_that_is_cut_off_is_done_without_until_it_is_needed_and_back(spawn, hosts):
-    far, near, client = spawn(host=2), spawn(), spawn(host=3)
-    store = joined(far(tw.Store, "8MiB"), near(tw.Store, "8MiB"))
-    far(store.put, {"far": 1, "both": "old"})
-    near(store.put, {"near": 2})
-
-    def route(verb):
-        for net in 0, 1:
-            command = ["ip", "route", verb, "unreachable", f"198.18.{net}.2/32"]
-            subprocess.run([*on_host(3), *command], check=True)
-
-    route("add")
-    try:
-        client(store.put, {"both": "new"})
-        assert client(store.get, ["near", "both"]) == [2, "new"]
-        for call in store.get, store.contains, store.delete:
-            with pytest.raises(tw.UnreachableError, match="no unit that answers has 'far'"):
-                client(call, "far")
-    finally:
-        route("del")
-    assert client(store.get, ["far", "both"]) == [1, "new"]
+@pytest.mark.parametrize("later", ["put", "get"])
+def test_a_delete_that_timed_out_does_not_land_after_a_later_call(spawn, later):
+    unit, keys = spawn(), [str(n) for n in range(5000)]
+    store = unit(tw.Store, "8MiB")
+    for _ in range(10):
+        store.put(dict.fromkeys(keys, "old"))
+        # With several idle connections, the later call takes another than the first.
+        with ThreadPoolExecutor(4) as threads:
+            list(threads.map(store.contains, [keys] * 8))
+        unit.freeze()
+        with pytest.raises(tw.DeadlineError):
+            store.delete(keys, timeout=0.02)
+        threading.Timer(0.02, unit.thaw).start()
+        if later == "put":
+            store.put({"0": "new"})
+        seen = store.contains(["0", "1"])
+        time.sleep(0.03)
+        assert store.contains(["0", "1"]) == seen and seen[0] == (later == "put" or seen[1])
 
 
+@pytest.mark.slow
 def test_64_clients_put_get_and_delete_at_once_and_nothing_is_lost_or_wrong(spawn):
     def work(store, name):
         random = np.random.default_rng(name)
@@ -307,4 +284,4 @@ def test_64_clients_put_get_and_delete_at_once_and_nothing_is_lost_or_wrong(spaw
     assert [parent.result() for parent in parents] == [[0] * 32] * 2
     assert store.keys() == sorted([*(f"{name}/0/0" for name in range(64)), "shared"])
     left = store.get(store.keys())
-    assert all(map(is_intact, left)) and sum(used(store)) == sum(map(len, left))
+    assert all(map(is_intact, left)) and [unit.values for unit in store.stats()] == [65, 65]

@@ -15,7 +15,7 @@ import tensorway as tw
 from support import ROOT
 from support.processes import eventually
 from support.samples import MIB
-from support.stores import filled, joined, last_path, mapped_stores, used
+from support.stores import filled, last_path, mapped_stores, used
 
 # So that test processes need not import this module, and with it torch or Ray.
 cloudpickle.register_pickle_by_value(sys.modules[__name__])
@@ -284,30 +284,6 @@ def test_one_transport_is_enough(spawn, transports):
     for process, path in (host, "local"), (client, transports):
         assert process(lambda: store.get(["a", "b"], batch="dense").sum()) == 3 * MIB
         assert process(last_path) == path
-
-
-def test_a_put_goes_to_the_nearest_unit_with_room_and_a_get_to_all(spawn, hosts):
-    far, near, writer = spawn(host=2), spawn(), spawn()
-    store = joined(*(process(tw.Store, 2 * MIB) for process in (far, near, writer)))
-    expected = [[0, 0, 1], [0, 0, 2], [0, 1, 2], [0, 2, 2], [1, 2, 2], [2, 2, 2]]
-    for mark, fill in enumerate(expected):
-        writer(store.put, {str(mark): filled(mark, MIB)})
-        assert used(store) == [count * MIB for count in fill]
-    batch = store.get(list("543210"), batch="dense")
-    assert np.array_equal(batch, [filled(mark, MIB) for mark in range(5, -1, -1)])
-    transfers = [(each.path, each.values) for each in tw.stats().transfers[-3:]]
-    assert transfers == [("tcp", 2), ("shm", 2), ("shm", 2)]
-
-
-def test_a_key_written_on_another_unit_leaves_the_first(spawn):
-    processes = spawn(), spawn()
-    store = joined(*(process(tw.Store, "8MiB") for process in processes))
-    for mark in range(4):
-        processes[mark % 2](store.put, {"a": filled(mark, MIB + mark)})
-        assert used(store)[mark % 2] == sum(used(store)) == MIB + mark
-        assert store.get("a")[0] == mark and store.keys() == ["a"]
-    store.delete("a")
-    assert "a" not in store and used(store) == [0, 0]
 
 
 def test_puts_that_wait_for_room_leave_a_thread_for_the_delete_that_makes_it():

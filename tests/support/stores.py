@@ -7,12 +7,29 @@ from pathlib import Path
 import numpy as np
 
 import tensorway as tw
-from tensorway._store.store import of_units, units_of
+from tensorway import _native
+from tensorway._runtime import process
+from tensorway._store.store import wrap
 
 
-def joined(*stores):
-    """One store of several units, as `start_store` makes, with no need for Ray."""
-    return of_units([unit for store in stores for unit in units_of(store)])
+class Authority:
+    """Makes one store of several units, as `start_store` does, with no need for Ray."""
+
+    def __init__(self, *units, copies=2, tick=None):
+        self._native = _native.Authority(process.node(), copies, tick)
+        self.add(*units)
+        self.store = wrap(self._native.store())
+
+    def add(self, *units):
+        self._native.add(process.node(), [unit._native for unit in units], None)
+
+
+def joined(*units, **options):
+    return Authority(*units, **options).store
+
+
+def pid_of(unit):
+    return int(unit.name.rpartition(" ")[2])
 
 
 def used(store):

@@ -56,7 +56,7 @@ mod _native {
     #[pymodule_export]
     use crate::read_only::ReadOnly;
     #[pymodule_export]
-    use crate::store::Store;
+    use crate::store::{Authority, Snapshot, Store};
     #[pymodule_export]
     use crate::ticket::Ticket;
     #[pymodule_export]

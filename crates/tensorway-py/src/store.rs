@@ -2,21 +2,28 @@
 //! itself, crosses as an array.
 
 use std::collections::BTreeMap;
+use std::path::PathBuf;
 use std::sync::Arc;
 
+use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyTuple};
-use tensorway::{Column, Form, Target};
-use tensorway_proto::units::parse_size;
+use tensorway::{
+    Column, Form, Mapping, Mappings, RegionMut, StoreGet, StoreOptions, StorePut, Target, Wait,
+};
+use tensorway_sys::sync::Mutex;
 
-use crate::buffer::KeepAlive;
-use crate::call::{Call, Cancel, raise};
+use crate::buffer::{Block, KeepAlive};
+use crate::call::{Call, Cancel, duration, raise};
 use crate::node::Node;
 use crate::ticket::Ticket;
 
 type Memory<'py> = Vec<Bound<'py, PyTuple>>;
 /// The forms, and the bytes of the arrays `form_of` and `lens`.
 type Description<'py> = (Vec<Bound<'py, PyBytes>>, Bound<'py, PyBytes>, Bound<'py, PyBytes>);
+
+/// The fields of the Python class of this name.
+type UnitStats = (String, u64, u64, u64, u64, u64, usize);
 
 #[pyclass(frozen, module = "tensorway._native")]
 pub struct Store(tensorway::Store);
@@ -47,8 +54,53 @@ fn description<'py>(py: Python<'py>, Column { forms, form_of, lens }: &Column) -
     (forms, array(py, form_of, u32::to_ne_bytes), array(py, lens, u64::to_ne_bytes))
 }
 
+type Land<'a> = &'a mut dyn FnMut(&[Column], Mappings) -> Option<Vec<Vec<Target>>>;
+
+/// Runs `get`, whose values land where the Python function `land` says.
+fn landing(
+    py: Python<'_>,
+    node: &Node,
+    land: Py<PyAny>,
+    (timeout, cancel): (Option<f64>, Option<&Cancel>),
+    get: impl FnOnce(Wait, Land) -> tensorway::Result<()> + Send,
+) -> PyResult<()> {
+    let (call, mut keep_alive) = (Call::default(), None::<Arc<KeepAlive>>);
+    let mut aim =
+        |py: Python<'_>, columns: &[Column], mappings: Mappings| -> PyResult<Vec<Vec<Target>>> {
+            // What an earlier attempt has landed in makes room first.
+            keep_alive.take().into_iter().for_each(|earlier| earlier.finish(py));
+            let columns: Vec<_> = columns.iter().map(|column| description(py, column)).collect();
+            let blocks = |column: Vec<Option<_>>| {
+                column.into_iter().map(|it: Option<RegionMut>| Some(Block(it?.into()))).collect()
+            };
+            let mapped: Vec<Vec<_>> = mappings.into_iter().map(blocks).collect();
+            let (memory, own, names, keep): (Vec<Memory>, Memory, Vec<String>, _) =
+                land.bind(py).call1((columns, mapped))?.extract()?;
+            let keep_alive = keep_alive.insert(KeepAlive::new(keep, &node.mailbox));
+            let aim_at =
+                |parts: &Memory| parts.iter().map(|part| keep_alive.target(part)).collect();
+            let targets: Vec<Vec<_>> = memory.iter().map(aim_at).collect::<PyResult<_>>()?;
+            // The core checks the targets again, but knows neither their names nor the copies.
+            let own: Vec<_> = aim_at(&own)?;
+            tensorway::check_apart(own.iter(), &names).map_err(raise)?;
+            Ok(targets)
+        };
+    let mut land = |columns: &[Column], mappings| {
+        Python::try_attach(|py| aim(py, columns, mappings))?
+            .map_err(|error| call.raise_later(error))
+            .ok()
+    };
+    let wait = call.wait(timeout, cancel);
+    let result = call.run(py, || get(wait, &mut land));
+    keep_alive.into_iter().for_each(|keep_alive| keep_alive.finish(py));
+    result
+}
+
 #[pymethods]
 impl Store {
+    #[classattr]
+    const FREE_INDEX: u64 = tensorway::Store::FREE_INDEX;
+
     #[new]
     fn new(units: Vec<Bound<'_, Ticket>>) -> PyResult<Self> {
         let units = units.iter().map(|unit| unit.get().0.clone()).collect();
@@ -56,23 +108,15 @@ impl Store {
     }
 
     #[staticmethod]
-    fn start(py: Python<'_>, node: &Node, capacity: Option<&str>) -> PyResult<Self> {
-        let read = |text: &str| {
-            parse_size(text)
-                .and_then(|size| size.try_into().ok())
-                .filter(|&size| size > 0)
-                .ok_or_else(|| {
-                    let message = format!(
-                        "capacity is {text:?}, but must be a size above zero, such as 8GiB"
-                    );
-                    let errors = py.import("tensorway._errors");
-                    let made =
-                        errors.and_then(|errors| errors.call_method1("ConfigError", (message,)));
-                    made.map_or_else(|failure| failure, PyErr::from_value)
-                })
-        };
-        let capacity = capacity.map(read).transpose()?;
-        Call::default().run(py, || tensorway::Store::new(&node.node, capacity)).map(Self)
+    fn start(
+        py: Python<'_>,
+        node: &Node,
+        capacity: Option<usize>,
+        spill: Option<PathBuf>,
+    ) -> PyResult<Self> {
+        let mut options = StoreOptions::default();
+        (options.capacity, options.spill) = (capacity, spill);
+        Call::default().run(py, || tensorway::Store::with_options(&node.node, options)).map(Self)
     }
 
     #[staticmethod]
@@ -81,8 +125,8 @@ impl Store {
     }
 
     #[staticmethod]
-    fn form_room(form: Vec<u8>) -> u64 {
-        Form(form).room()
+    fn index_bytes(keys: Vec<String>, field: String, description: Description) -> (u64, u64) {
+        tensorway::Store::index_bytes(&keys, field, &column(&description))
     }
 
     #[getter]
@@ -98,18 +142,19 @@ impl Store {
         keys: Vec<String>,
         fields: Vec<(String, Description<'py>, Memory<'py>)>,
         keep: Py<PyAny>,
-        wait_for_room: bool,
+        how: (bool, bool),
         timeout: Option<f64>,
         cancel: Option<&Cancel>,
-    ) -> PyResult<()> {
+    ) -> PyResult<u64> {
         let (call, keep_alive) = (Call::default(), KeepAlive::new(keep, &node.mailbox));
         let field = |(name, description, memory): (String, Description, Memory)| {
             let sources = memory.iter().map(|memory| keep_alive.source(memory));
             Ok((name, column(&description), sources.collect::<PyResult<_>>()?))
         };
         let fields = fields.into_iter().map(field).collect::<PyResult<_>>()?;
-        let wait = call.wait(timeout, cancel);
-        let result = call.run(py, || self.0.put(&node.node, keys, fields, wait_for_room, wait));
+        let (wait, how) =
+            (call.wait(timeout, cancel), StorePut { waits_for_room: how.0, is_restored: how.1 });
+        let result = call.run(py, || self.0.put_timed(&node.node, keys, fields, how, wait));
         keep_alive.finish(py);
         result
     }
@@ -124,30 +169,36 @@ impl Store {
         land: Py<PyAny>,
         timeout: Option<f64>,
         cancel: Option<&Cancel>,
+        created_by: Vec<u64>,
+        mapping: Option<&str>,
     ) -> PyResult<()> {
-        let (call, mut keep_alive) = (Call::default(), None::<Arc<KeepAlive>>);
-        let mut aim = |py: Python<'_>, columns: &[Column]| -> PyResult<Vec<Vec<Target>>> {
-            // What an earlier attempt has landed in makes room first.
-            keep_alive.take().into_iter().for_each(|earlier| earlier.finish(py));
-            let columns: Vec<_> = columns.iter().map(|column| description(py, column)).collect();
-            let (memory, own, names, keep): (Vec<Memory>, Memory, Vec<String>, _) =
-                land.bind(py).call1((columns,))?.extract()?;
-            let keep_alive = keep_alive.insert(KeepAlive::new(keep, &node.mailbox));
-            let aim_at =
-                |parts: &Memory| parts.iter().map(|part| keep_alive.target(part)).collect();
-            let targets: Vec<Vec<_>> = memory.iter().map(aim_at).collect::<PyResult<_>>()?;
-            // The core checks the targets again, but knows neither their names nor the copies.
-            let own: Vec<_> = aim_at(&own)?;
-            tensorway::check_apart(own.iter(), &names).map_err(raise)?;
-            Ok(targets)
+        let mapping = match mapping {
+            None => Mapping::Nothing,
+            Some("columns") => Mapping::Columns,
+            Some(_) => Mapping::Values,
         };
-        let land = |columns: &[Column]| {
-            Python::try_attach(|py| aim(py, columns))?.map_err(|error| call.raise_later(error)).ok()
+        landing(py, node, land, (timeout, cancel), |wait, land| {
+            self.0.get_with(&node.node, keys, fields, StoreGet { created_by, mapping }, wait, land)
+        })
+    }
+
+    /// `meanwhile` is called while no write returns.
+    fn snapshot(
+        &self,
+        py: Python<'_>,
+        node: &Node,
+        meanwhile: Py<PyAny>,
+        timeout: Option<f64>,
+        cancel: Option<&Cancel>,
+    ) -> PyResult<Snapshot> {
+        let call = Call::default();
+        let meanwhile = || {
+            let called = Python::try_attach(|py| meanwhile.call0(py).map(drop));
+            called.is_some_and(|called| called.map_err(|error| call.raise_later(error)).is_ok())
         };
-        let wait = call.wait(timeout, cancel);
-        let result = call.run(py, || self.0.get(&node.node, keys, fields, wait, land));
-        keep_alive.into_iter().for_each(|keep_alive| keep_alive.finish(py));
-        result
+        let snapshot =
+            call.run(py, || self.0.snapshot(&node.node, call.wait(timeout, cancel), meanwhile))?;
+        Ok(Snapshot(Mutex::new(Some(snapshot))))
     }
 
     fn contains(
@@ -179,12 +230,11 @@ impl Store {
         &self,
         py: Python<'_>,
         node: &Node,
-        whole: bool,
         timeout: Option<f64>,
         cancel: Option<&Cancel>,
-    ) -> PyResult<BTreeMap<String, BTreeMap<String, u64>>> {
+    ) -> PyResult<BTreeMap<String, Vec<String>>> {
         let call = Call::default();
-        call.run(py, || self.0.list(&node.node, whole, call.wait(timeout, cancel)))
+        call.run(py, || self.0.list(&node.node, call.wait(timeout, cancel)))
     }
 
     fn usage(
@@ -192,17 +242,105 @@ impl Store {
         py: Python<'_>,
         node: &Node,
         timeout: Option<f64>,
-    ) -> PyResult<Vec<(String, u64, u64, u64)>> {
+    ) -> PyResult<Vec<(UnitStats, u64)>> {
         let call = Call::default();
         let units = call.run(py, || self.0.usage(&node.node, call.wait(timeout, None)))?;
         Ok(units
             .into_iter()
-            .map(|unit| (unit.name, unit.used, unit.capacity, unit.values))
+            .map(|unit| {
+                (
+                    (
+                        unit.name,
+                        unit.used,
+                        unit.capacity,
+                        unit.values,
+                        unit.spilled,
+                        unit.missing,
+                        unit.copies,
+                    ),
+                    unit.disk_free,
+                )
+            })
             .collect())
     }
 
     fn close(&self, py: Python<'_>, node: &Node, timeout: Option<f64>) -> PyResult<()> {
         let call = Call::default();
         call.run(py, || self.0.close(&node.node, call.wait(timeout, None)))
+    }
+}
+
+#[pyclass(frozen, module = "tensorway._native")]
+pub struct Snapshot(Mutex<Option<tensorway::Snapshot>>);
+
+#[pymethods]
+impl Snapshot {
+    fn listing(&self) -> BTreeMap<String, Vec<String>> {
+        self.0.lock().as_ref().map(tensorway::Snapshot::list).unwrap_or_default()
+    }
+
+    #[allow(clippy::too_many_arguments)]
+    fn get(
+        &self,
+        py: Python<'_>,
+        node: &Node,
+        keys: Vec<String>,
+        fields: Vec<String>,
+        land: Py<PyAny>,
+        timeout: Option<f64>,
+        cancel: Option<&Cancel>,
+    ) -> PyResult<()> {
+        let mut snapshot =
+            self.0.lock().take().ok_or_else(|| PyValueError::new_err("it is closed or in use"))?;
+        let own = &mut snapshot;
+        let got = move |wait, land: Land| {
+            own.get(&node.node, keys, fields, wait, |columns| {
+                land(columns, vec![Vec::new(); columns.len()])
+            })
+        };
+        let result = landing(py, node, land, (timeout, cancel), got);
+        *self.0.lock() = Some(snapshot);
+        result
+    }
+
+    fn close(&self) {
+        self.0.lock().take();
+    }
+}
+
+#[pyclass(frozen, module = "tensorway._native")]
+pub struct Authority(tensorway::Authority);
+
+#[pymethods]
+impl Authority {
+    #[new]
+    #[pyo3(signature = (node, copies, tick = None))]
+    fn new(node: &Node, copies: u32, tick: Option<f64>) -> PyResult<Self> {
+        let tick = tick.map_or(tensorway_proto::store::Authority::TICK, duration);
+        tensorway::Authority::with_tick(&node.node, copies, tick).map(Self).map_err(raise)
+    }
+
+    fn add(
+        &self,
+        py: Python<'_>,
+        node: &Node,
+        units: Vec<Bound<'_, Store>>,
+        timeout: Option<f64>,
+    ) -> PyResult<()> {
+        let (call, units): (_, Vec<_>) =
+            (Call::default(), units.iter().map(|unit| unit.get().0.clone()).collect());
+        call.run(py, || self.0.add(&node.node, &units, call.wait(timeout, None)))
+    }
+
+    fn remove(&self, unit: &Store) {
+        self.0.remove(&unit.0);
+    }
+
+    fn has_lost(&self, unit: &Store) -> bool {
+        self.0.has_lost(&unit.0)
+    }
+
+    fn store(&self) -> Option<Store> {
+        self.0.store().map(Store)
     }
 }

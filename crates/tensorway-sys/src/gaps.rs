@@ -51,7 +51,7 @@ impl Gaps {
     }
 
     /// The whole small pages of `range` that are free.
-    pub(crate) fn pages_in(&self, range: Range<usize>) -> Vec<Range<usize>> {
+    pub fn pages_in(&self, range: Range<usize>) -> Vec<Range<usize>> {
         let small = mapping::page_size();
         let gaps = self.by_start.range(..range.end).rev().map(|(&start, &len)| start..start + len);
         gaps.take_while(|gap| gap.end > range.start)

@@ -167,6 +167,13 @@ pub(crate) enum Backing {
     Huge,
 }
 
+/// Gives the heap's free pages back to the system. By itself, glibc keeps those of small blocks.
+pub fn trim_heap() {
+    // SAFETY: it touches only memory that has been freed.
+    #[cfg(target_env = "gnu")]
+    let _ = unsafe { libc::malloc_trim(0) };
+}
+
 /// A file in memory that has no name, so it goes when its last user does. Its size is sealed:
 /// no peer can make a mapping of it fault. Clones share the file.
 #[derive(Clone, Debug)]

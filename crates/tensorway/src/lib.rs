@@ -52,14 +52,16 @@ pub use memory::{Source, Target, View};
 pub use node::Node;
 #[doc(hidden)]
 pub use node::diagnose;
-pub use node::store::{Store, UnitUsage};
+pub use node::store::{Authority, Snapshot, Store, StoreOptions, UnitUsage};
+#[doc(hidden)]
+pub use node::store::{StoreGet, StorePut};
 #[doc(hidden)]
 pub use object::{Failover, Merged, Position, Positions, Subscription};
 pub use object::{Get, PutOptions, Value, Watch};
 pub use runtime::wait::Wait;
 pub use stats::{Counters, LiveRef, PoolStats, Stats, Transfer};
 #[doc(hidden)]
-pub use store::check_apart;
+pub use store::{Mapping, Mappings, check_apart};
 pub use tensorway_proto::collective::call::{DType, ReduceOp};
 pub use tensorway_proto::identity::Transport;
 pub use tensorway_proto::layout::Layout;

@@ -2,7 +2,11 @@
 
 import contextlib
 import logging
+import pickle
 import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
 
 import ray
 import transfer_queue
@@ -21,8 +25,38 @@ require_names(
         f"{_SIMPLE_MANAGER}.register",
         f"{_INTERFACE}:save_checkpoint/AsyncSimpleStorageManager",
         f"{_INTERFACE}:init/{_CONTROLLER}",
+        f"{_INTERFACE}:_CONTROLLER_FILE",
+        "transfer_queue.metadata:BatchMeta._custom_backend_meta",
     ],
 )
+
+CONTROLLER_FILE: str = find(f"{_INTERFACE}:_CONTROLLER_FILE")
+"""Where a checkpoint has the controller's state."""
+
+
+def backend_meta(metadata: Any) -> list[dict[str, int]]:
+    """For each sample of a `BatchMeta`, what the backend has noted of each field."""
+    samples: list[dict[str, int]] = metadata._custom_backend_meta
+    return samples
+
+
+@contextlib.contextmanager
+def controller_saver(controller: Any, path: Path) -> Iterator[Callable[[], None]]:
+    """Gives a function that has the controller write its state to `path` anew, if that exists."""
+    if not path.exists():
+        yield lambda: None
+        return
+    with contextlib.closing(transfer_queue.TransferQueueClient("checkpoint", controller)) as client:
+        yield lambda: client.save_controller_checkpoint(str(path))
+
+
+def read_partitions(path: Path) -> dict[int, str]:
+    """The partition of each sample in a controller's state. It reads what the controller will."""
+    state = pickle.loads(path.read_bytes())
+    indexes = state["index_manager"]
+    _ = state["controller_id"], state["partitions"], state["sampler"]
+    _ = indexes["reusable_indexes"], indexes["global_index_counter"], indexes["allocated_indexes"]
+    return {index: name for name, its in indexes["partition_to_indexes"].items() for index in its}
 
 
 def mark_as_volatile(manager: type) -> None:

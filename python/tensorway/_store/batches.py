@@ -59,7 +59,7 @@ def dense(info: ColumnInfo, out: Any = None) -> Plan:
         raise _refuse("dense", info, 0, [shape == shapes[0] for shape in shapes].index(False))
     shape = (len(info.lens), *schema.shape(int(info.lens[0])))
     if out is None:
-        batch, place = memory.result(schema, shape)
+        batch, place = memory.result(schema, shape, info.mapped_column)
         return Plan([place], lambda: batch)
     return Plan([memory.target(schema, shape, out, "out")], lambda: out)
 
@@ -71,15 +71,16 @@ def jagged(info: ColumnInfo, out: Any = None) -> Plan:
     schema, alike = _common_schema("jagged", info)
     if schema.framework != "torch":
         raise MismatchError(f"a jagged batch takes torch tensors, and {info.keys[0]!r} is an array")
-    if alike and schema.has_rows:
+    ragged = max(each.ragged_dim for each in info.schemas if isinstance(each, Dense))
+    if alike and schema.has_rows and not ragged:
         dim, lengths, shape = 0, info.lens // schema.row_size, [0, *schema.dims]
     else:
-        dim, lengths, shape = _raggedness(info)
+        dim, lengths, shape = _raggedness(info, ragged)
     offsets = np.zeros(len(lengths) + 1, np.int64)
     np.cumsum(lengths, out=offsets[1:])
     shape[dim] = int(offsets[-1])
     if out is None:
-        values, place = memory.result(schema, tuple(shape))
+        values, place = memory.result(schema, tuple(shape), None if dim else info.mapped_column)
     else:
         values = _values_of(out, dim, offsets)
         place = memory.target(schema, tuple(shape), values, "out")
@@ -89,15 +90,18 @@ def jagged(info: ColumnInfo, out: Any = None) -> Plan:
     return Plan(parts, lambda: _nest(values, offsets, dim, lengths))
 
 
-def _raggedness(info: ColumnInfo) -> tuple[int, npt.NDArray[np.int64], list[int]]:
-    """The one dimension in which the values differ, their lengths in it, and the first's shape."""
+def _raggedness(info: ColumnInfo, as_put: int) -> tuple[int, npt.NDArray[np.int64], list[int]]:
+    """The one dimension in which the values differ, their lengths in it, and the first's shape.
+
+    Values that happen to have one shape are ragged in the dimension `as_put`.
+    """
     shapes = info.shapes()
     for index, shape in enumerate(shapes):
         if not shape or len(shape) != len(shapes[0]):
             raise _refuse("jagged", info, 0, index)
     table = np.array(shapes, np.int64)
     differs = table != table[0]
-    dims = np.flatnonzero(differs.any(axis=0)).tolist() or [0]
+    dims = np.flatnonzero(differs.any(axis=0)).tolist() or [as_put]
     if len(dims) > 1:
         raise _refuse("jagged", info, 0, *(int(differs[:, dim].argmax()) for dim in dims[:2]))
     return dims[0], table[:, dims[0]], list(shapes[0])

@@ -74,6 +74,15 @@ def allocate(lens: Sequence[int]) -> list[_native.Block]:
     return process.node().allocate(list(lens))
 
 
+def allocate_unless_mapped(
+    lens: Sequence[int], mapped: Sequence[_native.Block | None]
+) -> list[_native.Block]:
+    if not mapped:
+        return allocate(lens)
+    fresh = iter(allocate([n for n, block in zip(lens, mapped, strict=True) if block is None]))
+    return [next(fresh) if block is None else block for block in mapped]
+
+
 @functools.lru_cache(maxsize=4096)
 def _spec(schema: Dense, shape: tuple[int, ...]) -> Spec:
     unit = schema.itemsize if schema.framework == "numpy" else 1
@@ -93,11 +102,13 @@ def build(schema: Dense, shape: tuple[int, ...], block: _native.Block) -> Any:
     return framework(schema.framework).build(_spec(schema, shape), block)
 
 
-def result(schema: Dense, shape: tuple[int, ...]) -> tuple[Any, Memory]:
+def result(
+    schema: Dense, shape: tuple[int, ...], mapped: _native.Block | None = None
+) -> tuple[Any, Memory]:
     """A new tensor to land in, and its memory."""
     if (tensor := framework(schema.framework).on_device(_spec(schema, shape))) is not None:
         return tensor, target(schema, shape, tensor, "the result")
-    (block,) = allocate([schema.itemsize * math.prod(shape)])
+    (block,) = allocate_unless_mapped([schema.itemsize * math.prod(shape)], [mapped])
     return build(schema, shape, block), block.memory
 
 

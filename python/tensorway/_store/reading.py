@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tensorway import _native
 from tensorway._errors import MismatchError
 from tensorway._plan.output import OutputPlan, listed
 from tensorway._plan.parts import Part
@@ -22,8 +23,18 @@ from tensorway._values.dense import Memory, framework
 class ColumnInfo:
     """What one field's value is for each key."""
 
-    def __init__(self, keys: Sequence[str], description: tuple[list[bytes], bytes, bytes]) -> None:
+    def __init__(
+        self,
+        keys: Sequence[str],
+        description: tuple[list[bytes], bytes, bytes],
+        mapped: list[_native.Block | None],
+        mapping: str | None,
+    ) -> None:
         self.keys = keys
+        self.mapped_column = mapped[0] if mapped and mapping == "columns" else None
+        """Has the bytes of all the values already, if a plan takes it as their memory."""
+        self.mapped_values = mapped if mapping == "values" else []
+        """The same for each value. It is empty if none has been mapped."""
         self.schemas = list(map(schemas.decode, description[0]))
         """The distinct ones."""
         self._schema_of = description[1]
@@ -44,7 +55,7 @@ class ColumnInfo:
         if not any(isinstance(schema, Packed) for schema in self.schemas):
             return None
         whole, lens = copy.copy(self), self.lens.copy()
-        whole.schemas, whole.lens = self.schemas.copy(), lens
+        whole.schemas, whole.lens, whole.mapped_column = self.schemas.copy(), lens, None
         for index, schema in enumerate(self.schemas):
             if not isinstance(schema, Packed) or len(schema.lens) != 1:
                 continue
@@ -84,7 +95,7 @@ def separately(
     if outs is None and all(isinstance(schema, Pickled) for schema in info.schemas):
         return _pickles(info.each_schema(), lens)
     if outs is None and all(isinstance(f, Dense) and memory.stays_on_host(f) for f in info.schemas):
-        blocks = memory.allocate(lens)
+        blocks = memory.allocate_unless_mapped(lens, info.mapped_values)
         values = list(map(_tensor, info.each_schema(), lens, blocks))
         return Plan([block.memory for block in blocks], lambda: (blocks, values)[1])
     plans = [

@@ -22,6 +22,8 @@ class Dense(NamedTuple):
     requires_grad: bool = False
     device: str = ""
     """The type of the one that it was on, unless that was the CPU."""
+    ragged_dim: int = 0
+    """If it was a row of a jagged tensor, its dimension in which the rows could differ."""
 
     @property
     def row_size(self) -> int:
@@ -74,10 +76,14 @@ def of_dense(
     device: str,
     shape: tuple[int, ...],
     requires_grad: bool,
+    ragged_dim: int = 0,
 ) -> bytes:
     has_rows = len(shape) > 0 and itemsize > 0 and 0 not in shape[1:]
     dims = tuple(shape[1:] if has_rows else shape)
-    return encode(Dense(framework, dtype, itemsize, dims, has_rows, requires_grad, device))
+    ragged_dim = ragged_dim if ragged_dim < len(shape) else 0
+    return encode(
+        Dense(framework, dtype, itemsize, dims, has_rows, requires_grad, device, ragged_dim)
+    )
 
 
 PICKLE = encode(Pickled(is_meta=False))

@@ -2,12 +2,13 @@
 
 import functools
 import itertools
+import os
 from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
 from dataclasses import dataclass
 from typing import Any, Literal, Self, TypeAlias, final, overload
 
 from tensorway import _native
-from tensorway._errors import ConfigError, Error, MismatchError
+from tensorway._errors import ConfigError, Error, MismatchError, printable
 from tensorway._runtime import process
 from tensorway._runtime.settings import Seconds, seconds
 from tensorway._store import batches, reading, table
@@ -15,6 +16,7 @@ from tensorway._store.reading import ColumnInfo, Plan
 from tensorway._values.dense import tensor_types
 
 Keys: TypeAlias = str | Iterable[str]
+Folder: TypeAlias = str | os.PathLike[str]
 Batch: TypeAlias = Literal["dense", "jagged"]
 
 _FIELD = ""
@@ -28,8 +30,16 @@ class UnitStats:
     name: str
     """Its host and process id."""
     used: int
+    """The memory of its values and its index."""
     capacity: int
     values: int
+    """How many values it has a copy of."""
+    spilled: int = 0
+    """The bytes of those that are on disk."""
+    missing: int = 0
+    """How many values it has yet to copy from other units, after a loss."""
+    copies: int = 1
+    """How many copies the store now makes of each value."""
 
 
 @final
@@ -46,16 +56,18 @@ class Store:
     :func:`tensorway.ray.start_store`. Treat a pickled handle like a password.
 
     Args:
-        capacity: The most bytes that it holds. It takes memory only as it fills. By default, half
-            of the host's or the container's.
+        capacity: The most memory that its values and their index take. It takes memory only as it
+            fills. By default, half of the host's or the container's.
+        spill: A folder on a local disk, to which the coldest values go when the memory is full.
     """
 
     __module__ = "tensorway"
     __slots__ = ("__weakref__", "_native")
 
-    def __init__(self, capacity: int | str | None = None) -> None:
-        text = None if capacity is None else str(capacity)
-        self._native = _native.Store.start(process.node(), text)
+    def __init__(self, capacity: int | str | None = None, *, spill: Folder | None = None) -> None:
+        folder = spill_folder(spill)
+        folder = folder and os.path.expanduser(folder)
+        self._native = _native.Store.start(process.node(), parse_capacity(capacity), folder)
 
     def put(
         self,
@@ -95,7 +107,7 @@ class Store:
             self._native, self._put(values, keys, wait), seconds("timeout", timeout), wait
         )
 
-    def _put(self, values: Any, keys: Iterable[str] | None, wait: bool) -> table.Call[None]:
+    def _put(self, values: Any, keys: Iterable[str] | None, wait: bool) -> table.Call[int]:
         if isinstance(values, Mapping) == (keys is not None):
             raise TypeError("put takes a mapping from keys to values, or values and keys=")
         if keys is None:
@@ -136,7 +148,7 @@ class Store:
 
         Raises:
             KeyError: The store does not have some of the keys. They are the error's ``keys``.
-            PeerLostError: They have been lost with a unit.
+            PeerLostError: Every copy of them has been lost.
             MismatchError: The values do not make such a batch, or do not fit ``out``.
         """
         return self._get(keys, batch, out, device)(seconds("timeout", timeout), None)
@@ -161,6 +173,7 @@ class Store:
     def _get(self, keys: Keys, batch: Batch | None, out: Any, device: object) -> table.Call[Any]:
         listed, single = _listed(keys), isinstance(keys, str)
         plan = _planner(single, len(listed), batch, out)
+        mapping: Any = None if out is not None else "columns" if batch else "values"
 
         def get(timeout: float | None, cancel: _native.Cancel | None) -> Any:
             attempts = 0
@@ -172,7 +185,14 @@ class Store:
 
             try:
                 (result,) = table.get(
-                    self._native, listed, [_FIELD], counted, timeout, cancel, device
+                    self._native,
+                    listed,
+                    [_FIELD],
+                    counted,
+                    timeout,
+                    cancel,
+                    device,
+                    mapping=mapping,
                 )
             except Error as error:
                 raise _about_out(error, out, error.out_touched or attempts > 1) from None
@@ -185,7 +205,11 @@ class Store:
     @overload
     def contains(self, keys: Iterable[str], *, timeout: Seconds | None = None) -> list[bool]: ...
     def contains(self, keys: Keys, *, timeout: Seconds | None = None) -> bool | list[bool]:
-        """Whether the store has a key, or each of a list. ``key in store`` asks the same."""
+        """Whether the store has a key, or each of a list. ``key in store`` asks the same.
+
+        Raises:
+            PeerLostError: A key was put, and every copy of it has been lost.
+        """
         return self._contains(keys)(seconds("timeout", timeout), None)
 
     @overload
@@ -219,14 +243,14 @@ class Store:
         await table.in_background(self._native, delete, seconds("timeout", timeout))
 
     def keys(self, *, timeout: Seconds | None = None) -> list[str]:
-        """Every key that the store has, in order."""
-        fields = self._native.listing(process.node(), False, seconds("timeout", timeout), None)
+        """Every key that has been put and not deleted, in order."""
+        fields = self._native.listing(process.node(), seconds("timeout", timeout), None)
         return list(fields.get(_FIELD, ()))
 
     def stats(self, *, timeout: Seconds | None = None) -> list[UnitStats]:
-        """How full each unit is. One that has died is left out."""
+        """How full each unit is. One that has died or does not answer is left out."""
         units = self._native.usage(process.node(), seconds("timeout", timeout))
-        return [UnitStats(*unit) for unit in units]
+        return [UnitStats(*unit) for unit, _ in units]
 
     def close(self, *, timeout: Seconds | None = None) -> None:
         """Drops every value and frees the memory, for all handles. Any process may call it."""
@@ -243,8 +267,25 @@ class Store:
 
     def __repr__(self) -> str:
         first, *others = self._native.units
-        more = f" and {len(others)} more units" if others else ""
-        return f"<tensorway.Store in {str(first).rpartition(' from ')[2]}{more}>"
+        return f"<tensorway.Store {'of' if others else 'in'} {str(first).rpartition(' from ')[2]}>"
+
+
+def parse_capacity(capacity: object) -> int | None:
+    if capacity is None:
+        return None
+    if size := _native.parse_size(text := str(capacity)):
+        return size
+    raise ConfigError(
+        f'capacity is "{printable(text)}", but must be a size above zero, such as 8GiB'
+    )
+
+
+def spill_folder(spill: object) -> str | None:
+    """Makes a relative path absolute, but leaves a ``~`` for the host that has the unit."""
+    if not isinstance(spill, str | os.PathLike | None):
+        raise ConfigError(f"spill is {spill!r}, but must be the path of a folder")
+    path = os.fsdecode(spill or "").strip()
+    return (path if path.startswith("~") else os.path.abspath(path)) if path else None
 
 
 def units_of(store: Store) -> list[bytes]:
@@ -252,8 +293,12 @@ def units_of(store: Store) -> list[bytes]:
 
 
 def of_units(units: list[bytes]) -> Store:
+    return wrap(_native.Store(list(map(_native.Ticket.from_bytes, units))))
+
+
+def wrap(native: _native.Store) -> Store:
     store = object.__new__(Store)
-    store._native = _native.Store(list(map(_native.Ticket.from_bytes, units)))
+    store._native = native
     return store
 
 

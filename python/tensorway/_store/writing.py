@@ -25,6 +25,20 @@ class Column(NamedTuple):
     keep: object
 
 
+class Rows(list[Any]):
+    """The rows of a jagged tensor, with their dimension in which they could differ."""
+
+    def __init__(self, rows: Iterable[Any], ragged_dim: int) -> None:
+        super().__init__(rows)
+        self.ragged_dim = ragged_dim
+
+
+def ragged_dim_of_rows(batch: Any) -> int:
+    """0 for anything but a jagged tensor."""
+    is_jagged = getattr(batch, "is_nested", False) and batch.layout is sys.modules["torch"].jagged
+    return ragged_dim(batch) - 1 if is_jagged else 0
+
+
 def column(keys: Sequence[str], values: Any) -> Column:
     """`values` is a sequence, or a dense or nested tensor whose rows are the values."""
     is_tensor = isinstance(values, tensor_types())
@@ -36,7 +50,9 @@ def column(keys: Sequence[str], values: Any) -> Column:
     if is_tensor and not isinstance(values, np.ndarray):
         values = values.detach() if values.requires_grad else values
         if values.is_nested:
-            return _of_jagged(values) or _of_values(keys, values.unbind())
+            return _of_jagged(values) or _of_values(
+                keys, Rows(values.unbind(), ragged_dim_of_rows(values))
+            )
     return (_of_dense(values) if is_tensor else None) or _of_values(keys, values)
 
 
@@ -68,6 +84,7 @@ def _of_values(keys: Sequence[str], values: Iterable[Any]) -> Column:
     lens: list[int] = []
     parts: list[Memory | bytes] = []
     keep: list[object] = []
+    ragged = values.ragged_dim if isinstance(values, Rows) else 0
     for key, value in zip(keys, values, strict=True):
         if type(value) in _ATOMS:
             schema, data = schemas.PICKLE, pickle.dumps(value, 5)
@@ -75,7 +92,7 @@ def _of_values(keys: Sequence[str], values: Iterable[Any]) -> Column:
             parts.append(data)
         elif source := memory.source(value, compact=True):
             requires_grad = getattr(value, "requires_grad", False)
-            schema = schemas.of_dense(*source[:4], value.shape, requires_grad)
+            schema = schemas.of_dense(*source[:4], value.shape, requires_grad, ragged)
             nbytes = value.nbytes
             parts.append(source.memory)
             keep.append(source.keep)

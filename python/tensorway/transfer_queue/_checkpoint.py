@@ -5,15 +5,15 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from tensorway import _native
-from tensorway._errors import CapacityError, MismatchError, MissingKeyError
+from tensorway._errors import CapacityError, MismatchError
 from tensorway._runtime import process
 from tensorway._store import reading, table, writing
-from tensorway.transfer_queue import _parts
+from tensorway.transfer_queue import _keys, _parts, _room
 
 FORMAT = 1
 
@@ -25,22 +25,20 @@ _PART_VALUES = 1 << 14
 
 
 def save(
-    store: _native.Store, parent: Path, timeout: float | None, cancel: _native.Cancel | None
+    snapshot: _native.Snapshot, parent: Path, timeout: float | None, cancel: _native.Cancel | None
 ) -> None:
     """The manifest is replaced last, so a crash leaves the old checkpoint or the new one."""
     folder, parts = parent / _FOLDER, list[dict[str, Any]]()
-    listing = store.listing(process.node(), True, timeout, cancel)
     is_new = not folder.exists()
     folder.mkdir(parents=True, exist_ok=True)
     try:
-        for field, sizes in listing.items():
-            for keys in _groups(sizes):
-                if values := _get_remaining(store, keys, field, timeout, cancel):
-                    data = _parts.dumps(values)
-                    digest = _digest(data)
-                    _write(_path(folder, digest), data)
-                    nbytes = sum(map(sizes.__getitem__, values))
-                    parts.append({"field": field, "sha256": digest, "bytes": nbytes})
+        for field, listed in snapshot.listing().items():
+            for keys, entry in _groups(snapshot, field, listed, timeout, cancel):
+                (values,) = table.get(snapshot, keys, [field], reading.separately, timeout, cancel)
+                data = _parts.dumps(dict(zip(map(_keys.index_of, keys), values, strict=True)))
+                digest = _digest(data)
+                _write(_path(folder, digest), data)
+                parts.append({"field": field, "sha256": digest, **entry})
         _sync(folder)
         manifest = {"format": FORMAT, "parts": parts, "sha256": _checksum(parts)}
         _write(folder / _MANIFEST, json.dumps(manifest, indent=1).encode())
@@ -54,68 +52,87 @@ def save(
         stale.unlink()
 
 
+def _groups(
+    snapshot: _native.Snapshot, field: str, listed: list[str], *limits: Any
+) -> Iterator[tuple[list[str], dict[str, Any]]]:
+    """The keys of each part of a field, and what its entry in the manifest says of them."""
+    alike: dict[tuple[str, int], list[tuple[str, int]]] = {}
+    # Shorter first, which for numbers is their order, and so that in which they are read.
+    listed.sort(key=len)
+    for start in range(0, len(listed), _PART_VALUES):
+        info = table.describe(snapshot, listed[start : start + _PART_VALUES], field, *limits)
+        for key, schema, nbytes in zip(
+            info.keys, info.each_schema(), info.lens.tolist(), strict=True
+        ):
+            kind = key.partition("@")[2], getattr(schema, "ragged_dim", 0)
+            alike.setdefault(kind, []).append((key, nbytes))
+    for (partition, ragged_dim), values in alike.items():
+        keys, total = list[str](), 0
+        entry = {"partition": partition, "ragged_dim": ragged_dim}
+        for key, nbytes in values:
+            if keys and (total + nbytes > _PART_BYTES or len(keys) == _PART_VALUES):
+                yield keys, entry | {"bytes": total}
+                keys, total = [], 0
+            keys.append(key)
+            total += nbytes
+        yield keys, entry | {"bytes": total}
+
+
 def load(
-    store: _native.Store, parent: Path, timeout: float | None, cancel: _native.Cancel | None
+    store: _native.Store,
+    parent: Path,
+    partitions: Mapping[int, str] | None,
+    timeout: float | None,
+    cancel: _native.Cancel | None,
 ) -> None:
-    """Replaces what the store has, once every part has been read and found sound."""
+    """Replaces what the store has, once every part has been read and found sound, and to fit.
+
+    `partitions` has that of each sample that the controller will know, if its file is there.
+    """
     folder, node = parent / _FOLDER, process.node()
-    parts = _read_manifest(folder)
-    wanted = sum(_bytes_needed(_read_part(folder, part)) for part in parts)
-    units = store.usage(node, timeout)
-    if wanted > (capacity := sum(unit[2] for unit in units)):
-        error = CapacityError(
-            f"the checkpoint in {parent} has {wanted} bytes, and the store holds {capacity}"
-        )
-        error.used, error.wanted, error.capacity = sum(unit[1] for unit in units), wanted, capacity
-        raise error
-    old = list(set().union(*store.listing(node, False, timeout, cancel).values()))
+    parts, room = _read_manifest(folder), _room.Room(store.usage(node, timeout))
+    for part in parts:
+        room.add(part["field"], *_read_samples(folder, part, partitions))
+    room.check(f"the checkpoint in {parent}")
+    old = list(set().union(*store.listing(node, timeout, cancel).values()))
     for start in range(0, len(old), _PART_VALUES):
         store.delete(node, old[start : start + _PART_VALUES], timeout, cancel)
     for part in parts:
-        _put(store, part["field"], _read_part(folder, part), timeout, cancel)
+        _put(store, part["field"], *_read_samples(folder, part, partitions), timeout, cancel)
 
 
-def _bytes_needed(values: dict[str, Any]) -> int:
-    """More than a part's ``bytes`` if its values have much beside their tensors."""
-    schemas, _, lens = writing.column(list(values), list(values.values())).description
-    return sum(memoryview(lens).cast("q")) + sum(map(_native.Store.form_room, schemas))
+def _read_samples(
+    folder: Path, part: dict[str, Any], partitions: Mapping[int, str] | None
+) -> tuple[list[str], writing.Rows]:
+    """The keys and values of a part, but for those of samples that the controller does not have."""
+    values, own = _read_part(folder, part), part.get("partition")
+    if partitions is None and own is None:
+        raise FileNotFoundError(
+            f"{folder} does not say which partition each sample is in, and the controller's file "
+            "is not beside it"
+        )
+    keys = {}
+    for index in values:
+        if partitions is None:
+            keys[index] = f"{index}@{own}"
+        elif int(index) in partitions:
+            suffix = _keys.suffix(partitions[int(index)])
+            if own is None or suffix == f"@{own}":
+                keys[index] = index + suffix
+    return list(keys.values()), writing.Rows(map(values.get, keys), part.get("ragged_dim", 0))
 
 
-def _groups(sizes: dict[str, int]) -> Iterator[list[str]]:
-    keys, nbytes = list[str](), 0
-    # Shorter first, which for numbers is their order, and so that in which they are read.
-    for key in sorted(sizes, key=len):
-        if keys and (nbytes + sizes[key] > _PART_BYTES or len(keys) == _PART_VALUES):
-            yield keys
-            keys, nbytes = [], 0
-        keys.append(key)
-        nbytes += sizes[key]
-    yield keys
-
-
-def _get_remaining(
-    store: _native.Store, keys: list[str], field: str, *limits: Any
-) -> dict[str, Any]:
-    """Skips keys that have gone, since other clients may be clearing samples meanwhile."""
-    while True:
-        try:
-            (values,) = table.get(store, keys, [field], reading.separately, *limits)
-            return dict(zip(keys, values, strict=True))
-        except MissingKeyError as error:
-            gone = set(error.keys)
-            keys = [key for key in keys if key not in gone]
-
-
-def _put(store: _native.Store, field: str, values: dict[str, Any], *limits: Any) -> None:
-    """A batch goes whole to one unit, so one that none has room for is split."""
+def _put(
+    store: _native.Store, field: str, keys: list[str], rows: writing.Rows, *limits: Any
+) -> None:
+    """A batch goes whole to a unit, so one that none has room for is split."""
     try:
-        table.put(store, list(values), {field: list(values.values())}, False, *limits)
+        table.put(store, keys, {field: rows}, False, limits[0], limits[1], is_restored=True)
     except CapacityError:
-        if len(values) == 1:
+        if len(keys) == 1:
             raise
-        items = list(values.items())
-        for half in items[: len(items) // 2], items[len(items) // 2 :]:
-            _put(store, field, dict(half), *limits)
+        for half in slice(len(keys) // 2), slice(len(keys) // 2, None):
+            _put(store, field, keys[half], writing.Rows(rows[half], rows.ragged_dim), *limits)
 
 
 def _digest(data: bytes) -> str:
@@ -184,6 +201,10 @@ def _is_entry(part: Any) -> bool:
         isinstance(part, dict)
         and all(type(part.get(name)) is kind for name, kind in kinds.items())
         and part["bytes"] >= 0
+        and type(part.get("partition", "")) is str
+        and re.fullmatch("[0-9a-f]{0,16}", part.get("partition", "")) is not None
+        and type(part.get("ragged_dim", 0)) is int
+        and part.get("ragged_dim", 0) >= 0
         and re.fullmatch("[0-9a-f]{64}", part["sha256"]) is not None
     )
 

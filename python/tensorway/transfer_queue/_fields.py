@@ -9,7 +9,7 @@ import torch
 from tensordict import LazyStackedTensorDict, NonTensorData, NonTensorStack, TensorDictBase
 
 from tensorway._errors import MismatchError
-from tensorway._store import batches, reading
+from tensorway._store import batches, reading, writing
 from tensorway._store.reading import ColumnInfo, Plan
 from tensorway._store.schemas import Dense
 
@@ -49,7 +49,13 @@ def _parse(fields: dict[str, Any], count: int, parser: Callable[[Any], Any]) -> 
         raise TypeError(f"data_parser must return a dict, and gave a {type(parsed).__name__}")
     if parsed.keys() != fields.keys():
         raise MismatchError(f"data_parser was given {sorted(fields)}, but gave {sorted(parsed)}")
-    return {name: _rows(field, count) for name, field in parsed.items()}
+    rows = {name: _rows(field, count) for name, field in parsed.items()}
+    return {
+        name: writing.Rows(field, writing.ragged_dim_of_rows(fields[name]))
+        if isinstance(field, list)
+        else field
+        for name, field in rows.items()
+    }
 
 
 def plan(info: ColumnInfo) -> Plan:

@@ -1,20 +1,26 @@
-"""What a TransferQueue client calls. A sample is a key of the store, named by its global index."""
+"""What a TransferQueue client calls. A sample is a key of the store."""
 
+import contextlib
 import math
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from tensordict import TensorDict
 from transfer_queue import StorageKeyNotFoundError
 from transfer_queue.storage.managers import StorageManager
 
 from tensorway import _native
-from tensorway._errors import ConfigError, MissingKeyError
+from tensorway._compat import transfer_queue as internals
+from tensorway._errors import ConfigError, Error, MismatchError, MissingKeyError
 from tensorway._runtime import process
 from tensorway._store import table
 from tensorway._store.store import Store
-from tensorway.transfer_queue import _checkpoint, _fields, _schema
+from tensorway.transfer_queue import _checkpoint, _fields, _keys, _schema
+
+_T = TypeVar("_T")
+
+_ANY_TIME = (1 << 64) - 1
 
 HANDLE = "handle"
 """Where the backend's config has its `Handle`."""
@@ -54,17 +60,21 @@ class Manager(StorageManager):  # type: ignore[misc]
         if metadata.size == 0:
             return
 
-        def put(timeout: float | None, cancel: _native.Cancel | None) -> dict[str, Any]:
-            keys = _keys(metadata, len(data.keys()))
+        def put(timeout: float | None, cancel: _native.Cancel | None) -> tuple[dict[str, Any], int]:
+            keys = _keys_of(metadata, len(data.keys()))
             columns = _fields.columns(data, len(keys), data_parser)
             schema = _schema.describe(data, metadata.global_indexes)
-            table.put(self._store, keys, columns, self._handle.wait, timeout, cancel)
-            return schema
+            return schema, table.put(self._store, keys, columns, self._handle.wait, timeout, cancel)
 
-        schema = await table.in_background(
-            self._store, put, self._handle.timeout, self._handle.wait
+        schema, time = await self._run(put, self._handle.timeout, self._handle.wait)
+        # Every lookup will carry the time of this put, by which a get knows the sample from a later
+        # one at its index.
+        times, indexes = dict.fromkeys(schema, time), metadata.global_indexes
+        for sample in internals.backend_meta(metadata):
+            sample.update(times)
+        await self.notify_data_update(
+            metadata.partition_ids[0], indexes, schema, dict.fromkeys(indexes, times)
         )
-        await self.notify_data_update(metadata.partition_ids[0], metadata.global_indexes, schema)
 
     async def get_data(self, metadata: Any) -> TensorDict:
         if metadata.size == 0:
@@ -72,39 +82,69 @@ class Manager(StorageManager):  # type: ignore[misc]
 
         def get(timeout: float | None, cancel: _native.Cancel | None) -> TensorDict:
             names = metadata.field_names
-            keys = _keys(metadata, len(names))
+            keys, samples = _keys_of(metadata, len(names)), internals.backend_meta(metadata)
+            times = [max(sample.values()) if sample else _ANY_TIME for sample in samples]
             try:
-                fields = table.get(self._store, keys, names, _fields.plan, timeout, cancel)
+                fields = table.get(
+                    self._store, keys, names, _fields.plan, timeout, cancel, "cpu", times, "columns"
+                )
             except MissingKeyError as error:
                 missing = MissingSampleError(*error.args)
                 missing.keys = error.keys
                 raise missing from None
             return TensorDict(dict(zip(names, fields, strict=True)), batch_size=len(keys))
 
-        return await table.in_background(self._store, get, self._handle.timeout)
+        return await self._run(get, self._handle.timeout)
 
     async def clear_data(self, metadata: Any) -> None:
         def clear(timeout: float | None, cancel: _native.Cancel | None) -> None:
-            self._store.delete(process.node(), _keys(metadata, 1), timeout, cancel)
+            self._store.delete(process.node(), _keys_of(metadata, 1), timeout, cancel)
 
-        await table.in_background(self._store, clear, self._handle.timeout)
+        await self._run(clear, self._handle.timeout)
 
     async def save_checkpoint(self, checkpoint_dir: str) -> None:
-        await self._with_checkpoint(_checkpoint.save, checkpoint_dir)
+        """The timeout holds for each call on the store, and not for all of them together."""
+        folder, timeout = Path(checkpoint_dir), self._handle.timeout
+        state = folder / internals.CONTROLLER_FILE
+
+        def save(_: float | None, cancel: _native.Cancel | None) -> None:
+            # TransferQueue has saved the controller already, and writers have gone on since. So
+            # that is done again, at the moment of the snapshot.
+            with internals.controller_saver(self.controller_info, state) as save_controller:
+                snapshot = self._store.snapshot(process.node(), save_controller, timeout, cancel)
+            with contextlib.closing(snapshot):
+                _checkpoint.save(snapshot, folder, timeout, cancel)
+
+        await self._run(save, math.inf)
 
     async def load_checkpoint(self, checkpoint_dir: str) -> None:
-        await self._with_checkpoint(_checkpoint.load, checkpoint_dir)
+        folder, timeout = Path(checkpoint_dir), self._handle.timeout
 
-    async def _with_checkpoint(self, work: Callable[..., None], folder: str) -> None:
-        """The timeout holds for each call on the store, and not for all of them together."""
-        timeout = self._handle.timeout
-        await table.in_background(
-            self._store,
-            lambda _, cancel: work(self._store, Path(folder), timeout, cancel),
-            math.inf,
-        )
+        def load(_: float | None, cancel: _native.Cancel | None) -> None:
+            _checkpoint.load(self._store, folder, _partitions(folder), timeout, cancel)
+
+        await self._run(load, math.inf)
+
+    async def _run(self, call: table.Call[_T], timeout: float | None, waits: bool = False) -> _T:
+        try:
+            return await table.in_background(self._store, call, timeout, waits)
+        except Error as error:
+            _keys.by_index(error)
+            raise
 
 
-def _keys(metadata: Any, fields: int) -> list[str]:
+def _keys_of(metadata: Any, fields: int) -> list[str]:
     _native.Store.check_batch(metadata.size, fields)
-    return list(map(str, metadata.global_indexes))
+    return _keys.of_samples(metadata.global_indexes, metadata.partition_ids)
+
+
+def _partitions(folder: Path) -> dict[int, str] | None:
+    """Reads the controller's file. If it failed only later, the store would be replaced already."""
+    path = folder / internals.CONTROLLER_FILE
+    try:
+        return internals.read_partitions(path) if path.exists() else None
+    except (OSError, MemoryError):
+        raise
+    except Exception as error:  # Unpickling may raise anything.
+        why = f"{type(error).__name__}: {error}"
+        raise MismatchError(f"the checkpoint is damaged: {path} cannot be read: {why}") from error

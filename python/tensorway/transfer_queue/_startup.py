@@ -20,7 +20,8 @@ from tensorway.transfer_queue._manager import HANDLE, Handle, Manager
 
 NAME = "Tensorway"
 
-_DEFAULTS = {"capacity": None, "nodes": None, "wait": False, "timeout": None}
+_OF_THE_STORE = "capacity", "nodes", "copies", "spill"
+_DEFAULTS = dict.fromkeys(_OF_THE_STORE) | {"wait": False, "timeout": None}
 _CLOSE_SECONDS = 15
 
 
@@ -56,7 +57,7 @@ def _start(config: Any) -> _Owner:
     try:
         options = _options(config.backend.get(NAME))
         timeout = seconds("timeout", options["timeout"])
-        store = tensorway.ray.start_store(options["capacity"], nodes=options["nodes"])
+        store = tensorway.ray.start_store(**{name: options[name] for name in _OF_THE_STORE})
     except BaseException:
         # Otherwise the next `tq.init` would find a controller, and wait for its config for ever.
         internals.end_controller(_CLOSE_SECONDS)

@@ -1,10 +1,13 @@
 """The backend of TransferQueue, and stores whose units are Ray actors."""
 
 import asyncio
+import contextlib
 import importlib
+import itertools
 import os
 import signal
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import ray
@@ -17,17 +20,13 @@ from transfer_queue.utils.zmq_utils import process_zmq_server_info
 
 import tensorway as tw
 import tensorway.ray
-from support.cluster import run
+from support.cluster import node, run
 from support.processes import eventually, has_ended, is_stopped
 from support.queues import every_kind, in_full, jagged, running, store_of
 from support.samples import MIB
-from support.stores import filled, used
+from support.stores import filled, pid_of, used
 
 KEYS = ["a", "b", "c"]
-
-
-def pid_of(unit):
-    return int(unit.name.rpartition(" ")[2])
 
 
 def test_a_wrong_config_is_named_and_leaves_no_controller(cluster):
@@ -43,6 +42,9 @@ def test_a_wrong_config_is_named_and_leaves_no_controller(cluster):
         ({"wait": "yes"}, "wait is 'yes'"),
         ({"timeout": "soon"}, "timeout"),
         ({"nodes": 2}, "nodes is 2"),
+        ({"copies": 0}, "copies is 0"),
+        ({"copies": True}, "copies is True"),
+        ({"spill": ["/tmp"]}, "spill is"),
         ("64GiB", "must be a mapping"),
     ]:
         with pytest.raises(tw.ConfigError, match=message):
@@ -50,14 +52,32 @@ def test_a_wrong_config_is_named_and_leaves_no_controller(cluster):
 
 
 def test_units_run_on_the_nodes_named_and_end_with_their_store(far_actor):
-    with pytest.raises(tw.ConfigError, match=r"unit on .* could not start: capacity is \"lots\""):
-        tensorway.ray.start_store("lots", nodes="host1")
+    with pytest.raises(tw.ConfigError, match=r"unit on .* could not start: .*spill to /proc/x"):
+        tensorway.ray.start_store(nodes="host1", spill="/proc/x")
     with tensorway.ray.start_store("4MiB", nodes="host2") as store:
         store.put({"a": filled(1, MIB)})
         assert run(far_actor, lambda: store.get("a").sum()) == MIB
         assert run(far_actor, lambda: tw.stats().transfers[-1].path) == "shm"
         (unit,) = store.stats()
     eventually(lambda: has_ended(pid_of(unit)))
+
+
+@pytest.mark.slow
+def test_a_node_that_joins_gets_a_unit_and_the_copies_that_outlive_the_first(cluster, hosts):
+    with contextlib.ExitStack() as stack:
+        named = stack.enter_context(tensorway.ray.start_store("4MiB", nodes=["host1"]))
+        store = stack.enter_context(tensorway.ray.start_store("4MiB"))
+        store.put({"a": filled(1, MIB)})
+        before = store.stats()
+        stack.enter_context(node(cluster, host=3))
+        eventually(lambda: len(store.stats()) == len(before) + 1, 120)
+        for unit in before:
+            eventually(lambda: sum(unit.values for unit in store.stats()) == 2)
+            os.kill(pid_of(unit), signal.SIGKILL)
+            eventually(lambda dead=unit: dead.name not in [unit.name for unit in store.stats()])
+        assert store.get("a").sum() == MIB and len(named.stats()) == 1
+        # Their nodes are alive, and so get new ones.
+        eventually(lambda: len(store.stats()) == len(before) + 1, 120)
 
 
 class TestARunningQueue:
@@ -99,7 +119,7 @@ class TestARunningQueue:
         tq.kv_batch_put(KEYS, "p", data)
         assert in_full(tq.kv_batch_get(KEYS, "p")) == in_full(data)
 
-    def test_a_process_that_never_imported_us_attaches_and_writes_to_its_own_node(
+    def test_a_process_that_never_imported_us_attaches_and_writes_to_both_nodes(
         self, config, client, spawn, cluster
     ):
         rows = [torch.randn(n * 50_000) for n in (1, 2, 3)]
@@ -114,7 +134,7 @@ class TestARunningQueue:
         far = spawn(host=2)
         assert all(map(torch.equal, far(work), rows))
         far.kill()
-        assert used(store_of(config)) == [600_000, 600_000]
+        assert used(store_of(config)) == [1_200_000, 1_200_000]
         assert all(map(torch.equal, tq.kv_batch_get(KEYS, "p")["x"].unbind(), rows))
 
     @pytest.mark.parametrize("workers", [0, 1])
@@ -160,6 +180,80 @@ class TestARunningQueue:
             client.get_data(meta)
         assert caught.value.keys == [gone]
 
+    @pytest.mark.parametrize("partition", ["p", "another"])
+    def test_a_stale_lookup_never_reads_the_sample_that_took_its_index(self, client, partition):
+        put = client.put(
+            TensorDict({"x": torch.ones(1)}, 1), client.kv_retrieve_meta(["a"], "p", True)
+        )
+        found = client.kv_retrieve_meta(["a"], "p")
+        client.put(TensorDict({"x": torch.full((1,), 2.0), "y": torch.ones(1)}, 1), found.copy())
+        assert client.get_data(put)["x"].tolist() == [2]
+        client.clear_samples(put)
+        taken = []
+        while put.global_indexes[0] not in taken:
+            new = client.put(TensorDict({"x": torch.full((1,), 3.0)}, 1), partition_id=partition)
+            taken += new.global_indexes
+        for stale in put, found:
+            with pytest.raises(tq.StorageKeyNotFoundError):
+                client.get_data(stale)
+        if partition != "p":
+            client.clear_samples(found)
+        assert client.get_data(new)["x"].tolist() == [3]
+
+    @pytest.mark.parametrize("parser", [None, lambda fields: fields])
+    def test_rows_of_one_length_keep_their_ragged_dimension(self, client, tmp_path, parser):
+        values, offsets = torch.arange(45).reshape(3, 15), torch.tensor([0, 5, 10, 15])
+        ids = torch.nested.nested_tensor_from_jagged(values, offsets, jagged_dim=2)
+        tq.kv_batch_put(KEYS, "p", TensorDict({"ids": ids}, 3), data_parser=parser)
+        for _ in range(2):
+            assert torch.equal(tq.kv_batch_get(KEYS, "p")["ids"].values(), values)
+            assert torch.equal(tq.kv_batch_get("b", "p")["ids"].offsets(), offsets[:2])
+            tq.save_checkpoint(tmp_path / "saved")
+            tq.load_checkpoint(tmp_path / "saved")
+
+    def test_a_checkpoint_beside_a_writer_has_each_samples_own_data(self, client, tmp_path):
+        stop = threading.Event()
+
+        def write():
+            for n in itertools.count():
+                row = torch.full((1, 1000), n)
+                tq.kv_batch_put([str(n)], "p", TensorDict({"x": row, "y": row}, 1))
+                if n >= 8:
+                    tq.kv_clear(str(n - 8), "p")
+                if stop.is_set():
+                    return
+
+        with ThreadPoolExecutor() as threads:
+            writer = threads.submit(write)
+            try:
+                eventually(lambda: len(tq.kv_list().get("p", ())) >= 8)
+                for n in range(4):
+                    tq.save_checkpoint(tmp_path / str(n))
+            finally:
+                stop.set()
+            writer.result()
+        for n in range(4):
+            tq.load_checkpoint(tmp_path / str(n))
+            # The one sample that was being put or cleared has no fields, as it had none then.
+            metas = {key: client.kv_retrieve_meta([key], "p") for key in tq.kv_list()["p"]}
+            samples = {
+                key: client.get_data(meta) for key, meta in metas.items() if meta.field_names
+            }
+            assert len(samples) >= 8
+            for key, sample in samples.items():
+                assert all((sample[field].values() == int(key)).all() for field in "xy")
+
+    def test_a_damaged_file_of_the_controller_leaves_the_queue_as_it_was(self, client, tmp_path):
+        tq.kv_put("saved", "p", {"x": torch.tensor(1)})
+        tq.save_checkpoint(tmp_path / "saved")
+        tq.kv_clear("saved", "p")
+        tq.kv_put("live", "p", {"x": torch.tensor(2)})
+        state = tmp_path / "saved" / "controller_state.pkl"
+        state.write_bytes(state.read_bytes()[:-20])
+        with pytest.raises(tw.MismatchError, match=r"damaged: .*controller_state\.pkl"):
+            tq.load_checkpoint(tmp_path / "saved")
+        assert tq.kv_batch_get("live", "p")["x"].tolist() == [2]
+
     def test_the_event_loop_runs_while_a_unit_is_frozen(self, config, client, tmp_path):
         data, manager = TensorDict({"x": torch.ones(2)}, 2), client.storage_manager
         kept, cleared = (client.put(data, partition_id="p") for _ in range(2))
@@ -190,19 +284,13 @@ class TestARunningQueue:
         tq.load_checkpoint(tmp_path / "saved")
         assert in_full(tq.kv_batch_get(KEYS, "p")) == before and "q" not in tq.kv_list()
 
-    def test_a_dead_units_samples_are_named_and_close_ends_the_other_unit(self, config, tmp_path):
-        data, client = (
-            TensorDict({"x": torch.ones(1, 5 * MIB, dtype=torch.uint8)}, 1),
-            tq.get_client(),
-        )
-        lost, kept = (client.put(data, partition_id="p") for _ in range(2))
+    def test_samples_outlive_a_unit_and_close_ends_the_other(self, config, tmp_path):
+        client = tq.get_client()
+        meta = client.put(TensorDict({"x": torch.ones(1, MIB)}, 1), partition_id="p")
         near, far = map(pid_of, store_of(config).stats())
         os.kill(near, signal.SIGKILL)
-        eventually(lambda: has_ended(near))
-        with pytest.raises(tw.PeerLostError, match=f"lost field 'x' of '{lost.global_indexes[0]}'"):
-            client.get_data(lost)
-        assert client.get_data(kept)["x"].values().sum() == 5 * MIB
-        with pytest.raises(tw.PeerLostError):
-            tq.save_checkpoint(tmp_path / "incomplete")
+        tq.save_checkpoint(tmp_path / "saved")
+        tq.load_checkpoint(tmp_path / "saved")
+        assert client.get_data(meta)["x"].values().sum() == MIB
         tq.close()
         eventually(lambda: has_ended(far))

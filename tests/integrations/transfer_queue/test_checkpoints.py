@@ -1,5 +1,6 @@
 """The files in which the backend of TransferQueue saves its store."""
 
+import contextlib
 import hashlib
 import importlib
 import json
@@ -21,6 +22,12 @@ from tensorway._store import reading, table
 
 RECORDED = TESTS / "recorded" / "checkpoint-1"
 KEYS = ["0", "2", "10"]
+PARTITIONS = dict.fromkeys(range(10_000), "p")
+"""What the controller's file would say."""
+
+
+def in_store(keys):
+    return sys.modules["tensorway.transfer_queue"]._keys.of_samples(keys, ["p"] * len(keys))
 
 
 @pytest.fixture(scope="module")
@@ -31,12 +38,20 @@ def backend(cluster):
 
 @pytest.fixture
 def save(backend):
-    return lambda store, folder: backend._checkpoint.save(store._native, folder, None, None)
+    def save(store, folder):
+        snapshot = store._native.snapshot(tw._runtime.process.node(), lambda: None, None, None)
+        with contextlib.closing(snapshot):
+            backend._checkpoint.save(snapshot, folder, None, None)
+
+    return save
 
 
 @pytest.fixture
 def load(backend):
-    return lambda store, folder: backend._checkpoint.load(store._native, folder, None, None)
+    def load(store, folder, partitions=PARTITIONS):
+        backend._checkpoint.load(store._native, folder, partitions, None, None)
+
+    return load
 
 
 @pytest.fixture
@@ -53,14 +68,14 @@ def full(backend):
 
 
 def put(store, keys, fields):
-    table.put(store._native, keys, fields, False, None, None)
+    table.put(store._native, in_store(keys), fields, False, None, None)
 
 
 def contents(store):
     def values(field, keys):
         return table.get(store._native, keys, [field], reading.separately, None, None)[0]
 
-    fields = store._native.listing(tw._runtime.process.node(), True, None, None).items()
+    fields = store._native.listing(tw._runtime.process.node(), None, None).items()
     return {field: (list(keys), in_full(values(field, list(keys)))) for field, keys in fields}
 
 
@@ -78,7 +93,7 @@ def test_loading_replaces_all_that_the_store_had(save, load, store, full, tmp_pa
     save(full, tmp_path)
     load(store, tmp_path)
     assert contents(store) == contents(full)
-    store.delete(KEYS)
+    store.delete(in_store(KEYS))
     save(store, tmp_path)
     load(full, tmp_path)
     assert contents(full) == {} and len(list((tmp_path / "tensorway").iterdir())) == 1
@@ -99,9 +114,12 @@ def test_safetensors_alone_reads_the_tensors(save, full, tmp_path):
 def test_it_loads_into_other_units_if_they_have_the_room(save, load, store, tmp_path):
     put(store, list("012345"), {"x": [filled(mark, MIB) for mark in range(6)]})
     save(store, tmp_path)
-    with joined(*(tw.Store("2MiB") for _ in range(3))) as three, tw.Store("5MiB") as small:
+    units = [tw.Store("5MiB") for _ in range(3)]
+    with joined(*units) as three, tw.Store("5MiB") as small:
         load(three, tmp_path)
-        (rows,) = table.get(three._native, list("012345"), ["x"], reading.separately, None, None)
+        (rows,) = table.get(
+            three._native, in_store("012345"), ["x"], reading.separately, None, None
+        )
         assert [(row.min(), row.max(), len(row)) for row in rows] == [(m, m, MIB) for m in range(6)]
         put(small, ["9"], {"x": [filled(9, 100)]})
         with pytest.raises(tw.CapacityError) as caught:
@@ -111,6 +129,29 @@ def test_it_loads_into_other_units_if_they_have_the_room(save, load, store, tmp_
             5 * MIB,
             [100],
         )
+
+
+def test_a_load_whose_values_fit_in_no_units_whole_changes_nothing(save, load, store, tmp_path):
+    put(store, list("0123"), {"x": [filled(mark, 2 * MIB) for mark in range(4)]})
+    save(store, tmp_path)
+    with joined(*(tw.Store("3MiB") for _ in range(3)), copies=1) as three:
+        put(three, ["9"], {"x": [filled(9, 100)]})
+        with pytest.raises(tw.CapacityError, match="each value whole in one unit"):
+            load(three, tmp_path)
+        assert sum(used(three)) == 100
+    with tw.Store("3MiB", spill=tmp_path) as spilling:
+        load(spilling, tmp_path)
+        assert spilling.stats()[0].values == 4
+
+
+def test_without_the_controllers_file_only_a_checkpoint_with_partitions_loads(
+    save, load, store, full, tmp_path
+):
+    with pytest.raises(FileNotFoundError, match="which partition"):
+        load(store, RECORDED, None)
+    save(full, tmp_path)
+    load(store, tmp_path, None)
+    assert contents(store) == contents(full)
 
 
 @pytest.mark.parametrize("writes", [0, 1, 2])
@@ -180,7 +221,7 @@ def test_a_damaged_checkpoint_is_refused_by_name_and_changes_nothing(load, store
         else:
             # Only the manifest's white space means nothing.
             assert file.suffix == ".json" and manifest_of(folder) == manifest
-            store.delete(KEYS)
+            store.delete(in_store(KEYS))
             put(store, ["5"], {"x": ["mine"]})
         file.write_bytes(sound)
 

@@ -162,7 +162,7 @@ class Coordinator:
         self.members = None
 
         def emptied():
-            # A put that has timed out may land yet.
+            # Another process's put that has timed out may land yet.
             self.store.delete(self.store.keys())
             return not any(used(self.store))
 

@@ -412,8 +412,7 @@ def leftovers():
     leave_group()
     gc.collect()
     stats = tw.stats()
-    # A store's unit counts as a live value.
-    return stats.refs[State.unit is not None :], stats.pool.used
+    return stats.refs, stats.pool.used
 
 
 class Heap(ctypes.Structure):

@@ -2,7 +2,9 @@
 
 use std::os::unix::fs::MetadataExt;
 
+use procfs_core::process::Status;
 use procfs_core::{FromRead, Meminfo};
+use rustix::process::{Resource, getrlimit};
 
 use super::cgroup::{self, Cgroup};
 use super::read;
@@ -58,6 +60,13 @@ pub fn limiting_cgroup() -> Option<u64> {
 pub fn max_mappings() -> usize {
     thread_local!(static MOST: Option<usize> = read("/proc/sys/vm/max_map_count").and_then(|it| it.parse().ok()));
     MOST.with(|most| most.unwrap_or(65530))
+}
+
+/// How many more bytes `ulimit -v` lets this process map. `None` if there is no limit.
+pub fn free_addresses() -> Option<usize> {
+    let limit = getrlimit(Resource::As).current?;
+    let mapped = Status::from_file("/proc/self/status").ok()?.vmsize? << 10;
+    Some(limit.saturating_sub(mapped) as usize)
 }
 
 #[cfg(test)]

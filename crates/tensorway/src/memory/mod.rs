@@ -20,5 +20,5 @@ pub(crate) use registrations::{ArenaMemory, Registrations};
 pub(crate) use scatter::ScatterList;
 pub use scatter::{Source, Target, View};
 pub(crate) use segment::{MappedFiles, Segment, files_dropped, new_file_id, note_file_dropped};
-pub(crate) use trimmer::{Cache, MIN_RETENTION, Trimmer};
+pub(crate) use trimmer::{Cache, MIN_RETENTION, Retention, Timer, Trimmer};
 pub(crate) use workers::{Workers, store_hint};

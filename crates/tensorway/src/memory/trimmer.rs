@@ -91,7 +91,7 @@ impl Trimmer {
 
 /// How long to keep idle memory. A pool that has twice had to grow again soon after it shrank is
 /// serving a slow loop, so the time is raised to cover that loop's period.
-pub(super) struct Retention {
+pub(crate) struct Retention {
     time: Duration,
     /// The bytes lately given back, each lot with the time of its last use, oldest first.
     freed: VecDeque<(Instant, usize)>,

@@ -9,7 +9,7 @@ use crate::link::{Handler, Handover, Link, Session};
 use crate::object::{ObjectServer, Objects};
 use crate::peer::Dispatch;
 use crate::runtime::reactor::Waker;
-use crate::store::{Stores, UnitServer};
+use crate::store::{AuthorityServer, Stores, UnitServer};
 use crate::transport::Transports;
 use crate::{Error, Result};
 
@@ -39,9 +39,10 @@ impl Handler for Dispatcher {
                 switch_to(ObjectServer::new(link, reader, objects, transports))
             }
             Request::Join(group) => switch_to(groups.server(group, transports)),
-            Request::Store(unit) => {
-                switch_to(UnitServer::new(unit, objects, stores, transports.may_use_socket(link)))
-            }
+            Request::Store(id) => match stores.unit(id) {
+                Some(unit) => switch_to(UnitServer::new(unit, transports.may_use_socket(link))),
+                None => switch_to(AuthorityServer::new(id, stores)),
+            },
             _ => Err(Error::protocol("a request without an introduction")),
         }
     }

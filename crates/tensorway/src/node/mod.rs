@@ -6,7 +6,6 @@ pub(crate) mod store;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::time::Instant;
 
 use tensorway_sys::fork::ProcessLocal;
 use tensorway_sys::sync::RwLock;
@@ -16,7 +15,6 @@ use crate::host::interface;
 use crate::memory::{Pool, Workers};
 use crate::object::{ObjectContext, Objects};
 use crate::peer::Network;
-use crate::runtime::reactor::{Next, Waker};
 use crate::stats::{Counters, Stats};
 use crate::store::{StoreContext, Stores};
 use crate::transfer::TransferContext;
@@ -32,7 +30,7 @@ pub struct Node(ProcessLocal<Inner>);
 /// Each folder is given only its own context.
 struct Inner {
     objects: ObjectContext,
-    stores: StoreContext,
+    stores: Arc<StoreContext>,
     groups: Arc<Groups>,
     config: RwLock<Config>,
 }
@@ -44,18 +42,8 @@ impl Node {
         let (groups, stores) = (Arc::<Groups>::default(), Arc::<Stores>::default());
         let dispatch = dispatch::to(objects.clone(), groups.clone(), stores.clone());
         let network = Arc::new(Network::new(&config, checked_transports, dispatch));
-        let (pool, weak) = (Pool::new(config.pool_limit), Arc::downgrade(&network));
-        pool.use_timer(Arc::new(move |at, run| {
-            if let Some(Ok(running)) = weak.upgrade().as_deref().map(Network::running) {
-                running.reactor.spawn(move |_: &Waker| {
-                    if Instant::now() < at {
-                        return Ok(Next::Sleep(Some(at)));
-                    }
-                    run();
-                    Ok(Next::Done)
-                });
-            }
-        }));
+        let pool = Pool::new(config.pool_limit);
+        pool.use_timer(network.timer());
         let transfers = Arc::new(TransferContext {
             network,
             pool,
@@ -64,7 +52,8 @@ impl Node {
             timeout: RwLock::new(config.timeout),
         });
         Self(ProcessLocal::new(Inner {
-            stores: StoreContext { transfers: transfers.clone(), objects: objects.clone(), stores },
+            stores: StoreContext { transfers: transfers.clone(), objects: objects.clone(), stores }
+                .into(),
             objects: ObjectContext { transfers, objects, imports: Default::default() },
             groups,
             config: RwLock::new(config),
@@ -75,7 +64,7 @@ impl Node {
         Ok(&self.inner()?.objects)
     }
 
-    fn stores(&self) -> Result<&StoreContext> {
+    fn stores(&self) -> Result<&Arc<StoreContext>> {
         Ok(&self.inner()?.stores)
     }
 

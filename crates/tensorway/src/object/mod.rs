@@ -25,7 +25,7 @@ pub use get::{Get, Value};
 pub use put::PutOptions;
 pub(crate) use server::ObjectServer;
 pub use subscription::{Position, Positions, Subscription};
-pub(crate) use table::{Objects, OnRelease};
+pub(crate) use table::Objects;
 pub use watch::Watch;
 
 use crate::transfer::TransferContext;

@@ -10,6 +10,7 @@ mod route;
 
 use std::collections::HashMap;
 use std::sync::{Arc, OnceLock};
+use std::time::Instant;
 
 use tensorway_proto::identity::{Contact, Name, PeerId, Secret};
 use tensorway_sys::sync::Mutex;
@@ -24,8 +25,9 @@ pub(crate) use remote::Remote;
 
 use crate::link::Link;
 use crate::link::unix;
+use crate::memory::Timer;
 use crate::runtime::random;
-use crate::runtime::reactor::{Reactor, Task};
+use crate::runtime::reactor::{Next, Reactor, Task, Waker};
 use crate::transport::{MakeTransports, Transports};
 use crate::{Config, Error, ErrorKind, Result, Transport, host};
 
@@ -152,6 +154,22 @@ impl Network {
             };
             running.transports.advertise(&mut contact);
             Ok(Arc::new(contact))
+        })
+    }
+
+    /// Runs functions on the reactor, for as long as the node lives.
+    pub fn timer(self: &Arc<Self>) -> Timer {
+        let network = Arc::downgrade(self);
+        Arc::new(move |at, run| {
+            if let Some(Ok(running)) = network.upgrade().as_deref().map(Self::running) {
+                running.reactor.spawn(move |_: &Waker| {
+                    if Instant::now() < at {
+                        return Ok(Next::Sleep(Some(at)));
+                    }
+                    run();
+                    Ok(Next::Done)
+                });
+            }
         })
     }
 

@@ -124,6 +124,12 @@ impl Deadline {
         step
     }
 
+    /// The same limits, for a step that may fail by itself, and that `stop` can interrupt too.
+    pub fn unless(&self, stop: impl Fn() -> bool + Send + Sync + 'static) -> Self {
+        let step = self.interrupt().or_interrupt(stop).start(self.timeout);
+        Self { started: self.started, asked: Mutex::new(*self.asked.lock()), ..step }
+    }
+
     /// Makes every later check fail, on all threads.
     pub fn stop(&self) {
         self.stopped.store(true, Ordering::Relaxed);

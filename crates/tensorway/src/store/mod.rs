@@ -1,33 +1,45 @@
 //! Keys to values, in the memory of one or more processes.
 //!
-//! There is no directory. A put lands whole on the nearest unit with room, under a version that is
-//! newer than any before it, and then tells the other units to drop what it has superseded. A get
-//! asks every unit and takes the newest of what they have.
+//! The protocol is in `tensorway_proto::store`. This folder gives it connections, memory and a disk.
+//!
+//! | Module | Job |
+//! |---|---|
+//! | `client` | a call: finds the units, and moves the bytes |
+//! | `unit` | holds blobs and a part of the directory, and serves them |
+//! | `authority` | pings the units, and tells clients the view |
+//! | `outbox` | a unit's or the authority's connection to another unit |
 
+pub(crate) mod authority;
 pub(crate) mod client;
+mod outbox;
 pub(crate) mod unit;
 
 use std::borrow::Borrow;
 use std::collections::HashMap;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
-use tensorway_proto::identity::{HostId, ObjectId};
+use tensorway_proto::identity::ObjectId;
 use tensorway_proto::store::Extent;
 use tensorway_sys::sync::Mutex;
 
+pub(crate) use authority::AuthorityServer;
 pub use client::get::check_apart;
-
-use client::UnitClient;
-use unit::Unit;
+pub use client::map::{Mapping, Mappings};
 pub(crate) use unit::UnitServer;
+
+use authority::Authority;
+use client::StoreClient;
+use unit::Unit;
 
 use crate::memory::ScatterList;
 use crate::object::Objects;
 use crate::transfer::TransferContext;
-use crate::{Error, Ref, Region, Result};
+use crate::{Error, ErrorKind, Region, Result};
 
 /// Up to this many bytes travel in a message, which saves the further round trips.
 const INLINE_BUDGET: usize = 64 << 10;
+/// So much of a unit's index is not counted, so that a few values may fill its capacity exactly.
+pub(crate) const FREE_INDEX: u64 = 32 << 10;
 
 /// What a call on a store needs of a node.
 pub(crate) struct StoreContext {
@@ -36,32 +48,30 @@ pub(crate) struct StoreContext {
     pub stores: Arc<Stores>,
 }
 
-/// The units that a node runs, and its connections to those that it has used.
+/// The units and authorities that a node runs, and the stores that it has called.
 #[derive(Default)]
 pub(crate) struct Stores {
-    pub units: Mutex<HashMap<ObjectId, Arc<Unit>>>,
-    clients: Mutex<HashMap<ObjectId, Arc<UnitClient>>>,
-    host: OnceLock<HostId>,
+    units: Mutex<HashMap<ObjectId, Arc<Unit>>>,
+    authorities: Mutex<HashMap<ObjectId, Arc<Authority>>>,
+    clients: Mutex<HashMap<ObjectId, Arc<StoreClient>>>,
 }
 
 impl Stores {
     pub fn unit(&self, id: ObjectId) -> Option<Arc<Unit>> {
         self.units.lock().get(&id).cloned()
     }
+}
 
-    pub fn clients(&self, units: &[Ref]) -> Vec<Arc<UnitClient>> {
-        let mut known = self.clients.lock();
-        let clients = |unit: &Ref| {
-            known.entry(unit.0.object).or_insert_with(|| UnitClient::new(unit)).clone()
-        };
-        units.iter().map(clients).collect()
-    }
+pub(crate) fn closed() -> Error {
+    Error::new(ErrorKind::Released, "the store has been closed")
+}
 
-    fn close(&self, unit: &Unit, objects: &Objects) {
-        self.units.lock().remove(&unit.id);
-        unit.close();
-        objects.release(unit.id);
-    }
+pub(crate) fn over_a_limit(why: String) -> Error {
+    Error::new(ErrorKind::Capacity, why)
+}
+
+fn total(extents: &[Extent]) -> u64 {
+    extents.iter().fold(0, |sum, extent| sum.saturating_add(extent.len))
 }
 
 /// Lays extents of a memory of `size` bytes end to end. `slice` takes an offset and a length.

@@ -22,6 +22,8 @@ pub(crate) struct Ranges<'a> {
     /// The ranges, which land end to end in `into`.
     pub from: Vec<Extent>,
     pub into: ScatterList<RegionMut>,
+    /// For the statistics: how many more bytes the caller has mapped, and why it has not mapped more.
+    pub mapped: (u64, Option<String>),
 }
 
 /// Reads from all the sources at once. Nothing is written once this has returned.
@@ -43,11 +45,11 @@ pub(crate) fn read_ranges(
             peer: read.reference.0.source.name.to_string(),
             path: path.unwrap_or("none"),
             nics: source.report.lock().nics.iter().cloned().collect(),
-            fallback,
+            fallback: fallback.or_else(|| read.mapped.1.clone()),
             label: read.reference.0.label.clone(),
             values: read.values,
-            nbytes: read.into.len() as u64,
-            mapped: 0,
+            nbytes: read.into.len() as u64 + read.mapped.0,
+            mapped: read.mapped.0,
             time: deadline.elapsed(),
             open_time,
             error: moved.as_ref().err().map(Error::to_string),

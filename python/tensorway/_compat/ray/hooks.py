@@ -20,6 +20,7 @@ _CONTEXT = "ray._private.serialization:SerializationContext"
 _MANAGER = "ray.experimental.rdt.rdt_manager:RDTManager"
 _STORE = "ray.experimental.rdt.rdt_store:RDTStore"
 HOOKS = "ray._private.runtime_env.setup_hook"
+SHUTDOWN_LOCK = f"{_WORKER}:_connect_or_shutdown_lock"
 
 
 # The functions that `wrap` replaces: those of the transport, and then the others.
@@ -49,6 +50,7 @@ _OTHERS_WRAPPED = {
 # `_compat.find` says how these are written.
 _SHARED = (f"{KV}:_internal_kv_put", f"{KV}:_internal_kv_get", f"{KV}:_internal_kv_del")
 _TRANSPORT = (
+    SHUTDOWN_LOCK,
     *_WRAPPED.values(),
     f"{_CONTEXT}.serialize_rdt_objects/_serialize_to_msgpack",
     f"{_CONTEXT}._serialize_to_pickle5",

@@ -1,11 +1,13 @@
 """Ray's setup hooks, its key-value store, and what it knows of this process."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import ray
 
 from tensorway._compat import find
-from tensorway._compat.ray.hooks import HOOKS, KV
+from tensorway._compat.ray.hooks import HOOKS, KV, SHUTDOWN_LOCK
 from tensorway._compat.ray.pickling import is_driver
 
 _NAMESPACE = "tensorway"
@@ -37,3 +39,13 @@ def is_caller(actor: Any) -> bool:
     context = ray.get_runtime_context()
     is_actor = not is_driver() and context.get_actor_id() is not None
     return bool(is_actor and context.current_actor == actor)
+
+
+@contextlib.contextmanager
+def connection() -> Iterator[str | None]:
+    """Gives this worker's id, or ``None`` after ``ray.shutdown``, which waits for the block to end.
+
+    A thread that called Ray while another shut it down would crash the process, or start Ray anew.
+    """
+    with find(SHUTDOWN_LOCK):
+        yield ray.get_runtime_context().get_worker_id() if ray.is_initialized() else None

@@ -1,149 +1,376 @@
-//! Finds a batch of values on all units at once, and reads them straight into their targets.
+//! Looks a batch of values up, and reads them from their nearest holders straight into their targets.
 
-use std::sync::Arc;
+use std::collections::{BTreeMap, HashMap, HashSet};
 
-use tensorway_proto::store::{Column, Found, Names, StoreReply, StoreRequest, Want};
+use tensorway_proto::store::client::{Isolation, Network};
+use tensorway_proto::store::{
+    BlobId, Cells, Column, Extent, Found, Records, Source, Status, StoreReply, StoreRequest, UnitId,
+};
 
-use super::UnitConnection;
-use super::fanout::{Call, RETRIES, Responses, is_unavailable, wrong_answer};
-use super::resolve::{Moves, Resolution};
+use super::call::Call;
+use super::connection::{UnitConnection, wrong_answer};
+use super::map::{Mapping, Mappings};
+use super::read::{Read, Spoilt, read_all};
 use crate::memory::{ScatterList, find_overlap};
-use crate::transfer::{Ranges, read_ranges};
-use crate::{Error, ErrorKind, Region, RegionMut, Result, Target};
+use crate::runtime::wait::Deadline;
+use crate::{Error, ErrorKind, RegionMut, Result, Target};
 
-/// What the units have, and the best of it.
-pub(crate) struct Lookup {
-    pub responses: Responses<Found>,
-    pub resolution: Resolution,
-    /// The key and the field of each value that no unit has.
-    pub missing: Vec<(usize, usize)>,
+/// An error spells out this many keys. It carries them all.
+const MAX_SPELLED: usize = 8;
+
+/// The values that a call is about. They are numbered field by field, and within a field key by key.
+#[derive(Clone, Copy)]
+pub(crate) struct Wanted<'a> {
+    pub keys: &'a [String],
+    pub fields: &'a [String],
+    /// For some first keys, a time after which the key counts as missing if it was created then.
+    pub created_by: &'a [u64],
+    pub mapping: Mapping,
 }
 
-fn answers(responses: &Responses<Found>) -> Vec<&Found> {
-    responses.answers.iter().map(|(.., found)| found).collect()
+/// A value's source, by its index, and its number in that blob.
+type Place = (u32, u32);
+
+impl Wanted<'_> {
+    /// Where each value is, if the store has it.
+    fn locate(self, records: &Records) -> Vec<Option<Place>> {
+        let mut places = Vec::with_capacity(self.keys.len() * self.fields.len());
+        for field in self.fields {
+            let first = |source: &Source| {
+                source.fields.iter().find(|(name, _)| name == field).map(|it| it.1)
+            };
+            let firsts: Vec<_> = records.sources.iter().map(first).collect();
+            places.extend(records.rows.iter().enumerate().map(|(key, row)| {
+                let is_same = self.created_by.get(key).is_none_or(|&time| row.created <= time);
+                let place = |&(source, slot): &(u32, u32)| {
+                    Some((source, firsts[source as usize]?.saturating_add(slot)))
+                };
+                row.entries.iter().find_map(place).filter(|_| is_same)
+            }));
+        }
+        places
+    }
+
+    /// Makes `error` about some values. `say` is given their names.
+    fn about(self, values: &[usize], say: impl FnOnce(String) -> Error) -> Error {
+        let spell = |&value: &usize| {
+            let key = format!("'{}'", self.keys[value % self.keys.len()].escape_debug());
+            match &self.fields[value / self.keys.len()] {
+                field if field.is_empty() => key,
+                field => format!("field '{}' of {key}", field.escape_debug()),
+            }
+        };
+        let mut spelled = values.iter().take(MAX_SPELLED).map(spell).collect::<Vec<_>>().join(", ");
+        if values.len() > MAX_SPELLED {
+            spelled += &format!(" and {} more", values.len() - MAX_SPELLED);
+        }
+        let mut keys: Vec<_> = values.iter().map(|value| value % self.keys.len()).collect();
+        keys.sort_unstable();
+        keys.dedup();
+        say(spelled).about_keys(keys.into_iter().map(|key| self.keys[key].clone()).collect())
+    }
+
+    /// The error for values that cannot be had because of `cause`.
+    fn unavailable(self, values: &[usize], cause: Error) -> Error {
+        self.about(values, |names| match cause.kind() {
+            ErrorKind::PeerLost => cause.during(format_args!("lost {names}")),
+            ErrorKind::Unreachable => {
+                cause.during(format_args!("no unit that answers has {names}"))
+            }
+            _ => cause,
+        })
+    }
+
+    /// Says that a failure of the whole store is about all the values.
+    pub fn blame(self, error: Error) -> Error {
+        let is_total = error.is_disconnection() || error.kind() == ErrorKind::Released;
+        if !is_total || !error.keys().is_empty() || self.keys.is_empty() {
+            return error;
+        }
+        self.unavailable(&(0..self.keys.len() * self.fields.len()).collect::<Vec<_>>(), error)
+    }
+}
+
+/// The blobs that units have turned out not to have, although the directory says so.
+#[derive(Default)]
+struct Lacking {
+    not_yet: HashSet<(UnitId, BlobId)>,
+    /// What `not_yet` was found in: the epoch, and how many units had failed.
+    as_of: (u64, usize),
+    damaged: HashMap<(UnitId, BlobId), String>,
+}
+
+pub(crate) fn lost_records() -> Error {
+    Error::new(
+        ErrorKind::PeerLost,
+        "all the units that had a part of the directory have exited at once",
+    )
 }
 
 impl Call<'_> {
-    pub fn look_up(&self, names: &Arc<Names>, read: bool) -> Result<Lookup> {
-        let ask = |connection: &mut UnitConnection| {
-            let want = match read {
-                false => Want::Presence,
-                true if connection.may_carry(self.context)? => Want::Bytes,
-                true => Want::Extents,
+    /// The best holder of a blob, or why none will do.
+    fn holder(&self, source: &Source, lacking: &Lacking) -> Result<UnitId> {
+        let failure = |unit: UnitId| {
+            let lost = |why: &str| {
+                Some(self.unit(unit).ok()?.annotate(Error::new(ErrorKind::PeerLost, why)))
             };
-            if read {
-                connection.map(self.context, &self.deadline)?;
+            if self.view.status(unit) == Status::Dead {
+                lost("the process has exited")
+            } else if let Some(why) = lacking.damaged.get(&(unit, source.blob)) {
+                lost(&format!("its disk has failed: {why}"))
+            } else if lacking.not_yet.contains(&(unit, source.blob)) {
+                lost("it has not made its copy")
+            } else {
+                self.failures.get(&unit).cloned()
             }
-            Ok(StoreRequest::Find(names.clone(), want))
         };
-        let found = |answer| if let StoreReply::Found(found) = answer { Some(found) } else { None };
-        let (mut ignore_backoff, mut earlier_tombstones) = (self.units.len() == 1, Vec::new());
-        loop {
-            let responses = self.ask_all(None, ignore_backoff, ask, found)?;
-            let resolution =
-                Resolution::new(names.keys.len(), names.fields.len(), &answers(&responses))?;
-            let missing: Vec<_> = resolution.missing().map(|(value, _)| value).collect();
-            // A tombstone without its value means that the value's unit answered just before it had
-            // it. If a second round ends at the same tombstone, the value has been deleted or lost.
-            let tombstones: Vec<_> =
-                resolution.missing().filter(|(_, tombstone)| tombstone.time > 0).collect();
-            let settled = tombstones
-                .iter()
-                .all(|tombstone| earlier_tombstones.binary_search(tombstone).is_ok());
-            let backed_off = !ignore_backoff && !missing.is_empty() && responses.is_in_doubt();
-            if settled && !backed_off {
-                return Ok(Lookup { responses, resolution, missing });
-            }
-            (ignore_backoff, earlier_tombstones) = (ignore_backoff || backed_off, tombstones);
-            earlier_tombstones.sort_unstable();
-            self.deadline.check()?;
+        let cost = |&unit: &UnitId| {
+            let has_damage = lacking.damaged.keys().any(|(other, _)| *other == unit);
+            (self.view.status(unit) != Status::Member, has_damage, self.distance(unit))
+        };
+        let holders = || source.holders.iter().copied();
+        holders().filter(|&unit| failure(unit).is_none()).min_by_key(cost).ok_or_else(|| {
+            let first =
+                holders().filter_map(failure).min_by_key(|why| why.kind() == ErrorKind::PeerLost);
+            first.unwrap_or_else(|| Error::protocol("a record with no holder"))
+        })
+    }
+
+    /// Fails if a value is lost or cannot be reached. Otherwise gives the holder of each source that
+    /// has one of the values.
+    fn holders(
+        &self,
+        wanted: Wanted,
+        records: &Records,
+        places: &[Option<Place>],
+        lacking: &Lacking,
+    ) -> Result<Vec<UnitId>> {
+        let holders: Vec<_> =
+            records.sources.iter().map(|source| self.holder(source, lacking)).collect();
+        let (mut values, mut cause) = (Vec::new(), None::<Error>);
+        for (value, place) in places.iter().enumerate() {
+            let key = value % wanted.keys.len();
+            let why = match place {
+                Some((source, _)) => holders[*source as usize].as_ref().err().cloned(),
+                None => self.view.may_have_lost(&wanted.keys[key]).then(lost_records),
+            };
+            values.extend(why.is_some().then_some(value));
+            cause = cause.or(why);
+        }
+        match cause {
+            Some(cause) => Err(wanted.unavailable(&values, cause)),
+            None => Ok(holders.into_iter().map(|holder| holder.unwrap_or(0)).collect()),
         }
     }
 
-    /// `touched` is set once a target may have been written.
+    /// Whether the store has each value. One that it has lost is an error.
+    pub fn contains(&mut self, wanted: Wanted) -> Result<Vec<bool>> {
+        let records = self.look_up(Some(wanted.keys), Isolation::None)?;
+        let places = wanted.locate(&records);
+        // It is enough that a holder may be alive.
+        self.failures.clear();
+        self.holders(wanted, &records, &places, &Lacking::default())?;
+        Ok(places.iter().map(Option::is_some).collect())
+    }
+
+    /// Gets the values that `pinned` names, or else the latest. `touched` is set once a target may have
+    /// been written.
     pub fn get(
-        mut self,
-        names: &Arc<Names>,
-        mut land: impl FnMut(&[Column]) -> Option<Vec<Vec<Target>>>,
+        &mut self,
+        (wanted, pinned): (Wanted, Option<&Records>),
+        mut land: impl FnMut(&[Column], Mappings) -> Option<Vec<Vec<Target>>>,
         touched: &mut bool,
     ) -> Result<()> {
-        let mut breaks = 0;
+        let (mut isolation, mut lacking) = (Isolation::Snapshot, Lacking::default());
         loop {
-            let Lookup { mut responses, resolution, missing } = self.look_up(names, true)?;
-            if !missing.is_empty() {
-                return Err(responses.not_found(names, &missing));
-            }
-            let (columns, moves) = resolution.plan(&answers(&responses))?;
-            let targets =
-                land(&columns).ok_or_else(|| Error::new(ErrorKind::Interrupted, "interrupted"))?;
-            let into = scatter_targets(&columns, targets)?;
-            let sources = self.sources(&mut responses, moves, &into);
-            *touched = true;
-            let read = read_ranges(&self.context.transfers, sources, &self.deadline);
-            match read.and_then(|()| self.confirm(responses)) {
-                Ok(true) => return Ok(()),
-                Ok(false) => self.deadline.check()?,
-                // Looking again tells which keys have gone with the unit, if it has.
-                Err(error) if is_unavailable(&error) && breaks < RETRIES => {
-                    breaks += 1;
-                    // A failed read has stopped the deadline.
-                    let wait = self.deadline.interrupt().timeout(self.deadline.left());
-                    self.deadline = self.context.transfers.deadline(wait);
-                }
-                Err(error) => return Err(error),
-            }
-        }
-    }
-
-    /// Lets go of the units that have nothing to give.
-    fn sources(
-        &self,
-        responses: &mut Responses<Found>,
-        moves: Vec<Moves>,
-        into: &ScatterList<RegionMut>,
-    ) -> Vec<Ranges<'_>> {
-        let mut moves = moves.into_iter();
-        let mut sources = Vec::new();
-        responses.answers.retain_mut(|(unit, connection, found)| {
-            let Some(moves) = moves.next().filter(|moves| !moves.to.is_empty()) else {
-                return false;
-            };
-            let mapped = connection.local_memory(self.context);
-            let path = mapped.as_ref().map_or(connection.transport().name(), |(_, path)| path);
-            let local_memory =
-                found.bytes.take().map(|bytes| (Region::from(bytes), path)).or(mapped);
-            let mut part = ScatterList::default();
-            moves
-                .to
-                .iter()
-                .for_each(|to| part.push_range(into, to.start as usize..to.end() as usize));
-            let (reference, values) = (&self.units[*unit].unit, moves.values);
-            sources.push(Ranges { reference, values, local_memory, from: moves.from, into: part });
-            connection.is_holding()
-        });
-        sources
-    }
-
-    /// Whether every lease has held.
-    fn confirm(&self, mut responses: Responses<Found>) -> Result<bool> {
-        let mut held = true;
-        for (unit, connection, _) in &mut responses.answers {
-            connection
-                .send(&StoreRequest::Confirm, &self.deadline)
-                .map_err(|error| self.units[*unit].annotate(error))?;
-        }
-        for (unit, connection, _) in &mut responses.answers {
-            match connection
-                .receive(&self.deadline)
-                .map_err(|error| self.units[*unit].annotate(error))?
+            let found =
+                pinned.is_none().then(|| self.look_up(Some(wanted.keys), isolation)).transpose()?;
+            let Some(records) = pinned.or(found.as_ref()) else { return Err(wrong_answer()) };
+            // A copy may have been finished since its source failed.
+            if let now = (self.view.epoch, self.failures.len())
+                && std::mem::replace(&mut lacking.as_of, now) != now
             {
-                StoreReply::Ok => {}
-                StoreReply::Revoked => held = false,
-                _ => return Err(wrong_answer()),
+                lacking.not_yet.clear();
+            }
+            let places = wanted.locate(records);
+            let holders = self.holders(wanted, records, &places, &lacking)?;
+            let Some(places) = places.iter().copied().collect::<Option<Vec<_>>>() else {
+                let missing: Vec<_> =
+                    (0..places.len()).filter(|&value| places[value].is_none()).collect();
+                let say = |names| {
+                    Error::new(ErrorKind::Missing, format!("the store does not have {names}"))
+                };
+                return Err(wanted.about(&missing, say));
+            };
+            let units: Vec<_> =
+                places.iter().map(|&(source, _)| holders[source as usize]).collect();
+            if let Some(found) =
+                self.find(records, (&places, &units), &mut lacking, pinned.is_some())?
+            {
+                // The leases now keep the values, so writers may go on.
+                self.resume()?;
+                let (columns, mut moves) = arrange(wanted, &units, found)?;
+                let (mappings, mapped) = self.map(wanted.mapping, &columns, &mut moves)?;
+                let targets = land(&columns, mappings)
+                    .ok_or_else(|| Error::new(ErrorKind::Interrupted, "interrupted"))?;
+                let into = scatter_targets(&columns, targets)?;
+                mapped.skip(&mut moves, &into);
+                *touched = true;
+                if self.read(&mut moves, &into, &mut lacking)? {
+                    return Ok(());
+                }
+            }
+            isolation = Isolation::BRIEFLY_HELD;
+            self.connections.clear();
+            self.wait()?;
+        }
+    }
+
+    /// Has each holder describe and lease its values. `None` if any could not.
+    fn find(
+        &mut self,
+        records: &Records,
+        (places, holders): (&[Place], &[UnitId]),
+        lacking: &mut Lacking,
+        is_pinned: bool,
+    ) -> Result<Option<BTreeMap<UnitId, Found>>> {
+        let mut asked = BTreeMap::<UnitId, Vec<Cells>>::new();
+        let mut rest = places;
+        for run in holders.chunk_by(|a, b| a == b) {
+            let all = asked.entry(run[0]).or_default();
+            for run in rest.split_off(..run.len()).unwrap_or_default().chunk_by(|a, b| a.0 == b.0) {
+                let mut cells = Cells::none(records.sources[run[0].0 as usize].blob);
+                run.iter().for_each(|&(_, cell)| cells.push(cell));
+                all.push(cells);
             }
         }
-        Ok(held)
+        let ((units, cells), context): ((Vec<_>, Vec<_>), _) =
+            (asked.into_iter().unzip(), self.context);
+        let request = |index: usize, connection: &mut UnitConnection, deadline: &Deadline| {
+            connection.map(context, deadline)?;
+            Ok(StoreRequest::Read {
+                cells: cells[index].clone(),
+                inline: connection.may_carry(context)?,
+            })
+        };
+        let mut all = BTreeMap::new();
+        for ((&unit, cells), reply) in
+            units.iter().zip(&cells).zip(self.exchange(&units, request, |_, _, _| Ok(()))?)
+        {
+            match reply {
+                Some(StoreReply::Found(found)) => drop(all.insert(unit, found)),
+                Some(StoreReply::NotYet(blobs)) => {
+                    lacking.not_yet.extend(blobs.into_iter().map(|blob| (unit, blob)))
+                }
+                // Nothing has been overwritten, so the unit was expelled before it had made its copy.
+                Some(StoreReply::Freed)
+                    if is_pinned || self.view.status(unit) != Status::Member =>
+                {
+                    lacking.not_yet.extend(cells.iter().map(|cells| (unit, cells.blob)))
+                }
+                Some(StoreReply::Freed) | None => {}
+                Some(_) => return Err(wrong_answer()),
+            }
+        }
+        Ok((all.len() == units.len()).then_some(all))
     }
+
+    /// False if the values must be read anew.
+    fn read(
+        &mut self,
+        moves: &mut Moves,
+        into: &ScatterList<RegionMut>,
+        lacking: &mut Lacking,
+    ) -> Result<bool> {
+        let (step, mut reads, count) = (self.step(moves.keys().copied()), Vec::new(), moves.len());
+        for (&unit, connection) in &mut self.connections {
+            let Some(Move { found, to, mapped }) = moves.remove(&unit) else { continue };
+            let mut part = ScatterList::default();
+            to.iter().for_each(|to| part.push_range(into, to.start as usize..to.end() as usize));
+            reads.push(Read {
+                unit,
+                connection,
+                values: found.values.lens.len(),
+                found,
+                into: part,
+                mapped,
+            });
+        }
+        if reads.len() < count {
+            return Ok(false);
+        }
+        match read_all(self.context, reads, &step.deadline) {
+            Ok(Ok(())) => return Ok(true),
+            Ok(Err(Spoilt::Revoked)) => {}
+            Ok(Err(Spoilt::Damaged(unit, blob, why))) => {
+                drop(lacking.damaged.insert((unit, blob), why))
+            }
+            Err(error) if step.was_overtaken(&error) => {}
+            Err(error) => {
+                let has_failed = |(_, it): &(&UnitId, &UnitConnection)| {
+                    Some(it.client.unit.0.source.id) == error.failed_source()
+                };
+                let Some((&unit, _)) = self.connections.iter().find(has_failed) else {
+                    return Err(error);
+                };
+                self.note_failure(unit, error, false)?;
+            }
+        }
+        Ok(false)
+    }
+}
+
+/// What one holder has found, and where its bytes go in the columns laid end to end.
+pub(super) struct Move {
+    pub found: Found,
+    pub to: Vec<Extent>,
+    pub mapped: (u64, Option<String>),
+}
+
+pub(super) type Moves = BTreeMap<UnitId, Move>;
+
+/// Describes each field, from the holder of each value and what the holders have found. Nothing that
+/// a unit has said is taken on trust.
+fn arrange(
+    wanted: Wanted,
+    holders: &[UnitId],
+    found: BTreeMap<UnitId, Found>,
+) -> Result<(Vec<Column>, Moves)> {
+    let inconsistent = || Error::protocol("an answer that does not fit its question");
+    let mut cursors = BTreeMap::<UnitId, (usize, Vec<Extent>)>::new();
+    let (mut columns, mut end) = (vec![Column::default(); wanted.fields.len()], 0u64);
+    for (column, holders) in columns.iter_mut().zip(holders.chunks(wanted.keys.len().max(1))) {
+        let (Column { forms, form_of, lens }, mut known) = (column, HashMap::new());
+        for run in holders.chunk_by(|a, b| a == b) {
+            let (theirs, (next, to)) = (&found[&run[0]].values, cursors.entry(run[0]).or_default());
+            let (range, start) = (*next..*next + run.len(), end);
+            *next = range.end;
+            let own = theirs.form_of.get(range.clone()).zip(theirs.lens.get(range));
+            let (their_forms, their_lens) = own.ok_or_else(inconsistent)?;
+            for same in their_forms.chunk_by(|a, b| a == b) {
+                let form = theirs.forms.get(same[0] as usize).ok_or_else(inconsistent)?;
+                let index = *known.entry(&form.0).or_insert_with(|| {
+                    forms.push(form.clone());
+                    forms.len() as u32 - 1
+                });
+                form_of.resize(form_of.len() + same.len(), index);
+            }
+            lens.extend(their_lens);
+            end = their_lens
+                .iter()
+                .try_fold(end, |sum, &len| sum.checked_add(len))
+                .ok_or_else(inconsistent)?;
+            Extent { start, len: end - start }.append_to(to);
+        }
+    }
+    let mut to = |unit| cursors.remove(&unit).unwrap_or_default().1;
+    Ok((
+        columns,
+        found
+            .into_iter()
+            .map(|(unit, found)| (unit, Move { found, to: to(unit), mapped: (0, None) }))
+            .collect(),
+    ))
 }
 
 /// Checks the targets, and lays them end to end.
@@ -176,7 +403,7 @@ pub fn check_apart<'a>(
     }
     match find_overlap(targets).map(|(a, b)| (names.get(a), names.get(b))) {
         Some((Some(a), Some(b))) => mismatch(&format!("{a} and {b} share memory")),
-        Some(_) => mismatch("two context of the output share memory"),
+        Some(_) => mismatch("two parts of the output share memory"),
         None => Ok(()),
     }
 }

@@ -1,243 +1,233 @@
-//! A client's connections to one unit, and its mappings of that unit's memory.
+//! What a process knows of one store between calls: the view, its connections, and any writes of its
+//! own that may yet take effect.
 //!
-//! The reactor watches each connection for a hang-up. Once the last has gone so do the mappings,
-//! and a dead unit's memory is freed even if this process never calls again.
+//! | Module | Job |
+//! |---|---|
+//! | `connection` | the connections to one unit, and the mappings of its memory |
+//! | `call` | one call's exchanges with the units, and its retries |
+//! | `put`, `get` | choose the units, and say what moves where |
+//! | `map` | makes results by mapping a unit's memory |
+//! | `read` | moves leased bytes, from memory or from disk |
 
-pub(crate) mod fanout;
+pub(crate) mod call;
+pub(crate) mod connection;
 pub(crate) mod get;
+pub(crate) mod map;
 pub(crate) mod put;
-pub(crate) mod resolve;
+pub(crate) mod read;
 
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use tensorway_proto::message::Request;
-use tensorway_proto::store::{StoreReply, StoreRequest};
-use tensorway_sys::fork::Fd;
-use tensorway_sys::mapping;
+use tensorway_proto::identity::{HostId, ObjectId};
+use tensorway_proto::store::client::Doubt;
+use tensorway_proto::store::{Status, StoreReply, StoreRequest, View, WriteId};
+use tensorway_proto::ticket::Ticket;
+use tensorway_sys::sync::Mutex;
 
-use crate::link::Link;
-use crate::peer::{Connection, ConnectionPool};
+use connection::{UnitClient, wrong_answer};
+
+use super::{StoreContext, closed};
+use crate::runtime::random;
 use crate::runtime::wait::Deadline;
-use crate::store::StoreContext;
-use crate::{Error, ErrorKind, Ref, Region, RegionMut, Result, Transport};
+use crate::{Error, ErrorKind, Ref, Result, Wait, host};
 
-/// Finding a host unreachable takes seconds, so calls that can do without it do for this long.
-const BACKOFF: Duration = Duration::from_secs(60);
-/// Enough for the calls that one process has under way, and few enough for a thousand units.
-const MAX_IDLE: usize = 8;
+/// How long a process has to tell its view, before another is asked.
+const VIEW_TIMEOUT: Duration = Duration::from_secs(1);
+/// The least time between two looks for a newer view.
+const POLL_INTERVAL: Duration = Duration::from_millis(50);
 
 #[derive(Default)]
 struct State {
-    readable: Option<Region>,
-    writable: Option<RegionMut>,
-    /// Why the unit does not answer, and when to try again if it may yet.
-    unavailable: Option<(Error, Option<Instant>)>,
+    view: Option<Arc<View>>,
+    units: HashMap<ObjectId, Arc<UnitClient>>,
+    /// The latest attempt of each session that no call is using.
+    sessions: Vec<WriteId>,
+    doubts: Vec<Doubt>,
+    is_polling: bool,
+    polled_at: Option<Instant>,
+    polls: usize,
+    is_closed: bool,
+    is_authority_gone: bool,
 }
 
-pub(crate) struct UnitClient {
-    pub unit: Ref,
-    pool: ConnectionPool<State>,
+pub(crate) struct StoreClient {
+    /// The authority or the only unit, and then any units that also know the view.
+    contacts: Vec<Ref>,
+    host: HostId,
+    /// Makes clients prefer different units among those that are equally far.
+    salt: u32,
+    state: Mutex<State>,
 }
 
-impl UnitClient {
-    pub fn new(unit: &Ref) -> Arc<Self> {
-        Arc::new(Self { unit: unit.clone(), pool: Default::default() })
+impl StoreClient {
+    /// `contacts` is not empty.
+    pub fn of(context: &StoreContext, contacts: &[Ref]) -> Arc<Self> {
+        let new = || {
+            // An authority has no memory.
+            let view =
+                (contacts[0].0.nbytes > 0).then(|| View::alone(contacts[0].0.clone()).into());
+            let (salt, state) =
+                (u32::from_ne_bytes(random::bytes()), State { view, ..State::default() });
+            Arc::new(Self {
+                contacts: contacts.to_vec(),
+                host: host::id(),
+                salt,
+                state: state.into(),
+            })
+        };
+        context.stores.clients.lock().entry(contacts[0].0.object).or_insert_with(new).clone()
     }
 
-    /// Makes `error` name the unit.
-    pub fn annotate(&self, error: Error) -> Error {
-        error.during(format_args!("the unit in {}", self.unit.0.source.name))
+    fn has_authority(&self) -> bool {
+        self.contacts[0].0.nbytes == 0
     }
 
-    /// Why there is no point in calling. With `ignore_backoff`, only if there never will be.
-    pub fn unavailable(&self, ignore_backoff: bool) -> Option<Error> {
-        let state = &self.pool.lock().peer;
-        let (why, until) = state.unavailable.as_ref()?;
-        until.is_none_or(|until| !ignore_backoff && Instant::now() < until).then(|| why.clone())
+    fn unit(&self, ticket: &Ticket) -> Arc<UnitClient> {
+        self.state
+            .lock()
+            .units
+            .entry(ticket.object)
+            .or_insert_with(|| UnitClient::new(ticket))
+            .clone()
     }
 
-    pub fn idle(self: &Arc<Self>) -> Option<UnitConnection> {
-        Some(self.connection(self.pool.lock().idle.pop()?))
+    fn view(&self) -> Option<Arc<View>> {
+        self.state.lock().view.clone()
     }
 
-    fn connection(self: &Arc<Self>, connection: Connection) -> UnitConnection {
-        UnitConnection { client: self.clone(), inner: Some(connection), stage: Stage::Idle }
+    fn learn(&self, view: Arc<View>) {
+        let known = &mut self.state.lock().view;
+        if view.epoch > known.as_ref().map_or(0, |known| known.epoch) {
+            report(known.as_deref(), &view);
+            *known = Some(view);
+        }
     }
 
-    pub fn dial(
-        self: &Arc<Self>,
+    /// Lets go of what is known of a store that has been closed.
+    fn forget(&self, context: &StoreContext) {
+        self.state.lock().is_closed = true;
+        context.stores.clients.lock().remove(&self.contacts[0].0.object);
+    }
+
+    fn ask_for_view(
+        &self,
+        contact: &Ticket,
         context: &StoreContext,
         deadline: &Deadline,
-    ) -> Result<UnitConnection> {
-        let remote = context.transfers.network.remote(&self.unit.0.source)?;
-        let (mut link, ..) =
-            remote.link(&context.transfers.network, deadline).inspect_err(|error| {
-                if error.is_disconnection() {
-                    self.mark_unavailable(error);
-                }
-            })?;
-        link.queue(&Request::Store(self.unit.0.object));
-        self.pool.lock().peer.unavailable.take_if(|(_, until)| until.is_some());
-        let (connection, reactor) =
-            (Connection::new(link), &context.transfers.network.running()?.reactor);
-        reactor.spawn(self.pool.monitor(&connection, |pool| {
-            if pool.open == 0 {
-                (pool.peer.readable, pool.peer.writable) = (None, None);
-            }
-        }));
-        Ok(self.connection(connection))
-    }
-
-    fn mark_unavailable(&self, why: &Error) {
-        let until = (why.kind() == ErrorKind::Unreachable).then(|| Instant::now() + BACKOFF);
-        let state = &mut self.pool.lock().peer;
-        (state.readable, state.writable) = (None, None);
-        let earlier = state.unavailable.replace((why.clone(), until));
-        if earlier.is_none() && why.kind() != ErrorKind::Released {
-            log::warn!(
-                "a store has lost a unit, and the values on it: {}",
-                self.annotate(why.clone())
-            );
-        }
-    }
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Stage {
-    Idle,
-    /// An answer is due, or the connection is of no further use.
-    Busy,
-    /// The unit holds a lease or room for this client.
-    Holding,
-}
-
-/// One connection. Dropping it ends whatever the unit holds for it, and keeps it for the next call
-/// unless it is in the middle of something.
-pub(crate) struct UnitConnection {
-    client: Arc<UnitClient>,
-    inner: Option<Connection>,
-    stage: Stage,
-}
-
-impl UnitConnection {
-    fn link(&mut self) -> &mut Link {
-        &mut self.inner.as_mut().expect("only dropping takes the connection").link
-    }
-
-    pub fn transport(&self) -> Transport {
-        self.inner.as_ref().map_or(Transport::Tcp, |inner| inner.link.transport())
-    }
-
-    pub fn is_holding(&self) -> bool {
-        self.stage == Stage::Holding
-    }
-
-    /// Whether the settings let a value's bytes travel on this connection's socket.
-    pub fn may_carry(&self, context: &StoreContext) -> Result<bool> {
-        let transports = &context.transfers.network.running()?.transports;
-        Ok(self.transport() == Transport::Shm
-            || transports.required(&self.client.unit.0.source).is_none())
-    }
-
-    pub fn send(&mut self, ask: &StoreRequest, deadline: &Deadline) -> Result<()> {
-        self.stage = Stage::Busy;
-        self.link().send(ask, deadline)
-    }
-
-    pub fn receive(&mut self, deadline: &Deadline) -> Result<StoreReply> {
-        let answer = self.link().receive(deadline)?;
-        self.stage = match &answer {
-            StoreReply::Closed => Stage::Busy,
-            StoreReply::Reserved(_) => Stage::Holding,
-            StoreReply::Found(found) if found.bytes.is_none() => Stage::Holding,
-            _ => Stage::Idle,
+    ) -> Result<()> {
+        let client = self.unit(contact);
+        let ask = |mut connection: connection::UnitConnection| {
+            connection.ask(&StoreRequest::View, deadline)
         };
-        match answer {
-            StoreReply::Closed => {
-                let closed = Error::new(ErrorKind::Released, "the store has been closed");
-                self.client.mark_unavailable(&closed);
-                Err(closed)
+        let reply = match client.idle().map(ask) {
+            Some(reply) if !reply.as_ref().is_err_and(Error::is_disconnection) => reply,
+            _ => client.dial(context, deadline).and_then(ask),
+        };
+        match reply {
+            Ok(StoreReply::View(view)) => self.learn(view),
+            Ok(_) => return Err(wrong_answer()),
+            Err(error) => {
+                let is_authority = contact.object == self.contacts[0].0.object;
+                match error.kind() {
+                    ErrorKind::Released => self.forget(context),
+                    ErrorKind::PeerLost if is_authority => {
+                        self.state.lock().is_authority_gone = true
+                    }
+                    _ => {}
+                }
+                let name = &contact.source.name;
+                return Err(error.during(format_args!("the store's process {name}")));
             }
-            StoreReply::Refused(why) => Err(Error::new(ErrorKind::Capacity, why)),
-            StoreReply::Undelivered(why) => Err(Error::new(
-                ErrorKind::Unreachable,
-                format!("it could not get the bytes: {why}"),
-            )),
-            answer => Ok(answer),
-        }
-    }
-
-    pub fn ask(&mut self, ask: &StoreRequest, deadline: &Deadline) -> Result<StoreReply> {
-        self.send(ask, deadline)?;
-        self.receive(deadline)
-    }
-
-    /// The unit's memory, if this process has it, and the name of that path.
-    pub fn local_memory(&self, context: &StoreContext) -> Option<(Region, &'static str)> {
-        if let Some(unit) = context.stores.unit(self.client.unit.0.object) {
-            return Some((unit.memory().clone().into(), "local"));
-        }
-        let state = &self.client.pool.lock().peer;
-        let mapped = state.writable.clone().map(Region::from).or_else(|| state.readable.clone());
-        Some((mapped?, Transport::Shm.name()))
-    }
-
-    /// Maps the unit's memory for [`Self::local_memory`], if that can be done and has not been.
-    pub fn map(&mut self, context: &StoreContext, deadline: &Deadline) -> Result<()> {
-        if self.local_memory(context).is_none() {
-            let mapped = self.mapped(false, mapping::map_readable, deadline)?;
-            self.client.pool.lock().peer.readable = mapped;
         }
         Ok(())
     }
 
-    /// The unit's memory, if this process can write it.
-    pub fn writable(
-        &mut self,
-        context: &StoreContext,
-        deadline: &Deadline,
-    ) -> Result<Option<RegionMut>> {
-        let own = context.stores.unit(self.client.unit.0.object).map(|unit| unit.memory().clone());
-        if let Some(memory) = own.or_else(|| self.client.pool.lock().peer.writable.clone()) {
-            return Ok(Some(memory));
+    /// The latest view that is known. A process's first call has to ask for one.
+    fn first_view(&self, context: &StoreContext, deadline: &Deadline) -> Result<Arc<View>> {
+        let mut timeout = VIEW_TIMEOUT;
+        loop {
+            let (mut failure, mut is_slow) = (None, false);
+            for contact in &self.contacts {
+                if let Some(view) = self.view() {
+                    return Ok(view);
+                }
+                match self.ask_for_view(&contact.0, context, &deadline.within(timeout)) {
+                    Ok(()) => {}
+                    Err(error) if error.kind() == ErrorKind::Released => return Err(closed()),
+                    Err(error) if error.is_disconnection() => failure = failure.or(Some(error)),
+                    Err(error)
+                        if error.kind() == ErrorKind::Deadline && !deadline.left().is_zero() =>
+                    {
+                        is_slow = true
+                    }
+                    Err(error) => return Err(error),
+                }
+            }
+            match self.view() {
+                Some(view) => return Ok(view),
+                None if is_slow => timeout *= 2,
+                None => {
+                    return Err(failure.unwrap_or_else(|| {
+                        Error::new(ErrorKind::Config, "the store has no unit yet")
+                    }));
+                }
+            }
         }
-        let mapped = self.mapped(true, mapping::map_writable, deadline)?;
-        self.client.pool.lock().peer.writable.clone_from(&mapped);
-        Ok(mapped)
     }
 
-    fn mapped<R>(
-        &mut self,
-        writable: bool,
-        map: impl FnOnce(&Fd) -> std::io::Result<R>,
-        deadline: &Deadline,
-    ) -> Result<Option<R>> {
-        if self.transport() != Transport::Shm {
-            return Ok(None);
+    /// Has another thread look for a newer view, since whoever it asks may be frozen.
+    fn poll(self: &Arc<Self>, context: &Arc<StoreContext>) {
+        let mut state = self.state.lock();
+        if !self.has_authority()
+            || state.is_polling
+            || state.polled_at.is_some_and(|at| at.elapsed() < POLL_INTERVAL)
+        {
+            return;
         }
-        let mapped = match self.ask(&StoreRequest::Map { writable }, deadline) {
-            Ok(_) => self.link().take_file().and_then(|file| Ok(map(&file)?)),
-            Err(refusal) if self.stage == Stage::Idle => Err(refusal),
-            Err(error) => return Err(error),
+        state.polls += 1;
+        let member = state.view.as_ref().and_then(|view| {
+            let unit = view.members().get(state.polls.checked_rem(view.members().len())?)?;
+            Some(view.units[*unit as usize].0.clone())
+        });
+        let (store, context) = (self.clone(), context.clone());
+        let poll = move || {
+            let ask = |contact| {
+                store.ask_for_view(contact, &context, &Wait::default().start(VIEW_TIMEOUT))
+            };
+            let _ = [&store.contacts[0].0]
+                .into_iter()
+                .chain(&member)
+                .any(|contact| ask(contact).is_ok());
+            let mut state = store.state.lock();
+            (state.is_polling, state.polled_at) = (false, Some(Instant::now()));
         };
-        let slower =
-            |why| log::debug!("{}", self.client.annotate(why).noting("; it is not mapped"));
-        Ok(mapped.map_err(slower).ok())
+        state.is_polling = tensorway_sys::thread::spawn("tensorway-store", poll).is_ok();
     }
 }
 
-impl Drop for UnitConnection {
-    fn drop(&mut self) {
-        let Some(mut inner) = self.inner.take() else { return };
-        if self.stage == Stage::Holding {
-            inner.link.queue(&StoreRequest::Forget);
+/// Logs what the store has lost since `before`, or since it started.
+fn report(before: Option<&View>, now: &View) {
+    for ((unit, was), (_, is)) in before.iter().flat_map(|before| &before.units).zip(&now.units) {
+        let name = &unit.source.name;
+        match is {
+            _ if is == was => {}
+            Status::Dead => log::warn!("a store has lost its unit in {name}, which has exited"),
+            Status::Expelled => {
+                log::warn!("a store goes on without its unit in {name}, which does not answer")
+            }
+            Status::Member => log::info!("a store's unit in {name} is back"),
         }
-        let is_whole = self.stage != Stage::Busy && inner.link.try_flush().unwrap_or(false);
-        let idle = &mut self.client.pool.lock().idle;
-        if is_whole && idle.len() < MAX_IDLE {
-            inner.used_at = Instant::now();
-            idle.push(inner);
-        }
+    }
+    if (1..before.map_or(now.units.len().min(now.wanted_copies as usize), View::copies))
+        .contains(&now.copies())
+    {
+        let copies = if now.copies() == 1 {
+            "one copy".to_owned()
+        } else {
+            format!("{} copies", now.copies())
+        };
+        log::warn!("a store keeps only {copies} of each value until it has more units");
     }
 }

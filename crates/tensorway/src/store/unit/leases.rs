@@ -20,7 +20,8 @@ pub(super) struct LeaseId(u64);
 struct Lease {
     /// In order of address.
     extents: Vec<Extent>,
-    safe_until: Instant,
+    /// `None` for one of the unit's own, which is never revoked.
+    safe_until: Option<Instant>,
 }
 
 impl Lease {
@@ -36,18 +37,14 @@ pub(super) struct Leases {
     last: u64,
     /// Memory that no value has any more, and that a lease covers.
     parked: Vec<Extent>,
-    parked_bytes: u64,
 }
 
 impl Leases {
-    pub fn parked(&self) -> u64 {
-        self.parked_bytes
-    }
-
-    pub fn start(&mut self, extents: Vec<Extent>, now: Instant) -> LeaseId {
+    /// Without the time, the lease is never revoked.
+    pub fn start(&mut self, extents: Vec<Extent>, now: Option<Instant>) -> LeaseId {
         let extents = merged(extents);
         let bytes: u64 = extents.iter().map(|extent| extent.len).sum();
-        let safe_until = now + GRACE + Duration::from_secs(bytes / SLOWEST_READ);
+        let safe_until = now.map(|now| now + GRACE + Duration::from_secs(bytes / SLOWEST_READ));
         self.last += 1;
         self.open.insert(LeaseId(self.last), Lease { extents, safe_until });
         LeaseId(self.last)
@@ -62,28 +59,24 @@ impl Leases {
 
     /// Gives `garbage` back to `space`, now or when its readers have finished.
     pub fn free(&mut self, garbage: Vec<Extent>, space: &mut Space) {
-        for extent in merged(garbage) {
-            if self.open.values().any(|lease| lease.covers(extent)) {
-                self.parked.push(extent);
-                self.parked_bytes += extent.len;
-            } else {
-                space.give_back(extent);
-            }
-        }
+        let is_read = |extent: &Extent| self.open.values().any(|lease| lease.covers(*extent));
+        let (parked, free): (Vec<_>, _) = merged(garbage).into_iter().partition(is_read);
+        self.parked.extend(parked);
+        space.give_back(free);
     }
 
     /// Ends the leases that hold parked memory and have had their time.
     pub fn revoke_overdue(&mut self, now: Instant, space: &mut Space) {
         let parked = &self.parked;
         self.open.retain(|_, lease| {
-            now < lease.safe_until || !parked.iter().any(|&extent| lease.covers(extent))
+            lease.safe_until.is_none_or(|until| now < until)
+                || !parked.iter().any(|&extent| lease.covers(extent))
         });
         self.unpark(space);
     }
 
     fn unpark(&mut self, space: &mut Space) {
         let parked = std::mem::take(&mut self.parked);
-        self.parked_bytes = 0;
         self.free(parked, space);
     }
 }
@@ -96,15 +89,15 @@ mod tests {
     fn memory_under_a_lease_is_not_handed_out_until_the_lease_ends_or_is_overdue() {
         let (mut space, mut leases, now) = (Space::new(300), Leases::default(), Instant::now());
         let [a, b, c] = [100; 3].map(|len| space.take(len).unwrap());
-        let [on_a, on_b, on_c] = [&a, &b, &c].map(|held| leases.start(held.clone(), now));
+        let [on_a, on_b, on_c] = [&a, &b, &c].map(|held| leases.start(held.clone(), Some(now)));
         leases.free(a, &mut space);
         leases.free(c, &mut space);
         leases.revoke_overdue(now + GRACE / 2, &mut space);
-        assert_eq!((space.free(), leases.parked()), (0, 200));
+        assert_eq!(space.free(), 0);
         assert!(leases.end(on_a, &mut space));
-        assert_eq!((space.free(), leases.parked()), (100, 100));
+        assert_eq!(space.free(), 100);
         leases.revoke_overdue(now + GRACE, &mut space);
-        assert_eq!((space.free(), leases.parked()), (200, 0));
+        assert_eq!(space.free(), 200);
         assert_eq!([on_b, on_c].map(|id| leases.end(id, &mut space)), [true, false]);
     }
 }

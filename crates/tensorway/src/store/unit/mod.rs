@@ -1,163 +1,209 @@
-//! One process's share of a store: its memory, and the index of what lies there.
+//! One process's share of a store: some blobs, and a part of the directory.
 //!
-//! The memory is one file, as large as the capacity and backed by pages only as far as it has been
-//! used. It is also a value of the node, so a remote reader gets ranges of it like those of any
-//! other.
+//! The memory is one file, which is backed by pages only where it is in use. It is
+//! also a value of the node, so a remote reader gets ranges of it like those of any other.
+//!
+//! | Module | Job |
+//! |---|---|
+//! | `server` | one connection, and what its client holds |
+//! | `blob`, `blobs` | the values, and the account of the memory |
+//! | `space`, `leases` | hands memory out, and keeps it in place for readers |
+//! | `room` | finds room for a blob, and gives idle memory back |
+//! | `spill` | the file on disk |
+//! | `repair` | copies blobs from other units after a loss |
 
+mod blob;
+mod blobs;
 mod leases;
+mod repair;
+mod room;
 mod server;
 mod space;
-mod table;
+mod spill;
 
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::collections::HashMap;
+use std::path::Path;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Weak};
 use std::time::{Instant, SystemTime};
 
 use tensorway_proto::identity::ObjectId;
-use tensorway_proto::store::{Batch, Extent, Found, Listing, Measure, Names, Usage, Version, Want};
-use tensorway_proto::units::Size;
+use tensorway_proto::store::{self, Caller, Extent, Output, Status, StoreReply, UnitId};
+use tensorway_proto::ticket::Ticket;
 use tensorway_sys::arena::Arena;
-use tensorway_sys::mapping::HUGE_PAGE;
 use tensorway_sys::sync::Mutex;
 
-use crate::runtime::blocking::BlockingPool;
-use crate::transfer::TransferContext;
-use leases::{LeaseId, Leases};
+pub(crate) use blob::index_bytes_for;
+use blobs::Blobs;
 pub(crate) use server::UnitServer;
-use space::Space;
-use table::Table;
+use spill::SpillFile;
 
-use super::{INLINE_BUDGET, scatter_over};
-use crate::host;
-use crate::memory::{ArenaMemory, Segment, Workers, new_file_id};
+use super::outbox::Outbox;
+use super::{StoreContext, Stores, scatter_over};
+use crate::memory::{ArenaMemory, Retention, ScatterList, Segment, Trimmer, new_file_id};
+use crate::object::Objects;
+use crate::runtime::blocking::BlockingPool;
 use crate::runtime::random;
-use crate::runtime::wait::Deadline;
-use crate::{Error, ErrorKind, Region, RegionMut, Result};
+use crate::runtime::reactor::Waker;
+use crate::{Error, ErrorKind, RegionMut, Result, host};
 
-/// Memory is warmed this far ahead at most, so that a run of small puts seldom has to wait.
-const WARM_AHEAD: usize = 32 << 20;
+/// A unit that spills has this much memory beyond its capacity, to load values into for readers.
+const LOADING_ROOM: usize = 32 << 20;
 
-struct State {
-    table: Table,
-    space: Space,
-    leases: Leases,
-    /// The room for the forms of puts that are under way.
-    promised: u64,
-    clock: u64,
+/// The replies that have become due for one connection.
+struct Mailbox {
+    replies: Mutex<Vec<StoreReply>>,
+    waker: Waker,
 }
 
-impl State {
-    fn free(&mut self, garbage: Vec<Extent>) {
-        self.leases.free(garbage, &mut self.space);
-    }
-
-    /// What a put can have at once.
-    fn room(&self) -> u64 {
-        self.space.free().saturating_sub(self.table.totals.forms + self.promised)
-    }
+struct State {
+    protocol: store::Unit<Blobs>,
+    mailboxes: HashMap<Caller, Arc<Mailbox>>,
+    last_caller: Caller,
+    outboxes: HashMap<UnitId, Outbox>,
+    is_repairing: bool,
+    retention: Retention,
+    /// The most that the index has taken since the heap was last trimmed.
+    index_peak: u64,
 }
 
 pub(crate) struct Unit {
-    pub id: ObjectId,
-    pub segment: Arc<Segment>,
-    transfers: Weak<TransferContext>,
-    /// Sets this unit's versions apart from those of the others.
-    tiebreak: u64,
+    pub ticket: Ticket,
+    segment: Arc<Segment>,
+    context: Weak<StoreContext>,
+    /// What closing changes. Holding the whole context would keep the node from ending.
+    registries: (Weak<Stores>, Weak<Objects>),
     state: Mutex<State>,
-    /// How many of the first bytes have pages. Only the holder of `warming` raises it.
-    warm: AtomicUsize,
-    warming: Mutex<()>,
+    /// The wall clock when it started, in microseconds, and that moment.
+    started: (u64, Instant),
+    /// Only the holder of the lock moves blobs to the file.
+    spill: Option<(Arc<SpillFile>, Mutex<()>)>,
+    trimmer: Trimmer,
     blocking: BlockingPool,
     closed: AtomicBool,
 }
 
 impl Unit {
-    pub fn new(transfers: &Arc<TransferContext>, capacity: usize) -> Result<Arc<Self>> {
-        let (arena, file) = Arena::shared("tensorway-store", capacity)?;
-        let segment = Segment { id: new_file_id(), file, backing: ArenaMemory::new(&arena, false) };
-        Ok(Arc::new(Self {
-            id: ObjectId(random::bytes()),
-            segment: Arc::new(segment),
-            transfers: Arc::downgrade(transfers),
-            tiebreak: u64::from_le_bytes(random::bytes()),
-            state: Mutex::new(State {
-                table: Table::default(),
-                space: Space::new(capacity as u64),
-                leases: Leases::default(),
-                promised: 0,
-                clock: 0,
-            }),
-            warm: 0.into(),
-            warming: Mutex::default(),
+    pub fn start(
+        context: &Arc<StoreContext>,
+        capacity: usize,
+        spill: Option<&Path>,
+    ) -> Result<Arc<Self>> {
+        let create = |folder: &Path| {
+            SpillFile::create(folder).map_err(|error| {
+                Error::new(
+                    ErrorKind::Config,
+                    format!("cannot spill to {}: {error}", folder.display()),
+                )
+            })
+        };
+        let spill = spill.map(create).transpose()?.map(|file| (file, Mutex::default()));
+        let len = capacity.saturating_add(if spill.is_some() { LOADING_ROOM } else { 0 });
+        // The rest of the file takes the place of memory that readers' results keep. It costs only
+        // addresses, unless those are limited.
+        let whole =
+            len.saturating_mul(if host::memory::free_addresses().is_none() { 3 } else { 1 });
+        let (arena, file) = Arena::shared("tensorway-store", whole)?;
+        let segment =
+            Arc::new(Segment { id: new_file_id(), file, backing: ArenaMemory::new(&arena, false) });
+        let (source, object) =
+            (context.transfers.network.contact()?.clone(), ObjectId(random::bytes()));
+        let ticket =
+            Ticket { source, object, nbytes: whole as u64, label: Some("store".to_owned()) };
+        let state = State {
+            protocol: store::Unit::new(ticket.clone(), Blobs::new(capacity as u64, len as u64)),
+            mailboxes: HashMap::new(),
+            last_caller: 0,
+            outboxes: HashMap::new(),
+            is_repairing: false,
+            retention: Retention::new(),
+            index_peak: 0,
+        };
+        let wall = SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_micros() as u64);
+        context.objects.insert_segment(object, &segment);
+        let unit = Arc::new_cyclic(|unit: &Weak<Self>| Self {
+            ticket,
+            segment,
+            context: Arc::downgrade(context),
+            registries: (Arc::downgrade(&context.stores), Arc::downgrade(&context.objects)),
+            state: state.into(),
+            started: (wall, Instant::now()),
+            spill,
+            trimmer: Trimmer::new(unit.clone()),
             blocking: BlockingPool::default(),
             closed: false.into(),
-        }))
+        });
+        unit.trimmer.use_timer(context.transfers.network.timer());
+        context.stores.units.lock().insert(object, unit.clone());
+        Ok(unit)
     }
 
     pub fn memory(&self) -> &RegionMut {
         self.segment.file.bytes()
     }
 
-    fn usage_of(&self, state: &State) -> Usage {
-        let capacity = self.memory().len() as u64;
-        let bytes = capacity - state.space.free() - state.leases.parked();
-        let used = bytes + state.table.totals.forms + state.promised;
-        Usage { used, capacity, values: state.table.totals.values, clock: state.clock }
+    fn bytes_at(&self, extents: &[Extent]) -> Result<ScatterList<RegionMut>> {
+        scatter_over(extents, self.memory().len(), |at, len| self.memory().slice(at, len))
     }
 
-    fn usage(&self) -> Usage {
-        self.usage_of(&self.state.lock())
+    fn now(&self) -> u64 {
+        self.started.0 + self.started.1.elapsed().as_micros() as u64
     }
 
-    fn reserve(self: &Arc<Self>, measure: Measure) -> Result<Reservation, Usage> {
-        let state = &mut *self.state.lock();
-        let usage = self.usage_of(state);
-        if measure.room() > state.room() && measure.room() <= usage.capacity - usage.used {
-            state.leases.revoke_overdue(Instant::now(), &mut state.space);
+    /// Works on the blobs alone.
+    fn blobs<T>(&self, work: impl FnOnce(&mut Blobs) -> T) -> T {
+        let result = work(&mut self.state.lock().protocol.holder);
+        self.trimmer.wake();
+        result
+    }
+
+    /// Calls the protocol with the time, and sends what comes of it. The connection `current` is being
+    /// served, and so needs no waking.
+    fn run<T>(
+        self: &Arc<Self>,
+        current: Caller,
+        call: impl FnOnce(&mut store::Unit<Blobs>, u64) -> T,
+    ) -> T {
+        let mut state = self.state.lock();
+        let State { protocol, mailboxes, outboxes, is_repairing, .. } = &mut *state;
+        let before =
+            (protocol.latest_view().epoch, protocol.holder.index_bytes(), protocol.holder.bytes());
+        let result = call(protocol, self.now());
+        let view = protocol.latest_view().clone();
+        if view.epoch != before.0 {
+            outboxes.retain(|&unit, _| view.status(unit) == Status::Member);
         }
-        let fits = measure.room() <= state.room();
-        let extents = fits.then(|| state.space.take(measure.bytes)).flatten().ok_or(usage)?;
-        state.promised += measure.forms;
-        Ok(Reservation { unit: self.clone(), extents, forms: measure.forms })
-    }
-
-    fn supersede(&self, names: &Names, version: Version) {
-        let mut state = self.state.lock();
-        state.clock = state.clock.max(version.time);
-        let garbage = state.table.supersede(names, version);
-        state.free(garbage);
-    }
-
-    fn delete(&self, keys: &[String]) -> Vec<bool> {
-        let mut state = self.state.lock();
-        let (garbage, had) = state.table.delete(keys);
-        state.free(garbage);
-        had
-    }
-
-    fn list(&self) -> Vec<Listing> {
-        self.state.lock().table.list()
-    }
-
-    fn find(&self, names: &Names, want: Want) -> Result<(Found, Option<LeaseId>)> {
-        let mut state = self.state.lock();
-        let mut found = state.table.find(names, want != Want::Presence);
-        let len = found.extents.iter().fold(0u64, |sum, extent| sum.saturating_add(extent.len));
-        if len > 0 && (want != Want::Bytes || len > INLINE_BUDGET as u64) {
-            let lease = state.leases.start(found.extents.clone(), Instant::now());
-            return Ok((found, Some(lease)));
+        for output in protocol.take_outputs() {
+            match output {
+                Output::Reply(caller, reply) => {
+                    let Some(mailbox) = mailboxes.get(&caller) else { continue };
+                    mailbox.replies.lock().push(reply);
+                    if caller != current {
+                        mailbox.waker.wake();
+                    }
+                }
+                Output::Ask(unit, request) => {
+                    let Some((ticket, _)) = view.units.get(unit as usize) else { continue };
+                    outboxes.entry(unit).or_insert_with(|| self.outbox(ticket)).send(request);
+                }
+            }
         }
-        let memory: &Region = self.memory();
-        let bytes = scatter_over(&found.extents, memory.len(), |at, len| memory.slice(at, len))?;
-        found.bytes = Some(bytes.to_vec(0..bytes.len()));
-        found.extents = vec![Extent { start: 0, len }];
-        Ok((found, None))
+        if !protocol.holder.missing.is_empty() && !*is_repairing {
+            *is_repairing = repair::start(self);
+        }
+        if (protocol.holder.index_bytes(), protocol.holder.bytes()) != (before.1, before.2) {
+            self.trimmer.wake();
+        }
+        result
     }
 
-    /// False if the lease had been revoked.
-    fn end_lease(&self, id: LeaseId) -> bool {
-        let State { leases, space, .. } = &mut *self.state.lock();
-        leases.end(id, space)
+    fn outbox(self: &Arc<Self>, to: &Ticket) -> Outbox {
+        let unit = Arc::downgrade(self);
+        Outbox::new(to.clone(), self.context.clone(), move |reply| {
+            if let (Some(unit), Some(StoreReply::Peer(number, reply))) = (unit.upgrade(), reply) {
+                unit.run(0, |protocol, now| protocol.on_reply(number, reply, now));
+            }
+        })
     }
 
     fn is_closed(&self) -> bool {
@@ -165,73 +211,14 @@ impl Unit {
     }
 
     /// Frees the memory at once, whoever still has it mapped. No read is confirmed from now on.
-    pub fn close(&self) {
+    fn close(&self) {
         self.closed.store(true, Ordering::SeqCst);
         self.segment.file.discard();
-    }
-}
-
-/// Room for one put. Dropping it gives the room back.
-struct Reservation {
-    unit: Arc<Unit>,
-    extents: Vec<Extent>,
-    forms: u64,
-}
-
-impl Reservation {
-    fn end(&self) -> usize {
-        self.extents.iter().map(|extent| extent.end() as usize).max().unwrap_or(0)
-    }
-
-    fn is_warm(&self) -> bool {
-        self.end() <= self.unit.warm.load(Ordering::Acquire)
-    }
-
-    /// Backs the room with pages, so that running out of memory is an error and not a SIGBUS.
-    fn warm(&self, workers: &Workers, deadline: &Deadline) -> Result<()> {
-        if self.is_warm() {
-            return Ok(());
-        }
-        let (unit, _alone) = (&self.unit, self.unit.warming.lock());
-        let start = unit.warm.load(Ordering::Acquire);
-        if self.end() <= start {
-            return Ok(());
-        }
-        let end = self.end().max(start + (start / 4).min(WARM_AHEAD));
-        let end = end.next_multiple_of(HUGE_PAGE).min(unit.memory().len());
-        if let Some(free) = host::memory::available_memory().filter(|&free| free < end - start) {
-            let (wanted, free) = (Size((end - start) as u64), Size(free as u64));
-            let message =
-                format!("it needs {wanted} more memory, and its host has only {free} free");
-            return Err(Error::new(ErrorKind::Capacity, message));
-        }
-        workers.each((end - start).div_ceil(HUGE_PAGE), deadline, |page| {
-            deadline.check()?;
-            let at = start + page * HUGE_PAGE;
-            Ok(unit.segment.file.commit(at, HUGE_PAGE.min(end - at))?)
-        })?;
-        unit.warm.store(end, Ordering::Release);
-        Ok(())
-    }
-
-    /// Stores `batch`, whose bytes are in place, as newer than all that came before and `after`.
-    fn commit(mut self, batch: Batch, after: u64) -> Version {
-        let mut state = self.unit.state.lock();
-        // The wall clock matters only for a unit that could not be asked for its own.
-        let now = SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_micros() as u64);
-        state.clock = state.clock.max(after).saturating_add(1).max(now);
-        let version = Version { time: state.clock, unit: self.unit.tiebreak };
-        state.promised -= std::mem::take(&mut self.forms);
-        let garbage = state.table.insert(batch, &std::mem::take(&mut self.extents), version);
-        state.free(garbage);
-        version
-    }
-}
-
-impl Drop for Reservation {
-    fn drop(&mut self) {
-        let mut state = self.unit.state.lock();
-        state.promised -= self.forms;
-        self.extents.iter().for_each(|&extent| state.space.give_back(extent));
+        self.registries
+            .0
+            .upgrade()
+            .inspect(|stores| drop(stores.units.lock().remove(&self.ticket.object)));
+        self.registries.1.upgrade().inspect(|objects| objects.release(self.ticket.object));
+        self.state.lock().mailboxes.values().for_each(|mailbox| mailbox.waker.wake());
     }
 }

@@ -1,4 +1,4 @@
-//! A unit's side of one client's connection.
+//! A unit's side of one connection.
 //!
 //! Whatever a client holds, it holds through its connection. So a writer that is killed leaves no
 //! room reserved, and one that is only frozen keeps its room, which it may yet write to.
@@ -6,54 +6,48 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use tensorway_proto::identity::ObjectId;
-use tensorway_proto::message::MAX_META;
-use tensorway_proto::store::{Batch, Delivery, Extent, Names, StoreReply, StoreRequest, Want};
-use tensorway_proto::units::Size;
+use tensorway_proto::store::{
+    self, Caller, Cells, Delivery, DirectoryRequest, Extent, ON_DISK, Shortage, Stage, StoreReply,
+    StoreRequest,
+};
 use tensorway_sys::copy::StoreHint;
 use tensorway_sys::fork::Fd;
 use tensorway_sys::sync::Mutex;
 
-use super::{LeaseId, Reservation, Unit};
+use super::blobs::{Lack, OnDisk};
+use super::room::{Lease, Staged, Wanted};
+use super::space::MAPPABLE;
+use super::{Mailbox, Unit};
 use crate::link::{Handler, Handover, Link};
-use crate::memory::ScatterList;
-use crate::object::{Objects, OnRelease};
-use crate::runtime::reactor::Waker;
-use crate::runtime::wait::Deadline;
-use crate::store::{Stores, scatter_over};
+use crate::runtime::reactor::{Next, Waker};
+use crate::runtime::wait::{Deadline, FOREVER};
+use crate::store::{INLINE_BUDGET, closed, over_a_limit, total};
 use crate::transfer::{Ranges, TransferContext, read_ranges};
-use crate::{Error, ErrorKind, Ref, RegionMut, Result, Wait};
+use crate::{Error, ErrorKind, Ref, Result, Wait};
 
-/// A put that has its room.
-struct Put {
-    room: Reservation,
-    batch: Batch,
-    after: u64,
-    /// Whether it is stored without a further request from the client.
-    inline: bool,
-}
-
-/// Where a blocking task leaves a put once its room is warm and any lent bytes have come.
-type Outcome = Mutex<Option<Result<Put, StoreReply>>>;
-
+/// What a client holds. Dropping it gives it up.
 #[derive(Default)]
-enum Holding {
-    #[default]
-    Nothing,
-    Lease(LeaseId),
-    Blocking(Arc<Outcome>),
-    Room(Put),
+struct Holding {
+    staged: Option<Staged>,
+    reading: Option<(Lease, OnDisk)>,
 }
+
+/// Where a blocking task leaves its reply, and what the client holds from then on.
+type Outcome = Mutex<Option<(StoreReply, Holding)>>;
 
 pub(crate) struct UnitServer {
-    /// `None` if it has been closed.
-    unit: Option<Arc<Unit>>,
-    objects: Arc<Objects>,
-    stores: Arc<Stores>,
+    unit: Arc<Unit>,
+    /// Set by the first request.
+    caller: Option<(Caller, Arc<Mailbox>)>,
     /// Whether the settings let a value's bytes travel on this connection's socket.
     may_send: bool,
     holding: Holding,
-    on_close: Option<OnRelease>,
+    pin: Option<u64>,
+    /// When the client's barrier ends by itself.
+    barrier_until: Option<Instant>,
+    blocking: Option<Arc<Outcome>>,
+    /// Whether closing the connection would lose a reply, or that of a later request of a unit.
+    is_awaited: bool,
     used_at: Instant,
 }
 
@@ -61,110 +55,182 @@ impl Handler for UnitServer {
     type Request = StoreRequest;
 
     fn is_ready(&self) -> bool {
-        self.unit.as_ref().is_none_or(|unit| !unit.is_closed())
+        !self.unit.is_closed()
     }
 
     fn handle(
         &mut self,
-        ask: StoreRequest,
+        request: StoreRequest,
         link: &mut Link,
         waker: &Waker,
     ) -> Result<Option<Handover>> {
-        let answer = match self.unit.clone() {
-            Some(unit) => self.answer(&unit, ask, link, waker),
-            None => Ok(Some(StoreReply::Closed)),
-        };
-        let answer = answer.unwrap_or_else(|error| Some(StoreReply::Refused(error.to_string())));
-        answer.iter().for_each(|answer| link.queue(answer));
+        let reply = self.answer(request, link, waker);
+        let reply = reply.unwrap_or_else(|error| Some(StoreReply::Refused(error.to_string())));
+        reply.iter().for_each(|reply| link.queue(reply));
         Ok(None)
     }
 
     fn advance(&mut self, link: &mut Link, waker: &Waker) -> Result<()> {
-        if let (Some(unit), None) = (&self.unit, &self.on_close) {
-            self.objects.watch(unit.id, self.on_close.insert(Arc::new(waker.callback())));
-        }
+        let (caller, mailbox) = self.caller(waker);
         if !self.is_ready() {
             // Hanging up makes the client let go of its mapping.
-            return Err(Error::new(ErrorKind::Released, "the store has been closed"));
+            return link.try_flush().and(Err(closed()));
         }
-        if let Holding::Blocking(outcome) = &self.holding
-            && let Some(outcome) = { outcome.lock().take() }
+        if self.barrier_until.take_if(|until| *until <= Instant::now()).is_some() {
+            self.unit.run(caller, store::Unit::expire);
+        }
+        if let Some((reply, Holding { staged, reading })) =
+            self.blocking.as_ref().and_then(|it| it.lock().take())
         {
-            self.holding = Holding::Nothing;
-            let answer = outcome.map_or_else(|failure| failure, |put| self.proceed(put));
-            link.queue(&answer);
+            self.blocking = None;
+            self.holding = Holding {
+                staged: staged.or(self.holding.staged.take()),
+                reading: reading.or(self.holding.reading.take()),
+            };
+            link.queue(&reply);
+        }
+        for mut reply in std::mem::take(&mut *mailbox.replies.lock()) {
+            if let (StoreReply::Usage(usage), Some((file, _))) = (&mut reply, &self.unit.spill) {
+                usage.disk_free = file.free_bytes();
+            }
+            self.is_awaited = matches!(reply, StoreReply::Peer(..));
+            link.queue(&fitting(reply));
         }
         self.used_at = Instant::now();
         Ok(())
     }
 
+    fn next_poll(&mut self, _: bool) -> Result<Next> {
+        Ok(Next::Sleep(self.barrier_until))
+    }
+
     fn idle_since(&self) -> Option<Instant> {
-        matches!(self.holding, Holding::Nothing).then_some(self.used_at)
+        let holds =
+            self.holding.staged.is_some() || self.holding.reading.is_some() || self.pin.is_some();
+        let is_busy = self.is_awaited || self.blocking.is_some() || self.barrier_until.is_some();
+        (!holds && !is_busy).then_some(self.used_at)
     }
 }
 
-fn over_a_limit(why: String) -> Error {
-    Error::new(ErrorKind::Capacity, why)
+/// A refusal in place of a reply that is too large for one message.
+fn fitting(reply: StoreReply) -> StoreReply {
+    let len = match &reply {
+        StoreReply::Records(records, _) => records.rows.iter().map(|row| row.key.len() + 16).sum(),
+        StoreReply::Found(found) => found.values.forms.iter().map(|form| form.0.len()).sum(),
+        _ => 0,
+    };
+    store::check_description(len).map_or_else(StoreReply::Refused, |()| reply)
 }
 
 impl UnitServer {
-    pub fn new(id: ObjectId, objects: Arc<Objects>, stores: Arc<Stores>, may_send: bool) -> Self {
-        let (unit, holding, used_at) = (stores.unit(id), Holding::Nothing, Instant::now());
-        Self { unit, objects, stores, may_send, holding, on_close: None, used_at }
+    pub fn new(unit: Arc<Unit>, may_send: bool) -> Self {
+        let (caller, holding, pin, barrier_until, blocking, is_awaited) = Default::default();
+        Self {
+            unit,
+            caller,
+            may_send,
+            holding,
+            pin,
+            barrier_until,
+            blocking,
+            is_awaited,
+            used_at: Instant::now(),
+        }
     }
 
+    fn caller(&mut self, waker: &Waker) -> (Caller, Arc<Mailbox>) {
+        let register = || {
+            let (mailbox, mut state) = (
+                Mailbox { replies: Mutex::default(), waker: waker.clone() },
+                self.unit.state.lock(),
+            );
+            let (caller, mailbox) = (state.last_caller + 1, Arc::new(mailbox));
+            state.mailboxes.insert(caller, mailbox.clone());
+            state.last_caller = caller;
+            (caller, mailbox)
+        };
+        self.caller.get_or_insert_with(register).clone()
+    }
+
+    /// `None` if the reply comes later, or there is none.
     fn answer(
         &mut self,
-        unit: &Arc<Unit>,
-        ask: StoreRequest,
+        request: StoreRequest,
         link: &mut Link,
         waker: &Waker,
     ) -> Result<Option<StoreReply>> {
-        let (mut reserved, mut lease_held) = (None, false);
-        match std::mem::take(&mut self.holding) {
-            Holding::Lease(id) => lease_held = unit.end_lease(id) && !unit.is_closed(),
-            Holding::Room(put) if ask == StoreRequest::Commit => reserved = Some(put),
-            _ => {}
-        }
-        Ok(Some(match ask {
-            StoreRequest::Survey => StoreReply::Usage(unit.usage()),
-            StoreRequest::Map { writable } => Self::map(unit, link, writable)?,
-            StoreRequest::Put { batch, after, delivery } => {
-                return self.put(unit, Arc::unwrap_or_clone(batch), after, delivery, waker);
+        let ((caller, _), unit) = (self.caller(waker), self.unit.clone());
+        let verdict = |has_held| if has_held { StoreReply::Ok } else { StoreReply::Revoked };
+        Ok(Some(match request {
+            StoreRequest::View => StoreReply::View(unit.state.lock().protocol.view().clone()),
+            StoreRequest::Map { writable } => self.map(link, writable)?,
+            StoreRequest::Directory(epoch, request) => {
+                let hold = if let DirectoryRequest::Hold(_, millis) = request {
+                    Some(millis)
+                } else {
+                    None
+                };
+                unit.run(caller, |protocol, now| protocol.handle(caller, epoch, request, now));
+                let until = |millis| Instant::now() + Duration::from_millis(millis).min(FOREVER);
+                (self.barrier_until, self.is_awaited) =
+                    (hold.map(until).or(self.barrier_until), true);
+                return Ok(None);
             }
-            StoreRequest::Commit => {
-                let put = reserved.ok_or_else(|| Error::protocol("a commit without a put"))?;
-                StoreReply::Stored(put.room.commit(put.batch, put.after))
+            StoreRequest::Peer(number, epoch, request) => {
+                unit.run(caller, |protocol, now| {
+                    protocol.handle_peer(caller, (number, epoch), request, now)
+                });
+                self.is_awaited = true;
+                return Ok(None);
             }
-            StoreRequest::Supersede(names, version) => {
-                names.check().map_err(over_a_limit)?;
-                unit.supersede(&names, version);
+            StoreRequest::Resume => verdict(self.resume()),
+            StoreRequest::Stage(stage) => return self.stage(stage, waker),
+            StoreRequest::Read { cells, inline } => {
+                self.read(&cells, false, inline, link.is_local())?
+            }
+            StoreRequest::Copy(blob) => self.read(
+                &[Cells { blob, ranges: std::iter::once(0..u32::MAX).collect() }],
+                true,
+                true,
+                false,
+            )?,
+            StoreRequest::Load => return self.load(waker),
+            StoreRequest::Confirm => {
+                verdict(self.holding.reading.take().is_some_and(|(mut lease, _)| lease.end()))
+            }
+            StoreRequest::Pin => {
+                self.pin.get_or_insert_with(|| unit.blobs(|blobs| blobs.pin()));
                 StoreReply::Ok
             }
-            StoreRequest::Find(names, want) => self.find(unit, &names, want)?,
-            StoreRequest::Confirm if lease_held => StoreReply::Ok,
-            StoreRequest::Confirm => StoreReply::Revoked,
-            StoreRequest::Forget => return Ok(None),
-            StoreRequest::Delete(names) => StoreReply::Deleted(unit.delete(&names.keys)),
-            StoreRequest::List => {
-                let listings = unit.list();
-                let keys = listings.iter().flat_map(|(_, keys)| keys);
-                check_answer(keys.map(|(key, len)| key.len() + size_of_val(len)).sum())?;
-                StoreReply::Listed(listings)
+            StoreRequest::Forget => {
+                self.forget();
+                return Ok(None);
             }
             StoreRequest::Close => {
-                self.stores.close(unit, &self.objects);
-                self.unit = None;
+                unit.close();
                 StoreReply::Closed
             }
         }))
     }
 
-    fn map(unit: &Unit, link: &mut Link, writable: bool) -> Result<StoreReply> {
+    fn resume(&mut self) -> bool {
+        let caller = self.barrier_until.take().and(self.caller.as_ref());
+        caller.is_some_and(|&(caller, _)| {
+            self.unit.run(caller, |protocol, _| protocol.resume(caller))
+        })
+    }
+
+    fn forget(&mut self) {
+        (self.holding, self.blocking) = Default::default();
+        self.pin.take().into_iter().for_each(|pin| self.unit.blobs(|blobs| blobs.unpin(pin)));
+        self.resume();
+    }
+
+    fn map(&self, link: &mut Link, writable: bool) -> Result<StoreReply> {
         if !link.is_local() {
             return Err(Error::protocol("a request for a file that it cannot have"));
         }
-        let file = &unit.segment.file;
+        let file = &self.unit.segment.file;
         link.attach(if writable {
             Fd::open(|| rustix::io::fcntl_dupfd_cloexec(file.fd(), 0))?
         } else {
@@ -173,119 +239,184 @@ impl UnitServer {
         Ok(StoreReply::File)
     }
 
-    fn find(&mut self, unit: &Unit, names: &Names, want: Want) -> Result<StoreReply> {
-        names.check().map_err(over_a_limit)?;
-        let want = if want == Want::Bytes && !self.may_send { Want::Extents } else { want };
-        let (found, lease) = unit.find(names, want)?;
-        let fits = check_answer(found.forms.iter().map(|form| form.0.len()).sum());
-        match lease {
-            Some(id) if fits.is_ok() => self.holding = Holding::Lease(id),
-            Some(id) => drop(unit.end_lease(id)),
-            None => {}
+    fn read(
+        &mut self,
+        cells: &[Cells],
+        is_whole: bool,
+        inline: bool,
+        may_map: bool,
+    ) -> Result<StoreReply> {
+        self.holding.reading = None;
+        if !is_whole && cells.iter().map(Cells::count).sum::<u64>() > store::MAX_VALUES as u64 {
+            return Err(Error::protocol("a read of too many values"));
+        }
+        let blobs = &mut self.unit.state.lock().protocol.holder;
+        let (mut found, on_disk) = match blobs.find(cells, is_whole) {
+            Ok(found) => found,
+            Err(Lack::Freed) => return Ok(StoreReply::Freed),
+            Err(Lack::NotYet(blobs)) => return Ok(StoreReply::NotYet(blobs)),
+        };
+        let len = total(&found.extents);
+        if len == 0 || inline && self.may_send && on_disk.is_empty() && len <= INLINE_BUDGET as u64
+        {
+            found.bytes =
+                Some(self.unit.bytes_at(&found.extents)?.read_only().to_vec(0..len as usize));
+            found.extents = vec![Extent { start: 0, len }];
+        } else {
+            let in_memory = found.extents.iter().filter(|extent| extent.start < ON_DISK);
+            let (largest, segment) =
+                (in_memory.clone().max_by_key(|extent| extent.len), &self.unit.segment);
+            found.mappable = largest
+                .filter(|extent| {
+                    may_map && extent.len >= MAPPABLE && blobs.space.lend(&segment.file)
+                })
+                .map(|extent| {
+                    (segment.id, segment.leasing(extent.start as usize..extent.end() as usize))
+                });
+            let lease = blobs.leases.start(in_memory.copied().collect(), Some(Instant::now()));
+            self.holding.reading = Some((Lease(self.unit.clone(), Some(lease)), on_disk));
         }
         // Closing may have emptied the memory while the bytes were being copied.
-        fits.map(|()| if unit.is_closed() { StoreReply::Closed } else { StoreReply::Found(found) })
+        Ok(if self.unit.is_closed() {
+            StoreReply::Closed
+        } else {
+            fitting(StoreReply::Found(found))
+        })
     }
 
-    fn put(
+    /// Runs what may block on another thread, for as long as the client waits or until `timeout`.
+    fn defer(
         &mut self,
-        unit: &Arc<Unit>,
-        batch: Batch,
-        after: u64,
-        delivery: Delivery,
-        waker: &Waker,
+        (timeout, waker): (Duration, &Waker),
+        task: impl FnOnce(&Arc<Unit>, &TransferContext, &Deadline) -> Result<(StoreReply, Holding)>
+        + Send
+        + 'static,
     ) -> Result<Option<StoreReply>> {
-        let measure = batch.measure().map_err(over_a_limit)?;
-        if matches!(&delivery, Delivery::Inline(bytes) if bytes.len() as u64 != measure.bytes) {
-            return Err(Error::protocol("other bytes than its batch describes"));
-        }
-        let room = match unit.reserve(measure) {
-            Ok(room) => room,
-            Err(usage) => return Ok(Some(StoreReply::Full(usage))),
-        };
-        let put = Put { room, batch, after, inline: matches!(delivery, Delivery::Inline(_)) };
-        if put.room.is_warm() && !matches!(delivery, Delivery::Lent { .. }) {
-            put.write(&delivery)?;
-            return Ok(Some(self.proceed(put)));
-        }
-        let outcome = Arc::<Outcome>::default();
-        let (awaited, waker) = (Arc::downgrade(&outcome), waker.clone());
-        unit.blocking.run(move || {
+        let (outcome, unit, waker) = (Arc::<Outcome>::default(), self.unit.clone(), waker.clone());
+        let awaited = Arc::downgrade(&outcome);
+        self.unit.blocking.run(move || {
             let abandoned = awaited.clone();
-            let wait = Wait::default().interrupt(move || abandoned.strong_count() == 0);
-            let prepared = put.prepare(&delivery, wait).map(|()| put);
+            let deadline =
+                Wait::default().interrupt(move || abandoned.strong_count() == 0).start(timeout);
+            let context = unit.context.upgrade().ok_or_else(closed);
+            let done = context.and_then(|context| task(&unit, &context.transfers, &deadline));
+            let done = done.unwrap_or_else(|error| {
+                (StoreReply::Refused(error.to_string()), Holding::default())
+            });
             if let Some(outcome) = awaited.upgrade() {
-                *outcome.lock() = Some(prepared);
+                *outcome.lock() = Some(done);
                 waker.wake();
             }
         })?;
-        self.holding = Holding::Blocking(outcome);
+        self.blocking = Some(outcome);
         Ok(None)
     }
 
-    fn proceed(&mut self, put: Put) -> StoreReply {
-        if put.inline {
-            return StoreReply::Stored(put.room.commit(put.batch, put.after));
+    fn load(&mut self, waker: &Waker) -> Result<Option<StoreReply>> {
+        let Some((true, mut on_disk)) =
+            self.holding.reading.take().map(|(mut lease, rest)| (lease.end(), rest))
+        else {
+            return Ok(Some(StoreReply::Revoked));
+        };
+        self.defer((FOREVER, waker), move |unit, context, deadline| {
+            let (lease, reply) = unit.load(&mut on_disk, &context.workers, deadline)?;
+            Ok((reply, Holding { staged: None, reading: Some((lease, on_disk)) }))
+        })
+    }
+
+    fn stage(&mut self, stage: Stage, waker: &Waker) -> Result<Option<StoreReply>> {
+        self.holding.staged = None;
+        let bytes = stage.values.measure().map_err(over_a_limit)?;
+        if matches!(&stage.delivery, Delivery::Inline(given) if given.len() as u64 != bytes)
+            || stage.values.form_of.contains(&store::Column::FREED)
+        {
+            return Err(Error::protocol("other bytes than its batch describes"));
         }
-        let answer = StoreReply::Reserved(put.room.extents.clone());
-        self.holding = Holding::Room(put);
-        answer
+        let staged = match self.unit.stage(&wanted(&stage, bytes)) {
+            Ok(staged)
+                if staged.cold.is_empty() && !matches!(stage.delivery, Delivery::Lent { .. }) =>
+            {
+                let (reply, holding) = fill(&self.unit, staged, &stage.delivery)?;
+                self.holding.staged = holding.staged;
+                return Ok(Some(reply));
+            }
+            Err(shortage) if self.unit.spill.is_none() => {
+                return Ok(Some(StoreReply::Full(shortage)));
+            }
+            staged => staged.ok(),
+        };
+        let timeout = match stage.delivery {
+            Delivery::Lent { millis, .. } => Duration::from_millis(millis),
+            _ => FOREVER,
+        };
+        self.defer((timeout, waker), move |unit, context, deadline| {
+            let staged = match staged.map_or_else(|| unit.make_room(&wanted(&stage, bytes)), Ok) {
+                Ok(staged) => staged,
+                Err(shortage) => return Ok((StoreReply::Full(shortage), Holding::default())),
+            };
+            let failure = match unit.warm(&staged.cold, &context.workers, deadline) {
+                Err(error) if error.kind() == ErrorKind::Capacity => {
+                    drop(staged);
+                    let (usage, cause) =
+                        (unit.state.lock().protocol.usage(), Some(error.to_string()));
+                    StoreReply::Full(Shortage { usage, is_passing: false, cause })
+                }
+                warmed => match warmed
+                    .and_then(|()| pull(unit, &staged, &stage.delivery, context, deadline))
+                {
+                    Ok(()) => return fill(unit, staged, &stage.delivery),
+                    Err(error) => StoreReply::Undelivered(error.to_string()),
+                },
+            };
+            Ok((failure, Holding::default()))
+        })
     }
 }
 
 impl Drop for UnitServer {
     fn drop(&mut self) {
-        if let (Some(unit), Holding::Lease(id)) = (&self.unit, &self.holding) {
-            unit.end_lease(*id);
+        self.forget();
+        if let Some((caller, _)) = self.caller.take() {
+            // This also ends a lookup that is still waiting.
+            self.unit.run(caller, |protocol, _| protocol.resume(caller));
+            self.unit.state.lock().mailboxes.remove(&caller);
         }
     }
 }
 
-fn check_answer(len: usize) -> Result<()> {
-    if len <= MAX_META {
-        return Ok(());
-    }
-    let (len, limit) = (Size(len as u64), Size(MAX_META as u64));
-    Err(over_a_limit(format!("its answer would take {len}, and one may take at most {limit}")))
+fn wanted(stage: &Stage, bytes: u64) -> Wanted<'_> {
+    let Stage { blob, index_bytes, is_optional, .. } = *stage;
+    Wanted { blob, values: &stage.values, bytes, index_bytes, is_optional }
 }
 
-impl Put {
-    fn target(&self) -> Result<ScatterList<RegionMut>> {
-        let memory = self.room.unit.memory();
-        scatter_over(&self.room.extents, memory.len(), |at, len| memory.slice(at, len))
+/// Puts any bytes that came inline in their place, and gives the client the blob.
+fn fill(unit: &Unit, staged: Staged, delivery: &Delivery) -> Result<(StoreReply, Holding)> {
+    if let Delivery::Inline(bytes) = delivery {
+        unit.bytes_at(&staged.extents)?.write(0, bytes.as_slice().into(), StoreHint::Cached);
     }
+    let reply = StoreReply::Staged(staged.extents.clone(), unit.state.lock().protocol.usage());
+    Ok((reply, Holding { staged: Some(staged), reading: None }))
+}
 
-    /// Puts any bytes that came inline in their place.
-    fn write(&self, delivery: &Delivery) -> Result<()> {
-        if let Delivery::Inline(bytes) = delivery {
-            self.target()?.write(0, bytes.as_slice().into(), StoreHint::Cached);
-        }
-        Ok(())
-    }
-
-    /// The part of a put that may block.
-    fn prepare(&self, delivery: &Delivery, wait: Wait) -> Result<(), StoreReply> {
-        let refused = |error: Error| StoreReply::Refused(error.to_string());
-        let context = self.room.unit.transfers.upgrade().ok_or(StoreReply::Closed)?;
-
-        let deadline = context.deadline(match delivery {
-            Delivery::Lent { millis, .. } => wait.timeout(Duration::from_millis(*millis)),
-            _ => wait,
-        });
-        self.room.warm(&context.workers, &deadline).map_err(refused)?;
-        match delivery {
-            Delivery::Lent { ticket, .. } => self
-                .pull(ticket, &context, &deadline)
-                .map_err(|error| StoreReply::Undelivered(error.to_string())),
-            _ => self.write(delivery).map_err(refused),
-        }
-    }
-
-    /// It need not confirm the read: a writer that has taken its bytes back does not commit.
-    fn pull(&self, ticket: &[u8], context: &TransferContext, deadline: &Deadline) -> Result<()> {
-        let (reference, into) = (Ref::from_bytes(ticket)?, self.target()?);
-        let from = vec![Extent { start: 0, len: into.len() as u64 }];
-        let ranges = Ranges { reference: &reference, values: 1, local_memory: None, from, into };
-        read_ranges(context, vec![ranges], deadline)
-    }
+/// Gets any bytes that were lent. It need not confirm the read: a writer that has taken its bytes
+/// back does not go on to write.
+fn pull(
+    unit: &Unit,
+    staged: &Staged,
+    delivery: &Delivery,
+    context: &TransferContext,
+    deadline: &Deadline,
+) -> Result<()> {
+    let Delivery::Lent { ticket, .. } = delivery else { return Ok(()) };
+    let (reference, into) = (Ref::from_bytes(ticket)?, unit.bytes_at(&staged.extents)?);
+    let from = vec![Extent { start: 0, len: into.len() as u64 }];
+    let ranges = Ranges {
+        reference: &reference,
+        values: 1,
+        local_memory: None,
+        from,
+        into,
+        mapped: (0, None),
+    };
+    read_ranges(context, vec![ranges], deadline)
 }

@@ -1,0 +1,141 @@
+//! Moves the bytes that units have leased to a reader, and then has them confirm the leases.
+
+use tensorway_proto::store::{BlobId, Extent, Found, ON_DISK, StoreReply, StoreRequest, UnitId};
+use tensorway_sys::sync::Mutex;
+
+use super::connection::{UnitConnection, wrong_answer};
+use crate::memory::ScatterList;
+use crate::runtime::wait::Deadline;
+use crate::store::{StoreContext, total};
+use crate::transfer::{Ranges, read_ranges};
+use crate::{Error, Region, RegionMut, Result};
+
+/// What one unit has found, and where its bytes are to land, end to end.
+pub(crate) struct Read<'a> {
+    pub unit: UnitId,
+    pub connection: &'a mut UnitConnection,
+    pub found: Found,
+    /// How many values the statistics are to call it.
+    pub values: usize,
+    pub into: ScatterList<RegionMut>,
+    /// See [`Ranges::mapped`].
+    pub mapped: (u64, Option<String>),
+}
+
+/// Why what has landed may be wrong.
+pub(crate) enum Spoilt {
+    Revoked,
+    Damaged(UnitId, BlobId, String),
+}
+
+impl Read<'_> {
+    fn ranges(
+        &self,
+        context: &StoreContext,
+        from: Vec<Extent>,
+        into: ScatterList<RegionMut>,
+    ) -> Ranges<'_> {
+        let local_memory = self.connection.local_memory(context);
+        let (reference, values) = (&self.connection.client.unit, self.values);
+        Ranges { reference, values, local_memory, from, into, mapped: (0, None) }
+    }
+
+    /// Splits the targets into those of bytes in memory and of bytes on disk, and gives the former's extents.
+    fn split(&self) -> (Vec<Extent>, [ScatterList<RegionMut>; 2]) {
+        let (mut in_memory, mut targets, mut end) =
+            (Vec::new(), <[ScatterList<_>; 2]>::default(), 0);
+        for &extent in &self.found.extents {
+            let is_on_disk = extent.start >= ON_DISK;
+            in_memory.extend((!is_on_disk).then_some(extent));
+            targets[usize::from(is_on_disk)].push_range(&self.into, end..end + extent.len as usize);
+            end += extent.len as usize;
+        }
+        (in_memory, targets)
+    }
+
+    /// Has the unit load what is on disk, a window at a time.
+    fn load(
+        &mut self,
+        context: &StoreContext,
+        into: &ScatterList<RegionMut>,
+        deadline: &Deadline,
+    ) -> Result<Result<(), Spoilt>> {
+        let mut done = 0;
+        while done < into.len() {
+            let reply = self.connection.ask(&StoreRequest::Load, deadline);
+            let from = match reply.map_err(|error| self.connection.client.annotate(error))? {
+                StoreReply::Loaded(from)
+                    if (1..=(into.len() - done) as u64).contains(&total(&from)) =>
+                {
+                    from
+                }
+                StoreReply::Revoked => return Ok(Err(Spoilt::Revoked)),
+                StoreReply::Damaged(blob, why) => {
+                    return Ok(Err(Spoilt::Damaged(self.unit, blob, why)));
+                }
+                _ => return Err(wrong_answer()),
+            };
+            let mut window = ScatterList::default();
+            window.push_range(into, done..done + total(&from) as usize);
+            done += window.len();
+            read_ranges(&context.transfers, vec![self.ranges(context, from, window)], deadline)?;
+        }
+        Ok(Ok(()))
+    }
+}
+
+/// Reads from all the units at once. Nothing is written once this has returned.
+pub(crate) fn read_all(
+    context: &StoreContext,
+    mut reads: Vec<Read>,
+    deadline: &Deadline,
+) -> Result<Result<(), Spoilt>> {
+    if reads.iter().any(|read| total(&read.found.extents) != read.into.len() as u64) {
+        return Err(Error::protocol("an answer that does not fit its question"));
+    }
+    let inline: Vec<_> = reads.iter_mut().map(|read| read.found.bytes.take()).collect();
+    let (mut in_memory, mut leased) = (Vec::new(), Vec::new());
+    for (read, bytes) in reads.iter().zip(inline) {
+        let (from, [into, from_disk]) = read.split();
+        let mut ranges = Ranges { mapped: read.mapped.clone(), ..read.ranges(context, from, into) };
+        leased.push(bytes.is_none().then_some(from_disk));
+        if let Some(bytes) = bytes {
+            let path =
+                ranges.local_memory.map_or(read.connection.transport().name(), |(_, path)| path);
+            ranges.local_memory = Some((Region::from(bytes), path));
+        }
+        in_memory.extend(
+            (ranges.into.len() > 0 || read.into.len() == 0 || read.mapped.0 > 0).then_some(ranges),
+        );
+    }
+    read_ranges(&context.transfers, in_memory, deadline)?;
+
+    let leased =
+        reads.into_iter().zip(leased).filter_map(|(read, into)| Some((Mutex::new(read), into?)));
+    let leased: Vec<_> = leased.collect();
+    let on_disk: Vec<_> = leased.iter().filter(|(_, into)| into.len() > 0).collect();
+    let (workers, outcome) = (&context.transfers.workers, Mutex::new(Ok(())));
+    workers.each_on(workers.streams(), on_disk.len(), deadline, |index| {
+        let (read, into) = on_disk[index];
+        let loaded = read.lock().load(context, into, deadline)?;
+        loaded.unwrap_or_else(|spoilt| *outcome.lock() = Err(spoilt));
+        Ok(())
+    })?;
+
+    let mut outcome = outcome.into_inner();
+    let mut connections: Vec<_> =
+        leased.into_iter().map(|(read, _)| read.into_inner().connection).collect();
+    for connection in &mut connections {
+        connection
+            .send(&StoreRequest::Confirm, deadline)
+            .map_err(|error| connection.client.annotate(error))?;
+    }
+    for connection in connections {
+        if connection.receive(deadline).map_err(|error| connection.client.annotate(error))?
+            != StoreReply::Ok
+        {
+            outcome = outcome.and(Err(Spoilt::Revoked));
+        }
+    }
+    Ok(outcome)
+}
