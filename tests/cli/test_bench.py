@@ -145,10 +145,10 @@ def test_the_benchs_check_notices_stale_bytes_and_another_ranks():
 
 @pytest.mark.slow
 def test_the_bench_runs_our_ways_and_64_clients_lose_nothing(sealed, tmp_path):
-    peers = ["tensorway", "rdt", "get", "store", "by_key", "merged"]
-    _, report = bench(tmp_path, "store", f"--peers={','.join(peers)},fields,crowd")
+    peers = ["tensorway", "rdt", "get", "store", "by_key", "merged", "spill"]
+    _, report = bench(tmp_path, "store", f"--peers={','.join(peers)},fields,crowd,units")
     suite = report["suites"]["store"]
-    assert {timing["peer"] for timing in suite["timings"]} > {*peers, "32 ragged"}
+    assert {timing["peer"] for timing in suite["timings"]} > {*peers, "32 ragged", "one frozen"}
     (crowd,) = (reading for reading in suite["readings"] if reading["peer"] == "crowd")
     assert crowd["source"] == crowd["reader"] == 0
 

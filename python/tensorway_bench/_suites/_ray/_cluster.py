@@ -1,8 +1,8 @@
-"""Ray on this host, with a second node on the other one if there is a link."""
+"""Ray on this host, with a further node at the other end of each link."""
 
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import ray
 
@@ -16,23 +16,23 @@ _POLL_SECONDS = 0.1
 
 
 @contextmanager
-def cluster(link: Link | None) -> Iterator[tuple[str, str]]:
-    """Yields the ids of the receivers' node, and of the senders' node when there are two."""
-    with local_ray(link.here.address if link else None):
+def cluster(*links: Link | None) -> Iterator[tuple[str, str]]:
+    """Yields the ids of the receivers' node, and of the senders', which is the next if any."""
+    present = [link for link in links if link]
+    with local_ray(present[0].here.address if present else None), ExitStack() as stack:
         context = ray.get_runtime_context()
-        here = context.get_node_id()
-        if link is None:
-            yield here, here
-            return
-        with link.there.start(Node) as node:
+        nodes = [context.get_node_id()]
+        for link in present:
+            node = stack.enter_context(link.there.start(Node))
             node.call(Node.join, context.gcs_address, link.there.address)
             deadline = time.monotonic() + _JOIN_SECONDS
-            while not (others := _node_ids() - {here}):
+            while not (others := _node_ids().difference(nodes)):
                 node.call(Node.check)
                 if time.monotonic() > deadline:
-                    raise CommandError(f"the second Ray node did not join in {_JOIN_SECONDS} s")
+                    raise CommandError(f"a further Ray node did not join in {_JOIN_SECONDS} s")
                 time.sleep(_POLL_SECONDS)
-            yield here, others.pop()
+            nodes.append(others.pop())
+        yield nodes[0], nodes[bool(present)]
 
 
 def _node_ids() -> set[str]:

@@ -1,5 +1,6 @@
 """Puts and gets through TransferQueue. A cluster has one queue, so the backends run in turn."""
 
+import dataclasses
 import itertools
 import random
 from collections.abc import Iterator
@@ -8,10 +9,11 @@ from contextlib import ExitStack
 from tensorway.cli._common.errors import CommandError
 from tensorway.cli._common.units import KIB
 from tensorway_bench._harness._case import Case
-from tensorway_bench._harness._hosts import Link, host_count
+from tensorway_bench._harness._hosts import Link
 from tensorway_bench._harness._results import Reading, Result, Skipped, Timing, hosts_in_words
-from tensorway_bench._harness._sampling import errors_naming
+from tensorway_bench._harness._sampling import errors_naming, take_turns
 from tensorway_bench._harness._suite import Plan
+from tensorway_bench._limits._iperf import iperf
 from tensorway_bench._suites._store import _backends
 from tensorway_bench._suites._store import _names as names
 from tensorway_bench._suites._store._actors import pair
@@ -26,8 +28,8 @@ _CLIENTS = 64
 _seeds = itertools.count()
 
 
-def run(plan: Plan, link: Link | None, nodes: tuple[str, str]) -> Iterator[Result]:
-    hosts = host_count(link)
+def run(plan: Plan, links: tuple[Link, ...], nodes: tuple[str, str]) -> Iterator[Result]:
+    hosts, link = 1 + len(links), links[0] if links else None
     backends = ["tensorway"] * any(peer in plan.peers for peer in _OURS)
     for peer in filter(plan.peers.__contains__, names.RIVALS):
         if reason := _backends.why_absent(peer):
@@ -38,6 +40,8 @@ def run(plan: Plan, link: Link | None, nodes: tuple[str, str]) -> Iterator[Resul
         return
     compared = [case for case in plan.cases if case.nbytes <= names.LARGEST_COMPARED]
     room = max((case.nbytes for case in compared), default=0)
+    if hosts > 2:
+        yield from _link_rate(plan, links, compared)
     with pair(Client, link, nodes, direct=False) as ends:
         for peer in backends:
             plan.say(f"{hosts_in_words(hosts)}, starting {peer}")
@@ -57,6 +61,17 @@ def run(plan: Plan, link: Link | None, nodes: tuple[str, str]) -> Iterator[Resul
                 if peer == "tensorway" or "wrong result" in str(error):
                     raise
                 yield Skipped(peer, f"does not work on {hosts_in_words(hosts)}: {error}")
+
+
+def _link_rate(plan: Plan, links: tuple[Link, ...], cases: list[Case]) -> Iterator[Result]:
+    """The limit of a put whose second copy leaves the writer's host."""
+    for case in cases:
+        with iperf(links[0], case) as limit:
+            if isinstance(limit, Skipped):
+                yield limit
+                return
+            for timing in take_turns(1 + len(links), case, [limit], plan.repeats):
+                yield dataclasses.replace(timing, work=names.PUT)
 
 
 def _exchange(

@@ -8,6 +8,7 @@ from tensorway_bench._harness._case import Case, cases
 from tensorway_bench._harness._results import Result, Timing
 from tensorway_bench._harness._targets import Ceiling, Speed, Target, Verdict
 from tensorway_bench._suites._store import _names as names
+from tensorway_bench._suites._sync._targets import Beside
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,10 @@ TARGETS: tuple[Target, ...] = (
         f"{names.GET}, 1 to 8 GiB", names.GET, tuple(("tensorway", c) for c in _GROWING[:2]), 1.25
     ),
     Spread("tw.get, 1 to 16 GiB", names.PLAIN, tuple(("get", c) for c in _GROWING), 1.25),
+    Beside(names.ONE_KEY, names.MANY_UNITS, names.FEW_UNITS, 1.2, as_time=True),
+    Beside(names.BESIDE_FROZEN, names.FROZEN, names.HEALTHY, 1.05, as_time=True),
+    Beside(names.SPILLED, "spill", "disk", 0.7),
+    Beside(names.PUT, "tensorway", "iperf3", 0.85),
     Ceiling(names.EXTRA, "bytes", 128 * MIB),
     Ceiling(names.FAULTS, "count", 0),
 )
