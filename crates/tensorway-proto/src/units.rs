@@ -21,7 +21,12 @@ pub fn parse_size(text: &str) -> Option<u64> {
     // Text from a word processor has no-break spaces, which the parser refuses.
     let (text, decimal) = (text.replace(char::is_whitespace, ""), parse_size::Config::new());
     let units = if text.ends_with(['b', 'B']) { decimal } else { decimal.with_binary() };
-    units.parse_size(text).ok()
+    units.parse_size(with_leading_zero(text)).ok()
+}
+
+/// Neither parser takes `.5`.
+fn with_leading_zero(text: String) -> String {
+    if text.starts_with('.') { format!("0{text}") } else { text }
 }
 
 /// Reads `30s`, `500 ms`, `5min`, `1h` or a plain count of seconds.
@@ -30,7 +35,7 @@ pub fn parse_duration(text: &str) -> Option<Duration> {
     let text = text.trim().to_ascii_lowercase().replace('_', "");
     match text.parse() {
         Ok(seconds) => Duration::try_from_secs_f64(seconds).ok(),
-        Err(_) => humantime::parse_duration(&text).ok(),
+        Err(_) => humantime::parse_duration(&with_leading_zero(text)).ok(),
     }
 }
 
@@ -43,6 +48,7 @@ mod tests {
         for text in ["8GiB", "8G", " 8 gi ", "8\u{a0}GiB", "8192MiB", "8_589_934_592"] {
             assert_eq!(parse_size(text), Some(8 << 30), "{text}");
         }
+        assert_eq!(parse_size(".5G"), Some(1 << 29));
         assert_eq!(parse_size("1.5 gb"), Some(1_500_000_000));
         for text in ["", "GiB", "-1", "8 parsecs", "1,5G", "nan", "1e30"] {
             assert_eq!(parse_size(text), None, "{text}");
@@ -51,7 +57,7 @@ mod tests {
 
     #[test]
     fn times_are_read_as_people_type_them() {
-        for text in ["30", "30s", "30.0 S", "0.5min", "0.5M", "30000ms", "30 seconds", "3e1"] {
+        for text in ["30", "30s", "30.0 S", "0.5min", ".5M", "30000ms", "30 seconds", "3e1"] {
             assert_eq!(parse_duration(text), Some(Duration::from_secs(30)), "{text}");
         }
         assert_eq!(parse_duration("soon"), None);
