@@ -187,6 +187,20 @@ def test_a_reader_that_writes_is_given_copies_from_that_source(spawn, drops):
     assert reader(keep, other(put, 2)) == SIZE
 
 
+def test_values_that_pile_up_are_all_mapped_and_stay_so_through_a_trim(spawn):
+    source, size = spawn(), MIB + 64
+    refs = source(lambda: [put(seed, size) for seed in range(60)])
+    for wanted in (range(60), range(0, 60, 7)):
+        source(
+            lambda gone: [ref.release() for ref in gone], [*{*refs} - {refs[at] for at in wanted}]
+        )
+        source(tw.trim)
+        results = tw.get([refs[at] for at in wanted])
+        assert tw.stats().transfers[-1].mapped == len(wanted) * size
+        assert all(map(is_noise, results, wanted, [size] * 60))
+        del results
+
+
 def test_out_and_a_source_that_asks_for_it_always_copy(spawn):
     source, out = spawn(), np.zeros(SIZE, np.uint8)
     tw.get(source(put, 1), out=out)

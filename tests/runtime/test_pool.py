@@ -21,7 +21,8 @@ def threads(pid):
 @pytest.mark.slow
 def test_idle_processes_give_a_burst_back_and_then_lie_still(spawn):
     def put(seeds):
-        return [tw.put(noise(seed, 4 * MIB), copy=seed > 0) for seed in seeds]
+        """The result that is kept is mapped. The others are copied, and so need the pool."""
+        return [hold(noise(seed, 4 * MIB), seed > 0, always_copy=seed != 20) for seed in seeds]
 
     def get_and_keep_one(refs):
         kept["result"] = tw.get(refs)[20]

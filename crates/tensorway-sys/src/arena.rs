@@ -230,7 +230,9 @@ impl Arena {
         let (gaps, was_cold) = (state.gaps.pages_in(whole.clone()), state.pages[page].cold);
         let free: usize = gaps.iter().map(Range::len).sum();
         // Splitting a huge page that is mostly in use would cost its users more than it saves.
-        if free <= was_cold || free < whole.len() / 2 {
+        // Readers map a value only while half of it lies in huge pages, so a shared one is split later.
+        let least = if self.file.is_some() { whole.len() / 8 * 7 } else { whole.len() / 2 };
+        if free <= was_cold || free < least {
             return 0;
         }
         let memory = self.memory.span_mut();

@@ -247,9 +247,11 @@ impl SharedFile {
 
     /// Whether [`lease::map`] beats a copy of `range`, which it does only with huge pages.
     pub fn is_worth_mapping(&self, range: Range<usize>) -> bool {
-        let pages = &self.pages[pages_of(range)];
-        let huge = pages.iter().filter(|page| *page.lock() == Backing::Huge).count();
-        self.has_leases && 2 * huge >= pages.len()
+        let huge =
+            pages_of(range.clone()).filter(|&page| *self.pages[page].lock() == Backing::Huge);
+        let share =
+            |page| range.end.min((page + 1) * HUGE_PAGE) - range.start.max(page * HUGE_PAGE);
+        self.has_leases && 2 * huge.map(share).sum::<usize>() >= range.len()
     }
 
     /// The parts of `range` that anyone has [mapped](lease::map), in order. They must not change.

@@ -269,7 +269,8 @@ def belongings():
 def test_teardown_frees_everything_even_in_mid_flight_and_the_actors_compile_again(workers):
     def usage():
         gc.collect()  # Ray keeps the error of a call that a teardown ends in a reference cycle.
-        return len(os.listdir("/proc/self/fd")), tw.stats().pool.used, belongings()
+        pool = tw.stats().pool
+        return len(os.listdir("/proc/self/fd")), pool.used + pool.mapped, belongings()
 
     def cycle():
         outputs = [dag.direct(node) for node in dag.allreduce.bind(sent(workers[:2]))]

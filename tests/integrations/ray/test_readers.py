@@ -220,7 +220,7 @@ def test_an_argument_arrives_while_its_actor_is_busy_and_goes_if_the_task_never_
     actors, tmp_path
 ):
     def used():
-        return beside_tasks(actors[1], lambda: tw.stats().pool.used)
+        return beside_tasks(actors[1], lambda: (pool := tw.stats().pool).used + pool.mapped)
 
     def transfers():
         return sum(path.transfers for path in tw.stats().paths.values())

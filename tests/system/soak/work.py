@@ -412,7 +412,7 @@ def leftovers():
     leave_group()
     gc.collect()
     stats = tw.stats()
-    return stats.refs, stats.pool.used
+    return stats.refs, stats.pool.used + stats.pool.mapped
 
 
 class Heap(ctypes.Structure):

@@ -263,7 +263,7 @@ impl Pool {
         Ok((block, chunk.segment.expect("a shared arena has a segment")))
     }
 
-    /// The block may lack memory. With it come its arena, and its range there.
+    /// The block may lack memory. With it come its arena, and the range there to warm.
     fn take_shared(&self, len: usize) -> Result<(RegionMut, Chunk, Range<usize>)> {
         let (class, room) = (Class { shared: true, tiny: len <= TINY }, footprint(len));
         if !class.tiny && self.state.lock().next_reclaim <= Instant::now() {
@@ -278,7 +278,9 @@ impl Pool {
                 let mut made = None;
                 self.add(size, 0, || {
                     let chunk = Chunk::shared(class, size)?;
-                    made = Some((chunk.clone(), chunk.arena.take(room, &[len], &mut blocks)));
+                    // RDMA registers a whole arena, and would fill its holes with small pages.
+                    let end = chunk.arena.take(room, &[len], &mut blocks).end;
+                    made = Some((chunk.clone(), 0..end.max(size.min(GROWTH_STEP))));
                     Ok(chunk)
                 })?;
                 made.expect("the arena has been made")
@@ -340,7 +342,7 @@ impl Pool {
                     .inspect(|chunk| gaps.push((0..size, chunk.arena.clone())))
             })?;
         }
-        let mut left = ahead;
+        let mut left = found.min(ahead) + reserved.map_or(0, |_| ahead.max(GROWTH_STEP));
         for (gap, arena) in gaps {
             let part = gap.start..gap.end.min(gap.start + left);
             left -= part.len();
