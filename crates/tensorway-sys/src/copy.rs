@@ -185,7 +185,7 @@ impl Kernel {
     /// On Ice Lake, fetching ahead took 256 KiB through a ring in 42 µs, and interleaving in 52.
     fn shared() -> Option<Self> {
         #[cfg(target_arch = "x86_64")]
-        if x86::is_xeon(x86::ICE_LAKE) && is_x86_feature_detected!("avx") {
+        if x86::is_ice_lake() {
             return Some(Self(x86::prefetching));
         }
         Self::prefetching()
