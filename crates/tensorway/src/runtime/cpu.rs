@@ -19,6 +19,16 @@ const LONGEST_YIELD_PAUSE: Duration = Duration::from_millis(100);
 /// doubles from the first of these to the second.
 const LOAD_INTERVALS: (Duration, Duration) = (Duration::from_micros(40), Duration::from_millis(2));
 
+/// Whether a waiting thread should have a core to itself, and how it gets one.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Placement {
+    /// It need not. With more ranks than cores, the load is low only because some are asleep.
+    Any,
+    /// Of two threads that wait for each other one stays, or both would change cores.
+    Stays,
+    Moves,
+}
+
 /// What a thread has learnt of its core by yielding it.
 #[derive(Clone, Copy, Default)]
 struct Core {
@@ -46,18 +56,19 @@ pub(crate) fn take_contention() -> bool {
 }
 
 /// Lets the peer run, since it may be waiting for this very core. False if it is better to sleep.
-/// Of two threads that wait for each other only one `may_move`, or both would change cores.
-pub(super) fn yield_core(now: Instant, may_move: bool) -> bool {
+pub(super) fn yield_core(now: Instant, placement: Placement) -> bool {
     let mut core = CORE.get();
-    let may_yield = core.no_yield_until.is_none_or(|until| now >= until) || core.finds_spare(now);
+    let finds_spare = |core: &mut Core, now| placement != Placement::Any && core.finds_spare(now);
+    let may_yield =
+        core.no_yield_until.is_none_or(|until| now >= until) || finds_spare(&mut core, now);
     if may_yield {
         std::thread::yield_now();
         let lost = now.elapsed();
         let is_shared = lost >= CONTEXT_SWITCH;
         core.shared_yields = if is_shared { core.shared_yields.saturating_add(1) } else { 0 };
         core.was_contended |= core.shared_yields > 1 || lost >= TIME_SLICE;
-        let wants_to_move = may_move && core.shared_yields > 1;
-        let has_spare = (wants_to_move || lost >= TIME_SLICE) && core.finds_spare(now + lost);
+        let wants_to_move = placement == Placement::Moves && core.shared_yields > 1;
+        let has_spare = (wants_to_move || lost >= TIME_SLICE) && finds_spare(&mut core, now + lost);
         if has_spare && wants_to_move && move_away().is_ok() {
             (core.shared_yields, core.was_contended) = (0, false);
         }

@@ -10,7 +10,7 @@ use rustix::io::Errno;
 use tensorway_proto::identity::PeerId;
 use tensorway_sys::sync::Mutex;
 
-use super::cpu;
+use super::cpu::{self, Placement};
 use crate::{Error, ErrorKind, Result};
 
 /// The longest that a waiting thread goes without looking for a reason to stop.
@@ -199,13 +199,17 @@ pub(crate) struct SpinTime {
     /// The time in all if a yield would lose the core to a busy unrelated process.
     pub contended: Duration,
     pub total: Duration,
-    /// Whether it moves to a free core if it keeps sharing one.
-    pub may_move: bool,
+    pub placement: Placement,
 }
 
 impl From<Duration> for SpinTime {
     fn from(total: Duration) -> Self {
-        Self { without_yield: Duration::ZERO, contended: CONTENDED_SPIN, total, may_move: false }
+        Self {
+            without_yield: Duration::ZERO,
+            contended: CONTENDED_SPIN,
+            total,
+            placement: Placement::Any,
+        }
     }
 }
 
@@ -216,7 +220,7 @@ impl SpinTime {
         let waited = now - *since.get_or_insert(now);
         waited < self.total
             && (waited < self.without_yield && !cpu::is_shared()
-                || cpu::yield_core(now, self.may_move)
+                || cpu::yield_core(now, self.placement)
                 || waited < self.contended)
     }
 }

@@ -20,6 +20,7 @@ pub(crate) use accept::Groups;
 use super::control::Control;
 use super::engine::staging::Wake;
 use crate::collective::GroupContext;
+use crate::runtime::cpu::Placement;
 use crate::runtime::wait::{Deadline, SpinTime};
 use crate::transport::{Direction, Interest};
 use crate::{Error, Result};
@@ -53,9 +54,13 @@ impl Mesh {
         let is_crowded =
             std::thread::available_parallelism().is_ok_and(|cores| cores.get() < neighbours);
         let without_yield = if is_crowded { Duration::ZERO } else { EAGER_SPIN };
-        let may_move = !is_crowded && control.info.me != Rank::COORDINATOR;
+        let placement = match control.info.me {
+            _ if is_crowded => Placement::Any,
+            Rank::COORDINATOR => Placement::Stays,
+            _ => Placement::Moves,
+        };
         let spin_time =
-            SpinTime { without_yield, contended: without_yield, total: MIN_SPIN_TIME, may_move };
+            SpinTime { without_yield, contended: without_yield, total: MIN_SPIN_TIME, placement };
         let (send_pipes, receive_pipes, expected, opening) = Default::default();
         Self {
             dialer,
