@@ -4,6 +4,7 @@ import os
 import re
 import resource
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +13,7 @@ import pytest
 import tensorway as tw
 from support.processes import eventually
 from support.samples import MIB
-from support.stores import filled, is_intact, joined, sealed_noise, used
+from support.stores import filled, is_intact, joined, last_path, sealed_noise, used
 
 
 def status(name):
@@ -128,25 +129,48 @@ def test_a_full_disk_is_a_capacity_error_that_loses_nothing(small_disk):
         assert np.array_equal(store.get(store.keys()), [filled(mark, MIB) for mark in range(1, 9)])
 
 
-def damage(pid, folder):
+def damage(pid, folder, value=0):
+    """Changes a byte of one of the values of about 1 MiB that have been spilled."""
     with files_of(pid, str(folder))[0].open("r+b") as file:
-        file.seek(MIB // 2)
+        file.seek(at := value * MIB + MIB // 2)
         byte = file.read(1)[0]
-        file.seek(MIB // 2)
+        file.seek(at)
         file.write(bytes([byte ^ 1]))
 
 
-def test_a_changed_byte_on_disk_is_found_and_another_copy_is_read(spawn, tmp_path):
+def test_a_changed_byte_on_disk_is_found_and_another_copy_replaces_it(spawn, tmp_path):
     processes, random = (spawn(), spawn()), np.random.default_rng(0)
     with joined(*(process(tw.Store, "2MiB", spill=tmp_path) for process in processes)) as store:
         for key in "abcd":
             store.put({key: sealed_noise(random, MIB)})
-        damage(processes[0].pid, tmp_path)
-        assert all(map(is_intact, processes[0](store.get, list("abcd"))))
-        damage(processes[1].pid, tmp_path)
+        for process in processes:
+            damage(process.pid, tmp_path)
         with pytest.raises(tw.PeerLostError, match=r"lost 'a'.*checksum") as caught:
             store.get(list("abcd"))
         assert caught.value.keys == ["a"] and all(map(is_intact, store.get(list("bcd"))))
+
+        damage(processes[0].pid, tmp_path, 1)
+        assert is_intact(processes[0](store.get, "b"))
+        # It has a sound copy again once it reads its own.
+        eventually(
+            lambda: processes[0](lambda: is_intact(store.get("b")) and last_path() == "local")
+        )
+        processes[1].kill()
+        assert is_intact(store.get("b"))
+
+
+def test_many_readers_of_values_on_two_disks_do_not_wait_for_each_other(spawn, tmp_path):
+    processes = spawn(), spawn()
+    units = [process(tw.Store, "8MiB", spill=tmp_path) for process in processes]
+    with joined(*units, copies=1) as store:
+        for mark in range(4):
+            processes[mark % 2](store.put, {str(mark): filled(mark, 8 * MIB)})
+        with ThreadPoolExecutor(16) as threads:
+            gets = [threads.submit(store.get, ["0", "1"], timeout=20) for _ in range(32)]
+            assert all(
+                np.array_equal(get.result(), [filled(0, 8 * MIB), filled(1, 8 * MIB)])
+                for get in gets
+            )
 
 
 def test_spilled_values_are_copied_after_a_loss(spawn, tmp_path):

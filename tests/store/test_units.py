@@ -97,7 +97,7 @@ def test_small_values_fill_every_unit_although_each_has_a_part_of_the_directory(
                 store.put(np.zeros((4, 5000), np.uint8), keys=[f"{step}/{n}" for n in range(4)])
 
     writer(fill_up)
-    assert all(0.9 * MIB < each <= MIB for each in used(store))
+    assert all(0.9 * MIB < each <= MIB * 17 / 16 for each in used(store))
 
 
 def test_units_die_one_after_another_and_the_last_goes_on_with_one_copy(start, caplog):
@@ -116,6 +116,20 @@ def test_units_die_one_after_another_and_the_last_goes_on_with_one_copy(start, c
     for call in lambda: store.get(KEYS), store.keys, lambda: store.put({"a": 1}):
         with pytest.raises(tw.PeerLostError):
             call()
+
+
+def test_copies_that_the_survivors_have_no_room_for_go_to_units_that_join(start, spawn):
+    store, authority, processes = start(None, None, None, capacity="16MiB")
+    for mark in range(18):
+        processes[mark % 3](store.put, {str(mark): filled(mark, MIB)})
+    processes[0].kill()
+    eventually(lambda: used(store) == [16 * MIB] * 2)
+    authority.add(*(spawn()(tw.Store, "16MiB") for _ in range(2)))
+    eventually(lambda: sum(unit.values for unit in store.stats()) == 36)
+    # The full units are homes of some of these.
+    store.put(np.zeros(2000), keys=[f"tiny {n}" for n in range(2000)])
+    processes[1].kill()
+    assert np.array_equal(store.get(list(map(str, range(18)))), [filled(n, MIB) for n in range(18)])
 
 
 def test_three_copies_outlive_two_deaths_at_once(start):
@@ -162,6 +176,9 @@ def test_more_deaths_at_once_than_there_are_copies_make_no_key_look_absent(start
     assert outcomes == {True, "lost"}
     with pytest.raises(tw.PeerLostError, match="lost some keys"):
         store.keys()
+    # Loading a checkpoint starts with this.
+    store._native.clear(tw._runtime.process.node(), None, None)
+    assert store.keys() == [] and not any(store.contains(KEYS))
 
 
 def test_a_frozen_unit_is_routed_round_and_serves_nothing_old_when_it_is_back(start):

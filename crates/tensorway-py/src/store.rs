@@ -237,6 +237,17 @@ impl Store {
         call.run(py, || self.0.list(&node.node, call.wait(timeout, cancel)))
     }
 
+    fn clear(
+        &self,
+        py: Python<'_>,
+        node: &Node,
+        timeout: Option<f64>,
+        cancel: Option<&Cancel>,
+    ) -> PyResult<()> {
+        let call = Call::default();
+        call.run(py, || self.0.clear(&node.node, call.wait(timeout, cancel)))
+    }
+
     fn usage(
         &self,
         py: Python<'_>,

@@ -94,9 +94,7 @@ def load(
     for part in parts:
         room.add(part["field"], *_read_samples(folder, part, partitions))
     room.check(f"the checkpoint in {parent}")
-    old = list(set().union(*store.listing(node, timeout, cancel).values()))
-    for start in range(0, len(old), _PART_VALUES):
-        store.delete(node, old[start : start + _PART_VALUES], timeout, cancel)
+    store.clear(node, timeout, cancel)
     for part in parts:
         _put(store, part["field"], *_read_samples(folder, part, partitions), timeout, cancel)
 

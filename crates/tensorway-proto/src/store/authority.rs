@@ -31,6 +31,8 @@ struct Watched {
     /// How often it and another unit have failed to reach each other.
     blame: u32,
     keys: u64,
+    is_crowded: bool,
+    refuses: bool,
 }
 
 /// A change of epoch that is under way.
@@ -54,6 +56,9 @@ pub struct Authority {
     /// Set when a message may have been lost, which only a new epoch mends.
     is_stuck: bool,
     failed_attempts: u32,
+    /// For how many ticks copies have lacked room that another member has, and when to act on that.
+    misplaced: (u32, u32),
+    forgets_losses: bool,
     outputs: Vec<(UnitId, StoreRequest)>,
 }
 
@@ -71,6 +76,8 @@ impl Authority {
             outcomes: None,
             is_stuck: false,
             failed_attempts: 0,
+            misplaced: (0, SLACK),
+            forgets_losses: false,
             outputs: Vec::new(),
         }
     }
@@ -92,8 +99,16 @@ impl Authority {
 
     /// Makes empty units members.
     pub fn add(&mut self, tickets: impl IntoIterator<Item = Ticket>) {
-        let watched =
-            |ticket| Watched { ticket, is_dead: false, silence: 0, ban: 0, blame: 0, keys: 0 };
+        let watched = |ticket| Watched {
+            ticket,
+            is_dead: false,
+            silence: 0,
+            ban: 0,
+            blame: 0,
+            keys: 0,
+            is_crowded: false,
+            refuses: false,
+        };
         self.units.extend(tickets.into_iter().map(watched));
         self.reconsider();
     }
@@ -119,8 +134,29 @@ impl Authority {
             attempt.age += 1;
             self.is_stuck |= attempt.age > limit;
         }
+        let members = || self.view.members().iter().map(|&unit| &self.units[unit as usize]);
+        let (ticks, due) = self.misplaced;
+        self.misplaced = if !members().any(|unit| unit.refuses) {
+            (0, if self.attempt.is_some() { due } else { SLACK.max(due - 1) })
+        } else if members().all(|unit| unit.is_crowded) || self.attempt.is_some() {
+            (0, due)
+        } else if ticks < due {
+            (ticks + 1, due)
+        } else {
+            // A new epoch gives the copies to others. Those may be holders already, so it backs off.
+            self.is_stuck = true;
+            (0, (4 * due).min(256 * SILENCE))
+        };
         self.ping();
         self.reconsider();
+    }
+
+    /// Makes keys that were lost with their homes count as absent from now on.
+    pub fn forget_losses(&mut self) {
+        if !self.view.lost_shards.is_empty() && !self.forgets_losses {
+            (self.forgets_losses, self.is_stuck) = (true, true);
+            self.reconsider();
+        }
     }
 
     fn ping(&mut self) {
@@ -135,20 +171,24 @@ impl Authority {
         let Some(unit) = self.units.get_mut(from as usize) else { return };
         unit.silence = 0;
         match (reply, self.attempt.as_mut().filter(|attempt| attempt.view.epoch == number)) {
-            (PeerReply::Pong { epoch, overdue, keys }, _) => {
-                unit.keys = keys;
+            (PeerReply::Pong { epoch, overdue, keys, is_crowded, refuses }, _) => {
+                (unit.keys, unit.is_crowded, unit.refuses) = (keys, is_crowded || refuses, refuses);
                 if let Some(other) = overdue.filter(|_| epoch == self.last_epoch && !self.is_stuck)
                 {
                     self.separate(from, other);
                 }
             }
-            (PeerReply::Sealed { outcomes, clock, is_crowded, is_complete }, Some(attempt)) => {
+            (
+                PeerReply::Sealed { outcomes, clock, is_crowded, is_complete, refused },
+                Some(attempt),
+            ) => {
                 for (session, outcome) in outcomes {
                     let known = attempt.outcomes.entry(session).or_insert(outcome);
                     *known = outcome.max(*known);
                 }
                 attempt.plan.clock = attempt.plan.clock.max(clock);
-                attempt.plan.crowded.extend(is_crowded.then_some(from));
+                attempt.plan.crowded.extend((is_crowded || !refused.is_empty()).then_some(from));
+                attempt.plan.refused.extend(refused.into_iter().map(|blob| (blob, from)));
                 attempt.plan.incomplete.extend((!is_complete).then_some(from));
                 attempt.awaited.remove(&from);
                 self.step();
@@ -212,7 +252,7 @@ impl Authority {
         (self.last_epoch, self.is_stuck) = (self.last_epoch + 1, false);
         let is_lost = |&shard: &u16| {
             let homes = self.view.homes(shard);
-            self.view.lost_shards.binary_search(&shard).is_ok()
+            !self.forgets_losses && self.view.lost_shards.binary_search(&shard).is_ok()
                 || !homes.is_empty() && homes.iter().all(|&home| self.units[home as usize].is_dead)
         };
         let view = Arc::new(View {
@@ -238,8 +278,10 @@ impl Authority {
         while let Some(mut attempt) = self.attempt.take_if(|attempt| attempt.awaited.is_empty()) {
             if attempt.is_sealed {
                 (self.view, self.outcomes, self.failed_attempts) = (attempt.view, None, 0);
+                self.forgets_losses = false;
                 return self.ping();
             }
+            attempt.plan.refused.sort_unstable();
             let merged = || std::mem::take(&mut attempt.outcomes).into();
             attempt.plan.outcomes = self.outcomes.get_or_insert_with(merged).clone();
             let (epoch, members) = (attempt.view.epoch, attempt.view.members());

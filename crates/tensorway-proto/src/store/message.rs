@@ -161,6 +161,8 @@ pub enum StoreRequest {
     Pin,
     /// Ends all that the client holds. It has no reply.
     Forget,
+    /// Has the authority start an epoch with no [lost shards](View::lost_shards): [`StoreReply::View`].
+    ForgetLosses,
     /// Drops all values and ends the unit, or ends the authority: [`StoreReply::Closed`].
     Close,
     /// From a unit or the authority, with a number that the reply repeats, and the epoch.
@@ -265,6 +267,8 @@ pub struct Plan {
     pub crowded: Vec<UnitId>,
     /// The members that may lack a copy which the directory says that they have.
     pub incomplete: Vec<UnitId>,
+    /// The copies that members have found no room for, in order.
+    pub refused: Vec<(BlobId, UnitId)>,
 }
 
 /// To a unit, from another or from the authority.
@@ -332,10 +336,20 @@ pub enum PeerReply {
         overdue: Option<UnitId>,
         /// How many keys it is a home of.
         keys: u64,
+        /// Whether it has little room for new copies.
+        is_crowded: bool,
+        /// Whether it has found no room for one that it is to make.
+        refuses: bool,
     },
     /// What the authority needs for its [`Plan`].
     #[allow(missing_docs)]
-    Sealed { outcomes: Outcomes, clock: u64, is_crowded: bool, is_complete: bool },
+    Sealed {
+        outcomes: Outcomes,
+        clock: u64,
+        is_crowded: bool,
+        is_complete: bool,
+        refused: Vec<BlobId>,
+    },
 }
 
 #[cfg(test)]

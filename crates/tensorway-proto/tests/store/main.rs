@@ -53,6 +53,9 @@ fn inject(world: &mut World, copies: u32) {
         4 => world.frozen.extend([(one, until)]),
         5 => world.late_until = until,
         6..9 if copies > 1 && has_recovered(world) => {
+            let (survivor, ticks) =
+                (units[world.draw(units.len() as u64) as usize], world.draw(2) * 40);
+            world.units[survivor as usize].as_mut().unwrap().0.holder.full_for = ticks;
             let spare = units.len().min(copies as usize) - 1;
             for &unit in units.iter().cycle().skip(victim as usize).take(spare) {
                 world.kill(unit);

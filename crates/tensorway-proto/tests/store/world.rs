@@ -24,6 +24,8 @@ pub struct Blobs {
     staged: BTreeMap<BlobId, (Caller, u32)>,
     pub held: BTreeMap<BlobId, BTreeSet<u32>>,
     pub missing: BTreeMap<BlobId, (BTreeSet<u32>, Vec<UnitId>)>,
+    /// For how many more ticks it has no room for new copies.
+    pub full_for: u64,
 }
 
 fn each(cells: &Cells) -> impl Iterator<Item = u32> {
@@ -35,8 +37,12 @@ impl Holder for Blobs {
         Usage { missing: self.missing.len() as u64, ..Usage::default() }
     }
 
-    fn has_room(&self, _: u64) -> bool {
+    fn has_room(&self, _: u64, _: bool) -> bool {
         true
+    }
+
+    fn refused(&self) -> Vec<BlobId> {
+        self.missing.keys().copied().filter(|_| self.full_for > 0).collect()
     }
 
     fn claim(&mut self, blob: BlobId) -> bool {
@@ -288,14 +294,17 @@ impl World {
             }
             let (mut unit, skew) = self.units[id as usize].take().unwrap();
             unit.expire(self.now + skew);
-            let Blobs { held, missing, .. } = &mut unit.holder;
+            let Blobs { held, missing, full_for, .. } = &mut unit.holder;
+            *full_for = full_for.saturating_sub(1);
             missing.retain(|blob, (live, holders)| {
                 let serves = |(from, other): (UnitId, &Unit<Blobs>)| {
                     holders.contains(&from)
                         && self.blocked_until(me, Process::Unit(from)) <= self.now
                         && other.holder.held.contains_key(blob)
                 };
-                !self.alive().any(serves) || held.insert(*blob, live.clone()).is_some()
+                *full_for > 0
+                    || !self.alive().any(serves)
+                    || held.insert(*blob, live.clone()).is_some()
             });
             self.units[id as usize] = Some((unit, skew));
             self.flush(me);

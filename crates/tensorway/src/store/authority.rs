@@ -116,6 +116,9 @@ impl Handler for AuthorityServer {
         if request == StoreRequest::Close {
             authorities.remove(&self.id).inspect(|authority| authority.close());
         }
+        if request == StoreRequest::ForgetLosses {
+            authorities.get(&self.id).inspect(|it| _ = it.change(store::Authority::forget_losses));
+        }
         let view = authorities.get(&self.id).and_then(|authority| authority.view());
         link.queue(&view.map_or(StoreReply::Closed, StoreReply::View));
         self.used_at = Instant::now();

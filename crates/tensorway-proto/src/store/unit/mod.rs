@@ -25,8 +25,11 @@ pub type Caller = u64;
 pub trait Holder {
     /// How full the unit is, if its part of the directory takes `index_bytes`.
     fn usage(&self, index_bytes: u64) -> Usage;
-    /// Whether its part of the directory may grow to `index_bytes`.
-    fn has_room(&self, index_bytes: u64) -> bool;
+    /// Whether its part of the directory may grow to `index_bytes`. If `is_shared`, that may be for
+    /// values that other units have room for.
+    fn has_room(&self, index_bytes: u64, is_shared: bool) -> bool;
+    /// The blobs that it is to copy, and has found no room for.
+    fn refused(&self) -> Vec<BlobId>;
     /// Makes a staged blob outlive its client's connection. False if it is not there.
     fn claim(&mut self, blob: BlobId) -> bool;
     /// Frees some values of a claimed blob. Those that it does not have are passed over.
@@ -238,7 +241,14 @@ impl<H: Holder> Unit<H> {
             epoch: self.latest_view().epoch,
             overdue,
             keys: self.directory.len() as u64,
+            is_crowded: self.is_crowded(),
+            refuses: !self.holder.refused().is_empty(),
         }
+    }
+
+    fn is_crowded(&self) -> bool {
+        let usage = self.usage();
+        usage.used > usage.capacity / 4 * 3 && usage.spilled == 0
     }
 
     /// Every one of these is answered at once, so a reply that is late means a fault.
@@ -280,7 +290,7 @@ impl<H: Holder> Unit<H> {
         let mut bytes = 0;
         if let Some(put) = put.as_ref().filter(|_| !keys.is_empty()) {
             bytes = record_bytes_for(keys.iter().map(|(_, key)| key), &put.fields);
-            if !self.holder.has_room(self.index_bytes() + bytes) {
+            if !self.holder.has_room(self.index_bytes() + bytes, self.view.members().len() > 1) {
                 return PeerReply::Full(self.usage());
             }
         }

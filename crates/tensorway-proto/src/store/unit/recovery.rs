@@ -53,7 +53,8 @@ impl<H: Holder> Unit<H> {
         PeerReply::Sealed {
             outcomes: self.outcomes.clone(),
             clock: self.order.clock,
-            is_crowded: usage.used > usage.capacity / 4 * 3,
+            is_crowded: self.is_crowded(),
+            refused: self.holder.refused(),
             is_complete: usage.missing == 0 && !self.has_missed_start,
         }
     }
@@ -134,6 +135,14 @@ fn new_holders(source: &Source, view: &View, plan: &Plan) -> Vec<UnitId> {
     let is_member = |unit: &UnitId| view.status(*unit) == Status::Member;
     let mut holders = source.holders.clone();
     holders.retain(|&unit| view.status(unit) != Status::Dead);
+    let has_refused = |unit: &UnitId| plan.refused.binary_search(&(source.blob, *unit)).is_ok();
+    let has_room = |unit: &UnitId| !plan.crowded.contains(unit) && !source.holders.contains(unit);
+    if holders.iter().any(has_refused)
+        && holders.iter().any(|unit| is_member(unit) && !has_refused(unit))
+        && view.members().iter().any(has_room)
+    {
+        holders.retain(|unit| !has_refused(unit));
+    }
     let present = holders.iter().filter(|unit| is_member(unit)).count();
     if holders.is_empty() {
         // The blob is lost, and the error will name those who had it.

@@ -330,6 +330,18 @@ impl Store {
         Ok(fields_of(&listed.map_err(|error| error.during("listing of a store"))?))
     }
 
+    /// Deletes every key. Any that were lost with a part of the directory count as absent from then on.
+    pub fn clear(&self, node: &Node, wait: Wait) -> Result<()> {
+        let cleared = self.call(node, wait).and_then(|mut call| {
+            call.forget_losses()?;
+            let rows = call.look_up(None, Isolation::None)?.rows;
+            // A unit applies a write in one go, and must answer pings between.
+            rows.chunks(1 << 16)
+                .try_for_each(|rows| call.delete(&rows.iter().map(|row| row.key.clone()).collect()))
+        });
+        cleared.map_err(|error| error.during("clearing a store"))
+    }
+
     /// How full each member is.
     pub fn usage(&self, node: &Node, wait: Wait) -> Result<Vec<UnitUsage>> {
         let surveyed = self.call(node, wait).and_then(|mut call| Ok((call.survey()?, call.view)));

@@ -26,6 +26,8 @@ const RETRIES: usize = 2;
 const SLOW: Duration = Duration::from_millis(250);
 /// How long a call waits for a unit that it cannot reach to be expelled, or to answer again.
 const PATIENCE: Duration = Duration::from_secs(10);
+/// How long a snapshot may hold writers up at first, which is all that they lose if its process freezes.
+const FIRST_HOLD: Duration = Duration::from_secs(4);
 /// How long closing waits for each of its steps, in a store whose owner ends the units anyway.
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(3);
 
@@ -350,9 +352,9 @@ impl<'a> Call<'a> {
     /// Every record as of one moment, whose values the call's connections then keep. No later write is
     /// acknowledged before the end of `meanwhile`, which may be called again.
     pub fn pin_all(&mut self, mut meanwhile: impl FnMut() -> Result<()>) -> Result<Records> {
+        let mut hold = FIRST_HOLD;
         loop {
-            let records =
-                self.look_up(None, Isolation::Held(self.deadline.left().as_millis() as u64))?;
+            let records = self.look_up(None, Isolation::Held(hold.as_millis() as u64))?;
             let view = self.view.clone();
             let is_pinned =
                 self.ask_each(view.members(), &StoreRequest::Pin)?.iter().all(Option::is_some);
@@ -364,9 +366,25 @@ impl<'a> Call<'a> {
             {
                 return Ok(records);
             }
+            if self.view.epoch == view.epoch {
+                hold = hold.saturating_mul(4);
+            }
             self.connections.clear();
             self.wait()?;
         }
+    }
+
+    /// Makes keys that were lost with their homes count as absent from now on.
+    pub fn forget_losses(&mut self) -> Result<()> {
+        self.look_up(Some(&[]), Isolation::None)?;
+        while !self.view.lost_shards.is_empty() {
+            let authority = self.store.unit(&self.store.contacts[0].0);
+            authority
+                .dial(self.context, &self.deadline)?
+                .ask(&StoreRequest::ForgetLosses, &self.deadline)?;
+            self.wait()?;
+        }
+        Ok(())
     }
 
     /// Ends the authority and the units. It is harmless if they have gone.

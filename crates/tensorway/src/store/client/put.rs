@@ -275,7 +275,9 @@ fn full(wanted: u64, shortages: &Shortages, copies: usize) -> Error {
         Size(used),
         Size(capacity)
     );
-    if shortages.len() > 1 || copies > 1 {
+    if shortages.contains_key(&None) {
+        message += "; that is in a unit whose part of the directory would have to grow";
+    } else if shortages.len() > 1 || copies > 1 {
         let most =
             usages().map(|usage| usage.capacity.saturating_sub(usage.used)).max().unwrap_or(0);
         message += &format!(

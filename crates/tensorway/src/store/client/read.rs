@@ -110,32 +110,35 @@ pub(crate) fn read_all(
     }
     read_ranges(&context.transfers, in_memory, deadline)?;
 
-    let leased =
-        reads.into_iter().zip(leased).filter_map(|(read, into)| Some((Mutex::new(read), into?)));
-    let leased: Vec<_> = leased.collect();
-    let on_disk: Vec<_> = leased.iter().filter(|(_, into)| into.len() > 0).collect();
-    let (workers, outcome) = (&context.transfers.workers, Mutex::new(Ok(())));
+    // A unit has room for few windows, so no reader keeps a lease while it waits for another unit.
+    let leased = reads.into_iter().zip(leased).filter_map(|(read, into)| Some((read, into?)));
+    let (mut done, on_disk): (Vec<_>, Vec<_>) = leased.partition(|(_, into)| into.len() == 0);
+    let outcome =
+        Mutex::new(confirm(done.iter_mut().map(|(read, _)| &mut *read.connection), deadline)?);
+    let (workers, on_disk) =
+        (&context.transfers.workers, Vec::from_iter(on_disk.into_iter().map(Mutex::new)));
     workers.each_on(workers.streams(), on_disk.len(), deadline, |index| {
-        let (read, into) = on_disk[index];
-        let loaded = read.lock().load(context, into, deadline)?;
-        loaded.unwrap_or_else(|spoilt| *outcome.lock() = Err(spoilt));
+        let (read, into) = &mut *on_disk[index].lock();
+        let loaded = read.load(context, into, deadline)?;
+        let confirmed = loaded.and(confirm([&mut *read.connection].into_iter(), deadline)?);
+        confirmed.unwrap_or_else(|spoilt| *outcome.lock() = Err(spoilt));
         Ok(())
     })?;
+    Ok(outcome.into_inner())
+}
 
-    let mut outcome = outcome.into_inner();
-    let mut connections: Vec<_> =
-        leased.into_iter().map(|(read, _)| read.into_inner().connection).collect();
+fn confirm<'a>(
+    connections: impl Iterator<Item = &'a mut UnitConnection>,
+    deadline: &Deadline,
+) -> Result<Result<(), Spoilt>> {
+    let (mut connections, mut has_held) = (Vec::from_iter(connections), true);
     for connection in &mut connections {
-        connection
-            .send(&StoreRequest::Confirm, deadline)
-            .map_err(|error| connection.client.annotate(error))?;
+        let sent = connection.send(&StoreRequest::Confirm, deadline);
+        sent.map_err(|error| connection.client.annotate(error))?;
     }
     for connection in connections {
-        if connection.receive(deadline).map_err(|error| connection.client.annotate(error))?
-            != StoreReply::Ok
-        {
-            outcome = outcome.and(Err(Spoilt::Revoked));
-        }
+        let reply = connection.receive(deadline);
+        has_held &= reply.map_err(|error| connection.client.annotate(error))? == StoreReply::Ok;
     }
-    Ok(outcome)
+    Ok(if has_held { Ok(()) } else { Err(Spoilt::Revoked) })
 }

@@ -1,6 +1,6 @@
 //! The blobs of one unit, and the account of its memory.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{HashMap, HashSet, VecDeque};
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::Instant;
@@ -24,6 +24,7 @@ pub(super) type OnDisk = VecDeque<(Arc<Spilled>, Extent)>;
 /// A blob that the unit is to copy from another.
 pub(super) struct Missing {
     pub holders: Vec<UnitId>,
+    pub lacks_room: bool,
     kept: Vec<Range<u32>>,
     freed: Vec<Range<u32>>,
     values: u64,
@@ -59,6 +60,8 @@ pub(super) struct Blobs {
     spills: bool,
     blobs: HashMap<BlobId, Blob>,
     pub missing: HashMap<BlobId, Missing>,
+    /// The blobs that the disk has not given back whole, and that are to be copied again.
+    pub damaged: HashSet<BlobId>,
     pub space: Space,
     pub leases: Leases,
     totals: Totals,
@@ -71,9 +74,21 @@ pub(super) struct Blobs {
 impl Blobs {
     /// `memory` is more than `capacity` if the unit spills, to load values into.
     pub fn new(capacity: u64, memory: u64) -> Self {
-        let (blobs, missing, leases, totals, clock, pins, deferred) = Default::default();
+        let (blobs, missing, damaged, leases, totals, clock, pins, deferred) = Default::default();
         let (spills, space) = (memory > capacity, Space::new(memory));
-        Self { capacity, spills, blobs, missing, space, leases, totals, clock, pins, deferred }
+        Self {
+            capacity,
+            spills,
+            blobs,
+            missing,
+            damaged,
+            space,
+            leases,
+            totals,
+            clock,
+            pins,
+            deferred,
+        }
     }
 
     fn tick(&mut self) -> u64 {
@@ -167,6 +182,22 @@ impl Blobs {
             self.claim(id);
             freed.extend(all_but(kept));
             self.free(Cells { blob: id, ranges: freed });
+        }
+    }
+
+    /// Puts the staged blob `copy` in the place of a damaged one.
+    pub fn replace(&mut self, id: BlobId, copy: BlobId) {
+        let Some(old) = self.blobs.get(&id) else { return };
+        let (made_at, mut freed) = (old.made_at, Cells::none(id));
+        (0..old.count())
+            .filter(|&cell| old.value(cell).is_none())
+            .for_each(|cell| freed.push(cell));
+        self.free_now(id, std::slice::from_ref(&(0..u32::MAX)));
+        self.claim(copy);
+        if let Some(mut blob) = self.blobs.remove(&copy) {
+            blob.made_at = made_at;
+            self.blobs.insert(id, blob);
+            self.free_now(id, &freed.ranges);
         }
     }
 
@@ -299,8 +330,14 @@ impl Holder for Blobs {
     }
 
     /// In a unit that spills, the next put makes the room.
-    fn has_room(&self, directory: u64) -> bool {
-        self.used(directory) - if self.spills { self.totals.memory } else { 0 } <= self.capacity
+    fn has_room(&self, directory: u64, is_shared: bool) -> bool {
+        // Otherwise one unit that is full of values would fail nearly every put to the others.
+        let most = self.capacity + if is_shared { self.capacity / SPARE } else { 0 };
+        self.used(directory) - if self.spills { self.totals.memory } else { 0 } <= most
+    }
+
+    fn refused(&self) -> Vec<BlobId> {
+        self.missing.iter().filter(|(_, missing)| missing.lacks_room).map(|(&id, _)| id).collect()
     }
 
     fn claim(&mut self, id: BlobId) -> bool {
@@ -325,7 +362,13 @@ impl Holder for Blobs {
     fn keep_only(&mut self, kept: Vec<(Cells, Vec<UnitId>)>) {
         let mut wanted = HashMap::new();
         for (cells, holders) in kept {
-            let none = Missing { holders, kept: Vec::new(), freed: Vec::new(), values: 0 };
+            let none = Missing {
+                holders,
+                lacks_room: false,
+                kept: Vec::new(),
+                freed: Vec::new(),
+                values: 0,
+            };
             let missing = wanted.entry(cells.blob).or_insert(none);
             missing.values += cells.count();
             missing.kept.extend(cells.ranges);

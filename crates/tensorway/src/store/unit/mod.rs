@@ -165,7 +165,7 @@ impl Unit {
         call: impl FnOnce(&mut store::Unit<Blobs>, u64) -> T,
     ) -> T {
         let mut state = self.state.lock();
-        let State { protocol, mailboxes, outboxes, is_repairing, .. } = &mut *state;
+        let State { protocol, mailboxes, outboxes, .. } = &mut *state;
         let before =
             (protocol.latest_view().epoch, protocol.holder.index_bytes(), protocol.holder.bytes());
         let result = call(protocol, self.now());
@@ -188,12 +188,10 @@ impl Unit {
                 }
             }
         }
-        if !protocol.holder.missing.is_empty() && !*is_repairing {
-            *is_repairing = repair::start(self);
-        }
         if (protocol.holder.index_bytes(), protocol.holder.bytes()) != (before.1, before.2) {
             self.trimmer.wake();
         }
+        self.repair_if_needed(&mut state);
         result
     }
 

@@ -6,9 +6,10 @@ use std::time::Duration;
 
 use tensorway_proto::store::{BlobId, Status, StoreReply, StoreRequest, UnitId};
 
-use super::Unit;
 use super::room::Wanted;
+use super::{State, Unit};
 use crate::Result;
+use crate::runtime::random;
 use crate::runtime::wait::Wait;
 use crate::store::client::connection::{UnitClient, wrong_answer};
 use crate::store::client::read::{Read, read_all};
@@ -16,13 +17,19 @@ use crate::store::{StoreContext, over_a_limit};
 
 /// How long a holder has to describe a blob, before another is tried.
 const ANSWER_TIME: Duration = Duration::from_secs(3);
-/// The time between rounds that leave something undone.
-const INTERVAL: Duration = Duration::from_millis(500);
+/// The time between rounds that leave something undone doubles from the first of these to the second.
+const INTERVALS: (Duration, Duration) = (Duration::from_millis(100), Duration::from_secs(2));
 
-/// Says whether the thread has started.
-pub(super) fn start(unit: &Arc<Unit>) -> bool {
-    let unit = Arc::downgrade(unit);
-    tensorway_sys::thread::spawn("tensorway-repair", move || Repair::default().run(&unit)).is_ok()
+impl Unit {
+    pub(super) fn repair_if_needed(self: &Arc<Self>, state: &mut State) {
+        let blobs = &state.protocol.holder;
+        let has_work = !blobs.missing.is_empty() || !blobs.damaged.is_empty();
+        if has_work && !state.is_repairing {
+            let unit = Arc::downgrade(self);
+            let repair = move || Repair::default().run(&unit);
+            state.is_repairing = tensorway_sys::thread::spawn("tensorway-repair", repair).is_ok();
+        }
+    }
 }
 
 #[derive(Default)]
@@ -33,16 +40,21 @@ struct Repair {
 
 impl Repair {
     fn run(&mut self, unit: &Weak<Unit>) {
+        let mut interval = INTERVALS.0;
         while unit.upgrade().is_some_and(|unit| self.round(&unit)) {
-            std::thread::sleep(INTERVAL);
+            std::thread::sleep(interval);
+            interval = (2 * interval).min(INTERVALS.1);
         }
     }
 
     /// Tries each blob once. False if there is nothing left to do.
     fn round(&mut self, unit: &Arc<Unit>) -> bool {
         let mut state = unit.state.lock();
-        let (view, missing) = (state.protocol.view().clone(), &state.protocol.holder.missing);
-        let wanted: Vec<_> = missing.iter().map(|(&blob, it)| (blob, it.holders.clone())).collect();
+        let (view, blobs) = (state.protocol.view().clone(), &mut state.protocol.holder);
+        // Only the directory knows the holders of a damaged blob, so it asks every member, once.
+        let damaged = blobs.damaged.drain().map(|blob| ((blob, true), view.members().to_vec()));
+        let missing = blobs.missing.iter().map(|(&blob, it)| ((blob, false), it.holders.clone()));
+        let wanted: Vec<_> = damaged.chain(missing).collect();
         state.is_repairing = !wanted.is_empty() && !unit.is_closed();
         let Some(context) = unit.context.upgrade().filter(|_| state.is_repairing) else {
             return false;
@@ -78,7 +90,7 @@ impl Repair {
     fn copy(
         &mut self,
         (unit, context): (&Arc<Unit>, &StoreContext),
-        blob: BlobId,
+        (blob, is_damaged): (BlobId, bool),
         (holder, source): (UnitId, &Arc<UnitClient>),
     ) -> Result<bool> {
         let status = move |unit: &Unit| unit.state.lock().protocol.view().status(holder);
@@ -96,14 +108,20 @@ impl Repair {
         };
         let values = std::mem::take(&mut found.values);
         let bytes = values.measure().map_err(over_a_limit)?;
-        let Ok(staged) = unit.make_room(&Wanted {
-            blob,
+        let copy = if is_damaged { BlobId::from_ne_bytes(random::bytes()) } else { blob };
+        let room = unit.make_room(&Wanted {
+            blob: copy,
             values: &values,
             bytes,
             index_bytes: 0,
             is_optional: false,
-        }) else {
-            if !std::mem::replace(&mut self.has_warned, true) {
+        });
+        let lacks_room = room.as_ref().is_err_and(|shortage| !shortage.is_passing);
+        unit.blobs(|blobs| {
+            blobs.missing.get_mut(&blob).map(|missing| missing.lacks_room = lacks_room)
+        });
+        let Ok(staged) = room else {
+            if lacks_room && !std::mem::replace(&mut self.has_warned, true) {
                 log::warn!(
                     "a store's unit has no room for new copies of values that have lost one"
                 );
@@ -120,10 +138,10 @@ impl Repair {
             into,
             mapped: (0, None),
         };
-        let is_copied = read_all(context, vec![read], &deadline)?.is_ok();
-        if is_copied {
-            unit.blobs(|blobs| blobs.adopt(blob));
+        if read_all(context, vec![read], &deadline)?.is_err() {
+            return Ok(false);
         }
-        Ok(is_copied)
+        unit.blobs(|blobs| if is_damaged { blobs.replace(blob, copy) } else { blobs.adopt(blob) });
+        Ok(true)
     }
 }

@@ -1,6 +1,7 @@
 //! Finds room in a unit's memory, by spilling if it may, and gives idle memory back to the system.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use tensorway_proto::store::{BlobId, Column, Extent, Shortage, StoreReply, Usage};
@@ -202,12 +203,17 @@ impl Unit {
                 let ((spilled, part, at), mut buffer) =
                     (&pieces[index], buffers.lock().pop().unwrap_or_default());
                 if let Err(error) = spilled.read(*part, (&into, *at), &mut buffer) {
+                    if !spilled.is_damaged.swap(true, Ordering::Relaxed) {
+                        log::warn!("a store cannot read values that it has spilled: {error}");
+                        self.blobs(|blobs| blobs.damaged.insert(spilled.blob));
+                    }
                     *damage.lock() = Some(StoreReply::Damaged(spilled.blob, error.to_string()));
                 }
                 buffers.lock().push(buffer);
                 Ok(())
             })
         });
+        self.repair_if_needed(&mut self.state.lock());
         let lease = self.blobs(|blobs| {
             let lease = blobs.leases.start(extents.clone(), Some(Instant::now()));
             blobs.leases.free(extents.clone(), &mut blobs.space);

@@ -202,6 +202,9 @@ impl UnitServer {
                 self.pin.get_or_insert_with(|| unit.blobs(|blobs| blobs.pin()));
                 StoreReply::Ok
             }
+            StoreRequest::ForgetLosses => {
+                return Err(Error::protocol("a request for the authority"));
+            }
             StoreRequest::Forget => {
                 self.forget();
                 return Ok(None);

@@ -4,6 +4,7 @@ use std::io;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
 use rustix::fs::{self, Advice, FallocateFlags};
 use rustix::io::{Errno, retry_on_intr};
@@ -33,6 +34,7 @@ pub(super) struct SpillFile {
 /// The bytes of one blob in the file. Dropping it frees them.
 pub(super) struct Spilled {
     pub blob: BlobId,
+    pub is_damaged: AtomicBool,
     file: Arc<SpillFile>,
     place: Range<usize>,
     checksums: Vec<u32>,
@@ -83,8 +85,13 @@ impl SpillFile {
         gaps.insert(start + len, room - len);
         drop(gaps);
         let checksums = Vec::with_capacity(len.div_ceil(BLOCK));
-        let mut spilled =
-            Spilled { blob, file: self.clone(), place: start..start + len, checksums };
+        let mut spilled = Spilled {
+            blob,
+            is_damaged: false.into(),
+            file: self.clone(),
+            place: start..start + len,
+            checksums,
+        };
         // A full disk then fails at once, and not after all that still fitted.
         match retry_on_intr(|| {
             fs::fallocate(&self.fd, FallocateFlags::empty(), start as u64, len as u64)
