@@ -185,6 +185,22 @@ def test_tied_weights_stay_tied_and_cross_once(send):
     assert torch.equal(whole(torch.arange(5)), model(torch.arange(5)))
 
 
+@pytest.mark.parametrize("kind", ["plain", "with attributes", "parameter"])
+@pytest.mark.parametrize("copy", [True, False])
+def test_distinct_empty_tensors_stay_distinct(kind, copy):
+    first, second = torch.empty(0), torch.empty(0)
+    if kind == "with attributes":
+        first.note = second.note = "an attribute"
+    elif kind == "parameter":
+        first, second = (torch.nn.Parameter(each, requires_grad=False) for each in (first, second))
+    for sent in [first, second], [first, second, first]:
+        with tw.put(sent, copy=copy) as ref:
+            a, b, *again = tw.get(ref)
+        a.resize_(4).fill_(1)
+        b.resize_(4).fill_(2)
+        assert a.tolist() == [1] * 4 and all(each is a for each in again)
+
+
 @dataclasses.dataclass
 class Sample:
     prompt: str

@@ -103,6 +103,11 @@ def _resolved(tensor: torch.Tensor) -> torch.Tensor:
     return torch.empty_like(tensor, requires_grad=False).copy_(tensor.detach())
 
 
+def _identity(tensor: torch.Tensor, layout: Description) -> int:
+    """The address by which identical views are found. Every empty tensor lies at 0."""
+    return tensor.data_ptr() if layout.reach else id(tensor.untyped_storage())
+
+
 def add(tensor: torch.Tensor, buffers: "Buffers") -> int:
     if buffers.compacts and (base := _describe(tensor).base) and not is_zero_tensor(tensor):
         _checked(tensor)
@@ -112,7 +117,7 @@ def add(tensor: torch.Tensor, buffers: "Buffers") -> int:
     layout, storage = _checked(held), held.untyped_storage()
     if not held.is_cpu:
         return _add_on_device(tensor, held, layout, buffers)
-    address, view = held.data_ptr(), layout.view
+    address, view = _identity(held, layout), layout.view
     if (index := buffers.find(tensor, address, view)) is not None:
         return index
     keep: object = storage
@@ -127,7 +132,7 @@ def _add_on_device(
 ) -> int:
     """The core takes a device's bytes only in a row, so a tensor with gaps is packed there."""
     spec: Spec = (f"torch:{held.device.type}", *layout.spec[1:])
-    address, view = held.data_ptr(), (held.device, spec, held.stride())
+    address, view = _identity(held, layout), (held.device, spec, held.stride())
     if (index := buffers.find(tensor, address, view)) is not None:
         return index
     original, steps = held, zip(held.shape, held.stride(), spec[3], strict=True)

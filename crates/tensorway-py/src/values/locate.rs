@@ -82,6 +82,15 @@ impl<'py> Located<'py> {
         self.kind.get().is_torch
     }
 
+    /// The address by which identical views are found. Every empty torch tensor lies at 0, so the
+    /// id of its storage stands in.
+    pub fn identity(&self) -> usize {
+        match self.is_torch() && self.layout.description.reach == 0 {
+            true => self.owner.as_ptr().addr(),
+            false => self.address,
+        }
+    }
+
     /// Python's `Memory`.
     pub fn memory(&self) -> PyResult<Bound<'py, PyTuple>> {
         let (py, address) = (self.owner.py(), self.address);

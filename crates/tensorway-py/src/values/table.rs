@@ -8,7 +8,7 @@ use pyo3::{IntoPyObjectExt, intern};
 
 use super::locate::{Located, Locator};
 
-/// A tensor's address, and the number of its view.
+/// A tensor's [identity](Located::identity), and the number of its view.
 type ViewKey = (usize, usize);
 
 /// Its own tables hold no Python containers, so the garbage collector has none to pass over. They
@@ -57,7 +57,7 @@ impl BufferTable {
         if layout.view_number.get().is_none() {
             let _ = layout.view_number.set(self.number_of(layout.description.view.bind(py))?);
         }
-        let key = (found.address, *layout.view_number.wait());
+        let key = (found.identity(), *layout.view_number.wait());
         let index = match self.by_view.get(&key) {
             Some(&index) => index,
             None => {
