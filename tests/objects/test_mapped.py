@@ -101,7 +101,15 @@ def test_buffers_of_odd_sizes_are_mapped_aligned_and_right(spawn, peer):
     ref = spawn()(lambda: tw.put([noise(*each) for each in enumerate(sizes)]))
     transfer = peer(check, ref)
     assert transfer.nbytes == sum(sizes)
-    assert transfer.mapped == (sum(sizes) - 5011 if transfer.path == "shm" else 0)
+    assert transfer.mapped == (sum(sizes) - 11 if transfer.path == "shm" else 0)
+
+
+@pytest.mark.parametrize("size", [4097, 32 << 10])
+def test_small_tensors_are_mapped_whatever_lies_before_them(spawn, size):
+    ref = spawn()(lambda: tw.put([noise(0, 8), *(noise(seed, size) for seed in range(512))]))
+    arrays = tw.get(ref)[1:]
+    assert tw.stats().transfers[-1].mapped == 512 * size
+    assert all(map(is_noise, arrays, range(512), [size] * 512))
 
 
 def test_a_result_stays_whole_after_the_release_and_then_its_memory_is_used_again(spawn):
@@ -240,6 +248,56 @@ def test_mapped_results_count_against_the_readers_own_limit(spawn):
     assert [reader(keep, ref, name) for name in "ab"] == [SIZE, SIZE]
     with pytest.raises(tw.CapacityError, match="16 MiB in use"):
         reader(keep, ref)
+
+
+@pytest.mark.parametrize(
+    ("copied", "lent", "mapped"),
+    [([40 * MIB, 8], [], 0), ([36 * MIB, 8], [], 36 * MIB), ([30 * MIB], [32 * MIB, 34 * MIB], 0)],
+)
+def test_a_get_that_fits_as_a_copy_does_not_fail_for_being_mapped(spawn, copied, lent, mapped):
+    def put_all(sizes, copy):
+        return tw.put([noise(1, size) for size in sizes], copy=copy)
+
+    def get(refs):
+        arrays = [array for value in tw.get(refs) for array in value]
+        assert all(
+            is_noise(array, 1, size) for array, size in zip(arrays, copied + lent, strict=True)
+        )
+        return tw.stats().transfers[-1].mapped
+
+    source, reader = spawn(), spawn(pool_limit="100MiB")
+    # This leaves an arena of 64 MiB that cannot be dropped, with a gap of 62.
+    reader(keep, source(put_all, [62 * MIB, 2 * MIB], False), part=1)
+    assert reader(get, [source(put_all, copied, True), source(put_all, lent, False)]) == mapped
+
+
+def test_idle_memory_makes_way_for_a_mapped_result(spawn):
+    source, reader = spawn(), spawn(pool_limit="20MiB")
+    reader(keep, source(lambda: tw.put(noise(1, 2 * SIZE), copy=False)))
+    reader(kept.clear)
+    assert reader(keep, source(put, 1)) == SIZE
+    assert pool(reader).reserved + SIZE <= 20 * MIB
+
+
+@pytest.mark.parametrize("part", [0, slice(2, 50)], ids=["a large one", "some small ones"])
+def test_keeping_parts_of_values_does_not_end_the_mapping_of_large_tensors(spawn, part):
+    sizes, reader = [2 * MIB] * 2 + [32 << 10] * 128, spawn()
+    ref = spawn()(lambda: tw.put([noise(*each) for each in enumerate(sizes)]))
+    mapped = [reader(keep, ref, name, part) for name in range(4)]
+    assert mapped == [8 * MIB] * 2 + [(4 if part else 8) * MIB] * 2
+
+
+def test_a_passing_lack_of_descriptors_does_not_make_a_reader_a_writer(spawn):
+    def drop():
+        limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (0, limits[1]))
+        kept.clear()
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+
+    reader, ref = spawn(), spawn()(put, 1)
+    assert reader(keep, ref) == SIZE
+    reader(drop)
+    assert reader(keep, ref) == SIZE
 
 
 def test_one_small_tensor_kept_of_each_value_does_not_hold_them_all(spawn):

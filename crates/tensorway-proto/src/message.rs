@@ -27,6 +27,8 @@ pub const MAX_META: usize = 1 << 30;
 pub const MAX_COUNT: usize = 1 << 24;
 /// The longest frame: room for a value at both limits above.
 pub const MAX_FRAME: usize = 3 << 29;
+/// The longest buffer that [`pooled_places`] does not align, and that readers therefore always copy.
+pub const MAX_UNALIGNED: usize = 4096;
 
 /// Names one of a source's shared files, for as long as the source lives.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -222,10 +224,10 @@ pub enum Leasing {
 }
 
 /// Where the buffers of a pooled value lie, from its start. They are end to end, except that one of
-/// 64 KiB or more starts on a cache line, so that a mapping of it is aligned.
+/// over [`MAX_UNALIGNED`] bytes starts on a cache line, so that a mapping of it is aligned.
 pub fn pooled_places(lens: impl IntoIterator<Item = usize>) -> impl Iterator<Item = Range<usize>> {
     lens.into_iter().scan(0usize, |end, len| {
-        let start = if len >= 64 << 10 { end.next_multiple_of(64) } else { *end };
+        let start = if len > MAX_UNALIGNED { end.next_multiple_of(64) } else { *end };
         *end = start + len;
         Some(start..*end)
     })

@@ -6,15 +6,16 @@
 //! long as the mapping does, through a fork too, and the kernel ends it when the reader dies.
 
 use std::fs::File;
-use std::io;
+use std::io::{self, BufRead, BufReader};
 use std::ops::Range;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileExt;
+use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
 
 use rustix::fs::{self, FallocateFlags, Mode, OFlags};
 
 use crate::fork::Fd;
-use crate::mapping::{self, HUGE_PAGE, page_size};
+use crate::mapping::{self, HUGE_PAGE, SharedFile, page_size};
 use crate::region::{Region, RegionMut};
 
 /// A byte past the end of any file, which the owner keeps locked to show that it is there.
@@ -106,26 +107,85 @@ pub fn free_if_orphaned(file: &Fd) -> io::Result<()> {
     between(whole.clone(), &leased(file, whole)).iter().try_for_each(|gap| punch(&writable, gap))
 }
 
+// The bits of an entry, from the kernel's `Documentation/admin-guide/mm/pagemap.rst`.
+const PRESENT: u64 = 1 << 63;
+const SWAPPED: u64 = 1 << 62;
+const FILE_PAGE: u64 = 1 << 61;
+const MAPPED_ONCE: u64 = 1 << 56;
+
 /// About how many bytes of a result of [`map`] have been written, going by a sample of its pages.
 pub fn written(bytes: &Region) -> io::Result<usize> {
+    written_among(bytes, &sample(bytes)?, marks_huge_file_pages)
+}
+
+/// `is_marked` says whether the `entries` of a file's huge pages have [`FILE_PAGE`].
+fn written_among(bytes: &Region, entries: &[u64], is_marked: fn() -> bool) -> io::Result<usize> {
+    let private = entries.iter().filter(|&it| it & (PRESENT | SWAPPED) != 0 && it & FILE_PAGE == 0);
+    let count = private.clone().count();
+    if count == 0 || is_marked() {
+        return Ok(bytes.len() * count / entries.len());
+    }
+    // The owner maps the file's pages too, so the slow, exact count is seldom needed.
+    match private.clone().any(|it| it & (MAPPED_ONCE | SWAPPED) != 0) {
+        true => copied(bytes),
+        false => Ok(0),
+    }
+}
+
+/// The entries in `pagemap` of some evenly spread runs of the pages under `bytes`.
+fn sample(bytes: &Region) -> io::Result<Vec<u64>> {
     const MOST_WINDOWS: usize = 16;
     const WINDOW: usize = 64;
-    // The bits of an entry, from the kernel's `Documentation/admin-guide/mm/pagemap.rst`.
-    const PRESENT_OR_SWAPPED: u64 = 0b11 << 62;
-    const FILE_PAGE: u64 = 1 << 61;
 
     let (pagemap, page) = (File::open("/proc/self/pagemap")?, page_size());
     let (first, pages) = (bytes.address() / page, bytes.len().div_ceil(page));
     let windows = bytes.len().div_ceil(HUGE_PAGE).clamp(1, MOST_WINDOWS);
-    let (width, mut private) = (WINDOW.min(pages / windows).max(1), 0);
-    let entries = &mut [[0; 8]; WINDOW][..width];
-    for window in 0..windows {
+    let width = WINDOW.min(pages / windows).max(1);
+    let mut entries = vec![[0; 8]; windows * width];
+    for (window, entries) in entries.chunks_mut(width).enumerate() {
         let at = first + (2 * window + 1) * pages / (2 * windows) - width / 2;
         pagemap.read_exact_at(entries.as_flattened_mut(), 8 * at as u64)?;
-        let entries = entries.iter().map(|&entry| u64::from_ne_bytes(entry));
-        private += entries.filter(|it| it & PRESENT_OR_SWAPPED != 0 && it & FILE_PAGE == 0).count();
     }
-    Ok(bytes.len() / (windows * width) * private)
+    Ok(entries.into_iter().map(u64::from_ne_bytes).collect())
+}
+
+/// Whether a file's huge pages are known to have [`FILE_PAGE`]. Older kernels leave it out, and
+/// some have had the fix backported, so this tries it.
+fn marks_huge_file_pages() -> bool {
+    static MARKS: AtomicU8 = AtomicU8::new(UNKNOWN);
+    const UNKNOWN: u8 = 2;
+    let attempt = || {
+        let file = SharedFile::create("tensorway-probe", HUGE_PAGE).ok()?;
+        file.commit(0, HUGE_PAGE).ok()?;
+        file.is_worth_mapping(0..HUGE_PAGE).then_some(())?;
+        mapping::populate(file.bytes().span(), false);
+        Some(sample(file.bytes()).ok()?.iter().all(|entry| entry & FILE_PAGE != 0))
+    };
+    if MARKS.load(Relaxed) == UNKNOWN {
+        MARKS.store(attempt().map_or(UNKNOWN, u8::from), Relaxed);
+    }
+    MARKS.load(Relaxed) == 1
+}
+
+/// How much of the mapping under `bytes` has been copied by writes. For this the kernel walks the
+/// page tables of every mapping at a lower address.
+fn copied(bytes: &Region) -> io::Result<usize> {
+    let (wanted, mut is_within, mut kib) = (bytes.addresses(), false, 0);
+    // The names of other mappings need not be UTF-8.
+    for line in BufReader::new(File::open("/proc/self/smaps")?).split(b'\n') {
+        let line = line?;
+        let line = String::from_utf8_lossy(&line);
+        let mut words = line.split_ascii_whitespace();
+        let (Some(key), Some(value)) = (words.next(), words.next()) else { continue };
+        let address = |hex| usize::from_str_radix(hex, 16).ok();
+        match key.split_once('-').and_then(|(start, end)| address(start).zip(address(end))) {
+            Some((start, _)) if start >= wanted.end => break,
+            Some((_, end)) => is_within = end > wanted.start,
+            None if is_within && key == "Anonymous:" => kib += value.parse().unwrap_or(0usize),
+            None => {}
+        }
+    }
+    Ok(bytes.len().min(kib << 10))
 }
 
 /// Whether `prctl(PR_SET_THP_DISABLE)` rules out all huge pages for this process.
@@ -138,7 +198,6 @@ pub fn refuses_huge_pages() -> bool {
 mod tests {
     use super::*;
     use crate::copy::{StoreHint, copy};
-    use crate::mapping::SharedFile;
 
     const LEN: usize = 4 * HUGE_PAGE;
 
@@ -174,6 +233,22 @@ mod tests {
         fill(&mapped.slice(0, LEN / 2), 9);
         assert!(written(&mapped).unwrap().abs_diff(LEN / 2) < LEN / 16);
         assert_eq!(file.bytes().to_vec(), vec![7; LEN]);
+    }
+
+    #[test]
+    fn writes_are_counted_where_the_kernel_does_not_mark_huge_file_pages() {
+        let on_old_kernel = |bytes: &Region| {
+            let entries: Vec<_> = sample(bytes).unwrap().iter().map(|it| it & !FILE_PAGE).collect();
+            written_among(bytes, &entries, || false).unwrap()
+        };
+        let (file, theirs) = file_of_sevens();
+        let mapped = map(&theirs, 0..LEN).unwrap();
+        assert_eq!(on_old_kernel(&mapped), 0);
+        // Without the owner's mapping, the file's pages are mapped once, as copies are.
+        drop(file);
+        assert_eq!(on_old_kernel(&mapped), 0);
+        fill(&mapped.slice(0, LEN / 2), 9);
+        assert_eq!(on_old_kernel(&mapped), LEN / 2);
     }
 
     #[test]

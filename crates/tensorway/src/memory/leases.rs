@@ -2,12 +2,13 @@
 //! which sources this process had better copy from.
 
 use std::collections::HashMap;
+use std::io;
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 
 use tensorway_proto::identity::PeerId;
-use tensorway_proto::message::{FileId, Leasing};
+use tensorway_proto::message::{FileId, Leasing, MAX_UNALIGNED};
 use tensorway_sys::fork::{Fd, ForkGeneration};
 use tensorway_sys::lease;
 use tensorway_sys::sync::Mutex;
@@ -23,7 +24,7 @@ const MAX_SHARED: usize = 8 << 20;
 /// Buffers with no more than this between them are neighbours.
 const MAX_GAP: usize = 16 << 10;
 /// A buffer this small is often kept, like a loss for a plot, so it is always copied.
-pub(super) const TINY: usize = 4096;
+pub(super) const TINY: usize = MAX_UNALIGNED;
 /// A result is aligned as a block of the pool is.
 const ALIGN: usize = 64;
 /// How many gets that still have results are watched for a reader that keeps only parts.
@@ -63,17 +64,27 @@ struct Usage {
     latest_len: AtomicUsize,
     written: AtomicUsize,
     latest: Mutex<Vec<Weak<Lease>>>,
-    /// For recent gets, the bytes that are still alive and those that were mapped.
+    /// For recent gets, the bytes in shared mappings that are still alive, and all that were.
     watched: Mutex<Vec<(Arc<AtomicUsize>, usize)>>,
-    /// The most that it has kept of a get while dropping the rest.
+    /// The most that it has kept of a get's shared mappings while dropping the rest.
     kept_part: AtomicUsize,
 }
 
 impl Usage {
-    /// Looks at one mapping that stands for `weight`. Writes that cannot be seen must be assumed.
+    /// Looks at one mapping that stands for `weight`.
     fn note_writes(&self, bytes: &RegionMut, weight: usize) {
         if !self.writes.load(Relaxed) {
-            let written = weight * lease::written(bytes).unwrap_or(bytes.len());
+            let written = match lease::written(bytes) {
+                Ok(written) => weight * written,
+                // Writes that can never be seen must be assumed.
+                Err(error) if is_lasting(&error) => {
+                    log::info!(
+                        "results will be copied, since writes to mapped ones cannot be seen: {error}"
+                    );
+                    weight * bytes.len()
+                }
+                Err(_) => return,
+            };
             let total = self.written.fetch_add(written, Relaxed) + written;
             let is_much = written > 0 && total >= self.latest_len.load(Relaxed) / WRITTEN_SHARE;
             self.writes.fetch_or(is_much, Relaxed);
@@ -91,6 +102,7 @@ impl Usage {
 
     /// The length up to which buffers are copied. A process that keeps a small part of each value
     /// would hold its neighbours' memory too, and leave the source only gaps that no value fits.
+    /// A buffer with a mapping of its own holds no neighbour, so it is mapped regardless.
     fn copied_up_to(&self) -> usize {
         let mut watched = self.watched.lock();
         watched.retain(|(alive, _)| alive.load(Relaxed) > 0);
@@ -99,25 +111,33 @@ impl Usage {
         if parts.len() >= 2 {
             self.kept_part.fetch_max(parts.into_iter().fold(0, usize::max), Relaxed);
         }
-        self.kept_part.load(Relaxed).max(TINY)
+        self.kept_part.load(Relaxed).clamp(TINY, MIN_MAPPING - 1)
     }
 
-    fn note_get(&self, leases: Vec<Weak<Lease>>, alive: Arc<AtomicUsize>) {
-        let (len, mut watched) = (alive.load(Relaxed), self.watched.lock());
-        if watched.len() == MAX_WATCHED {
-            watched.remove(MAX_WATCHED / 2);
+    fn note_get(&self, leases: Vec<Weak<Lease>>, len: usize, alive: Arc<AtomicUsize>) {
+        if let shared @ 1.. = alive.load(Relaxed) {
+            let mut watched = self.watched.lock();
+            if watched.len() == MAX_WATCHED {
+                watched.remove(MAX_WATCHED / 2);
+            }
+            watched.push((alive, shared));
         }
-        watched.push((alive, len));
         self.latest_len.store(len, Relaxed);
         self.written.store(0, Relaxed);
         *self.latest.lock() = leases;
     }
 }
 
+/// Whether `/proc` is missing or closed to this process, unlike a passing lack of descriptors or memory.
+fn is_lasting(error: &io::Error) -> bool {
+    use io::ErrorKind::*;
+    matches!(error.kind(), NotFound | PermissionDenied | Unsupported | InvalidInput | UnexpectedEof)
+}
+
 /// One mapping.
 struct Lease {
     bytes: RegionMut,
-    /// The bytes of its get's buffers that have not been dropped.
+    /// The bytes of its get's buffers that share a mapping and have not been dropped.
     alive: Arc<AtomicUsize>,
     trimmer: Trimmer,
     usage: Arc<Usage>,
@@ -138,7 +158,7 @@ impl Drop for Lease {
     }
 }
 
-/// One buffer's share in a mapping.
+/// One buffer's share in a mapping, and what it adds to [`Lease::alive`].
 struct Share(Arc<Lease>, usize);
 
 impl Drop for Share {
@@ -180,7 +200,7 @@ impl Leases {
         if groups.is_empty() || usage.is_writer() {
             return Ok(mapped);
         }
-        let (mut leases, alive) = (Vec::new(), Arc::<AtomicUsize>::default());
+        let (mut leases, mut len, alive) = (Vec::new(), 0, Arc::<AtomicUsize>::default());
         for group in groups {
             let (first, last) = (&wanted[group[0]], &wanted[group[group.len() - 1]]);
             let range = first.range.start..last.range.end;
@@ -204,10 +224,12 @@ impl Leases {
             let (usage, total, generation) =
                 (usage.clone(), self.total.clone(), ForkGeneration::now());
             let lease = Arc::new(Lease { bytes, alive, trimmer, usage, total, _file, generation });
-            for at in group {
+            for &at in &group {
                 let Range { start, end } = wanted[at].range;
-                lease.alive.fetch_add(end - start, Relaxed);
-                let share = Arc::new(Share(lease.clone(), end - start));
+                let shared = if group.len() > 1 { end - start } else { 0 };
+                lease.alive.fetch_add(shared, Relaxed);
+                len += end - start;
+                let share = Arc::new(Share(lease.clone(), shared));
                 mapped.regions[at] =
                     Some(lease.bytes.slice(start - range.start, end - start).tagged(share));
             }
@@ -215,7 +237,7 @@ impl Leases {
             room = left;
         }
         if !leases.is_empty() {
-            usage.note_get(leases, alive);
+            usage.note_get(leases, len, alive);
         }
         Ok(mapped)
     }

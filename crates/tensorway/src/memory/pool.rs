@@ -67,6 +67,10 @@ impl Chunk {
         self.arena.addresses().len()
     }
 
+    fn is_unused(&self) -> bool {
+        self.arena.used() == 0 && self.arena.kept() == 0
+    }
+
     fn warm(&self) -> usize {
         self.len() - self.arena.cold()
     }
@@ -191,9 +195,15 @@ impl Pool {
         open: impl FnMut(usize) -> Result<Fd>,
     ) -> Result<Mapped> {
         let state = self.state.lock();
-        let room = state.limit.saturating_sub(state.sum(Arena::used) + self.leases.len());
+        let room = state.limit.saturating_sub(state.pinned() + self.leases.len());
         drop(state);
-        self.leases.map((source, wanted), room, open)
+        let mapped = self.leases.map((source, wanted), room, open)?;
+        // Unused arenas make way, or later copies could fill them and pass the limit.
+        let mut state = self.state.lock();
+        let excess = (state.charged() + self.leases.len()).saturating_sub(state.limit);
+        let dropped = state.drop_unused(excess, |_| true);
+        drop((state, dropped));
+        Ok(mapped)
     }
 
     /// The private arena that `bytes` lie in, if any.
@@ -224,7 +234,7 @@ impl Pool {
             let room = if blocks.is_empty() { total_footprint(rest) } else { first };
             if let Some((chunk, room)) = [room, first]
                 .into_iter()
-                .find_map(|room| Some((state.tightest(class, room)?, room)))
+                .find_map(|room| Some((state.tightest(class, room, self.leases.len())?, room)))
             {
                 let taken = chunk.arena.take(room, rest, &mut blocks);
                 if let (pages, bytes @ 1..) = chunk.arena.cold_under(taken) {
@@ -270,7 +280,7 @@ impl Pool {
             self.reclaim();
         }
         let (mut state, mut blocks) = (self.state.lock(), Vec::with_capacity(1));
-        let (chunk, range) = match state.tightest(class, room) {
+        let (chunk, range) = match state.tightest(class, room, self.leases.len()) {
             Some(chunk) => (chunk.clone(), chunk.arena.take(room, &[len], &mut blocks)),
             None => {
                 let (size, dropped) = state.reserve(class, room, self.leases.len())?;
@@ -429,9 +439,16 @@ impl State {
         self.reserved - self.sum(spared)
     }
 
+    /// The part of [`Self::charged`] that dropping unused arenas would leave.
+    fn pinned(&self) -> usize {
+        let unused = self.chunks.iter().filter(|chunk| chunk.is_unused());
+        // Blocks are dropped without this lock, so the two sums may see an arena differently.
+        self.charged().saturating_sub(unused.map(Chunk::len).sum())
+    }
+
     /// The arena with the smallest gap of `room`. In a full pool, it may be one for other sizes.
-    fn tightest(&self, class: Class, room: usize) -> Option<&Chunk> {
-        let left = std::cell::LazyCell::new(|| self.limit.saturating_sub(self.charged()));
+    fn tightest(&self, class: Class, room: usize, mapped: usize) -> Option<&Chunk> {
+        let left = std::cell::LazyCell::new(|| self.limit.saturating_sub(self.charged() + mapped));
         let among = |class| {
             let chunks = self.chunks.iter().filter(|chunk| chunk.class == class);
             let gaps = chunks.filter_map(|chunk| Some((chunk.arena.tightest(room)?.len(), chunk)));
@@ -444,7 +461,7 @@ impl State {
 
     /// Takes out unused arenas that match, until they come to `wanted` bytes.
     fn drop_unused(&mut self, wanted: usize, matches: impl Fn(&Chunk) -> bool) -> Vec<Chunk> {
-        self.take_out(wanted, |it| matches(it) && it.arena.used() == 0 && it.arena.kept() == 0)
+        self.take_out(wanted, |it| matches(it) && it.is_unused())
     }
 
     fn take_out(&mut self, wanted: usize, matches: impl Fn(&Chunk) -> bool) -> Vec<Chunk> {

@@ -4,7 +4,7 @@ use tensorway_proto::message::{Pooled, pooled_places};
 
 use super::Get;
 use crate::memory::Mappable;
-use crate::{Ref, RegionMut, Result};
+use crate::{ErrorKind, Ref, RegionMut, Result};
 
 /// The buffers that one source has in its files, each with its value and its index in the get.
 #[derive(Default)]
@@ -14,8 +14,22 @@ struct Candidates<'a> {
 }
 
 impl Get<'_> {
+    /// Like [`Self::allocate`], with mappings for the buffers that are better mapped.
+    pub(super) fn map_or_allocate(&mut self) -> Result<Vec<RegionMut>> {
+        let mapped = self.map()?;
+        let has_mappings = mapped.iter().any(Option::is_some);
+        match self.allocate(mapped) {
+            // The mappings took room that the rest needs, whereas copies may fit in the pool's gaps.
+            Err(error) if has_mappings && error.kind() == ErrorKind::Capacity => {
+                self.batch.sources.iter().for_each(|source| source.report.lock().mapped = 0);
+                self.allocate(Vec::new())
+            }
+            result => result,
+        }
+    }
+
     /// For each buffer of the values that were asked for, its mapping if it has one.
-    pub(super) fn map(&self) -> Result<Vec<Option<RegionMut>>> {
+    fn map(&self) -> Result<Vec<Option<RegionMut>>> {
         let asked = &self.wanted[..self.asked];
         if asked.iter().all(|wanted| wanted.opened.pooled.is_none()) {
             return Ok(Vec::new());

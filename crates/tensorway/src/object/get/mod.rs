@@ -188,8 +188,8 @@ impl<'a> Get<'a> {
         convert: fn(RegionMut) -> B,
     ) -> Result<Vec<Value<B>>> {
         let moved = self.check_overlap().and_then(|()| {
-            let mapped = if may_map { self.map()? } else { Vec::new() };
-            let buffers = self.allocate(mapped)?;
+            let buffers =
+                if may_map { self.map_or_allocate()? } else { self.allocate(Vec::new())? };
             self.move_bytes()?;
             self.confirm(done)?;
             Ok(buffers)
