@@ -31,7 +31,7 @@ struct Watched {
     /// How often it and another unit have failed to reach each other.
     blame: u32,
     keys: u64,
-    is_crowded: bool,
+    is_nearly_full: bool,
     refuses: bool,
 }
 
@@ -106,7 +106,7 @@ impl Authority {
             ban: 0,
             blame: 0,
             keys: 0,
-            is_crowded: false,
+            is_nearly_full: false,
             refuses: false,
         };
         self.units.extend(tickets.into_iter().map(watched));
@@ -119,7 +119,7 @@ impl Authority {
         self.reconsider();
     }
 
-    fn patience(&self) -> u32 {
+    fn silence_limit(&self) -> u32 {
         let keys = self.units.iter().filter(|unit| !unit.is_dead).map(|unit| unit.keys).max();
         SILENCE + (keys.unwrap_or(0) / KEYS_PER_TICK).min(u16::MAX.into()) as u32
     }
@@ -129,7 +129,7 @@ impl Authority {
         for unit in &mut self.units {
             (unit.silence, unit.ban) = (unit.silence.saturating_add(1), unit.ban.saturating_sub(1));
         }
-        let limit = (2 * self.patience()) << self.failed_attempts.min(6);
+        let limit = (2 * self.silence_limit()) << self.failed_attempts.min(6);
         if let Some(attempt) = &mut self.attempt {
             attempt.age += 1;
             self.is_stuck |= attempt.age > limit;
@@ -138,7 +138,7 @@ impl Authority {
         let (ticks, due) = self.misplaced;
         self.misplaced = if !members().any(|unit| unit.refuses) {
             (0, if self.attempt.is_some() { due } else { SLACK.max(due - 1) })
-        } else if members().all(|unit| unit.is_crowded) || self.attempt.is_some() {
+        } else if members().all(|unit| unit.is_nearly_full) || self.attempt.is_some() {
             (0, due)
         } else if ticks < due {
             (ticks + 1, due)
@@ -161,7 +161,7 @@ impl Authority {
 
     fn ping(&mut self) {
         let ping =
-            StoreRequest::Peer(0, self.view.epoch, PeerRequest::Ping(self.patience() + SLACK));
+            StoreRequest::Peer(0, self.view.epoch, PeerRequest::Ping(self.silence_limit() + SLACK));
         let alive = (0..).zip(&self.units).filter(|(_, unit)| !unit.is_dead);
         self.outputs.extend(alive.map(|(id, _)| (id, ping.clone())));
     }
@@ -171,15 +171,16 @@ impl Authority {
         let Some(unit) = self.units.get_mut(from as usize) else { return };
         unit.silence = 0;
         match (reply, self.attempt.as_mut().filter(|attempt| attempt.view.epoch == number)) {
-            (PeerReply::Pong { epoch, overdue, keys, is_crowded, refuses }, _) => {
-                (unit.keys, unit.is_crowded, unit.refuses) = (keys, is_crowded || refuses, refuses);
+            (PeerReply::Pong { epoch, overdue, keys, is_nearly_full, refuses }, _) => {
+                (unit.keys, unit.is_nearly_full, unit.refuses) =
+                    (keys, is_nearly_full || refuses, refuses);
                 if let Some(other) = overdue.filter(|_| epoch == self.last_epoch && !self.is_stuck)
                 {
                     self.separate(from, other);
                 }
             }
             (
-                PeerReply::Sealed { outcomes, clock, is_crowded, is_complete, refused },
+                PeerReply::Sealed { outcomes, clock, is_nearly_full, is_complete, refused },
                 Some(attempt),
             ) => {
                 for (session, outcome) in outcomes {
@@ -187,7 +188,10 @@ impl Authority {
                     *known = outcome.max(*known);
                 }
                 attempt.plan.clock = attempt.plan.clock.max(clock);
-                attempt.plan.crowded.extend((is_crowded || !refused.is_empty()).then_some(from));
+                attempt
+                    .plan
+                    .nearly_full
+                    .extend((is_nearly_full || !refused.is_empty()).then_some(from));
                 attempt.plan.refused.extend(refused.into_iter().map(|blob| (blob, from)));
                 attempt.plan.incomplete.extend((!is_complete).then_some(from));
                 attempt.awaited.remove(&from);
@@ -208,23 +212,23 @@ impl Authority {
         };
         self.is_stuck = true;
         if silence <= SLACK {
-            let guilt = |unit: UnitId| {
+            let blame = |unit: UnitId| {
                 self.units[unit as usize].blame += 1;
                 (self.view.status(unit) != Status::Member, self.units[unit as usize].blame)
             };
-            let [ours, theirs] = [accuser, accused].map(guilt);
-            let culprit = &mut self.units[if ours > theirs { accuser } else { accused } as usize];
-            culprit.ban = 8 << culprit.blame.min(7);
+            let [ours, theirs] = [accuser, accused].map(blame);
+            let banned = &mut self.units[if ours > theirs { accuser } else { accused } as usize];
+            banned.ban = 8 << banned.blame.min(7);
         }
         self.reconsider();
     }
 
     /// What each unit is to be. `None` if no epoch could start now.
     fn statuses(&self) -> Option<Vec<Status>> {
-        let patience = self.patience();
+        let silence_limit = self.silence_limit();
         let status = |unit: &Watched| match unit {
             Watched { is_dead: true, .. } => Status::Dead,
-            _ if unit.silence > patience || unit.ban > 0 => Status::Expelled,
+            _ if unit.silence > silence_limit || unit.ban > 0 => Status::Expelled,
             _ => Status::Member,
         };
         let mut statuses: Vec<_> = self.units.iter().map(status).collect();
@@ -233,7 +237,7 @@ impl Authority {
         if leaving.len() >= self.view.replicas() {
             // Some keys would have no home left. Only death is reason enough for that.
             for unit in leaving.into_iter().filter(|&unit| !self.units[unit].is_dead) {
-                if self.units[unit].silence > patience {
+                if self.units[unit].silence > silence_limit {
                     return None;
                 }
                 statuses[unit] = Status::Member;

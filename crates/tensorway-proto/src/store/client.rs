@@ -163,7 +163,7 @@ fn merge(
 
 /// A write that has been sent, and whose outcome the client has not heard.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub struct Doubt {
+pub struct InDoubtWrite {
     /// The write.
     pub id: WriteId,
     epoch: u64,
@@ -175,7 +175,7 @@ pub struct Doubt {
 pub async fn write<N: Network>(
     network: &mut N,
     write: Write,
-    doubt: &mut Option<Doubt>,
+    doubt: &mut Option<InDoubtWrite>,
 ) -> Result<StoreReply, N::Error> {
     let view = network.view();
     // The coordinator is a unit that has a part in the write anyway.
@@ -183,7 +183,7 @@ pub async fn write<N: Network>(
     let homes = write.keys.iter().take(16).flat_map(|key| view.homes_of(key));
     let members = holders.chain(homes).filter(|&&unit| view.status(unit) == Status::Member);
     let coordinator = nearest(network, members).unwrap_or_else(|| nearest_member(network, &view));
-    let sent = *doubt.insert(Doubt { id: write.id, epoch: view.epoch, coordinator });
+    let sent = *doubt.insert(InDoubtWrite { id: write.id, epoch: view.epoch, coordinator });
     let request = StoreRequest::Directory(view.epoch, DirectoryRequest::Write(write));
     let reply = match network.ask(vec![(coordinator, request)]).await?.pop().flatten() {
         Some(reply @ (StoreReply::Written(_) | StoreReply::Full(_))) => reply,
@@ -194,7 +194,10 @@ pub async fn write<N: Network>(
 }
 
 /// Makes sure that a write has taken effect or never will, and says when it did.
-pub async fn settle<N: Network>(network: &mut N, doubt: Doubt) -> Result<Option<u64>, N::Error> {
+pub async fn settle<N: Network>(
+    network: &mut N,
+    doubt: InDoubtWrite,
+) -> Result<Option<u64>, N::Error> {
     loop {
         let view = network.view();
         // Every member of a later epoch has been told how it ended.

@@ -6,6 +6,7 @@ use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
+use smallvec::SmallVec;
 
 use super::{BlobId, Cells, Garbage, Put, UnitId};
 
@@ -37,7 +38,8 @@ pub struct Row {
     /// When the key last went from having no field to having one.
     pub created: u64,
     /// Indexes of sources, each with the key's place in that put. No two have the same field.
-    pub entries: Vec<(u32, u32)>,
+    /// Most keys have few, and an allocation for each key would be much of a lookup's time.
+    pub entries: SmallVec<[(u32, u32); 2]>,
 }
 
 /// The records of some keys.

@@ -89,7 +89,7 @@ pub enum DirectoryRequest {
     /// Asks how a write has ended, and rules it out if it has not begun: [`StoreReply::Written`].
     Settle(WriteId),
     /// [`StoreReply::Usage`].
-    Survey,
+    Usage,
 }
 
 /// How the bytes of a put reach a unit.
@@ -192,7 +192,7 @@ pub struct Shortage {
     /// How full it is.
     pub usage: Usage,
     /// Whether it may have room as soon as readers have finished.
-    pub is_passing: bool,
+    pub is_transient: bool,
     /// What else than its capacity has run out.
     pub cause: Option<String>,
 }
@@ -264,7 +264,7 @@ pub struct Plan {
     /// The latest of the members' clocks.
     pub clock: u64,
     /// The members that have little room for new copies.
-    pub crowded: Vec<UnitId>,
+    pub nearly_full: Vec<UnitId>,
     /// The members that may lack a copy which the directory says that they have.
     pub incomplete: Vec<UnitId>,
     /// The copies that members have found no room for, in order.
@@ -337,7 +337,7 @@ pub enum PeerReply {
         /// How many keys it is a home of.
         keys: u64,
         /// Whether it has little room for new copies.
-        is_crowded: bool,
+        is_nearly_full: bool,
         /// Whether it has found no room for one that it is to make.
         refuses: bool,
     },
@@ -346,7 +346,7 @@ pub enum PeerReply {
     Sealed {
         outcomes: Outcomes,
         clock: u64,
-        is_crowded: bool,
+        is_nearly_full: bool,
         is_complete: bool,
         refused: Vec<BlobId>,
     },

@@ -6,7 +6,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::task::Poll;
 
-use tensorway_proto::store::client::{self, Doubt, Isolation, Network};
+use tensorway_proto::store::client::{self, InDoubtWrite, Isolation, Network};
 use tensorway_proto::store::*;
 
 use crate::history::{Access, Event};
@@ -27,7 +27,7 @@ pub struct Client {
     connections: BTreeMap<UnitId, Caller>,
     failed: BTreeSet<UnitId>,
     last: WriteId,
-    doubt: Option<Doubt>,
+    doubt: Option<InDoubtWrite>,
 }
 
 impl Network for Client {

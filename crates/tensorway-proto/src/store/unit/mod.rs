@@ -155,7 +155,7 @@ impl<H: Holder> Unit<H> {
             }
             DirectoryRequest::Write(write) => self.coordinate(caller, write),
             DirectoryRequest::Settle(id) => self.settle(caller, id),
-            DirectoryRequest::Survey => self.reply(caller, StoreReply::Usage(self.usage())),
+            DirectoryRequest::Usage => self.reply(caller, StoreReply::Usage(self.usage())),
         }
         self.advance();
     }
@@ -241,12 +241,12 @@ impl<H: Holder> Unit<H> {
             epoch: self.latest_view().epoch,
             overdue,
             keys: self.directory.len() as u64,
-            is_crowded: self.is_crowded(),
+            is_nearly_full: self.is_nearly_full(),
             refuses: !self.holder.refused().is_empty(),
         }
     }
 
-    fn is_crowded(&self) -> bool {
+    fn is_nearly_full(&self) -> bool {
         let usage = self.usage();
         usage.used > usage.capacity / 4 * 3 && usage.spilled == 0
     }

@@ -53,7 +53,7 @@ impl<H: Holder> Unit<H> {
         PeerReply::Sealed {
             outcomes: self.outcomes.clone(),
             clock: self.order.clock,
-            is_crowded: self.is_crowded(),
+            is_nearly_full: self.is_nearly_full(),
             refused: self.holder.refused(),
             is_complete: usage.missing == 0 && !self.has_missed_start,
         }
@@ -136,7 +136,8 @@ fn new_holders(source: &Source, view: &View, plan: &Plan) -> Vec<UnitId> {
     let mut holders = source.holders.clone();
     holders.retain(|&unit| view.status(unit) != Status::Dead);
     let has_refused = |unit: &UnitId| plan.refused.binary_search(&(source.blob, *unit)).is_ok();
-    let has_room = |unit: &UnitId| !plan.crowded.contains(unit) && !source.holders.contains(unit);
+    let has_room =
+        |unit: &UnitId| !plan.nearly_full.contains(unit) && !source.holders.contains(unit);
     if holders.iter().any(has_refused)
         && holders.iter().any(|unit| is_member(unit) && !has_refused(unit))
         && view.members().iter().any(has_room)
@@ -151,7 +152,7 @@ fn new_holders(source: &Source, view: &View, plan: &Plan) -> Vec<UnitId> {
         let mut others: Vec<_> = ranked(view.members(), source.blob as u64)
             .filter(|unit| !holders.contains(unit))
             .collect();
-        others.sort_by_key(|unit| plan.crowded.contains(unit));
+        others.sort_by_key(|unit| plan.nearly_full.contains(unit));
         holders.extend(others.into_iter().take(view.copies() - present));
     } else if !holders.iter().any(|unit| plan.incomplete.contains(unit)) {
         // A unit that has come back makes the copies that were made in its absence spare.

@@ -25,7 +25,7 @@ impl Authority {
         Self::with_tick(node, copies, store::Authority::TICK)
     }
 
-    /// Like [`Self::new`], with the time between pings, by which all its patience is counted.
+    /// Like [`Self::new`], with the time between pings, in which all its time limits are counted.
     #[doc(hidden)]
     pub fn with_tick(node: &Node, copies: u32, tick: Duration) -> Result<Self> {
         if copies == 0 {

@@ -344,8 +344,8 @@ impl Store {
 
     /// How full each member is.
     pub fn usage(&self, node: &Node, wait: Wait) -> Result<Vec<UnitUsage>> {
-        let surveyed = self.call(node, wait).and_then(|mut call| Ok((call.survey()?, call.view)));
-        let (usages, view) = surveyed.map_err(|error| error.during("survey of a store"))?;
+        let usages = self.call(node, wait).and_then(|mut call| Ok((call.usages()?, call.view)));
+        let (usages, view) = usages.map_err(|error| error.during("survey of a store"))?;
         let describe = |(unit, usage): (store::UnitId, store::Usage)| {
             let store::Usage { used, capacity, values, spilled, missing, disk_free } = usage;
             let (name, copies) =

@@ -25,7 +25,7 @@ const RETRIES: usize = 2;
 /// A step that has taken this long looks for a newer view, and again each time as long.
 const SLOW: Duration = Duration::from_millis(250);
 /// How long a call waits for a unit that it cannot reach to be expelled, or to answer again.
-const PATIENCE: Duration = Duration::from_secs(10);
+const RECOVERY_TIMEOUT: Duration = Duration::from_secs(10);
 /// How long a snapshot may hold writers up at first, which is all that they lose if its process freezes.
 const FIRST_HOLD: Duration = Duration::from_secs(4);
 /// How long closing waits for each of its steps, in a store whose owner ends the units anyway.
@@ -263,9 +263,9 @@ impl<'a> Call<'a> {
         }
         let failure = self.failures.values().next();
         if let Some(failure) = failure {
-            let patience = if is_authority_gone { SLOW } else { PATIENCE };
+            let limit = if is_authority_gone { SLOW } else { RECOVERY_TIMEOUT };
             if !self.store.has_authority()
-                || self.failing_since.get_or_insert_with(Instant::now).elapsed() > patience
+                || self.failing_since.get_or_insert_with(Instant::now).elapsed() > limit
             {
                 return Err(failure.clone());
             }
@@ -331,12 +331,12 @@ impl<'a> Call<'a> {
     }
 
     /// How full each member is.
-    pub fn survey(&mut self) -> Result<Vec<(UnitId, Usage)>> {
+    pub fn usages(&mut self) -> Result<Vec<(UnitId, Usage)>> {
         loop {
             let view = self.view.clone();
             let replies = self.ask_each(
                 view.members(),
-                &StoreRequest::Directory(view.epoch, DirectoryRequest::Survey),
+                &StoreRequest::Directory(view.epoch, DirectoryRequest::Usage),
             )?;
             let usage = |(&unit, reply)| match reply {
                 StoreReply::Usage(usage) => Ok((unit, usage)),

@@ -10,7 +10,7 @@ use tensorway_proto::store::{
 use super::call::Call;
 use super::connection::{UnitConnection, wrong_answer};
 use super::map::{Mapping, Mappings};
-use super::read::{Read, Spoilt, read_all};
+use super::read::{InvalidRead, Read, read_all};
 use crate::memory::{ScatterList, find_overlap};
 use crate::runtime::wait::Deadline;
 use crate::{Error, ErrorKind, RegionMut, Result, Target};
@@ -93,7 +93,7 @@ impl Wanted<'_> {
 
 /// The blobs that units have turned out not to have, although the directory says so.
 #[derive(Default)]
-struct Lacking {
+struct AbsentBlobs {
     not_yet: HashSet<(UnitId, BlobId)>,
     /// What `not_yet` was found in: the epoch, and how many units had failed.
     as_of: (u64, usize),
@@ -109,23 +109,23 @@ pub(crate) fn lost_records() -> Error {
 
 impl Call<'_> {
     /// The best holder of a blob, or why none will do.
-    fn holder(&self, source: &Source, lacking: &Lacking) -> Result<UnitId> {
+    fn holder(&self, source: &Source, absent: &AbsentBlobs) -> Result<UnitId> {
         let failure = |unit: UnitId| {
             let lost = |why: &str| {
                 Some(self.unit(unit).ok()?.annotate(Error::new(ErrorKind::PeerLost, why)))
             };
             if self.view.status(unit) == Status::Dead {
                 lost("the process has exited")
-            } else if let Some(why) = lacking.damaged.get(&(unit, source.blob)) {
+            } else if let Some(why) = absent.damaged.get(&(unit, source.blob)) {
                 lost(&format!("its disk has failed: {why}"))
-            } else if lacking.not_yet.contains(&(unit, source.blob)) {
+            } else if absent.not_yet.contains(&(unit, source.blob)) {
                 lost("it has not made its copy")
             } else {
                 self.failures.get(&unit).cloned()
             }
         };
         let cost = |&unit: &UnitId| {
-            let has_damage = lacking.damaged.keys().any(|(other, _)| *other == unit);
+            let has_damage = absent.damaged.keys().any(|(other, _)| *other == unit);
             (self.view.status(unit) != Status::Member, has_damage, self.distance(unit))
         };
         let holders = || source.holders.iter().copied();
@@ -143,10 +143,10 @@ impl Call<'_> {
         wanted: Wanted,
         records: &Records,
         places: &[Option<Place>],
-        lacking: &Lacking,
+        absent: &AbsentBlobs,
     ) -> Result<Vec<UnitId>> {
         let holders: Vec<_> =
-            records.sources.iter().map(|source| self.holder(source, lacking)).collect();
+            records.sources.iter().map(|source| self.holder(source, absent)).collect();
         let (mut values, mut cause) = (Vec::new(), None::<Error>);
         for (value, place) in places.iter().enumerate() {
             let key = value % wanted.keys.len();
@@ -169,7 +169,7 @@ impl Call<'_> {
         let places = wanted.locate(&records);
         // It is enough that a holder may be alive.
         self.failures.clear();
-        self.holders(wanted, &records, &places, &Lacking::default())?;
+        self.holders(wanted, &records, &places, &AbsentBlobs::default())?;
         Ok(places.iter().map(Option::is_some).collect())
     }
 
@@ -181,19 +181,19 @@ impl Call<'_> {
         mut land: impl FnMut(&[Column], Mappings) -> Option<Vec<Vec<Target>>>,
         touched: &mut bool,
     ) -> Result<()> {
-        let (mut isolation, mut lacking) = (Isolation::Snapshot, Lacking::default());
+        let (mut isolation, mut absent) = (Isolation::Snapshot, AbsentBlobs::default());
         loop {
             let found =
                 pinned.is_none().then(|| self.look_up(Some(wanted.keys), isolation)).transpose()?;
             let Some(records) = pinned.or(found.as_ref()) else { return Err(wrong_answer()) };
             // A copy may have been finished since its source failed.
             if let now = (self.view.epoch, self.failures.len())
-                && std::mem::replace(&mut lacking.as_of, now) != now
+                && std::mem::replace(&mut absent.as_of, now) != now
             {
-                lacking.not_yet.clear();
+                absent.not_yet.clear();
             }
             let places = wanted.locate(records);
-            let holders = self.holders(wanted, records, &places, &lacking)?;
+            let holders = self.holders(wanted, records, &places, &absent)?;
             let Some(places) = places.iter().copied().collect::<Option<Vec<_>>>() else {
                 let missing: Vec<_> =
                     (0..places.len()).filter(|&value| places[value].is_none()).collect();
@@ -205,7 +205,7 @@ impl Call<'_> {
             let units: Vec<_> =
                 places.iter().map(|&(source, _)| holders[source as usize]).collect();
             if let Some(found) =
-                self.find(records, (&places, &units), &mut lacking, pinned.is_some())?
+                self.find(records, (&places, &units), &mut absent, pinned.is_some())?
             {
                 // The leases now keep the values, so writers may go on.
                 self.resume()?;
@@ -216,7 +216,7 @@ impl Call<'_> {
                 let into = scatter_targets(&columns, targets)?;
                 mapped.skip(&mut moves, &into);
                 *touched = true;
-                if self.read(&mut moves, &into, &mut lacking)? {
+                if self.read(&mut moves, &into, &mut absent)? {
                     return Ok(());
                 }
             }
@@ -231,7 +231,7 @@ impl Call<'_> {
         &mut self,
         records: &Records,
         (places, holders): (&[Place], &[UnitId]),
-        lacking: &mut Lacking,
+        absent: &mut AbsentBlobs,
         is_pinned: bool,
     ) -> Result<Option<BTreeMap<UnitId, Found>>> {
         let mut asked = BTreeMap::<UnitId, Vec<Cells>>::new();
@@ -260,13 +260,13 @@ impl Call<'_> {
             match reply {
                 Some(StoreReply::Found(found)) => drop(all.insert(unit, found)),
                 Some(StoreReply::NotYet(blobs)) => {
-                    lacking.not_yet.extend(blobs.into_iter().map(|blob| (unit, blob)))
+                    absent.not_yet.extend(blobs.into_iter().map(|blob| (unit, blob)))
                 }
                 // Nothing has been overwritten, so the unit was expelled before it had made its copy.
                 Some(StoreReply::Freed)
                     if is_pinned || self.view.status(unit) != Status::Member =>
                 {
-                    lacking.not_yet.extend(cells.iter().map(|cells| (unit, cells.blob)))
+                    absent.not_yet.extend(cells.iter().map(|cells| (unit, cells.blob)))
                 }
                 Some(StoreReply::Freed) | None => {}
                 Some(_) => return Err(wrong_answer()),
@@ -280,7 +280,7 @@ impl Call<'_> {
         &mut self,
         moves: &mut Moves,
         into: &ScatterList<RegionMut>,
-        lacking: &mut Lacking,
+        absent: &mut AbsentBlobs,
     ) -> Result<bool> {
         let (step, mut reads, count) = (self.step(moves.keys().copied()), Vec::new(), moves.len());
         for (&unit, connection) in &mut self.connections {
@@ -301,9 +301,9 @@ impl Call<'_> {
         }
         match read_all(self.context, reads, &step.deadline) {
             Ok(Ok(())) => return Ok(true),
-            Ok(Err(Spoilt::Revoked)) => {}
-            Ok(Err(Spoilt::Damaged(unit, blob, why))) => {
-                drop(lacking.damaged.insert((unit, blob), why))
+            Ok(Err(InvalidRead::Revoked)) => {}
+            Ok(Err(InvalidRead::Damaged(unit, blob, why))) => {
+                drop(absent.damaged.insert((unit, blob), why))
             }
             Err(error) if step.was_overtaken(&error) => {}
             Err(error) => {

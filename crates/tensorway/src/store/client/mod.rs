@@ -21,7 +21,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use tensorway_proto::identity::{HostId, ObjectId};
-use tensorway_proto::store::client::Doubt;
+use tensorway_proto::store::client::InDoubtWrite;
 use tensorway_proto::store::{Status, StoreReply, StoreRequest, View, WriteId};
 use tensorway_proto::ticket::Ticket;
 use tensorway_sys::sync::Mutex;
@@ -44,7 +44,7 @@ struct State {
     units: HashMap<ObjectId, Arc<UnitClient>>,
     /// The latest attempt of each session that no call is using.
     sessions: Vec<WriteId>,
-    doubts: Vec<Doubt>,
+    doubts: Vec<InDoubtWrite>,
     is_polling: bool,
     polled_at: Option<Instant>,
     polls: usize,

@@ -103,11 +103,11 @@ impl Call<'_> {
         shortages: &Shortages,
         pause: &mut Duration,
     ) -> Result<()> {
-        let is_passing = shortages.values().any(|shortage| shortage.is_passing);
+        let is_transient = shortages.values().any(|shortage| shortage.is_transient);
         let may_ever_fit = shortages.values().any(|shortage| put.room() <= shortage.usage.capacity);
         let (copies, epoch) = (self.view.copies(), self.view.epoch);
         let full = || full(put.room(), shortages, copies);
-        if !(is_passing || may_ever_fit && put.waits_for_room) {
+        if !(is_transient || may_ever_fit && put.waits_for_room) {
             return Err(full());
         }
         loop {
@@ -119,7 +119,7 @@ impl Call<'_> {
                 self.deadline.note_stall();
             }
             *pause = (2 * *pause).min(TICK);
-            let usages = match self.deadline.check().and_then(|()| self.survey()) {
+            let usages = match self.deadline.check().and_then(|()| self.usages()) {
                 // A stall here or at a unit can use up the time that was left.
                 Err(late) if late.kind() == ErrorKind::Deadline => {
                     return Err(full().noting(format_args!("; waited: {late}")));
@@ -132,7 +132,7 @@ impl Call<'_> {
                 shortage.cause.is_some()
                     || now.is_none_or(|(_, now)| now.used < shortage.usage.used)
             };
-            if is_passing || self.view.epoch > epoch || shortages.iter().any(may_have_room) {
+            if is_transient || self.view.epoch > epoch || shortages.iter().any(may_have_room) {
                 return Ok(());
             }
         }

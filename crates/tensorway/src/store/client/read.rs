@@ -23,7 +23,7 @@ pub(crate) struct Read<'a> {
 }
 
 /// Why what has landed may be wrong.
-pub(crate) enum Spoilt {
+pub(crate) enum InvalidRead {
     Revoked,
     Damaged(UnitId, BlobId, String),
 }
@@ -59,7 +59,7 @@ impl Read<'_> {
         context: &StoreContext,
         into: &ScatterList<RegionMut>,
         deadline: &Deadline,
-    ) -> Result<Result<(), Spoilt>> {
+    ) -> Result<Result<(), InvalidRead>> {
         let mut done = 0;
         while done < into.len() {
             let reply = self.connection.ask(&StoreRequest::Load, deadline);
@@ -69,9 +69,9 @@ impl Read<'_> {
                 {
                     from
                 }
-                StoreReply::Revoked => return Ok(Err(Spoilt::Revoked)),
+                StoreReply::Revoked => return Ok(Err(InvalidRead::Revoked)),
                 StoreReply::Damaged(blob, why) => {
-                    return Ok(Err(Spoilt::Damaged(self.unit, blob, why)));
+                    return Ok(Err(InvalidRead::Damaged(self.unit, blob, why)));
                 }
                 _ => return Err(wrong_answer()),
             };
@@ -89,7 +89,7 @@ pub(crate) fn read_all(
     context: &StoreContext,
     mut reads: Vec<Read>,
     deadline: &Deadline,
-) -> Result<Result<(), Spoilt>> {
+) -> Result<Result<(), InvalidRead>> {
     if reads.iter().any(|read| total(&read.found.extents) != read.into.len() as u64) {
         return Err(Error::protocol("an answer that does not fit its question"));
     }
@@ -121,7 +121,7 @@ pub(crate) fn read_all(
         let (read, into) = &mut *on_disk[index].lock();
         let loaded = read.load(context, into, deadline)?;
         let confirmed = loaded.and(confirm([&mut *read.connection].into_iter(), deadline)?);
-        confirmed.unwrap_or_else(|spoilt| *outcome.lock() = Err(spoilt));
+        confirmed.unwrap_or_else(|invalid| *outcome.lock() = Err(invalid));
         Ok(())
     })?;
     Ok(outcome.into_inner())
@@ -130,7 +130,7 @@ pub(crate) fn read_all(
 fn confirm<'a>(
     connections: impl Iterator<Item = &'a mut UnitConnection>,
     deadline: &Deadline,
-) -> Result<Result<(), Spoilt>> {
+) -> Result<Result<(), InvalidRead>> {
     let (mut connections, mut has_held) = (Vec::from_iter(connections), true);
     for connection in &mut connections {
         let sent = connection.send(&StoreRequest::Confirm, deadline);
@@ -140,5 +140,5 @@ fn confirm<'a>(
         let reply = connection.receive(deadline);
         has_held &= reply.map_err(|error| connection.client.annotate(error))? == StoreReply::Ok;
     }
-    Ok(if has_held { Ok(()) } else { Err(Spoilt::Revoked) })
+    Ok(if has_held { Ok(()) } else { Err(InvalidRead::Revoked) })
 }

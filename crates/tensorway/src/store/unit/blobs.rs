@@ -22,7 +22,7 @@ const SPARE: u64 = 16;
 pub(super) type OnDisk = VecDeque<(Arc<Spilled>, Extent)>;
 
 /// A blob that the unit is to copy from another.
-pub(super) struct Missing {
+pub(super) struct PendingCopy {
     pub holders: Vec<UnitId>,
     pub lacks_room: bool,
     kept: Vec<Range<u32>>,
@@ -31,7 +31,7 @@ pub(super) struct Missing {
 }
 
 /// Why a unit does not have some values.
-pub(super) enum Lack {
+pub(super) enum MissReason {
     Freed,
     NotYet(Vec<BlobId>),
 }
@@ -59,7 +59,7 @@ pub(super) struct Blobs {
     capacity: u64,
     spills: bool,
     blobs: HashMap<BlobId, Blob>,
-    pub missing: HashMap<BlobId, Missing>,
+    pub missing: HashMap<BlobId, PendingCopy>,
     /// The blobs that the disk has not given back whole, and that are to be copied again.
     pub damaged: HashSet<BlobId>,
     pub space: Space,
@@ -137,8 +137,8 @@ impl Blobs {
         let fits = !self.blobs.contains_key(&id)
             && self.excess(values, bytes + spare, directory.0.saturating_add(directory.1)) == 0;
         let Some(extents) = fits.then(|| self.take(bytes)).flatten() else {
-            let is_passing = fits || !self.deferred.is_empty() && bytes <= self.capacity;
-            return Err(Shortage { usage: self.usage(directory.0), is_passing, cause: None });
+            let is_transient = fits || !self.deferred.is_empty() && bytes <= self.capacity;
+            return Err(Shortage { usage: self.usage(directory.0), is_transient, cause: None });
         };
         let blob = Blob::new(values.clone(), &extents, self.tick());
         self.totals.count(&blob, u64::wrapping_add);
@@ -178,7 +178,7 @@ impl Blobs {
 
     /// Makes a staged blob the copy that the unit was missing.
     pub fn adopt(&mut self, id: BlobId) {
-        if let Some(Missing { kept, mut freed, .. }) = self.missing.remove(&id) {
+        if let Some(PendingCopy { kept, mut freed, .. }) = self.missing.remove(&id) {
             self.claim(id);
             freed.extend(all_but(kept));
             self.free(Cells { blob: id, ranges: freed });
@@ -214,11 +214,15 @@ impl Blobs {
     }
 
     /// Describes some values. With `is_whole`, those that have been freed are no error.
-    pub fn find(&mut self, wanted: &[Cells], is_whole: bool) -> Result<(Found, OnDisk), Lack> {
+    pub fn find(
+        &mut self,
+        wanted: &[Cells],
+        is_whole: bool,
+    ) -> Result<(Found, OnDisk), MissReason> {
         if !self.missing.is_empty()
             && let lacking @ [_, ..] = &*self.lacking(wanted)
         {
-            return Err(Lack::NotYet(lacking.to_vec()));
+            return Err(MissReason::NotYet(lacking.to_vec()));
         }
         let now = self.tick();
         wanted
@@ -228,7 +232,8 @@ impl Blobs {
         let Found { values: Column { forms, form_of, lens }, extents, .. } = &mut found;
         let (mut known, mut latest, mut parts) = (HashMap::new(), None, Vec::new());
         for Cells { blob: id, ranges } in wanted {
-            let blob = self.blobs.get(id).filter(|blob| blob.is_claimed).ok_or(Lack::Freed)?;
+            let blob =
+                self.blobs.get(id).filter(|blob| blob.is_claimed).ok_or(MissReason::Freed)?;
             let end = if is_whole { blob.count() } else { u32::MAX };
             for cell in ranges.iter().flat_map(|range| range.start..range.end.min(end)) {
                 let (form, part) = match blob.value(cell) {
@@ -244,7 +249,7 @@ impl Blobs {
                         (index, part)
                     }
                     None if is_whole => (Column::FREED, Extent::default()),
-                    None => return Err(Lack::Freed),
+                    None => return Err(MissReason::Freed),
                 };
                 form_of.push(form);
                 lens.push(part.len);
@@ -362,7 +367,7 @@ impl Holder for Blobs {
     fn keep_only(&mut self, kept: Vec<(Cells, Vec<UnitId>)>) {
         let mut wanted = HashMap::new();
         for (cells, holders) in kept {
-            let none = Missing {
+            let none = PendingCopy {
                 holders,
                 lacks_room: false,
                 kept: Vec::new(),

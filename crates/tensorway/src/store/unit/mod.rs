@@ -8,7 +8,8 @@
 //! | `server` | one connection, and what its client holds |
 //! | `blob`, `blobs` | the values, and the account of the memory |
 //! | `space`, `leases` | hands memory out, and keeps it in place for readers |
-//! | `room` | finds room for a blob, and gives idle memory back |
+//! | `room` | finds room for a blob |
+//! | `trim` | gives idle memory back |
 //! | `spill` | the file on disk |
 //! | `repair` | copies blobs from other units after a loss |
 
@@ -20,6 +21,7 @@ mod room;
 mod server;
 mod space;
 mod spill;
+mod trim;
 
 use std::collections::HashMap;
 use std::path::Path;

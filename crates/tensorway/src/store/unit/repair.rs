@@ -116,7 +116,7 @@ impl Repair {
             index_bytes: 0,
             is_optional: false,
         });
-        let lacks_room = room.as_ref().is_err_and(|shortage| !shortage.is_passing);
+        let lacks_room = room.as_ref().is_err_and(|shortage| !shortage.is_transient);
         unit.blobs(|blobs| {
             blobs.missing.get_mut(&blob).map(|missing| missing.lacks_room = lacks_room)
         });

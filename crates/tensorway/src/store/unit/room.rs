@@ -1,4 +1,4 @@
-//! Finds room in a unit's memory, by spilling if it may, and gives idle memory back to the system.
+//! Finds room in a unit's memory, for a new blob or for what it loads from disk. It spills if it may.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -6,14 +6,14 @@ use std::time::{Duration, Instant};
 
 use tensorway_proto::store::{BlobId, Column, Extent, Shortage, StoreReply, Usage};
 use tensorway_proto::units::Size;
-use tensorway_sys::mapping::{self, HUGE_PAGE};
+use tensorway_sys::mapping::HUGE_PAGE;
 use tensorway_sys::sync::Mutex;
 
 use super::blobs::OnDisk;
 use super::leases::LeaseId;
 use super::spill::PIECE;
 use super::{LOADING_ROOM, Unit};
-use crate::memory::{Cache, Workers};
+use crate::memory::Workers;
 use crate::runtime::wait::Deadline;
 use crate::store::over_a_limit;
 use crate::{Result, host};
@@ -22,8 +22,6 @@ use crate::{Result, host};
 const SPILL_SHARE: u64 = 16;
 /// So much is loaded from disk for a reader at a time.
 const WINDOW: u64 = LOADING_ROOM as u64 / 4;
-/// A change of the index by less than this is not worth a walk through the heap.
-const HEAP_STEP: u64 = 8 << 20;
 
 /// A blob that is to be staged.
 pub(super) struct Wanted<'a> {
@@ -94,13 +92,13 @@ impl Unit {
             let directory = state.protocol.index_bytes().saturating_add(wanted.index_bytes);
             let excess = blobs.excess(wanted.values, wanted.bytes, directory);
             if cause.is_some() || excess == 0 || excess + spilled > blobs.bytes() {
-                return Err(Shortage { cause, is_passing: excess == 0, ..shortage });
+                return Err(Shortage { cause, is_transient: excess == 0, ..shortage });
             }
             drop(state);
             match self.spill(excess.max(capacity / SPILL_SHARE)) {
                 Ok(true) => {}
                 // What is in the way belongs to other puts, and can be spilled once they have ended.
-                Ok(false) => return Err(Shortage { is_passing: true, ..shortage }),
+                Ok(false) => return Err(Shortage { is_transient: true, ..shortage }),
                 Err(error) => cause = Some(error.to_string()),
             }
         }
@@ -221,53 +219,5 @@ impl Unit {
         });
         let lease = Lease(self.clone(), Some(lease));
         loaded.map(|()| (lease, damage.into_inner().unwrap_or(StoreReply::Loaded(extents))))
-    }
-}
-
-impl Cache for Unit {
-    fn expire(&self, now: Instant) -> bool {
-        self.spill.iter().for_each(|(file, _)| file.collect_garbage());
-        let mut state = self.state.lock();
-        state.protocol.holder.space.reclaim();
-        let index = state.protocol.index_bytes() + state.protocol.holder.index_bytes();
-        let has_shrunk = index + HEAP_STEP < state.index_peak;
-        state.index_peak = if has_shrunk { index } else { state.index_peak.max(index) };
-        let (pages, idle) =
-            (state.protocol.holder.space.used_pages(), state.protocol.holder.space.idle());
-        let retention = state.retention.time(idle);
-        drop(state);
-        if has_shrunk {
-            mapping::trim_heap();
-        }
-        let (mut freed, mut more) = (0, false);
-        for page in pages {
-            // The lock keeps the gaps from being taken meanwhile.
-            let space = &mut self.state.lock().protocol.holder.space;
-            match space.trim(page, retention) {
-                None => more = true,
-                Some(gaps) if gaps.is_empty() => {}
-                Some(gaps) => {
-                    let discard = |gap: &std::ops::Range<usize>| {
-                        self.segment
-                            .file
-                            .discard_range(gap.start, gap.len())
-                            .map_or(0, |()| gap.len())
-                    };
-                    freed += self
-                        .segment
-                        .backing
-                        .registrations
-                        .while_discarding(|| gaps.iter().map(discard).sum());
-                }
-            }
-        }
-        if freed > 0 {
-            self.state.lock().retention.shrank(freed, idle.saturating_sub(freed), now);
-        }
-        more && !self.is_closed()
-    }
-
-    fn depends_on_peers(&self) -> bool {
-        self.state.lock().protocol.holder.space.is_kept()
     }
 }

@@ -14,7 +14,7 @@ use tensorway_sys::copy::StoreHint;
 use tensorway_sys::fork::Fd;
 use tensorway_sys::sync::Mutex;
 
-use super::blobs::{Lack, OnDisk};
+use super::blobs::{MissReason, OnDisk};
 use super::room::{Lease, Staged, Wanted};
 use super::space::MAPPABLE;
 use super::{Mailbox, Unit};
@@ -256,8 +256,8 @@ impl UnitServer {
         let blobs = &mut self.unit.state.lock().protocol.holder;
         let (mut found, on_disk) = match blobs.find(cells, is_whole) {
             Ok(found) => found,
-            Err(Lack::Freed) => return Ok(StoreReply::Freed),
-            Err(Lack::NotYet(blobs)) => return Ok(StoreReply::NotYet(blobs)),
+            Err(MissReason::Freed) => return Ok(StoreReply::Freed),
+            Err(MissReason::NotYet(blobs)) => return Ok(StoreReply::NotYet(blobs)),
         };
         let len = total(&found.extents);
         if len == 0 || inline && self.may_send && on_disk.is_empty() && len <= INLINE_BUDGET as u64
@@ -362,7 +362,7 @@ impl UnitServer {
                     drop(staged);
                     let (usage, cause) =
                         (unit.state.lock().protocol.usage(), Some(error.to_string()));
-                    StoreReply::Full(Shortage { usage, is_passing: false, cause })
+                    StoreReply::Full(Shortage { usage, is_transient: false, cause })
                 }
                 warmed => match warmed
                     .and_then(|()| pull(unit, &staged, &stage.delivery, context, deadline))
