@@ -165,6 +165,28 @@ def test_a_stopped_relay_hides_no_death_from_a_rank_that_waits_for_a_message(far
     assert all_are(errors, tw.PeerLostError, f"rank {victim} (")
 
 
+@pytest.mark.parametrize("has_channels", [False, True])
+def test_a_stopped_relay_hides_no_abort_from_a_rank_in_a_collective(far, has_channels):
+    ranks, (relay, waiting, other) = far
+    if has_channels:
+        ranks(count_ranks)
+    ranks.processes[relay].freeze()
+    ranks.start(lambda group: group.barrier(timeout=20), ranks=[waiting, other])
+    ranks(tw.Group.abort, ranks=[0])
+    errors = ranks.outcomes([waiting, other])
+    assert all_are(errors, tw.PeerLostError, "aborted")
+    assert [error.ranks for error in errors] == [(0,)] * 2
+
+
+def test_a_rank_whose_relay_dies_with_rank_zero_does_not_wait_for_rank_zero(far):
+    ranks, (relay, waiting, _) = far
+    ranks.processes[relay].freeze()
+    ranks.processes[0].kill()
+    ranks.processes[relay].kill()
+    errors = ranks.attempt(lambda group: group.recv(np.zeros(1), 0, timeout=20), ranks=[waiting])
+    assert all_are(errors, tw.PeerLostError, "rank 0 (", "has exited")
+
+
 @pytest.mark.slow
 def test_rank_zero_keeps_a_bounded_number_of_connections_and_news_passes_through_relays(spawn):
     # Without shared memory, each process counts as a host.

@@ -374,6 +374,50 @@ fn a_roll_call_blames_a_frozen_relay_and_not_the_ranks_under_it() {
     }
 }
 
+#[test]
+fn a_rank_that_waits_hears_of_a_failure_through_any_frozen_relay_above_it() {
+    for (seed, which) in (0..8).flat_map(|seed| [(seed, 0), (seed, 1)]) {
+        let mut group = Simulation::running(seed, MANY_HOSTS);
+        let upper = group.relays()[0];
+        let is_lower = |it: &&Rank| group.links[it.index()].len() == 1 + 7;
+        let lower = *group.links[upper.index()].iter().find(is_lower).unwrap();
+        let waiting = Rank(lower.0 ^ 1);
+        group.stopped.insert([upper, lower][which]);
+        group.act(HUB, |it, _, _| it.fail(overdue()));
+        group.run();
+        assert!(group.ranks[waiting.index()].failure().is_none());
+        group.act(waiting, |it, _, now| it.check_relay(now));
+        assert!(group.run() < Duration::from_millis(1300));
+        assert_eq!(group.ranks[waiting.index()].failure().unwrap().message, "late");
+    }
+}
+
+#[test]
+fn pings_that_are_answered_leave_the_tree_as_it_was() {
+    let mut group = Simulation::running(0, MANY_HOSTS);
+    let links = group.links.clone();
+    Rank::all(SIZE).for_each(|rank| group.act(rank, |it, _, now| it.check_relay(now)));
+    group.run();
+    assert!(group.links == links && group.sent < 2 * SIZE);
+}
+
+#[test]
+fn a_rank_whose_relay_dies_with_rank_zero_learns_that_rank_zero_has_gone() {
+    for (seed, has_formed) in (0..4).flat_map(|seed| [(seed, false), (seed, true)]) {
+        let mut group = Simulation::forming(seed, MANY_HOSTS, &[]);
+        if has_formed {
+            group.seal();
+        }
+        let relay = group.relays()[0];
+        let waiting = Rank(relay.0 ^ 1);
+        [relay, HUB].into_iter().for_each(|victim| group.kill(victim));
+        group.run();
+        group.act(waiting, |it, _, now| it.check_relay(now));
+        group.run();
+        assert!(group.ranks[waiting.index()].gone().contains_key(&HUB));
+    }
+}
+
 /// Forms a group with 8 ranks a host, and gives what that cost the ranks with the most children, and
 /// some of the others.
 fn cost_of_forming(size: usize) -> BTreeMap<Rank, Cost> {

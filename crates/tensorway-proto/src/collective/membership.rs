@@ -2,6 +2,7 @@
 //!
 //! Notices travel along a tree of control links, with rank 0 at its root. A rank joins at rank 0,
 //! which names its parent. When a parent goes or stops, rank 0 dials its children and adopts them.
+//! A rank that is waiting also pings its relay, and dials rank 0 if no answer comes.
 //! Once rank 0 has gone, a rank dials each rank that it waits for, and news spreads along those links.
 //!
 //! This is a state machine with no I/O. Its caller reports what arrives and what time it is, and
@@ -20,6 +21,9 @@ use crate::identity::Contact;
 pub const ROLL_CALL: Duration = Duration::from_millis(500);
 /// How long a roll call waits for a relay before it goes round that.
 const RELAY_TIMEOUT: Duration = Duration::from_millis(250);
+/// How often a rank that is waiting pings its relay, and how long that has to answer.
+const PING_INTERVAL: Duration = Duration::from_millis(400);
+const PING_TIMEOUT: Duration = Duration::from_secs(1);
 /// The most ranks that one roll call dials. So many silent relays mean a slow rank 0 instead.
 const MAX_BYPASSED: usize = 4 * FAN_OUT;
 const ROOT: Rank = Rank::COORDINATOR;
@@ -80,8 +84,9 @@ pub struct Membership {
     roll_call: Option<RollCall>,
     /// What this rank has reported through a relay, until a roll call shows that rank 0 has heard.
     overdue: Option<Failure>,
-    /// When to dial rank 0 with that.
+    /// When to dial rank 0, since the relay has not passed that on, or has not answered a ping.
     bypass_at: Option<Instant>,
+    pinged_at: Option<Instant>,
     /// Rank 0's contact, which is needed before there is a roster.
     root: Option<Arc<Contact>>,
     commands: VecDeque<Command>,
@@ -222,6 +227,22 @@ impl Membership {
         self.handle(self.me, Notice::Overdue(overdue), progress, now);
     }
 
+    /// Call this again and again while a call stands still. The news that would end it may be stuck
+    /// in a relay that is stopped, or may have been lost with one.
+    pub fn check_relay(&mut self, now: Instant) {
+        let is_recent = self.pinged_at.is_some_and(|at| now < at + PING_INTERVAL);
+        if self.parent == ROOT || self.gone.contains_key(&ROOT) || is_recent {
+            return;
+        }
+        self.pinged_at = Some(now);
+        if self.gone.contains_key(&self.parent) {
+            self.dial_root();
+        } else if self.bypass_at.is_none() {
+            self.bypass_at = Some(now + PING_TIMEOUT);
+            self.send(self.parent, Notice::Ping);
+        }
+    }
+
     /// Leaves the group. Collectives that this rank has completed can still finish on the others.
     pub fn leave(&mut self, Progress { completed, .. }: Progress) {
         let departure = Departure { announced: true, completed };
@@ -299,6 +320,12 @@ impl Membership {
                 }
             }
             Notice::Overdue(_) | Notice::Present { .. } => self.send(self.parent, notice),
+            Notice::Ping => {
+                self.send(from, Notice::Pong);
+                self.check_relay(now);
+            }
+            Notice::Pong if self.overdue.is_none() => self.bypass_at = None,
+            Notice::Pong => {}
         }
         self.handle_timeout(now);
     }

@@ -115,4 +115,8 @@ pub enum Notice {
     RollCall,
     /// Goes up the tree: the rank runs, and has entered this many collectives.
     Present { rank: Rank, entered: u64 },
+    /// From a rank that is waiting, to its relay, which answers and then pings its own.
+    Ping,
+    /// The answer.
+    Pong,
 }

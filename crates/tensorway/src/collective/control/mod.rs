@@ -153,12 +153,10 @@ impl Control {
     pub fn wait(&self, deadline: &Deadline, is_settled: impl Fn(&State) -> bool) -> Result<()> {
         loop {
             self.clear_notifier();
-            let mut state = self.state();
-            self.check_timeout(&mut state);
-            if is_settled(&state) {
+            self.check_relay();
+            if is_settled(&self.state()) {
                 return Ok(());
             }
-            drop(state);
             deadline.check()?;
             deadline.poll_for(&mut [PollFd::new(&self.notifier, PollFlags::IN)], TICK)?;
         }
@@ -208,6 +206,14 @@ impl Control {
         if state.members.handle_timeout(Instant::now()) {
             self.update(state, |_, _| {});
         }
+    }
+
+    /// See [`Membership::check_relay`].
+    pub fn check_relay(&self) {
+        let mut state = self.state();
+        state.members.check_relay(Instant::now());
+        self.run_commands(&mut state);
+        self.check_timeout(&mut state);
     }
 
     /// Breaks the group because a collective, or its forming, is late, and names who is missing.

@@ -238,12 +238,14 @@ impl Engine {
     fn open(&mut self, to: Rank, caller: Option<&Caller<'_>>) -> Result<(), StepError> {
         let (control, started) = (self.control.clone(), Instant::now());
         let cannot_succeed = move || {
+            if started.elapsed() < GRACE {
+                return false;
+            }
+            control.check_relay();
             let (state, index) = (control.state(), control.completed.load(Ordering::Relaxed));
             let is_missing =
                 |(&rank, how): (&Rank, &Departure)| rank == to || how.completed <= index;
-            started.elapsed() >= GRACE
-                && (state.members.failure().is_some()
-                    || state.members.gone().iter().any(is_missing))
+            state.members.failure().is_some() || state.members.gone().iter().any(is_missing)
         };
         let wait = caller.map_or_else(Wait::default, |caller| caller.deadline.interrupt());
         let left = self.collectives().map(|job| job.left(started)).min().unwrap_or_default();
@@ -294,6 +296,9 @@ impl Engine {
         }
         if caller.is_some_and(|it| it.deadline.check_interrupt().is_err() && !it.outcome.cancel()) {
             return Err(interruption(&self.control));
+        }
+        if still_for >= GRACE {
+            self.control.check_relay();
         }
         // A message does not need the ranks that relay news of its peer, and they may be stopped.
         if self.has_lost_peers || self.messages.is_busy() && still_for >= GRACE {
