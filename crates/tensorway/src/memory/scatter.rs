@@ -285,6 +285,14 @@ impl ScatterList<RegionMut> {
         self.first_run(range).map(|(region, part)| region.span_mut().slice(part.start, part.len()))
     }
 
+    /// Whether `range` is the very memory of `region`.
+    pub fn coincides(&self, range: Range<usize>, region: &RegionMut) -> bool {
+        self.first_run(range).is_some_and(|(own, part)| {
+            let place = (own.address() + part.start, part.len());
+            !own.is_on_device() && place == (region.address(), region.len())
+        })
+    }
+
     /// The same bytes, for reading.
     pub fn read_only(&self) -> ScatterList<Region> {
         let read_only = |Element { view, skip, place }: Element<RegionMut>| Element {

@@ -124,10 +124,7 @@ impl Mapped {
         for (unit, mut regions) in self.0 {
             let Some(each) = moves.get_mut(&unit) else { continue };
             regions.retain(|(place, region)| {
-                let target = into.run_at(place.start as usize..place.end as usize);
-                target.is_some_and(|target| {
-                    (target.as_ptr().addr(), target.len()) == (region.address(), region.len())
-                })
+                into.coincides(place.start as usize..place.end as usize, region)
             });
             let all =
                 pieces(&std::mem::take(&mut each.found.extents), &std::mem::take(&mut each.to));
