@@ -11,7 +11,7 @@ import torch
 import tensorway as tw
 from support import devices
 from support.devices import assert_same, sample, to_device
-from support.processes import eventually, kept
+from support.processes import Process, eventually, kept
 
 COUNT = 2**20 + 1
 
@@ -203,10 +203,9 @@ def test_the_setting_turns_the_drivers_paths_off(source, fresh, setting):
 
 def test_a_process_on_the_cpu_never_loads_the_driver(source, spawn, doubles, monkeypatch):
     monkeypatch.setenv("LD_LIBRARY_PATH", str(doubles))
-    ref, reader = (
-        source(lambda: tw.put({"on": to_device(torch.ones(3)), "off": np.ones(3)})),
-        spawn(),
-    )
-    assert reader(tw.get, ref["off"]).tolist() == [1, 1, 1]
+    # Importing torch would load the driver.
+    monkeypatch.setattr(Process, "preloaded", ())
+    reader = spawn()
+    with source(lambda: tw.put({"on": to_device(torch.ones(3)), "off": np.ones(3)})) as ref:
+        assert reader(tw.get, ref["off"]).tolist() == [1, 1, 1]
     assert "libcuda" not in Path(f"/proc/{reader.pid}/maps").read_text()
-    ref.release()
