@@ -111,8 +111,8 @@ impl Membership {
     /// Whether the tree could fail to bring news of `rank`, so that a rank which needs that news
     /// should dial it. A relay on the way may be stopped.
     pub fn may_miss_news_of(&self, rank: Rank) -> bool {
-        !self.gone.contains_key(&rank)
-            && (self.gone.contains_key(&ROOT) || self.roster.has_relays && rank != ROOT)
+        let is_relayed = if rank == ROOT { self.parent != ROOT } else { self.roster.has_relays };
+        !self.gone.contains_key(&rank) && (self.gone.contains_key(&ROOT) || is_relayed)
     }
 
     /// Whether `rank` is the relay that rank 0 has named, and has yet to answer.

@@ -372,7 +372,8 @@ impl Engine {
                 },
             }
         }
-        self.control.watch(awaited);
+        // Many ranks may wait for rank 0, and their pings show whether its news would reach them.
+        self.control.watch(awaited.into_iter().filter(|&rank| rank != Rank::COORDINATOR));
         Ok(())
     }
 
