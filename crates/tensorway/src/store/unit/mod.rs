@@ -67,6 +67,13 @@ struct State {
     retention: Retention,
     /// The most that the index has taken since the heap was last trimmed.
     index_peak: u64,
+    /// How many more times the heap is to be trimmed.
+    heap_trims: u8,
+}
+
+/// What the directory and the descriptions of the blobs take together.
+fn index_bytes(protocol: &store::Unit<Blobs>) -> u64 {
+    protocol.index_bytes() + protocol.holder.index_bytes()
 }
 
 pub(crate) struct Unit {
@@ -120,6 +127,7 @@ impl Unit {
             is_repairing: false,
             retention: Retention::new(),
             index_peak: 0,
+            heap_trims: 0,
         };
         let wall = SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_micros() as u64);
         context.objects.insert_segment(object, &segment);
@@ -167,9 +175,8 @@ impl Unit {
         call: impl FnOnce(&mut store::Unit<Blobs>, u64) -> T,
     ) -> T {
         let mut state = self.state.lock();
-        let State { protocol, mailboxes, outboxes, .. } = &mut *state;
-        let before =
-            (protocol.latest_view().epoch, protocol.holder.index_bytes(), protocol.holder.bytes());
+        let State { protocol, mailboxes, outboxes, index_peak, .. } = &mut *state;
+        let before = (protocol.latest_view().epoch, index_bytes(protocol), protocol.holder.bytes());
         let result = call(protocol, self.now());
         let view = protocol.latest_view().clone();
         if view.epoch != before.0 {
@@ -190,7 +197,8 @@ impl Unit {
                 }
             }
         }
-        if (protocol.holder.index_bytes(), protocol.holder.bytes()) != (before.1, before.2) {
+        *index_peak = before.1.max(*index_peak);
+        if (index_bytes(protocol), protocol.holder.bytes()) != (before.1, before.2) {
             self.trimmer.wake();
         }
         self.repair_if_needed(&mut state);

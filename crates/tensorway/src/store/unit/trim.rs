@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use tensorway_sys::mapping;
 
-use super::Unit;
+use super::{Unit, index_bytes};
 use crate::memory::Cache;
 
 /// A change of the index by less than this is not worth a walk through the heap.
@@ -15,17 +15,21 @@ impl Cache for Unit {
         self.spill.iter().for_each(|(file, _)| file.collect_garbage());
         let mut state = self.state.lock();
         state.protocol.holder.space.reclaim();
-        let index = state.protocol.index_bytes() + state.protocol.holder.index_bytes();
-        let has_shrunk = index + HEAP_STEP < state.index_peak;
-        state.index_peak = if has_shrunk { index } else { state.index_peak.max(index) };
+        let index = index_bytes(&state.protocol);
+        if index + HEAP_STEP < state.index_peak {
+            // At the first, the request that deleted the keys may still have its own copy of them.
+            (state.index_peak, state.heap_trims) = (index, 2);
+        }
+        let heap_trims = state.heap_trims;
+        state.heap_trims = heap_trims.saturating_sub(1);
         let (pages, idle) =
             (state.protocol.holder.space.used_pages(), state.protocol.holder.space.idle());
         let retention = state.retention.time(idle);
         drop(state);
-        if has_shrunk {
+        if heap_trims > 0 {
             mapping::trim_heap();
         }
-        let (mut freed, mut more) = (0, false);
+        let (mut freed, mut more) = (0, heap_trims > 1);
         for page in pages {
             // The lock keeps the gaps from being taken meanwhile.
             let space = &mut self.state.lock().protocol.holder.space;
