@@ -290,10 +290,15 @@ def test_teardown_frees_everything_even_in_mid_flight_and_the_actors_compile_aga
 
 @pytest.mark.slow
 def test_a_dead_actor_is_named_and_the_others_compile_again(workers):
+    def exit_at_zero(value):
+        return value if value[0, 0] else os._exit(1)
+
     victim = Plain.remote()
     with InputNode() as inp:
-        nodes = [workers[0].send_tensor.bind(inp), victim.call.bind(lambda _: os._exit(1), inp)]
+        nodes = [workers[0].send_tensor.bind(inp), victim.call.bind(exit_at_zero, inp)]
     with compiled(dag.allreduce.bind(nodes)) as graph:
+        # Ray's driver crashes if an actor dies before the driver has first read its channel.
+        assert same(get(graph.execute(rows(1))), [2 * rows(1)] * 2)
         name = victim._actor_id.hex()
         with pytest.raises(Exception, match=name):
             get(graph.execute(rows(0))[0])

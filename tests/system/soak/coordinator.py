@@ -194,6 +194,8 @@ class Coordinator:
         others = {int(path.name) for path in Path("/proc").glob("[0-9]*")} - {1, os.getpid()}
         assert not others, f"processes are left: {others}"
         for host in set(HOSTS):
-            sockets = subprocess.check_output([*on_host(host), "ss", "-Hlxt"], text=True)
+            listed = subprocess.check_output([*on_host(host), "ss", "-Hlxtp"], text=True)
+            # This process listens as the store's authority.
+            sockets = [line for line in listed.splitlines() if f"pid={os.getpid()}," not in line]
             assert not sockets, f"sockets are left: {sockets}"
         assert not os.listdir("/dev/shm"), "files are left in /dev/shm"
