@@ -103,9 +103,7 @@ class _Units:
         ends = time.monotonic() + timeout
         try:
             self._launch(alive)
-            started = [unit.started for unit in self._units.values()]
-            ready = set(ray.wait(started, num_returns=len(started), timeout=min(timeout, 1e6))[0])
-            units = [_finish_start(unit, unit.started in ready) for unit in self._units.values()]
+            units = self._wait_for_units(timeout)
             self._authority.add(process.node(), units, max(ends - time.monotonic(), 0))
             if (store := self._authority.store()) is None:
                 raise PeerLostError("the store was closed as it started")
@@ -120,6 +118,21 @@ class _Units:
             )
         threading.Thread(target=self._watch, name="tensorway-store", daemon=True).start()
         return wrap(store)
+
+    def _wait_for_units(self, timeout: float) -> list[_native.Store]:
+        """Goes on without a unit that has died, as it would a moment later, unless all have."""
+        started = [unit.started for unit in self._units.values()]
+        ready = set(ray.wait(started, num_returns=len(started), timeout=min(timeout, 1e6))[0])
+        units = []
+        for name, unit in list(self._units.items()):
+            try:
+                units.append(_finish_start(unit, unit.started in ready))
+            except PeerLostError as error:
+                if len(self._units) == 1:
+                    raise
+                process.logger.warning("%s", error)
+                self._drop(name)
+        return units
 
     def _launch(self, alive: list[_Node]) -> None:
         for node in alive:

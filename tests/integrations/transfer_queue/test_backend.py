@@ -80,6 +80,16 @@ def test_a_node_that_joins_gets_a_unit_and_the_copies_that_outlive_the_first(clu
         eventually(lambda: len(store.stats()) == len(before) + 1, 120)
 
 
+@pytest.mark.slow
+def test_a_store_starts_without_a_dead_node_that_ray_still_lists(cluster, hosts, caplog):
+    with node(cluster, host=4):
+        pass
+    with tensorway.ray.start_store("4MiB", nodes=["host1", "host4"]) as store:
+        store.put({"a": filled(1, MIB)})
+        assert store.get("a").sum() == MIB and len(store.stats()) == 1
+    assert "(198.18.0.4) could not start" in caplog.text
+
+
 class TestARunningQueue:
     """They share one controller and two units, which the last tests end."""
 
