@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import tensorway as tw
-from support.processes import eventually
+from support.processes import Process, eventually
 from support.samples import MIB
 from support.stores import filled, is_intact, joined, last_path, sealed_noise, used
 
@@ -45,7 +45,10 @@ def test_the_index_counts_against_the_capacity(spawn, count, length):
 
 
 @pytest.mark.slow
-def test_the_memory_of_deleted_values_and_of_their_keys_goes_back(spawn):
+def test_the_memory_of_deleted_values_and_of_their_keys_goes_back(spawn, monkeypatch):
+    # Whatever it is asked, glibc may keep up to 64 MiB at the end of each further heap.
+    monkeypatch.setenv("MALLOC_ARENA_MAX", "1")
+    monkeypatch.setattr(Process, "preloaded", ())
     unit = spawn()
     store, heap = unit(tw.Store, "1GiB"), unit(status, "RssAnon")
     store.put(np.ones((1000, 200_000), np.uint8), keys=(large := list(map(str, range(1000)))))
