@@ -232,9 +232,9 @@ impl SharedFile {
             allocate(start, 1)?;
             // SAFETY: this advice changes no byte, and the range is within our mapping.
             let collapse = || unsafe { libc::madvise(page.as_mut_ptr().cast(), HUGE_PAGE, MADV_COLLAPSE) } == 0;
-            // It fails like this if something holds one of the small pages for a moment.
-            let is_busy = || io::Error::last_os_error().kind() == io::ErrorKind::WouldBlock;
-            if page.len() == HUGE_PAGE && (collapse() || is_busy() && collapse()) {
+            // Something may hold one of the small pages for a moment. And on Linux 6.1, the first try
+            // makes the huge page but fails to map it, where there is no page table yet.
+            if page.len() == HUGE_PAGE && (0..2).any(|_| collapse()) {
                 *backing = Backing::Huge;
             } else {
                 allocate(start, page.len())?;
