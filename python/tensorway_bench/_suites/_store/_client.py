@@ -12,7 +12,7 @@ from omegaconf import OmegaConf
 from tensordict import TensorDict
 
 import tensorway.transfer_queue  # noqa: F401
-from tensorway_bench._suites._store._endpoints import End
+from tensorway_bench._suites._store._endpoints import End, touch
 from tensorway_bench._suites._store._rows import Field, keys
 
 _PARTITION = "bench"
@@ -41,6 +41,8 @@ class Client(End):
         wanted = keys(rows)
         start = time.perf_counter()
         data = tq.kv_batch_get(wanted, _PARTITION)
+        for n in range(len(fields)):
+            touch(data[f"f{n}"])
         seconds = time.perf_counter() - start
         for n, field in enumerate(fields):
             field.check(data[f"f{n}"], rows)

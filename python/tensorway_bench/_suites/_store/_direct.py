@@ -8,6 +8,7 @@ import torch
 
 import tensorway as tw
 from tensorway.cli._common.errors import CommandError, one_line
+from tensorway.cli._common.units import KIB
 from tensorway_bench._harness._case import Case
 from tensorway_bench._harness._hosts import Link, host_count, start_reader, start_source
 from tensorway_bench._harness._process import Process
@@ -33,7 +34,8 @@ class Direct(End):
         return self._refs
 
     def keep(self, field: Field) -> tw.Store:
-        self._store = tw.Store(field.size * field.count)
+        # The index counts towards the capacity too.
+        self._store = tw.Store((field.size + KIB) * field.count)
         for rows, batch in self.pieces(field):
             self._store.put(batch, keys=keys(rows))
         return self._store

@@ -1,5 +1,7 @@
 """What every writer and reader of the suite does, and how a series of gets is timed."""
 
+import ctypes
+import mmap
 import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -27,6 +29,15 @@ def kernel_counts(path: str = "/proc/self/status") -> dict[str, int]:
     return {words[0].rstrip(":"): int(words[1]) * KIB for words in lines if words[-1] == "kB"}
 
 
+def touch(got: Any) -> None:
+    """Reads a byte of every page, so that a peer which only maps the value pays for that.
+
+    `got` is a jagged tensor or a list of tensors.
+    """
+    for tensor in [got.values()] if isinstance(got, torch.Tensor) else got:
+        (ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr())[:: mmap.PAGESIZE]
+
+
 class End:
     def __init__(self) -> None:
         # torch imports its compiler for the first jagged tensor, which takes seconds and 80 MiB.
@@ -48,7 +59,7 @@ class End:
 
     def timed(self, get: Callable[[], Any], field: Field, rows: Sequence[int]) -> float:
         start = time.perf_counter()
-        got = get()
+        touch(got := get())
         seconds = time.perf_counter() - start
         field.check(got, rows)
         return seconds

@@ -1,7 +1,5 @@
 """`ray.get` of a direct transport's refs: one for each key, and one for them all."""
 
-import ctypes
-import mmap
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -20,13 +18,6 @@ from tensorway_bench._suites._store import _names as names
 from tensorway_bench._suites._store._actors import pair
 from tensorway_bench._suites._store._endpoints import Call, End, distinct_rows, labels, series
 from tensorway_bench._suites._store._rows import Field
-
-
-def _touched(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
-    """Reads a byte of every page, so that a peer which only maps the value pays for that."""
-    for tensor in tensors:
-        (ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr())[:: mmap.PAGESIZE]
-    return tensors
 
 
 class Holder(End):
@@ -55,11 +46,11 @@ class Holder(End):
 
     def a_ref_a_key(self, field: Field, rows: list[int]) -> float:
         refs = self._refs[rows[0] :] + self._refs[: rows[0]]
-        return self.timed(lambda: _touched(ray.get(refs)), field, rows)
+        return self.timed(lambda: ray.get(refs), field, rows)
 
     def one_ref(self, field: Field, rows: list[int]) -> float:
         def get() -> list[torch.Tensor]:
-            self._got = _touched(ray.get(self._refs[0]))
+            self._got = ray.get(self._refs[0])
             return self._got
 
         seconds = self.timed(get, field, range(len(rows)))
