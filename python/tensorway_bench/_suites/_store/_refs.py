@@ -51,7 +51,7 @@ class Holder(End):
     def one_ref(self, field: Field, rows: list[int]) -> float:
         def get() -> list[torch.Tensor]:
             self._got = ray.get(self._refs[0])
-            return self._got
+            return list(self._got)
 
         seconds = self.timed(get, field, range(len(rows)))
         # Every run has the same contents, so none may be left for the next. A mapping leaves none,
