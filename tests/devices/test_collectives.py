@@ -389,6 +389,15 @@ def test_where_nccl_cannot_work_the_group_stages_and_says_why(processes, reason)
     eventually(lambda: not any(run(ranks, is_setting_up)))
 
 
+def test_every_rank_stops_setting_nccl_up_whichever_hears_first_that_it_has_failed(processes):
+    for attempt in range(9):
+        ranks = on_own_gpus(processes)
+        processes[attempt % 3](set_trouble, "refuse")
+        run(ranks, in_order)
+        eventually(lambda ranks=ranks: not any(run(ranks, is_setting_up)))
+        run(ranks, close)
+
+
 def on_the_first_gpu(group):
     from support.doubles import device as toy
 

@@ -115,6 +115,8 @@ class BootstrapStore(c10d.Store):
         super().__init__()
         self._bootstrap: Bootstrap | None = bootstrap
         self._values: dict[str, bytes] = {}
+        self._has_ended = False
+        """Whether another rank has said that no more keys will come."""
 
     def close(self, has_failed: bool) -> None:
         """Drops the reference to the group. After a failure, it also ends every wait for a key."""
@@ -131,9 +133,9 @@ class BootstrapStore(c10d.Store):
 
     def get(self, key: str) -> bytes:
         while key not in self._values:
-            entry = (bootstrap := self._bootstrap) and bootstrap.irecv(None, _KEY).result()
-            if not entry:
-                self._bootstrap = None
+            bootstrap = None if self._has_ended else self._bootstrap
+            if not (entry := bootstrap and bootstrap.irecv(None, _KEY).result()):
+                self._has_ended = True
                 raise RuntimeError(f"the ranks have stopped setting NCCL up, and lack {key}")
             self._values[entry[0]] = entry[1]
         return self._values[key]
