@@ -105,6 +105,15 @@ def test_importing_tensorway_imports_no_optional_library():
     assert not {"ray", "tensordict", "torch", "tensorway_bench", "wrapt"} & set(loaded)
 
 
+@pytest.mark.slow
+def test_tensors_can_be_sent_by_a_process_that_has_used_torch_compile():
+    program = (
+        "import torch, tensorway as tw; ones = torch.compile(torch.ones, backend='eager')(2); "
+        "print(tw.get(tw.put(ones)).tolist())"
+    )
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "[1.0, 1.0]\n"
+
+
 @pytest.mark.parametrize(
     ("module", "owner", "name"),
     [

@@ -14,7 +14,11 @@ require(
     "Sending torch tensors",
     [
         *(f"torch:Tensor.{name}" for name in _TENSOR),
-        *(f"torch.nn:Module.__init__/{name}" for name in ("_buffers", "_modules", "_parameters")),
+        # Not `Module.__init__`, which torch.compile replaces with a wrapper.
+        *(
+            f"torch.nn:Module.__getattr__/{name}"
+            for name in ("_buffers", "_modules", "_parameters")
+        ),
         "torch:TypedStorage.__init__/_internal",
         "torch:TypedStorage.__init__/_untyped_storage",
         "torch:UntypedStorage._cdata",
