@@ -33,7 +33,7 @@ fn ticket(process: u8, host: u8, object: u8) -> Ticket {
     let source = Contact {
         id: PeerId([process; 16]),
         secret: Secret([0; 32]),
-        name: Name { host: String::new(), pid: process.into() },
+        name: Name { host: String::new(), pid: process.into(), actor: None },
         host: HostId::of(&host.to_string()),
         transports: Vec::new(),
         endpoints: Vec::new(),

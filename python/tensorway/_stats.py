@@ -1,11 +1,9 @@
 """What this process holds and has lately moved."""
 
+import json
 from dataclasses import dataclass
 
 from tensorway._runtime import process
-
-relabeled: dict[str | None, str] = {}
-"""For a value that was put under a temporary label, the final label."""
 
 
 @dataclass(frozen=True)
@@ -32,6 +30,25 @@ class Pool:
     """In results that are mappings of their source's memory. They count against the limit too."""
     kept: int
     """Of released values, which readers still have mapped. They do not count against it."""
+
+
+@dataclass(frozen=True)
+class Memory:
+    """The totals of what a process holds, for ``tensorway status`` and Ray's metrics."""
+
+    values: int
+    value_bytes: int
+    """The size of the live values, with those that are lent or on a device."""
+    pool_used: int
+    pool_reserved: int
+    pool_limit: int
+    mapped: int
+    kept: int
+    store_values: int
+    """This and the next three are sums over the units of stores that the process runs."""
+    store_used: int
+    store_capacity: int
+    store_spilled: int
 
 
 @dataclass(frozen=True)
@@ -66,6 +83,8 @@ class Counters:
     seconds: float
     errors: int
     fallbacks: int
+    collective_nbytes: int
+    """What groups have received, which no transfer counts."""
 
 
 @dataclass(frozen=True)
@@ -91,7 +110,7 @@ def stats() -> Stats:
     """
     fields = process.node().stats()
     return Stats(
-        refs=[LiveRef(relabeled.get(label, label), *rest) for label, *rest in fields["refs"]],
+        refs=[LiveRef(*ref) for ref in fields["refs"]],
         pool=Pool(*fields["pool"]),
         transfers=[Transfer(*transfer) for transfer in fields["transfers"]],
         threads=fields["threads"],
@@ -101,6 +120,10 @@ def stats() -> Stats:
 
 def counters() -> dict[str, Counters]:
     return {path: Counters(*sums) for path, sums in process.node().counters().items()}
+
+
+def memory() -> Memory:
+    return Memory(**json.loads(process.node().memory()))
 
 
 def trim() -> int:

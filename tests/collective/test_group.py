@@ -64,6 +64,29 @@ def test_allreduce_sums_on_every_rank(ranks):
     ranks(check)
 
 
+def test_a_rank_counts_the_bytes_that_it_receives_by_path(ranks):
+    def check(group):
+        def received(call, *args):
+            before = tw.stats().paths
+            call(*args)
+            counts = {
+                path: sums.collective_nbytes - getattr(before.get(path), "collective_nbytes", 0)
+                for path, sums in tw.stats().paths.items()
+            }
+            return sum(counts.values())
+
+        for count in COUNTS:
+            mine = values(group.rank, count)
+            assert received(group.broadcast, mine, 0) == (mine.nbytes if group.rank else 0)
+            if group.world_size == 2:
+                assert received(group.allreduce, mine) == mine.nbytes
+        return {path for path, sums in tw.stats().paths.items() if sums.collective_nbytes}
+
+    used = set().union(*ranks(check))
+    opened = ranks(lambda _: {each.path for each in tw.stats().transfers})
+    assert used == set().union(*opened)
+
+
 def test_an_allreduce_into_other_memory_leaves_its_input_and_pairs_with_one_in_place(ranks):
     def check(group):
         for count, step in ((count, step) for count in COUNTS for step in (1, 2)):

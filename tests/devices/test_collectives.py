@@ -154,11 +154,16 @@ def every_collective(group, count, hosts=()):
     sending.wait()
 
 
+def bytes_by_nccl(group):
+    return tw.stats().paths["nccl"].collective_nbytes
+
+
 def test_every_collective_lands_on_the_device(ranks):
     for count in 0, 5, LONG:
         run(ranks, every_collective, count)
     if ranks.kind in ("nccl double", "two gpus"):
         assert set(run(ranks, way)) == {("nccl", None)}
+        assert min(run(ranks, bytes_by_nccl)) > LONG
     if ranks.kind == "nccl double":
         assert len({name for name, _ in run(ranks, nccl_calls)[0]}) == 8
     if ranks.kind == "one gpu":

@@ -225,8 +225,11 @@ def test_nothing_is_left_after_kill_9(spawn, tmp_path, monkeypatch):
     source, reader, before = spawn(), spawn(), traces()
     for copy in True, False:
         assert is_noise(reader(tw.get, put_noise(source, 12, copy=copy)), 12, 8 * MIB)
-    assert len(traces() - before) == 1 and len(reader(shared_files)) == 2
+    # The source listens for readers, and each of the two for `tensorway status`.
+    assert len(traces() - before) == 3 and len(reader(shared_files)) == 2
     assert not any(path.read_text() for path in Path(f"/proc/{source.pid}").glob("task/*/children"))
     source.kill()
-    assert traces() <= before
+    assert len(traces() - before) == 1
     eventually(lambda: not reader(shared_files))
+    reader.kill()
+    assert traces() <= before

@@ -9,8 +9,9 @@ import typing
 
 import tensorway as tw
 import tensorway_bench
-from tensorway.cli import _demo, _doctor
+from tensorway.cli import _demo, _doctor, _status
 from tensorway.cli._doctor._findings import Cluster
+from tensorway.cli._status import _report
 from tensorway_bench._suites import SUITES
 
 SPECIAL = {"__aenter__", "__await__", "__contains__", "__enter__", "__getitem__", "__len__"}
@@ -69,7 +70,9 @@ def lines():
     for name, function in ("tensorway.stats()", tw.stats), ("Store.stats()", tw.Store.stats):
         yield from fields(name, typing.get_type_hints(function)["return"])
     yield from fields("doctor --json: ", Cluster)
-    for name, command in ("demo", _demo), ("bench", tensorway_bench), ("doctor", _doctor):
+    yield from fields("status --json: ", _report.Cluster)
+    commands = {"demo": _demo, "bench": tensorway_bench, "doctor": _doctor, "status": _status}
+    for name, command in commands.items():
         command.add_arguments(parser := argparse.ArgumentParser(add_help=False))
         for action in parser._actions:
             value = {0: "", "?": " [VALUE]", "*": " ..."}.get(action.nargs, " VALUE")

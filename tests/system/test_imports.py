@@ -37,6 +37,7 @@ LAYERS = [
     "tensorway.cli._common",
     "tensorway.cli._demo",
     "tensorway.cli._doctor",
+    "tensorway.cli._status",
     "tensorway_bench",
     "tensorway.cli",
     "tensorway.__main__",

@@ -58,11 +58,20 @@ pub struct Name {
     pub host: String,
     /// The process id, on that host.
     pub pid: u32,
+    /// The name of the actor that the process runs, if it runs one.
+    pub actor: Option<String>,
 }
 
+/// Reads `node-4 pid 811`, or `actor Trainer (pid 811 on node-4)`. The alternate form has no
+/// parentheses, for a message that puts it within its own.
 impl fmt::Display for Name {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} pid {}", self.host.escape_debug(), self.pid)
+        let (host, pid) = (self.host.escape_debug(), self.pid);
+        match self.actor.as_deref().map(str::escape_debug) {
+            Some(actor) if f.alternate() => write!(f, "actor {actor}, pid {pid} on {host}"),
+            Some(actor) => write!(f, "actor {actor} (pid {pid} on {host})"),
+            None => write!(f, "{host} pid {pid}"),
+        }
     }
 }
 

@@ -90,7 +90,7 @@ mod tests {
         let source = Contact {
             id: PeerId([id; 16]),
             secret: Secret([0; 32]),
-            name: Name { host: host.into(), pid: id.into() },
+            name: Name { host: host.into(), pid: id.into(), actor: None },
             host: HostId::of(host),
             transports: Vec::new(),
             endpoints: Vec::new(),

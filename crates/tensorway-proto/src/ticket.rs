@@ -86,7 +86,7 @@ mod tests {
         let source = Contact {
             id: PeerId([1; 16]),
             secret: Secret([0xAB; 32]),
-            name: Name { host: "node-4".into(), pid: 811 },
+            name: Name { host: "node-4".into(), pid: 811, actor: None },
             host: HostId::of("here"),
             transports: Transport::ALL.to_vec(),
             endpoints: ["192.0.2.1:7", "[2001:db8::1]:7"]

@@ -110,7 +110,7 @@ impl Simulation {
         Arc::new(Contact {
             id: PeerId(u128::from(pid).to_le_bytes()),
             secret: Secret([0; 32]),
-            name: Name { host: "node".into(), pid },
+            name: Name { host: "node".into(), pid, actor: None },
             host: HostId(u128::from(host).to_le_bytes()),
             transports: Transport::ALL.to_vec(),
             endpoints: vec![Endpoint { address, interface: 0 }; 4],

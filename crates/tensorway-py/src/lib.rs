@@ -15,6 +15,7 @@ mod node;
 mod operands;
 mod plan;
 mod read_only;
+mod status;
 mod store;
 mod ticket;
 mod values;
@@ -55,6 +56,8 @@ mod _native {
     use crate::parse_size;
     #[pymodule_export]
     use crate::read_only::ReadOnly;
+    #[pymodule_export]
+    use crate::status::read_status;
     #[pymodule_export]
     use crate::store::{Authority, Snapshot, Store};
     #[pymodule_export]

@@ -15,12 +15,13 @@ use crate::lifetime::{Kept, Owner, Positions};
 use crate::mailbox::{Mail, Mailbox};
 use crate::plan;
 use crate::read_only::{Protection, ReadOnly};
+use crate::status;
 use crate::ticket::{Ticket, refs};
 
 type Tickets<'py> = Vec<Bound<'py, Ticket>>;
 /// The addresses of a lent value's version counters, and its arrays' write protections.
 type Guards<'py> = (Vec<Bound<'py, PyTuple>>, Vec<Py<ReadOnly>>);
-type Counted = (u64, u64, f64, u64, u64);
+type Counted = (u64, u64, f64, u64, u64, u64);
 type Received<'py> = Vec<(Bound<'py, PyBytes>, Vec<Block>)>;
 
 #[pyclass(frozen, module = "tensorway._native")]
@@ -42,7 +43,13 @@ impl Node {
         log::set_max_level(LevelFilter::Info);
         let config = with_settings(Config::from_env().map_err(raise)?, settings)?;
         config.check().map_err(raise)?;
-        Ok(Self { node: Arc::new(tensorway::Node::new(config)), mailbox })
+        let node = Arc::new(tensorway::Node::new(config));
+        node.serve_status(status::report).map_err(raise)?;
+        Ok(Self { node, mailbox })
+    }
+
+    fn name_actor(&self, actor: &str) -> PyResult<()> {
+        self.node.name_actor(actor).map_err(raise)
     }
 
     fn configure(&self, settings: BTreeMap<String, String>) -> PyResult<()> {
@@ -112,6 +119,10 @@ impl Node {
         let keep_alive = KeepAlive::new(keep, &self.mailbox);
         let kept = Kept(Arc::downgrade(&keep_alive));
         self.node.amend(&ticket.0, meta, keep_alive).map(|()| kept).map_err(raise)
+    }
+
+    fn relabel(&self, ticket: &Ticket, label: String) -> PyResult<()> {
+        self.node.relabel(&ticket.0, label).map_err(raise)
     }
 
     fn track(&self, ticket: &Ticket) -> PyResult<Positions> {
@@ -228,9 +239,22 @@ impl Node {
 
     fn counters(&self) -> PyResult<BTreeMap<&'static str, Counted>> {
         let counters = self.node.counters().map_err(raise)?.into_iter();
-        let counted =
-            |c: Counters| (c.transfers, c.nbytes, c.time.as_secs_f64(), c.errors, c.fallbacks);
+        let counted = |c: Counters| {
+            (
+                c.transfers,
+                c.nbytes,
+                c.time.as_secs_f64(),
+                c.errors,
+                c.fallbacks,
+                c.collective_nbytes,
+            )
+        };
         Ok(counters.map(|(path, counters)| (path, counted(counters))).collect())
+    }
+
+    /// The fields of `_stats.Memory`, as JSON.
+    fn memory(&self, py: Python<'_>) -> PyResult<String> {
+        Ok(serde_json::json!(py.detach(|| self.node.memory()).map_err(raise)?).to_string())
     }
 
     /// The fields of `tensorway.stats()`, with each record as a tuple in its class's order.

@@ -58,7 +58,11 @@ pub use node::store::{StoreGet, StorePut};
 #[doc(hidden)]
 pub use object::{Failover, Merged, Position, Positions, Subscription};
 pub use object::{Get, PutOptions, Value, Watch};
+#[doc(hidden)]
+pub use peer::status::read_status;
 pub use runtime::wait::Wait;
+#[doc(hidden)]
+pub use stats::Memory;
 pub use stats::{Counters, LiveRef, PoolStats, Stats, Transfer};
 #[doc(hidden)]
 pub use store::{Mapping, Mappings, check_apart};

@@ -1,6 +1,8 @@
 //! What a node holds and has lately moved.
 
 use std::collections::{BTreeMap, HashSet, VecDeque};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use tensorway_sys::sync::Mutex;
@@ -51,11 +53,27 @@ pub struct PoolStats {
     pub kept: usize,
 }
 
+/// The totals of what a node holds. The fields are described in Python's `_stats.py`.
+#[derive(Clone, Copy, Debug, Default, serde::Serialize)]
+pub struct Memory {
+    pub(crate) values: usize,
+    pub(crate) value_bytes: usize,
+    pub(crate) pool_used: usize,
+    pub(crate) pool_reserved: usize,
+    pub(crate) pool_limit: usize,
+    pub(crate) mapped: usize,
+    pub(crate) kept: usize,
+    pub(crate) store_values: u64,
+    pub(crate) store_used: u64,
+    pub(crate) store_capacity: u64,
+    pub(crate) store_spilled: u64,
+}
+
 /// One get from one source.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct Transfer {
-    /// The source's host and process id.
+    /// The source's host and process id, and its actor's name if it has one.
     pub peer: String,
     /// `local`, a transport's name, or `none` if the source was never reached.
     pub path: &'static str,
@@ -93,6 +111,21 @@ pub struct Counters {
     pub errors: u64,
     /// How many could not take a better path.
     pub fallbacks: u64,
+    /// The bytes that groups have received, which no transfer counts.
+    pub collective_nbytes: u64,
+}
+
+/// The bytes that groups have received over one path. Adding to it takes no lock, since a small
+/// collective is over in a microsecond.
+#[derive(Clone, Default)]
+pub(crate) struct CollectiveBytes(Arc<AtomicU64>);
+
+impl CollectiveBytes {
+    pub fn add(&self, nbytes: usize) {
+        if nbytes > 0 {
+            self.0.fetch_add(nbytes as u64, Ordering::Relaxed);
+        }
+    }
 }
 
 impl Counters {
@@ -111,6 +144,7 @@ impl Counters {
 #[derive(Default)]
 pub(crate) struct TransferLog {
     counters: Mutex<BTreeMap<&'static str, Counters>>,
+    collectives: Mutex<BTreeMap<&'static str, CollectiveBytes>>,
     recent: Mutex<VecDeque<Transfer>>,
     warned: Mutex<HashSet<String>>,
 }
@@ -141,7 +175,16 @@ impl TransferLog {
     }
 
     pub fn counters(&self) -> BTreeMap<&'static str, Counters> {
-        self.counters.lock().clone()
+        let mut counters = self.counters.lock().clone();
+        for (path, received) in self.collectives.lock().iter() {
+            counters.entry(path).or_default().collective_nbytes =
+                received.0.load(Ordering::Relaxed);
+        }
+        counters
+    }
+
+    pub fn collective_bytes(&self, path: &'static str) -> CollectiveBytes {
+        self.collectives.lock().entry(path).or_default().clone()
     }
 
     pub fn recent(&self) -> Vec<Transfer> {

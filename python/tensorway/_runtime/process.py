@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable
 
 from tensorway import _native
+from tensorway._compat.ray import actor
 from tensorway._errors import printable
 from tensorway._runtime import shutdown
 
@@ -17,12 +18,19 @@ settings: dict[str, str] = {}
 _node: _native.Node | None = None
 _lock = threading.RLock()
 _on_start: list[Callable[[], None]] = []
+_is_named = False
 
 _LEVELS = {"OFF": 60, "ERROR": 40, "WARN": 30, "INFO": 20, "DEBUG": 10, "TRACE": 10}
 
 
 def node() -> _native.Node:
-    return _node or change({})
+    global _is_named
+    found = _node or change({})
+    if not _is_named and actor.exists():
+        if name := actor.name():
+            found.name_actor(name)
+        _is_named = True
+    return found
 
 
 def when_started(then: Callable[[], None]) -> None:

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 
 import tensorway as tw
-from tensorway.cli import _demo, _doctor
+from tensorway.cli import _demo, _doctor, _status
 from tensorway.cli._common.errors import CommandError
 
 __all__ = ["main"]
@@ -24,7 +24,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=f"tensorway {tw.__version__}")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
-    for name, command in (("demo", _demo), ("bench", tensorway_bench), ("doctor", _doctor)):
+    for name, command in (
+        ("demo", _demo),
+        ("bench", tensorway_bench),
+        ("doctor", _doctor),
+        ("status", _status),
+    ):
         subparser = commands.add_parser(
             name,
             help=command.SUMMARY,

@@ -1,9 +1,10 @@
-"""The counters by path, in `stats()` and as Prometheus reads them from a Ray node."""
+"""The counters and gauges, in `stats()` and as Prometheus reads them from a Ray node."""
 
 import os
 import resource
 import time
 import urllib.request
+from unittest.mock import ANY
 
 import pytest
 import ray
@@ -11,12 +12,21 @@ from prometheus_client.parser import text_string_to_metric_families
 from ray._private.authentication.http_token_authentication import get_auth_headers_if_auth_enabled
 
 import tensorway as tw
-from support.cluster import TIMEOUT, run, start_worker
+from support.cluster import POOL_LIMIT, TIMEOUT, run, start_worker
+from support.processes import kept
+from support.ranks import free_address
 from support.samples import MIB, noise
 
 
+def broadcast(rank, address):
+    with tw.Group(rank, 2, address, timeout=TIMEOUT) as group:
+        group.broadcast(noise(rank, 5000), 0)
+
+
 def read_by_every_path(near, far, gone):
-    for ref in near, near, far, tw.put(noise(0, 100), label="a label"):
+    kept["live"] = tw.put(noise(0, 100), label="a label")
+    kept["store"] = tw.Store("1MiB")
+    for ref in near, near, far, kept["live"]:
         tw.get(ref)
     with pytest.raises(tw.ReleasedError):
         tw.get(gone)
@@ -44,7 +54,7 @@ def scrape(worker):
         text = reply.read().decode()
     assert "a label" not in text
     return {
-        (sample.name, sample.labels["path"]): sample.value
+        (sample.name, sample.labels.get("path") or None): sample.value
         for family in text_string_to_metric_families(text)
         for sample in family.samples
         if sample.name.startswith("ray_tensorway") and sample.labels["WorkerId"] == worker
@@ -60,12 +70,27 @@ def test_an_actors_counters_reach_its_nodes_prometheus_page(cluster, spawn):
     counts = {path: (c.transfers, c.nbytes, c.errors, c.fallbacks) for path, c in paths.items()}
     assert counts == {"local": (1, 100, 0, 0), "shm": (2, 6 * MIB, 0, 2), "tcp": (2, MIB, 1, 0)}
 
+    over_tcp.start(broadcast, 0, address := free_address())
+    run(actor, broadcast, 1, address)
+    over_tcp.result()
+    paths = run(actor, lambda: tw.stats().paths)
+    assert paths["tcp"].collective_nbytes == 5000
+
     wanted = {
-        (f"ray_tensorway_{name.removeprefix('n')}_total", path): pytest.approx(total)
+        (f"ray_tensorway_{name.replace('nbytes', 'bytes')}_total", path): pytest.approx(total)
         for path, counters in paths.items()
         for name, total in vars(counters).items()
         if total
     }
+    gauges = {
+        "live_values": 1,
+        "live_bytes": 100,
+        "pool_used_bytes": run(actor, lambda: tw.stats().pool.used),
+        "pool_reserved_bytes": ANY,  # It falls as idle memory is given back.
+        "pool_limit_bytes": POOL_LIMIT,
+        "store_capacity_bytes": MIB,
+    }
+    wanted |= {(f"ray_tensorway_{name}", None): level for name, level in gauges.items()}
     ends = time.monotonic() + TIMEOUT
     while (scraped := scrape(worker)) != wanted and time.monotonic() < ends:
         time.sleep(1)

@@ -138,7 +138,7 @@ impl Membership {
     /// Reads `rank 2 (node-4 pid 811)`.
     pub fn name(&self, rank: Rank) -> String {
         match self.roster().get(rank.index()) {
-            Some(contact) => format!("{rank} ({})", contact.name),
+            Some(contact) => format!("{rank} ({:#})", contact.name),
             None => rank.to_string(),
         }
     }

@@ -143,7 +143,7 @@ impl World {
         let source = Arc::new(Contact {
             id: PeerId(id),
             secret: Secret([0; 32]),
-            name: Name { host: String::new(), pid: 0 },
+            name: Name { host: String::new(), pid: 0, actor: None },
             host: HostId(id),
             transports: Vec::new(),
             endpoints: Vec::new(),

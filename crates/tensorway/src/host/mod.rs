@@ -22,6 +22,7 @@ pub(crate) fn name() -> Name {
     Name {
         host: rustix::system::uname().nodename().to_string_lossy().into_owned(),
         pid: std::process::id(),
+        actor: None,
     }
 }
 

@@ -15,7 +15,7 @@ use crate::host::interface;
 use crate::memory::{Pool, Workers};
 use crate::object::{ObjectContext, Objects};
 use crate::peer::Network;
-use crate::stats::{Counters, Stats};
+use crate::stats::{Counters, Memory, PoolStats, Stats, TransferLog};
 use crate::store::{StoreContext, Stores};
 use crate::transfer::TransferContext;
 use crate::transport::{self, Transport};
@@ -40,7 +40,8 @@ impl Node {
     pub fn new(config: Config) -> Self {
         let objects = Arc::new(Objects::new(&config));
         let (groups, stores) = (Arc::<Groups>::default(), Arc::<Stores>::default());
-        let dispatch = dispatch::to(objects.clone(), groups.clone(), stores.clone());
+        let log = Arc::<TransferLog>::default();
+        let dispatch = dispatch::to(objects.clone(), groups.clone(), stores.clone(), log.clone());
         let network = Arc::new(Network::new(&config, checked_transports, dispatch));
         let pool = Pool::new(config.pool_limit);
         pool.use_timer(network.timer());
@@ -48,7 +49,7 @@ impl Node {
             network,
             pool,
             workers: Workers::new(config.threads),
-            log: Arc::default(),
+            log,
             timeout: RwLock::new(config.timeout),
         });
         Self(ProcessLocal::new(Inner {
@@ -120,6 +121,46 @@ impl Node {
     /// takes no longer when many values are live.
     pub fn counters(&self) -> Result<BTreeMap<&'static str, Counters>> {
         Ok(self.objects()?.transfers.log.counters())
+    }
+
+    /// The totals of what this node holds, with its stores' units.
+    #[doc(hidden)]
+    pub fn memory(&self) -> Result<Memory> {
+        let context = self.objects()?;
+        let (values, value_bytes) = context.objects.totals();
+        let PoolStats { used, reserved, limit, mapped, kept } = context.transfers.pool.stats();
+        let mut memory = Memory {
+            values,
+            value_bytes,
+            pool_used: used,
+            pool_reserved: reserved,
+            pool_limit: limit,
+            mapped,
+            kept,
+            ..Memory::default()
+        };
+        for unit in self.stores()?.stores.usages() {
+            memory.store_values += unit.values;
+            memory.store_used += unit.used;
+            memory.store_capacity += unit.capacity;
+            memory.store_spilled += unit.spilled;
+        }
+        Ok(memory)
+    }
+
+    /// Gives this process a name, by which peers' errors and statistics then call it.
+    #[doc(hidden)]
+    pub fn name_actor(&self, actor: &str) -> Result<()> {
+        self.objects().map(|context| context.transfers.network.name_actor(actor))
+    }
+
+    /// Has `report` answer [`crate::read_status`] from the node's first put or get, which must be yet
+    /// to come. It runs on a serving thread. The node then lives as long as the process.
+    #[doc(hidden)]
+    pub fn serve_status(self: &Arc<Self>, report: fn(&Self) -> Result<String>) -> Result<()> {
+        let node = self.clone();
+        self.objects()?.transfers.network.serve_status(Arc::new(move || report(&node)));
+        Ok(())
     }
 
     /// Warm memory from the pool, as a get's results have. Its contents are unspecified.

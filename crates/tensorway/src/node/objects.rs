@@ -111,6 +111,12 @@ impl Node {
         })
     }
 
+    /// Changes the label that statistics give one of this node's values. Its refs keep the old one.
+    #[doc(hidden)]
+    pub fn relabel(&self, reference: &Ref, label: String) -> Result<()> {
+        self.objects().map(|context| context.objects.relabel(reference.0.object, label))
+    }
+
     /// Releases one of this node's values as soon as it has no pin.
     #[doc(hidden)]
     pub fn abandon(&self, reference: &Ref) -> Result<()> {

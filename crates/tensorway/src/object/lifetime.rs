@@ -14,7 +14,7 @@ use super::watch::Watch;
 use crate::object::ObjectContext;
 use crate::runtime::wait::Deadline;
 use crate::transfer::SourceBatch;
-use crate::{Error, ErrorKind, Ref, Result, Wait, host};
+use crate::{Error, ErrorKind, Ref, Result, Wait};
 
 /// How long a wait with no time left may take to ask whether the value is live, or who has finished.
 const FINAL_QUERY_TIMEOUT: Duration = Duration::from_millis(250);
@@ -32,7 +32,7 @@ impl SourceBatch<'_> {
     /// Counts a reader as finished with those of the values that are still live.
     pub fn done(&self, call: CallId, objects: &Objects, deadline: &Deadline) -> Result<()> {
         let Some(remote) = &self.remote else {
-            objects.done(&self.ids(), call, &host::name());
+            objects.done(&self.ids(), call, &self.context.network.name());
             return Ok(());
         };
         none_if_gone(self.tell(remote, &Request::Done(self.ids(), call), deadline)).map(drop)

@@ -76,7 +76,7 @@ pub(crate) fn put(
     if let Some(ttl) = ttl {
         expire(context, objects.clone(), id, Instant::now() + ttl.min(FOREVER))?;
     }
-    Ok(Ref(Ticket { source: source.clone(), object: id, nbytes, label }))
+    Ok(Ref(Ticket { source, object: id, nbytes, label }))
 }
 
 /// Gives the value's size.

@@ -19,7 +19,7 @@ use crate::peer::Connection;
 use crate::runtime::reactor;
 use crate::runtime::wait::Deadline;
 use crate::transfer::SourceBatch;
-use crate::{Error, ErrorKind, Ref, Result, Wait, host};
+use crate::{Error, ErrorKind, Ref, Result, Wait};
 
 /// How far one subscriber says that it has come.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -155,7 +155,7 @@ impl Subscription {
         let state = &mut *self.state.lock();
         let mut read = |deadline: &Deadline| {
             let Some(remote) = &source.remote else {
-                let meta = state.local.read(objects, id, &host::name(), reached);
+                let meta = state.local.read(objects, id, &transfers.network.name(), reached);
                 return meta.map_err(|id| source.denied(Reply::Released(id)));
             };
             let request = Request::Subscribe { object: id, reached };

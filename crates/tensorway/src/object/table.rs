@@ -278,6 +278,18 @@ impl Objects {
         true
     }
 
+    pub fn relabel(&self, id: ObjectId, label: String) {
+        if let Some(entry) = self.state.lock().entries.get_mut(&id) {
+            entry.label = Some(label);
+        }
+    }
+
+    /// How many values are live, and their bytes.
+    pub fn totals(&self) -> (usize, usize) {
+        let state = self.state.lock();
+        (state.listed().count(), state.bytes)
+    }
+
     pub fn live(&self) -> Vec<LiveRef> {
         let now = Instant::now();
         let describe = |entry: &Entry| LiveRef {

@@ -7,6 +7,7 @@ mod listen;
 mod pool;
 mod remote;
 mod route;
+pub(crate) mod status;
 
 use std::collections::HashMap;
 use std::sync::{Arc, OnceLock};
@@ -31,6 +32,9 @@ use crate::runtime::reactor::{Next, Reactor, Task, Waker};
 use crate::transport::{MakeTransports, Transports};
 use crate::{Config, Error, ErrorKind, Result, Transport, host};
 
+/// The name travels in every ref, which should stay small.
+const MAX_ACTOR_NAME: usize = 100;
+
 /// Makes the task that serves an authenticated peer.
 pub(crate) type Dispatch = Arc<dyn Fn(Link, &Arc<Transports>) -> Box<dyn Task> + Send + Sync>;
 
@@ -46,7 +50,7 @@ pub(crate) struct Running {
     pub reactor: Reactor,
     pub transports: Arc<Transports>,
     config: Config,
-    name: Name,
+    name: Arc<Mutex<Name>>,
     local: LocalInterfaces,
     backoff: Backoff,
     directory: Arc<Mutex<Directory>>,
@@ -56,8 +60,11 @@ pub(crate) struct Network {
     id: PeerId,
     /// Also held while starting.
     config: Mutex<Config>,
+    name: Arc<Mutex<Name>>,
     running: OnceLock<Running>,
-    contact: OnceLock<Arc<Contact>>,
+    /// It is replaced when the name changes.
+    contact: OnceLock<Mutex<Arc<Contact>>>,
+    report: OnceLock<status::Report>,
     transports: MakeTransports,
     dispatch: Dispatch,
 }
@@ -67,8 +74,10 @@ impl Network {
         Self {
             id: PeerId(random::bytes()),
             config: Mutex::new(config.clone()),
+            name: Arc::new(Mutex::new(host::name())),
             running: OnceLock::new(),
             contact: OnceLock::new(),
+            report: OnceLock::new(),
             transports,
             dispatch,
         }
@@ -76,6 +85,24 @@ impl Network {
 
     pub fn is_self(&self, contact: &Contact) -> bool {
         contact.id == self.id
+    }
+
+    pub fn name(&self) -> Name {
+        self.name.lock().clone()
+    }
+
+    /// Refs and connections that are made from now on carry the actor's name.
+    pub fn name_actor(&self, actor: &str) {
+        let _not_starting = self.config.lock();
+        self.name.lock().actor = Some(actor.chars().take(MAX_ACTOR_NAME).collect());
+        if let Some(contact) = self.contact.get() {
+            Arc::make_mut(&mut contact.lock()).name = self.name();
+        }
+    }
+
+    /// Has `report` served from the moment at which the network starts, which must be yet to come.
+    pub fn serve_status(&self, report: status::Report) {
+        self.report.get_or_init(|| report);
     }
 
     pub fn reconfigure(&self, new: &Config) -> Result<()> {
@@ -110,11 +137,14 @@ impl Network {
             let transports = Arc::new(Transports::new((self.transports)(config)?, config));
             let reactor = Reactor::new()?;
             reactor.ensure_threads(1)?;
+            if let Some(Err(error)) = self.report.get().map(|it| status::serve(it, &reactor)) {
+                log::warn!("`tensorway status` will not list this process: {error}");
+            }
             Ok(Running {
                 reactor,
                 transports,
                 config: config.clone(),
-                name: host::name(),
+                name: self.name.clone(),
                 local,
                 backoff: Backoff::default(),
                 directory: Arc::default(),
@@ -123,9 +153,9 @@ impl Network {
     }
 
     /// How peers reach this node. The first call starts to listen.
-    pub fn contact(&self) -> Result<&Arc<Contact>> {
+    pub fn contact(&self) -> Result<Arc<Contact>> {
         let running = self.running()?;
-        self.once(&self.contact, |config| {
+        let contact = self.once(&self.contact, |config| {
             running.reactor.ensure_threads(config.threads)?;
             let (mut sockets, mut endpoints) = (Vec::new(), Vec::new());
             if config.allows(Transport::Shm) {
@@ -145,7 +175,7 @@ impl Network {
             let mut contact = Contact {
                 id: self.id,
                 secret,
-                name: running.name.clone(),
+                name: self.name(),
                 host: running.local.id,
                 transports: config.transports.clone(),
                 endpoints,
@@ -153,8 +183,9 @@ impl Network {
                 has_rdma: false,
             };
             running.transports.advertise(&mut contact);
-            Ok(Arc::new(contact))
-        })
+            Ok(Mutex::new(Arc::new(contact)))
+        })?;
+        Ok(contact.lock().clone())
     }
 
     /// Runs functions on the reactor, for as long as the node lives.

@@ -235,7 +235,7 @@ impl Remote {
         deadline: &Deadline,
     ) -> Result<Connection> {
         let Reached { mut link, nic, route } = self.reach(running, lane, deadline)?;
-        link.queue(&Request::Introduce(running.name.clone()));
+        link.queue(&Request::Introduce(running.name.lock().clone()));
         let mut connection = Connection::new(link);
         (connection.nic, connection.rail) = (nic, route.rail());
         let (remote, directory) = (self.clone(), running.directory.clone());

@@ -31,7 +31,7 @@ pub(crate) struct Authority {
 impl Authority {
     pub fn start(context: &Arc<StoreContext>, copies: u32, tick: Duration) -> Result<Arc<Self>> {
         let (network, label) = (&context.transfers.network, Some("store".to_owned()));
-        let (source, object) = (network.contact()?.clone(), ObjectId(random::bytes()));
+        let (source, object) = (network.contact()?, ObjectId(random::bytes()));
         let state = State { protocol: store::Authority::new(copies), outboxes: HashMap::new() };
         let authority = Arc::new(Self {
             ticket: Ticket { source, object, nbytes: 0, label },

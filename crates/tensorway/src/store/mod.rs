@@ -19,7 +19,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use tensorway_proto::identity::ObjectId;
-use tensorway_proto::store::Extent;
+use tensorway_proto::store::{Extent, Usage};
 use tensorway_sys::sync::Mutex;
 
 pub(crate) use authority::AuthorityServer;
@@ -59,6 +59,12 @@ pub(crate) struct Stores {
 impl Stores {
     pub fn unit(&self, id: ObjectId) -> Option<Arc<Unit>> {
         self.units.lock().get(&id).cloned()
+    }
+
+    /// How full each of the node's own units is.
+    pub fn usages(&self) -> Vec<Usage> {
+        let units: Vec<_> = self.units.lock().values().cloned().collect();
+        units.iter().map(|unit| unit.usage()).collect()
     }
 }
 

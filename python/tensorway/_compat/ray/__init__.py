@@ -1,1 +1,1 @@
-"""The private names of Ray. Only `pickling` can be imported without importing Ray."""
+"""The private names of Ray. Only `actor` and `pickling` can be imported without importing Ray."""

@@ -20,6 +20,8 @@ _CONTEXT = "ray._private.serialization:SerializationContext"
 _MANAGER = "ray.experimental.rdt.rdt_manager:RDTManager"
 _STORE = "ray.experimental.rdt.rdt_store:RDTStore"
 HOOKS = "ray._private.runtime_env.setup_hook"
+STATE = "ray._private.state:state"
+RECORDS = "ray.core.generated.gcs_pb2"
 SHUTDOWN_LOCK = f"{_WORKER}:_connect_or_shutdown_lock"
 
 
@@ -90,6 +92,11 @@ _NEEDS = {
         f"{HOOKS}:load_and_execute_setup_hook",
         f"{HOOKS}:export_setup_func_module/WORKER_PROCESS_SETUP_HOOK_ENV_VAR",
     ),
+    "status": (
+        f"{STATE}._connect_and_get_accessor",
+        *(f"ray._raylet:GlobalStateAccessor.get_{of}_table" for of in ("actor", "job", "worker")),
+        *(f"{RECORDS}:{of}TableData" for of in ("Actor", "Job", "Worker")),
+    ),
     "collective": (*_SHARED, *_TRANSPORT),
     "dag": (
         *_SHARED,
@@ -117,7 +124,8 @@ _NEEDS = {
 
 @functools.cache
 def require(feature: str) -> None:
-    name = "Tensorway's transport" if feature == "transport" else f"tensorway.ray.{feature}"
+    names = {"transport": "Tensorway's transport", "status": "tensorway status"}
+    name = names.get(feature, f"tensorway.ray.{feature}")
     require_names(name, f"Ray {ray.__version__}", "Ray 2.61", _NEEDS[feature])
 
 

@@ -1,10 +1,7 @@
 """Runs the doctor inside Ray's workers, whose limits and variables are often not the shell's."""
 
-import logging
-import os
 import random
 import time
-from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import permutations
@@ -17,7 +14,8 @@ from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 import tensorway as tw
-from tensorway.cli._common.errors import CommandError, one_line
+from tensorway.cli._common.errors import one_line
+from tensorway.cli._common.running_ray import joined, living_nodes
 from tensorway.cli._doctor import _findings
 from tensorway.cli._doctor._findings import Cluster, Host, Pair, Problem
 
@@ -59,29 +57,8 @@ class _Worker:
 
 
 def examine(address: str, nbytes: int, most_pairs: int) -> Cluster:
-    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
-    try:
-        ray.init(address=address, log_to_driver=False, logging_level=logging.ERROR)
-    except (ConnectionError, ValueError, RuntimeError) as error:
-        raise CommandError(
-            f"cannot join a Ray cluster at {address!r} ({one_line(error)}); start one with "
-            "`ray start --head`, or give its address: --ray HOST:PORT"
-        ) from error
-    try:
-        return _examine(_living_nodes(), nbytes, most_pairs)
-    finally:
-        ray.shutdown()
-
-
-def _living_nodes() -> dict[str, str]:
-    """Each node's id, by a name that tells it from the others."""
-    nodes = [node for node in ray.nodes() if node["Alive"]]  # type: ignore[no-untyped-call]
-    sharing = Counter(node["NodeManagerAddress"] for node in nodes)
-    named = {}
-    for node in nodes:
-        address, id = node["NodeManagerAddress"], node["NodeID"]
-        named[address if sharing[address] == 1 else f"{address}/{id[:6]}"] = id
-    return dict(sorted(named.items()))
+    with joined(address, "--ray"):
+        return _examine(living_nodes(), nbytes, most_pairs)
 
 
 def _start(node_id: str) -> Any:

@@ -107,7 +107,8 @@ class ActorGroup:
         self._group.close()
 
     def _naming_actors(self, error: Error) -> Error:
-        """Adds the actor of each rank at fault, since a group knows only its host and pid."""
+        """Adds the id of each actor at fault. A group knows nothing of a rank that has not joined,
+        and of the others only a name that they may share."""
         ranks = [rank for rank in error.ranks if rank != self.rank and rank < self.size]
         names = (f"; rank {rank} is {self.members[rank]}" for rank in ranks[:_MAX_NAMED])
         error.args = (str(error) + "".join(names),)

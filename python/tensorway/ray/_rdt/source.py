@@ -11,7 +11,7 @@ from typing import Any
 import ray
 from ray.experimental import TensorTransportMetadata
 
-from tensorway import _native, _stats
+from tensorway import _native
 from tensorway._compat.ray import hooks, pickling, rdt
 from tensorway._plan.unpack import unpack
 from tensorway._ref import Ref
@@ -139,7 +139,7 @@ def _hold(
     with _freed:
         _held[obj_id] = [*_held.get(obj_id, ()), held]
     if held.ref.label != _label(obj_id):
-        _stats.relabeled[held.ref.label] = _label(obj_id)
+        process.node().relabel(held.ref._tickets[0], _label(obj_id))
     return Metadata([], ticket=held.ticket)
 
 
@@ -154,9 +154,7 @@ def free(actor: object, obj_id: str) -> None:
 
 
 def _free_one(obj_id: str, ticket: bytes) -> None:
-    ref = ref_of(ticket)
-    ref.release()
-    _stats.relabeled.pop(ref.label, None)
+    ref_of(ticket).release()
     with _freed:
         if others := [held for held in _held.get(obj_id, ()) if held.ticket != ticket]:
             _held[obj_id] = others

@@ -47,7 +47,7 @@ pub(super) struct Bootstrap<'a> {
 impl Bootstrap<'_> {
     pub fn form(&self) -> Result<Arc<Control>> {
         self.rendezvous.check()?;
-        let contact = self.context.network.contact()?.clone();
+        let contact = self.context.network.contact()?;
         let (control, waited) = if self.info.me == Rank::COORDINATOR {
             let control = self.control(GroupId(random::bytes()))?;
             let waited = self.invite(&control, &contact);

@@ -121,7 +121,8 @@ impl Plan {
                 return ring.send_whole([self.header[..].into(), payload]).then_some(true);
             }
         };
-        let ring = mesh.receive_pipe(Lane::Collectives, from).and_then(Pipe::slots)?;
+        let pipe = mesh.receive_pipe(Lane::Collectives, from)?;
+        let ring = pipe.slots()?;
         let Some(slot) = ring.peek() else { return Some(false) };
         let (len, mut header) = (CALL_HEADER_LEN + payload.len(), [0; CALL_HEADER_LEN]);
         if slot.len() < len {
@@ -142,6 +143,7 @@ impl Plan {
             None => {}
         }
         ring.skip(len);
+        pipe.received.add(payload.len());
         Some(true)
     }
 }

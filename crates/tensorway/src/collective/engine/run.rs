@@ -266,7 +266,10 @@ impl Runner {
         if !std::mem::replace(&mut self.has_had_turn, true) {
             mesh.dialer.record_offload(result);
         }
-        if let OffloadResult::Done(_) = result {
+        if let OffloadResult::Done(path) = result {
+            // NCCL does not say what it has moved, so the size of the results stands for that.
+            let written = run.collective.sections.iter().map(|section| section.output.len());
+            mesh.dialer.context.log.collective_bytes(path).add(written.sum());
             run.collective.sections.clear();
             // The ranks agree once more, so that none finishes while another is in its turn. A rank
             // that exits during a turn has then surely died.

@@ -11,6 +11,7 @@ use super::pipe::Pipe;
 use crate::collective::control::Control;
 use crate::link::{Handler, Handover, Link};
 use crate::runtime::reactor::Waker;
+use crate::stats::TransferLog;
 use crate::transport::{TransportState, Transports};
 use crate::{Error, Result};
 
@@ -31,10 +32,16 @@ impl Groups {
     }
 
     /// Serves a connection that has asked for a group.
-    pub fn server(&self, id: GroupId, transports: Arc<Transports>) -> impl Handler + use<> {
+    pub fn server(
+        &self,
+        id: GroupId,
+        transports: Arc<Transports>,
+        log: Arc<TransferLog>,
+    ) -> impl Handler + use<> {
         GroupServer {
             control: self.0.lock().get(&id).cloned().unwrap_or_default(),
             transports,
+            log,
             state: None,
         }
     }
@@ -43,6 +50,7 @@ impl Groups {
 struct GroupServer {
     control: Weak<Control>,
     transports: Arc<Transports>,
+    log: Arc<TransferLog>,
     state: TransportState,
 }
 
@@ -83,10 +91,13 @@ impl Handler for GroupServer {
                         (self.transports.socket(link)?, ChannelReply::Socket(error.to_string()))
                     }
                 };
+                let path =
+                    if offer.transport.is_fabric() { offer.transport } else { link.transport() };
+                let pipe = Pipe::new(rank, channel, self.log.collective_bytes(path.name()));
                 // The channel is added before the reply, after which the sender may finish and leave.
                 let mut state = control.state();
                 if !state.has_given_up {
-                    state.arrivals.push((lane, rank, Pipe::new(rank, channel)));
+                    state.arrivals.push((lane, rank, pipe));
                     link.queue(&reply);
                     control.notify();
                     // A new socket takes these few bytes at once.

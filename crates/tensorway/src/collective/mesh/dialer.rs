@@ -73,7 +73,7 @@ impl Dialer {
                 format!("channel from {} to {to}", self.control),
             )
         });
-        Ok(Pipe::new(to, opened.channel))
+        Ok(Pipe::new(to, opened.channel, context.log.collective_bytes(path.name())))
     }
 
     /// Notes which way the group's tensors on devices take.

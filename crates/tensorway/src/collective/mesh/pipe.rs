@@ -9,6 +9,7 @@ use tensorway_sys::copy::{StoreHint, copy};
 use tensorway_sys::region::Span;
 
 use crate::memory::ScatterList;
+use crate::stats::CollectiveBytes;
 use crate::transport::{Channel, Direction, Interest, Slots};
 use crate::{Error, Region, RegionMut, Result};
 
@@ -49,6 +50,8 @@ impl Staging {
 pub(crate) struct Pipe {
     peer: Rank,
     channel: Box<dyn Channel>,
+    /// Counts the bytes of tensors, and not the headers.
+    pub received: CollectiveBytes,
     /// A header that is crossing, or the start of an element that has arrived in part.
     partial: Staging,
     partial_len: usize,
@@ -60,11 +63,12 @@ pub(crate) struct Pipe {
 }
 
 impl Pipe {
-    pub fn new(peer: Rank, channel: Box<dyn Channel>) -> Self {
+    pub fn new(peer: Rank, channel: Box<dyn Channel>, received: CollectiveBytes) -> Self {
         let partial = Staging::new(CALL_HEADER_LEN + MAX_INLINE_PAYLOAD);
         Self {
             peer,
             channel,
+            received,
             partial,
             partial_len: 0,
             inline_payload: None,
@@ -100,6 +104,7 @@ impl Pipe {
         hint: StoreHint,
     ) -> Result<usize, StepError> {
         self.attempt(|channel, _| channel.receive(into, range, hint))
+            .inspect(|&len| self.received.add(len))
     }
 
     /// Sends a header and the bytes that follow it as one. Once all have gone, it says how many
@@ -174,6 +179,7 @@ impl Pipe {
             let len = most.min(arrived.len() - arrived.len() % item);
             take(arrived.slice(0, len));
             self.channel.skip(len);
+            self.received.add(len);
             self.blocked = false;
             return Ok(len);
         }
@@ -205,12 +211,13 @@ impl Pipe {
         self.channel.slots().filter(|_| self.ended.is_none())
     }
 
-    /// Lets `work` move some bytes on the ring itself, and says how many.
+    /// Lets `work` take some bytes from the ring itself, and says how many.
     pub fn on_slots(
         &mut self,
         work: impl FnOnce(&mut dyn Slots) -> Result<usize>,
     ) -> Result<usize, StepError> {
         self.attempt(|channel, _| channel.slots().map_or(Ok(0), work))
+            .inspect(|&len| self.received.add(len))
     }
 
     pub fn has_ended(&self) -> bool {
@@ -286,7 +293,7 @@ mod tests {
     #[test]
     fn a_header_keeps_its_first_inline_payload_however_slowly_it_goes() {
         let (sender, sent) = channel();
-        let mut pipe = Pipe::new(Rank(1), Box::new(Trickle(sender, false)));
+        let mut pipe = Pipe::new(Rank(1), Box::new(Trickle(sender, false)), Default::default());
         let (header, bytes) =
             ([9; CALL_HEADER_LEN], ScatterList::of([Vec::from_iter(0..100).into()]));
         for first in [10..30, 0..0] {

@@ -7,6 +7,7 @@ use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::path::PathBuf;
 
+use tensorway_proto::identity::Name;
 use tensorway_proto::store::client::Isolation;
 use tensorway_proto::store::{self, Column, Records};
 use tensorway_proto::units::Size;
@@ -348,8 +349,9 @@ impl Store {
         let (usages, view) = usages.map_err(|error| error.during("survey of a store"))?;
         let describe = |(unit, usage): (store::UnitId, store::Usage)| {
             let store::Usage { used, capacity, values, spilled, missing, disk_free } = usage;
-            let (name, copies) =
-                (view.units[unit as usize].0.source.name.to_string(), view.copies());
+            // All units that are actors have the same class, which would say nothing.
+            let name = Name { actor: None, ..view.units[unit as usize].0.source.name.clone() };
+            let (name, copies) = (name.to_string(), view.copies());
             UnitUsage { name, used, capacity, values, spilled, missing, copies, disk_free }
         };
         Ok(usages.into_iter().map(describe).collect())

@@ -59,7 +59,7 @@ fn relay_in_order(executor: &Executor, objects: &Objects, deadline: &Deadline) -
     let (id, progress, started) =
         (ObjectId(random::bytes()), RelayProgress::default(), Instant::now());
     let label = Some(format!("relay of {}", sources[ops[0].source].refs[0]));
-    let (source, nbytes) = (context.network.contact()?.clone(), into.len() as u64);
+    let (source, nbytes) = (context.network.contact()?, into.len() as u64);
     let member = Ticket { source, object: id, nbytes, label: label.clone() };
     let entry = Entry { object: ops[0].object, digest: digest(ops), member, gone: None };
     let options = crate::PutOptions { label, ..Default::default() };

@@ -115,8 +115,7 @@ impl Unit {
         let (arena, file) = Arena::shared("tensorway-store", whole)?;
         let segment =
             Arc::new(Segment { id: new_file_id(), file, backing: ArenaMemory::new(&arena, false) });
-        let (source, object) =
-            (context.transfers.network.contact()?.clone(), ObjectId(random::bytes()));
+        let (source, object) = (context.transfers.network.contact()?, ObjectId(random::bytes()));
         let ticket =
             Ticket { source, object, nbytes: whole as u64, label: Some("store".to_owned()) };
         let state = State {
@@ -150,6 +149,10 @@ impl Unit {
 
     pub fn memory(&self) -> &RegionMut {
         self.segment.file.bytes()
+    }
+
+    pub fn usage(&self) -> store::Usage {
+        self.state.lock().protocol.usage()
     }
 
     fn bytes_at(&self, extents: &[Extent]) -> Result<ScatterList<RegionMut>> {
