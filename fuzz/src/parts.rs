@@ -5,13 +5,13 @@ use std::collections::HashMap;
 use tensorway_proto::FORMAT_VERSION;
 use tensorway_proto::identity::{Contact, HostId, Name, ObjectId, PeerId, Secret};
 use tensorway_proto::relay::{Digest, Entry, Roster};
-use tensorway_proto::selection::{Cast, Selection};
+use tensorway_proto::selection::{Cast, Float, Selection};
 use tensorway_proto::shards::{Axis, Builder, Index, Memo, Merged, Shard, Window};
 use tensorway_proto::ticket::Ticket;
 
 use crate::wire::framed;
 
-/// A selection is refused, or stays inside its value and yields no more than that holds.
+/// A selection is refused, or stays inside its value and yields each of its elements once.
 pub fn selections(bytes: &[u8]) -> bool {
     let Ok((selection, spare)) = postcard::from_bytes::<(Selection, usize)>(bytes) else {
         return false;
@@ -19,7 +19,8 @@ pub fn selections(bytes: &[u8]) -> bool {
     let len = selection.first.saturating_add(selection.run).saturating_add(spare);
     let Some(layout) = selection.layout_within(len) else { return false };
     assert!(layout.len() <= len - selection.first);
-    assert_eq!(selection.yields(&layout) << u32::from(selection.cast.is_some()), layout.len());
+    let (from, to) = selection.cast.map_or((1, 1), |cast| (cast.from.size(), cast.to.size()));
+    assert_eq!(selection.yields(&layout) / to * from, layout.len());
     for start in [0, layout.len() / 2, layout.len().saturating_sub(1)] {
         for runs in layout.walk(start..layout.len()).take(4) {
             let last = runs.first as i128 + (runs.count - 1) as i128 * runs.step as i128;
@@ -90,6 +91,7 @@ pub fn shards(bytes: &[u8]) -> bool {
         let (tensor, buffer) = (0, 0);
         let shard = Shard {
             replica: None,
+            start: 0,
             tensor,
             buffer,
             dtype,
@@ -132,8 +134,10 @@ fn read(
         Axis { start, count: rows, step: 1, stride: (columns * item) as isize },
         Axis { start: 0, count: columns, step, stride: item as isize },
     ];
-    let (window, mut landed) =
-        (Window { item: 4, axes, cast: cast.then_some(Cast::F16) }, Vec::new());
+    let (window, mut landed) = (
+        Window { item: 4, axes, cast: cast.then_some(Cast { from: Float::F32, to: Float::F16 }) },
+        Vec::new(),
+    );
     let elements = |layout: tensorway_proto::layout::Layout, first: usize, item: usize| {
         let at = |n| layout.walk(n * item..layout.len()).next().unwrap().first;
         (0..layout.len() / item).map(|n| (first + at(n)) / item).collect::<Vec<_>>()

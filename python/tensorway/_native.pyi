@@ -16,24 +16,24 @@ _Land: TypeAlias = Callable[
 ]
 # Value, buffer, the memory to land in, and its name.
 _Whole: TypeAlias = tuple[int, int, _Memory, str]
-# A buffer (value, buffer, shape, strides) or a tensor of a merged value (merged, tensor); the start
-# and step along each dimension; the memory to land in; the dtype to cast to; and the name.
+# A buffer (value, buffer, shape, strides) or a tensor of a merged value (merged, tensor); the
+# windows on it, as `Crop.windows` gives them; the memory that they fill; the cast; and the name.
 _Window: TypeAlias = tuple[
     tuple[int, int, Sequence[int], Sequence[int]] | tuple[int, int],
-    list[tuple[int, int]],
+    list[tuple[int, list[tuple[int, int, int, int]]]],
     tuple[int | Resident, int, list[tuple[int, int]]],
-    str | None,
+    tuple[str, str] | None,
     str,
 ]
 # What lands; the named memory that Python will copy to afterwards; and what keeps it all alive.
 _Targets: TypeAlias = tuple[list[_Whole], list[_Window], list[tuple[_Memory, str]], object]
-# Tensor, buffer, (dtype, shape, strides), (offset, global shape) unless it is whole, and which
-# replica of a DTensor it is.
+# Tensor, buffer, (dtype, shape, strides), (offset, global shape, first element in the buffer)
+# unless it is whole, and which replica of a DTensor it is.
 _Shard: TypeAlias = tuple[
     int,
     int,
     tuple[str, Sequence[int], Sequence[int]],
-    tuple[Sequence[int], Sequence[int]] | None,
+    tuple[Sequence[int], Sequence[int], int] | None,
     int | None,
 ]
 
@@ -191,7 +191,7 @@ class Merged:
     @property
     def tensors(self) -> int: ...
     def buffers(self, source: int) -> list[tuple[int, int]]: ...
-    def count_reads(self, windows: list[_Window]) -> int: ...
+    def count_reads(self, windowed: list[_Window]) -> int: ...
 
 @final
 class Watch:
@@ -217,6 +217,7 @@ class Node:
         memory: list[_Memory],
         keep: object,
         *,
+        casts: dict[int, tuple[str, str]] | None = None,
         guards: tuple[list[tuple[int, int]], list[ReadOnly]] | None = None,
         device_copies: bool = False,
         always_copy: bool = False,

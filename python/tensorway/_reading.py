@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from tensorway import _native
-from tensorway._errors import ConfigError, MismatchError
+from tensorway._errors import MismatchError
 from tensorway._objects import ray_refcount
 from tensorway._objects.failover import (
     Failover,
@@ -23,15 +23,6 @@ from tensorway._values.places import format_path
 
 if TYPE_CHECKING:
     from tensorway._native import _Targets, _Whole, _Window
-
-
-def cast_of(dtype: object) -> str | None:
-    if dtype is None:
-        return None
-    name = str(getattr(dtype, "__name__", dtype)).removeprefix("torch.")
-    if name not in ("bfloat16", "float16"):
-        raise ConfigError(f"dtype is {name}, but a get can cast only to bfloat16 or float16")
-    return name
 
 
 class _MetadataPlan:
@@ -294,12 +285,9 @@ def allocate(dests: list[Destination]) -> None:
 
 def _window(value: int, unmerged: SourceStructure | None, dest: Destination) -> "_Window":
     assert dest.crop is not None and len(dest.memory) == 3
-    address, size, dims = dest.memory
-    kept = dict(zip(dest.crop.kept, dims, strict=True))
-    memory = address, size, [kept.get(dim, (1, 0)) for dim in range(len(dest.crop.axes))]
-    steps = [(axis.start, axis.step if len(axis) > 1 else 1) for axis in dest.crop.axes]
+    windows = dest.crop.windows([stride for _, stride in dest.memory[2]])
     if unmerged is None:
-        return (value, dest.tensor), steps, memory, dest.cast, dest.name
+        return (value, dest.tensor), windows, dest.memory, dest.cast, dest.name
     spec = unmerged.specs[dest.tensor]
     source = value, dest.tensor, spec[2], framework(spec[0]).in_elements(spec)[1]
-    return source, steps, memory, dest.cast, dest.name
+    return source, windows, dest.memory, dest.cast, dest.name

@@ -12,6 +12,7 @@ from tensorway._plan.parts import Part, Path
 from tensorway._reading import Value
 from tensorway._runtime import process
 from tensorway._runtime.settings import Seconds, seconds
+from tensorway._values import steps
 from tensorway._values.places import format_path
 
 
@@ -62,7 +63,39 @@ class Ref:
         return self._value.part(self._path)
 
     def __getitem__(self, key: Any) -> "Ref":
-        return Ref(self._value, (*self._path, key))
+        return self._then(steps.frozen(key))
+
+    def _then(self, step: object) -> "Ref":
+        return Ref(self._value, (*self._path, step))
+
+    def reshape(self, *shape: int | Sequence[int]) -> "Ref":
+        """A ref to the tensor's elements in another shape, in which one size may be -1.
+
+        Like indexing it moves nothing, and a get then moves only the elements that are left::
+
+            keys = ref["qkv"].reshape(groups, 3, -1, hidden)[:, 1].reshape(-1, hidden)
+        """
+        return self._then(steps.call("reshape", *shape))
+
+    def view(self, *shape: int | Sequence[int]) -> "Ref":
+        """The same as :meth:`reshape`, whatever the tensor's strides."""
+        return self.reshape(*shape)
+
+    def narrow(self, dim: int, start: int, length: int) -> "Ref":
+        """A ref to `length` of the tensor's indices along `dim`, from `start`."""
+        return self._then(steps.call("narrow", dim, start, length))
+
+    def transpose(self, dim0: int, dim1: int) -> "Ref":
+        """A ref to the tensor with two dimensions swapped."""
+        return self._then(steps.call("transpose", dim0, dim1))
+
+    def permute(self, *dims: int | Sequence[int]) -> "Ref":
+        """A ref to the tensor with its dimensions in this order."""
+        return self._then(steps.call("permute", *dims))
+
+    def items(self) -> list[tuple[Any, "Ref"]]:
+        """Each of :meth:`keys`, with the ref to what it holds."""
+        return [(key, self._then(key)) for key in self.keys()]
 
     def keys(self) -> list[Hashable]:
         """The keys of a mapping, the fields of a dataclass or the indices of a list.

@@ -1,5 +1,6 @@
 """Putting and getting values."""
 
+import contextlib
 import functools
 import operator
 import os
@@ -12,13 +13,13 @@ from tensorway._errors import CapacityError, ConfigError, MismatchError
 from tensorway._objects import requests
 from tensorway._objects.holds import Hold
 from tensorway._plan.unpack import unpack
-from tensorway._reading import Value, cast_of, out_names, read
+from tensorway._reading import Value, out_names, read
 from tensorway._ref import Ref, as_refs
 from tensorway._runtime import executor, process
 from tensorway._runtime.settings import Seconds, seconds
 from tensorway._values import guards
-from tensorway._values.dense import Memory
-from tensorway._values.pack import pack
+from tensorway._values.casts import cast_of
+from tensorway._values.pack import Buffers, Packed, pack_as
 
 
 class Options(TypedDict, total=False):
@@ -38,6 +39,7 @@ def put(
     readers: int | None = None,
     ttl: Seconds | None = None,
     label: str | None = None,
+    dtype: object = None,
 ) -> Ref:
     """Holds a value in this process and serves it to anyone with the ref.
 
@@ -52,12 +54,14 @@ def put(
         readers: Releases the value once this many readers are done.
         ttl: Releases the value after this many seconds.
         label: A name for errors and :func:`stats`.
+        dtype: As for :func:`get`. The value holds its tensors in this dtype, and ranks that put
+            shards with the same one can be merged.
 
     Raises:
         TypeError: Part of the value cannot be sent. The message names its place.
         CapacityError: The pool has no room for the copy.
     """
-    return hold(value, copy, readers=readers, ttl=ttl, label=label)
+    return hold(value, copy, readers=readers, ttl=ttl, label=label, dtype=dtype)
 
 
 def hold(
@@ -68,21 +72,21 @@ def hold(
     readers: int | None = None,
     ttl: Seconds | None = None,
     label: str | None = None,
+    dtype: object = None,
 ) -> Ref:
     """`put`, for callers that may want every reader to copy the value rather than map it."""
     if readers is not None and operator.index(readers) < 1:
         raise ConfigError(f"readers is {readers}, but must be at least 1")
     node, ttl, owner = process.node(), seconds("ttl", ttl), None
-    meta, memory, keep, device_copies = (
-        _pack_copy(value) if copy else (*pack(value, lend=True, compact=True), False)
-    )
+    (meta, memory, keep), buffers = _pack(value, cast_of(dtype), copy)
     try:
         owner = node.put(
             meta,
             memory,
             keep,
+            casts=buffers.casts,
             guards=None if copy else guards.of(keep),
-            device_copies=device_copies,
+            device_copies=buffers.snapshot,
             always_copy=always_copy,
             readers=readers,
             ttl=ttl,
@@ -97,13 +101,13 @@ def hold(
         raise
 
 
-def _pack_copy(value: object) -> tuple[bytes, list[Memory], list[object], bool]:
+def _pack(value: object, dtype: str | None, copy: bool) -> tuple[Packed, Buffers]:
     """Copies tensors on devices there. Where there is no room, the core copies them to the host."""
-    try:
-        return *pack(value, lend=False, snapshot=True, compact=True), True
-    except CapacityError:
-        pass  # Leaving the handler drops the copies that have been made so far.
-    return *pack(value, lend=False, compact=True), False
+    # Leaving the handler drops the copies that have been made so far.
+    with contextlib.suppress(CapacityError):
+        if copy:
+            return pack_as(value, dtype, lend=False, snapshot=True, compact=True)
+    return pack_as(value, dtype, lend=not copy, snapshot=False, compact=True)
 
 
 @overload
@@ -136,8 +140,9 @@ def get(
         done: Counts this reader as finished once it has the value, like :meth:`Ref.done`.
         device: Where the torch tensors are to land that ``out`` has no place for, as in ``"cpu"``
             or ``"cuda:1"``. By default, on the current device of the type that each was on.
-        dtype: ``bfloat16`` or ``float16``, by name or as torch's or numpy's. The value's
-            ``float32`` tensors are rounded to it on their way, unless their ``out`` is ``float32``.
+        dtype: ``float32``, ``bfloat16`` or ``float16``, by name or as torch's or numpy's. The
+            value's tensors of those three types are converted to it on their way, or to the type
+            of their ``out`` if that is another of the three. The scales of FP8 tensors are not.
         relay: Takes the bytes from other readers that want the same ones just now, and passes them
             on, so that the source sends them about once.
 

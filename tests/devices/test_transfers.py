@@ -423,3 +423,27 @@ def test_more_readers_than_buffers_are_all_served(source):
     for value in asyncio.run(crowd()):
         assert_same(value, expected)
     ref.release()
+
+
+def put_cast(copy):
+    value = {"w": to_device(sample(MEDIUM)), "gaps": to_device(sample(40))[::2], "host": sample(5)}
+    return tw.put(value | {"ids": to_device(torch.arange(3))}, copy=copy, dtype="bfloat16")
+
+
+def check_cast_views(ref):
+    whole = sample(MEDIUM).bfloat16()
+    got = tw.get(ref)
+    assert_same(got["w"], whole)
+    assert_same(got["gaps"], sample(40)[::2].bfloat16())
+    assert_same(got["host"], sample(5).bfloat16())
+    assert_same(got["ids"], torch.arange(3))
+    assert_same(tw.get(ref["w"][3:], dtype="float32"), whole[3:].float())
+    out = to_device(torch.zeros(4, 6, dtype=torch.bfloat16))
+    tw.get(ref["w"][:48].reshape(2, 2, 2, 6)[:, 1].transpose(0, 1).reshape(4, 6), out=out)
+    assert_same(out, whole[:48].reshape(2, 2, 2, 6)[:, 1].transpose(0, 1).reshape(4, 6))
+
+
+@pytest.mark.parametrize("copy", [True, False])
+def test_a_put_casts_on_the_device_and_a_get_widens_or_rearranges(source, reader, copy):
+    with source(put_cast, copy) as ref:
+        reader(check_cast_views, ref)

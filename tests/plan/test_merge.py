@@ -435,6 +435,9 @@ def _dtensors(seed):
         (square, [Shard(0), Shard(0)]),
         (square, [_StridedShard(0, split_factor=2), Shard(0)]),
         (square, [Replicate(), Replicate()]),
+        # In these two, a rank's local tensor is several boxes of the whole.
+        (line, [_StridedShard(0, split_factor=3)]),
+        (square, [_StridedShard(1, split_factor=2), _StridedShard(0, split_factor=2)]),
     ]
     layouts = layouts[seed:] + layouts[:seed]
     return {
@@ -462,7 +465,7 @@ def test_dtensors_in_any_layout_land_in_dtensors_of_any_other(spawn):
     def check(merged):
         from torch.distributed.tensor import DTensor, Partial
 
-        for seed in range(1, 7):
+        for seed in range(1, 9):
             out = _dtensors(seed)
             tw.get([merged[name] for name in out], out=list(out.values()))
             for name, tensor in out.items():

@@ -158,7 +158,7 @@ def test_arrays_are_cast_too_where_numpy_has_the_type():
         assert np.array_equal(tw.get(ref, dtype=np.float16)["a"], array.astype(np.float16))
         with pytest.raises(tw.MismatchError, match=r"value\['a'\] is a numpy array"):
             tw.get(ref, dtype="bfloat16")
-        with pytest.raises(tw.ConfigError, match="only to bfloat16 or float16"):
+        with pytest.raises(tw.ConfigError, match="only to float32, bfloat16 or float16"):
             tw.get(ref, dtype=torch.int8)
         with pytest.raises(
             tw.MismatchError, match=r"is float16 \[999\], but the value has float32"
@@ -175,7 +175,7 @@ def test_a_part_that_does_not_exist_is_named():
             (ref["wte"][700], r"ref\['wte'\]\[700\] is out of range for a shape of \[700, 300\]"),
             (ref["wte"][0, :, 0], r"\[0, :, 0\] has too many indices"),
             (ref["wte"][::-1], "slices that go forwards"),
-            (ref["wte"][[1, 2]], "takes only integers"),
+            (ref["wte"][[1.5, 2]], "takes only integers"),
             (ref["wte"][None], "takes only integers"),
             (ref[:2], r"ref\[:2\] does not exist"),
         ]:

@@ -4,12 +4,38 @@ use serde::{Deserialize, Serialize};
 
 use crate::layout::{Dim, Layout};
 
-/// What `f32` elements are rounded to.
+/// A type of element that can be cast.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[allow(missing_docs)]
-pub enum Cast {
+pub enum Float {
+    F32,
     BF16,
     F16,
+}
+
+impl Float {
+    /// The bytes of an element.
+    pub const fn size(self) -> usize {
+        match self {
+            Self::F32 => 4,
+            Self::BF16 | Self::F16 => 2,
+        }
+    }
+}
+
+/// What elements are, and what they become.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[allow(missing_docs)]
+pub struct Cast {
+    pub from: Float,
+    pub to: Float,
+}
+
+impl Cast {
+    /// How many bytes the whole elements among `len` bytes become.
+    pub const fn yields(self, len: usize) -> usize {
+        (len / self.from.size()).saturating_mul(self.to.size())
+    }
 }
 
 /// Equal runs of a value's bytes, in row-major order.
@@ -21,7 +47,7 @@ pub struct Selection {
     pub run: usize,
     /// Outermost first. No step is negative.
     pub dims: Vec<Dim>,
-    /// With this, half as many bytes come out.
+    /// With this, the runs are of whole elements, which are converted.
     pub cast: Option<Cast>,
 }
 
@@ -42,13 +68,14 @@ impl Selection {
         let sound = layout.origin() == 0
             && layout.extent() <= len.checked_sub(self.first)?
             && (layout.is_contiguous() || !layout.may_overlap_itself())
-            && (self.cast.is_none() || self.run.is_multiple_of(size_of::<f32>()));
+            && self.cast.is_none_or(|cast| self.run.is_multiple_of(cast.from.size()))
+            && isize::try_from(self.yields(&layout)).is_ok();
         sound.then_some(layout)
     }
 
     /// How many bytes come out, given its layout.
     pub fn yields(&self, layout: &Layout) -> usize {
-        if self.cast.is_some() { layout.len() / 2 } else { layout.len() }
+        self.cast.map_or(layout.len(), |cast| cast.yields(layout.len()))
     }
 }
 
@@ -66,7 +93,7 @@ mod tests {
             selection(25, 0, &[], None),
             selection(16, 4, &[(2, -8)], None),
             selection(0, 4, &[(1 << 40, 0)], None),
-            selection(0, 6, &[], Some(Cast::F16)),
+            selection(0, 6, &[], Some(Cast { from: Float::F32, to: Float::F16 })),
             selection(usize::MAX, usize::MAX, &[], None),
         ] {
             assert_eq!(bad.layout_within(24), None, "{bad:?}");

@@ -54,7 +54,17 @@ fn index(whole: &[usize], pieces: &[Piece]) -> Result<Index, Vec<Refusal>> {
     for Piece { offset, shape, transposed } in pieces {
         let strides = &strides(shape, *transposed);
         let (dtype, replica) = ("u16", None);
-        builder.add(Shard { tensor: 0, buffer: 7, dtype, whole, offset, shape, strides, replica });
+        builder.add(Shard {
+            tensor: 0,
+            buffer: 7,
+            dtype,
+            whole,
+            offset,
+            shape,
+            strides,
+            start: 0,
+            replica,
+        });
         builder.end_source();
     }
     builder.finish()

@@ -9,11 +9,12 @@ use pyo3::pybacked::PyBackedStr;
 use tensorway_proto::shards::{Builder, Refusal, Shard};
 
 use crate::call::raise;
-use crate::plan::{Failover, Windowed, window};
+use crate::plan::{Failover, Windowed, windows};
 use crate::ticket::{Ticket, refs};
 
 type Sizes = Vec<usize>;
-type Described = (u32, u32, (PyBackedStr, Sizes, Sizes), Option<(Sizes, Sizes)>, Option<u32>);
+type Described =
+    (u32, u32, (PyBackedStr, Sizes, Sizes), Option<(Sizes, Sizes, usize)>, Option<u32>);
 
 #[pyclass(frozen, eq, hash, str, module = "tensorway._native")]
 pub struct Merged(pub tensorway::Merged);
@@ -38,8 +39,8 @@ impl Merged {
             for described in source?.try_iter()? {
                 let (tensor, buffer, (dtype, shape, strides), position, replica): Described =
                     described?.extract()?;
-                let (offset, whole) =
-                    position.unwrap_or_else(|| (vec![0; shape.len()], shape.clone()));
+                let (offset, whole, start) =
+                    position.unwrap_or_else(|| (vec![0; shape.len()], shape.clone(), 0));
                 let (whole, offset, shape, strides) = (&whole, &offset, &shape, &strides);
                 let dtype = &*dtype;
                 builder.add(Shard {
@@ -50,6 +51,7 @@ impl Merged {
                     offset,
                     shape,
                     strides,
+                    start,
                     replica,
                 });
             }
@@ -91,10 +93,13 @@ impl Merged {
     }
 
     /// Plans as a get would, and moves nothing: for the benchmark.
-    fn count_reads(&self, windows: Vec<Windowed<'_>>) -> PyResult<usize> {
-        let tensor = |windowed: &Windowed| windowed.0.get_item(1)?.extract::<usize>();
-        let windows = windows.iter().map(|each| Ok((tensor(each)?, window(each)?)));
-        let reads = self.0.count_reads(&windows.collect::<PyResult<Vec<_>>>()?);
+    fn count_reads(&self, windowed: Vec<Windowed<'_>>) -> PyResult<usize> {
+        let mut all = Vec::new();
+        for each in &windowed {
+            let tensor: usize = each.0.get_item(1)?.extract()?;
+            all.extend(windows(each)?.into_iter().map(|(_, window)| (tensor, window)));
+        }
+        let reads = self.0.count_reads(&all);
         reads.ok_or_else(|| PyValueError::new_err("a window leaves its tensor"))
     }
 }

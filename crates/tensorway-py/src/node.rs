@@ -5,6 +5,7 @@ use std::os::fd::{AsFd, AsRawFd, RawFd};
 use std::sync::Arc;
 
 use log::LevelFilter;
+use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyDict, PyTuple};
 use tensorway::{Config, Counters, PutOptions, Value};
@@ -81,13 +82,14 @@ impl Node {
 
     /// With `guards`, the value is lent. `keep` holds their counters in place too.
     #[allow(clippy::too_many_arguments)]
-    #[pyo3(signature = (meta, memory, keep, *, guards=None, device_copies=false, always_copy=false, readers=None, ttl=None, label=None))]
+    #[pyo3(signature = (meta, memory, keep, *, casts=None, guards=None, device_copies=false, always_copy=false, readers=None, ttl=None, label=None))]
     fn put(
         &self,
         py: Python<'_>,
         meta: &[u8],
         memory: Vec<Bound<'_, PyTuple>>,
         keep: Py<PyAny>,
+        casts: Option<BTreeMap<usize, plan::Named>>,
         guards: Option<Guards<'_>>,
         device_copies: bool,
         always_copy: bool,
@@ -96,8 +98,16 @@ impl Node {
         label: Option<String>,
     ) -> PyResult<Owner> {
         let (call, keep_alive) = (Call::default(), KeepAlive::new(keep, &self.mailbox));
-        let buffers =
-            memory.iter().map(|memory| keep_alive.source(memory)).collect::<PyResult<_>>()?;
+        let source = |(buffer, memory)| {
+            let source = keep_alive.source(memory)?;
+            let Some(named) = casts.as_ref().and_then(|casts| casts.get(&buffer)) else {
+                return Ok(source);
+            };
+            source
+                .cast(plan::cast(named)?)
+                .ok_or_else(|| PyValueError::new_err("a cast of part of an element"))
+        };
+        let buffers = memory.iter().enumerate().map(source).collect::<PyResult<_>>()?;
         let mut options = PutOptions::default();
         (options.readers, options.ttl) = (readers, ttl.map(duration));
         (options.label, options.wait) = (label, call.wait(None, None));

@@ -6,10 +6,11 @@ use std::sync::Arc;
 use pyo3::exceptions::PyValueError;
 use pyo3::intern;
 use pyo3::prelude::*;
+use pyo3::pybacked::PyBackedStr;
 use pyo3::types::{PyBytes, PyTuple};
 use tensorway::{Get, Ref, RegionMut, Value, Wait};
 use tensorway_proto::identity::PeerId;
-use tensorway_proto::selection::Cast;
+use tensorway_proto::selection::{Cast, Float};
 use tensorway_proto::shards::{Axis, Window};
 
 use crate::buffer::KeepAlive;
@@ -18,8 +19,12 @@ use crate::merged::Merged;
 use crate::node::Node;
 
 type Whole<'py> = (usize, usize, Bound<'py, PyTuple>, String);
+/// Where a window lands, and its start, count, step and stride in each dimension.
+type Placed = (isize, Vec<(usize, usize, usize, isize)>);
+/// The names of two types: from, and to.
+pub type Named = (PyBackedStr, PyBackedStr);
 pub type Windowed<'py> =
-    (Bound<'py, PyTuple>, Vec<(usize, usize)>, Bound<'py, PyTuple>, Option<String>, String);
+    (Bound<'py, PyTuple>, Vec<Placed>, Bound<'py, PyTuple>, Option<Named>, String);
 type Targets<'py> =
     (Vec<Whole<'py>>, Vec<Windowed<'py>>, Vec<(Bound<'py, PyTuple>, String)>, Py<PyAny>);
 
@@ -52,17 +57,23 @@ fn step<T: Send>(
     result
 }
 
-pub fn window((_, steps, memory, cast, _): &Windowed<'_>) -> PyResult<Window> {
-    let (_, landed, dims): (Bound<PyAny>, usize, Vec<(usize, isize)>) = memory.extract()?;
-    let cast = match cast.as_deref() {
-        None => None,
-        Some("bfloat16") => Some(Cast::BF16),
-        Some("float16") => Some(Cast::F16),
-        Some(other) => return Err(PyValueError::new_err(format!("cannot cast to {other}"))),
+pub fn cast((from, to): &Named) -> PyResult<Cast> {
+    let float = |name: &str| match name {
+        "float32" => Ok(Float::F32),
+        "bfloat16" => Ok(Float::BF16),
+        "float16" => Ok(Float::F16),
+        other => Err(PyValueError::new_err(format!("cannot cast {other}"))),
     };
-    let axis = |(&(start, step), (count, stride))| Axis { start, count, step, stride };
-    let item = if cast.is_some() { 2 * landed } else { landed };
-    Ok(Window { item, axes: steps.iter().zip(dims).map(axis).collect(), cast })
+    Ok(Cast { from: float(from)?, to: float(to)? })
+}
+
+pub fn windows((_, placed, memory, named, _): &Windowed<'_>) -> PyResult<Vec<(isize, Window)>> {
+    let (landed, cast) = (memory.get_item(1)?.extract()?, named.as_ref().map(cast).transpose()?);
+    let item = cast.map_or(landed, |cast| cast.from.size());
+    let axis = |&(start, count, step, stride): &_| Axis { start, count, step, stride };
+    let window =
+        |(at, axes): &Placed| (*at, Window { item, axes: axes.iter().map(axis).collect(), cast });
+    Ok(placed.iter().map(window).collect())
 }
 
 pub fn get(
@@ -106,21 +117,21 @@ pub fn get(
 fn aim<'a>(
     get: &mut Get<'a>,
     merged: &[&'a tensorway::Merged],
-    (wholes, windows): (Vec<Whole<'_>>, Vec<Windowed<'_>>),
+    (wholes, windowed): (Vec<Whole<'_>>, Vec<Windowed<'_>>),
     keep_alive: &Arc<KeepAlive>,
 ) -> PyResult<()> {
     for (value, buffer, memory, name) in wholes {
         get.land_in(value, buffer, keep_alive.target(&memory)?, name).map_err(raise)?;
     }
-    for windowed in windows {
-        let (window, (source, _, memory, _, name)) = (window(&windowed)?, windowed);
-        let into = (&window, keep_alive.target(&memory)?);
+    for windowed in windowed {
+        let (windows, (source, _, memory, _, name)) = (windows(&windowed)?, windowed);
+        let into = (&windows[..], keep_alive.target(&memory)?);
         if source.len() == 2 {
             let (value, tensor): (usize, usize) = source.extract()?;
             get.land_shards((merged[value], tensor), into, name).map_err(raise)?;
         } else {
             let (value, buffer, shape, strides): (_, _, Vec<_>, Vec<_>) = source.extract()?;
-            get.land_window((value, buffer), (&shape, &strides), into, name).map_err(raise)?;
+            get.land_windows((value, buffer), (&shape, &strides), into, name).map_err(raise)?;
         }
     }
     Ok(())

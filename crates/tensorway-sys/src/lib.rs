@@ -7,6 +7,7 @@
 compile_error!("Tensorway runs only on Linux, on x86-64 or AArch64");
 
 pub mod arena;
+pub mod cast;
 pub mod copy;
 pub mod cuda;
 pub mod device;
@@ -14,7 +15,6 @@ pub mod fork;
 pub mod gaps;
 pub mod lease;
 pub mod mapping;
-pub mod narrow;
 mod racy;
 pub mod reduce;
 pub mod region;

@@ -14,6 +14,7 @@ from tensorway._plan.structure import MergedStructure, SourceStructure
 from tensorway._reading import Value, fetch_structures, peek
 from tensorway._ref import Ref, as_refs
 from tensorway._runtime.settings import Seconds, seconds
+from tensorway._values import shards
 from tensorway._values.dense import Spec, framework
 from tensorway._values.places import Place, format_path
 
@@ -59,14 +60,18 @@ def merge(refs: Sequence[Ref], *, timeout: Seconds | None = None) -> Ref:
         buffers = _held(structures[group[0]], combined, group[0])
         for at in group:
             held[at] = buffers
-    form = functools.cache(_form)
+    boxes_of = functools.cache(_boxes)
 
-    def shards(structure: SourceStructure, buffers: list[tuple[int, int]]) -> "list[_Shard]":
+    def boxes(structure: SourceStructure, buffers: list[tuple[int, int]]) -> "list[_Shard]":
         specs, position, replica = structure.specs, structure.shards.get, structure.replicas.get
-        return [(tensor, at, form(specs[at]), position(at), replica(at)) for tensor, at in buffers]
+        return [
+            (tensor, at, form, box, replica(at))
+            for tensor, at in buffers
+            for form, box in boxes_of(specs[at], position(at))
+        ]
 
     merged = _native.Merged.build(
-        tickets, groups, len(combined.specs), map(shards, structures, held)
+        tickets, groups, len(combined.specs), map(boxes, structures, held)
     )
     places = {tensor: place for place, tensor in reversed(combined.places.items())}
     if isinstance(merged, list):
@@ -150,6 +155,13 @@ def _held(
     return list({combined.places[place]: at for place, at in structure.places.items()}.items())
 
 
-def _form(spec: Spec) -> tuple[str, Sequence[int], Sequence[int]]:
+def _boxes(spec: Spec, position: shards.Position | None) -> list[tuple[Any, Any]]:
+    """The third and fourth fields of a `_Shard`, for each box that a buffer holds."""
     owner = framework(spec[0])
-    return str(owner.dtype(spec)), spec[2], owner.in_elements(spec)[1]
+    dtype, strides = str(owner.dtype(spec)), owner.in_elements(spec)[1]
+    if position is None:
+        return [((dtype, spec[2], strides), None)]
+    return [
+        ((dtype, shape, strides), (offset, position[1], start))
+        for offset, shape, start in shards.boxes(position, spec[2], strides)
+    ]

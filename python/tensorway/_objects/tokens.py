@@ -15,6 +15,7 @@ from typing import Any, TypeAlias
 from tensorway import _native
 from tensorway._errors import MismatchError
 from tensorway._plan.parts import Path
+from tensorway._values.steps import Call, Indices
 
 Source: TypeAlias = _native.Ticket | _native.Merged
 """What a ref points to: the value of one process, or the merged shards of several."""
@@ -68,6 +69,10 @@ def _to_json(key: Any) -> Any:
         return {}
     if isinstance(key, slice):
         return {"slice": [_to_json(bound) for bound in (key.start, key.stop, key.step)]}
+    if isinstance(key, Call):
+        return {"call": [key.method, key.arguments]}
+    if isinstance(key, Indices):
+        return {"indices": [key.items, key.mask_length]}
     if type(key) is tuple:
         return list(map(_to_json, key))
     if hasattr(key, "__index__"):
@@ -76,6 +81,11 @@ def _to_json(key: Any) -> Any:
 
 
 def _from_json(key: Any) -> Any:
-    if isinstance(key, dict):
-        return slice(*key["slice"]) if key else ...
+    match key:
+        case {"call": [str(method), arguments]}:
+            return Call(method, tuple(map(operator.index, arguments)))
+        case {"indices": [items, mask_length]}:
+            return Indices(tuple(map(operator.index, items)), mask_length)
+        case dict():
+            return slice(*key["slice"]) if key else ...
     return tuple(map(_from_json, key)) if isinstance(key, list) else key

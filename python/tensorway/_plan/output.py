@@ -11,7 +11,7 @@ import numpy as np
 from tensorway import _native
 from tensorway._devices import placement
 from tensorway._plan.parts import Part
-from tensorway._values import shards
+from tensorway._values import casts, rows, shards
 from tensorway._values.assemble import Leaves
 from tensorway._values.crop import Crop
 from tensorway._values.dense import PLAIN_TYPES, Memory, Spec, framework
@@ -24,11 +24,11 @@ from tensorway._values.places import (
     reachable_tensors,
     replace,
 )
+from tensorway._values.view import Selection, View
 
 if TYPE_CHECKING:
     from tensorway._native import Block
 
-_FLOAT32 = ("float32", "<f4")
 _MAX_LISTED = 20
 _SEARCHED = "dicts, lists, tuples, dataclasses, namespaces and modules"
 
@@ -43,9 +43,9 @@ class Destination:
     """Elements of one of a value's tensors, and the tensor that they are to fill."""
 
     tensor: int
-    crop: Crop | None
+    crop: Selection | None
     """``None`` for all of a buffer as it is, in which case `memory` is in travelling order."""
-    cast: str | None
+    cast: casts.Cast | None
     name: str
     spec: Spec
     """What is to land."""
@@ -53,12 +53,15 @@ class Destination:
     """If what lands is only the base of what is wanted."""
     into: Any = None
     memory: Memory = (0, 0)
+    view: View | None = None
+    """What is wanted of the expanded tensor, if the base could not be cropped to that."""
 
     @property
     def result(self) -> Any:
         if self.expansion is None:
             return self.into
-        return framework(self.spec[0]).expand(self.into, self.expansion)
+        expanded = framework(self.spec[0]).expand(self.into, self.expansion)
+        return expanded if self.view is None else self.view.apply(expanded)
 
     @property
     def nbytes(self) -> int:
@@ -98,17 +101,20 @@ class OutputPlan:
         self.copies: list[tuple[Destination, Destination]] = []
         self._others: dict[Place, Any] = {}
 
-    def _destination(self, tensor: int, crop: Crop | None, casts: bool, name: str) -> Destination:
-        """Raises `ValueError`, whose message is to follow the tensor's name."""
-        spec, how = self._structure.specs[tensor], None
+    def _destination(
+        self, tensor: int, crop: Selection | None, dtype: object, name: str
+    ) -> Destination:
+        """Casts to `dtype` if it can. Raises `ValueError`, whose message is to follow the name."""
+        spec, wanted, how = self._structure.specs[tensor], crop, None
         if self._structure.shards or self._structure.expansions:
             crop, how = self._part.source(tensor, crop)
-        cast = self._cast if casts and isinstance(spec[1], str) and spec[1] in _FLOAT32 else None
+        cast = None if dtype is None else casts.between(spec, dtype)
         if crop is None and (cast or self._merged):
             crop = Crop.whole(spec[2])
         if crop is not None:
-            spec = framework(spec[0]).respec(spec, crop.shape, cast)
-        return Destination(tensor, crop, cast, name, spec, how)
+            spec = framework(spec[0]).respec(spec, crop.shape, cast[1] if cast else None)
+        view = wanted if how and isinstance(wanted, View) else None
+        return Destination(tensor, crop, cast, name, spec, how, view=view)
 
     def match(self, root: str, out: object, bound: BoundDestinations) -> None:
         """Makes a destination of each tensor of `out`, and adds it to `bound`."""
@@ -133,7 +139,9 @@ class OutputPlan:
                 continue
             if self._given.setdefault(tensor, local) is not local:
                 self._others[place] = local
-            duplicates = bound.setdefault((tensor, source.crop, source.cast, source.expansion), [])
+            duplicates = bound.setdefault(
+                (tensor, source.crop, source.cast, source.expansion, source.view), []
+            )
             if not duplicates:
                 self.dests.append(source)
                 duplicates.append(source)
@@ -148,7 +156,7 @@ class OutputPlan:
         """For each place, the memory of its target if that can take a whole buffer as it is."""
         structure, places = self._structure, self._part.places
         is_reshaped = self._part.crop or self._merged or structure.shards or structure.expansions
-        if is_reshaped or self._cast or len(places) == 1:
+        if is_reshaped or self._part.rows or self._cast or len(places) == 1:
             return [None] * len(places)
         targets: list[Any] = list(map(tensors.get, places))
         specs = list(map(structure.specs.__getitem__, places.values()))
@@ -166,8 +174,10 @@ class OutputPlan:
         The last two differ if an expanded tensor is to be copied into a target that is not.
         """
         local, position = shards.split(target)
-        crop = self._part.crop if position is None else self._box(tensor, local, position)
-        dest = source = self._destination(tensor, crop, local.itemsize == 2, name)
+        crop = (
+            self._part.crop_of(tensor) if position is None else self._box(tensor, local, position)
+        )
+        dest = source = self._destination(tensor, crop, self._cast and local.dtype, name)
         base = local if source.expansion is None else _base_of(local, source)
         if base is None:
             dest, base = _expanded(source), local
@@ -201,13 +211,13 @@ class OutputPlan:
                 )
                 break
 
-    def _box(self, tensor: int, local: Any, position: shards.Position) -> Crop:
+    def _box(self, tensor: int, local: Any, position: shards.Position) -> Selection:
         """The elements of `tensor` that a shard in ``out`` stands for."""
-        (offset, whole), shape = position, tuple(local.shape)
-        crop = self._part.crop or Crop.whole(self._structure.shape(tensor))
+        whole, shape = position[1], tuple(local.shape)
+        crop = self._part.crop_of(tensor) or Crop.whole(self._structure.shape(tensor))
         if whole != crop.shape:
             raise ValueError(f"is a shard of {list(whole)}, but the value has {list(crop.shape)}")
-        box = crop.box([0] * len(shape) if 0 in shape else offset, shape)
+        box = shards.part_of(crop, position, shape)
         if box.shape != shape:
             raise ValueError(f"is a shard of {list(shape)}, which is more than {list(whole)}")
         return box
@@ -223,9 +233,12 @@ class OutputPlan:
                 continue
             try:
                 if self._as_shards and tensor in structure.shards:
+                    if shards.as_box(structure.shards[tensor]) is None:
+                        raise ValueError("is a strided shard, so give the same DTensor as out")
                     dest = Destination(tensor, None, None, root, structure.specs[tensor])
                 else:
-                    dest = self._destination(tensor, part.crop, True, root)
+                    dtype = None if self._cast and tensor in structure.scales else self._cast
+                    dest = self._destination(tensor, part.crop_of(tensor), dtype, root)
             except ValueError as error:
                 self._problems.append(f"{part.name(tensor)} {error}")
                 continue
@@ -255,7 +268,8 @@ class OutputPlan:
                     made = framework(spec[0]).expand(made, structure.expansions[tensor])
             if self._as_shards and tensor in structure.shards:
                 # It is given as it is wherever the value has it, since a `Shard` has no aliases.
-                made = self._given[tensor] = shards.Shard(made, *structure.shards[tensor])
+                position: Any = structure.shards[tensor]
+                made = self._given[tensor] = shards.Shard(made, *position)
             return made
 
         if part.tensor is not None and (part.place or part.crop or self._merged):
@@ -263,13 +277,13 @@ class OutputPlan:
         value = part.within(structure.assemble(Leaves(structure.specs, first, self._given).make))
         for place, tensor in self._others.items():
             value = replace(value, place, tensor)
-        return value
+        return rows.finish(value, part.rows, part.places) if part.rows else value
 
 
 def _base_of(target: Any, base: Destination) -> Any:
     """The distinct elements of a target that is broadcast as its value is. Otherwise ``None``."""
     how = base.expansion
-    if how is None or how.strides is not None or tuple(target.shape) != how.shape:
+    if how is None or base.view or how.strides is not None or tuple(target.shape) != how.shape:
         return None
     strides = target.strides if isinstance(target, np.ndarray) else target.stride()
     distinct = target[tuple(slice(None if step else 1) for step in strides)]
@@ -279,7 +293,7 @@ def _base_of(target: Any, base: Destination) -> Any:
 def _expanded(base: Destination) -> Destination:
     """What `base` is to be copied into once it has landed."""
     assert base.expansion is not None
-    spec = framework(base.spec[0]).respec(base.spec, base.expansion.shape, None)
+    spec = framework(base.spec[0]).respec(base.spec, (base.view or base.expansion).shape, None)
     return Destination(base.tensor, None, None, base.name, spec)
 
 

@@ -9,14 +9,16 @@ from typing import Any, TypeAlias
 from tensorway._errors import MismatchError
 from tensorway._plan.structure import Structure
 from tensorway._plan.tracing import PLAIN
-from tensorway._values import shards
+from tensorway._values import rows, shards
 from tensorway._values.crop import Crop
 from tensorway._values.dense import framework
 from tensorway._values.expansion import Expansion
 from tensorway._values.places import ATOMS, Place, children, format_path
+from tensorway._values.steps import Call
+from tensorway._values.view import Selection, View, select
 
 Path: TypeAlias = tuple[Any, ...]
-"""What stood between each pair of brackets."""
+"""What stood between each pair of brackets, and the calls of methods."""
 
 _MAX_LISTED = 8
 
@@ -45,24 +47,55 @@ class Part:
     def __init__(self, structure: Structure, path: Path, root: str) -> None:
         self.structure, self._root, self._path = structure, root, path
         self.place: Place = ()
-        self.crop: Crop | None = None
+        self.rows: list[Any] = []
+        """The indices that have been applied to a TensorDict on the way to the place."""
+        self.crop: Selection | None = None
         """It counts the elements of the whole tensor, even if the value has only a shard."""
-        while self.place not in structure.places and len(self.place) < len(path):
-            self.place = (*self.place, self._step(path[len(self.place)]))
-        self.tensor = structure.places.get(self.place)
-        for depth in range(len(self.place), len(path)):
-            assert self.tensor is not None
+        self.tensor = structure.places.get(())
+        for depth, key in enumerate(path):
             try:
-                self.crop = (self.crop or Crop.whole(structure.shape(self.tensor)))[path[depth]]
+                self._follow(key)
+            except NoPartError:
+                raise
             except LookupError as error:
                 raise NoPartError(f"{format_path(root, path[: depth + 1])} {error}") from None
 
-    def _step(self, key: Any) -> Any:
+    def _follow(self, key: Any) -> None:
+        structure = self.structure
+        if self.tensor is not None:
+            self.crop = select(self.crop or Crop.whole(structure.shape(self.tensor)), key)
+        elif isinstance(key, Call):
+            raise LookupError(f"needs a dense tensor, not a {type(self._holder).__name__}")
+        elif self._leads_to_tensor(key):
+            self._enter(key)
+        elif rows.is_index(key) and (size := rows.batch_size(self._holder)) is not None:
+            self.rows.append(key)
+            self._rows_of(size)
+        else:
+            self._enter(self._step(key))
+
+    def _enter(self, key: Any) -> None:
+        self.place = (*self.place, key)
+        self.tensor = self.structure.places.get(self.place)
+        if self.tensor is not None and self.rows:
+            self.crop = self._rows_of(self.structure.shape(self.tensor))
+
+    def _rows_of(self, shape: tuple[int, ...]) -> Selection:
+        whole: Selection = Crop.whole(shape)
+        return functools.reduce(select, self.rows, whole)
+
+    @property
+    def _holder(self) -> Any:
+        """What lies at the place, with placeholders for its tensors."""
+        return self.within(self.structure.template)
+
+    def _leads_to_tensor(self, key: Any) -> bool:
         hashable = isinstance(key, Hashable) and not isinstance(key, slice | tuple)
         place = (*self.place, key)
-        if hashable and (place in self.structure.places or place in self.structure.holders):
-            return key
-        holder = self.within(self.structure.template)
+        return hashable and (place in self.structure.places or place in self.structure.holders)
+
+    def _step(self, key: Any) -> Any:
+        holder = self._holder
         entries = _entries(holder)
         if isinstance(holder, list | tuple) and isinstance(key, Integral):
             key = int(key)
@@ -108,6 +141,23 @@ class Part:
             needed |= dict.fromkeys(trace.buffers(self.place, _child))
         return needed
 
+    def crop_of(self, tensor: int) -> Selection | None:
+        """What this part has of one of the tensors that it needs, unless that is all of it."""
+        if self.tensor is None and self.rows and tensor in self._row_tensors:
+            return self._rows_of(self.structure.shape(tensor))
+        return self.crop
+
+    @functools.cached_property
+    def _row_tensors(self) -> set[int]:
+        """The dense entries of a batch. Its other entries arrive whole, and are indexed here."""
+        dense = set(self.places.values())
+        for place, _ in rows.other_entries(self._holder, self.places):
+            trace = self.structure.trace()
+            if trace and not dense.isdisjoint(trace.buffers((*self.place, *place), _child)):
+                name = format_path(self._root, (*self._path, *place))
+                raise MismatchError(f"{name} holds a tensor that is also an entry of its batch")
+        return dense
+
     def _is_plain(self) -> bool:
         """Whether it is only atoms and tensors without attributes, in plain dicts and lists."""
         value = self.structure.template
@@ -130,23 +180,25 @@ class Part:
             waiting += [((*place, key), child) for key, child in children(value)]
         return True
 
-    def source(self, tensor: int, crop: Crop | None) -> tuple[Crop | None, Expansion | None]:
+    def source(
+        self, tensor: int, crop: Selection | None
+    ) -> tuple[Selection | None, Expansion | None]:
         """What a crop of a tensor needs of its buffer, and how it is then to be expanded.
+
+        A `View` of an expanded tensor needs the whole base, and is applied after the expansion.
 
         Raises:
             ValueError: The buffer is a shard that does not have all those elements.
         """
         structure, has = self.structure, self.structure.specs[tensor][2]
         if (how := structure.expansions.get(tensor)) is not None:
-            return (None, how) if crop is None else how.crop(crop, has)
+            return (None, how) if crop is None or isinstance(crop, View) else how.crop(crop, has)
         if (position := structure.shards.get(tensor)) is None or position[1] == has:
             return crop, None
-        if crop is None or (within := crop.within(position[0], has)) is None:
-            raise ValueError(shards.unmerged(has, position))
-        return None if within == Crop.whole(has) else within, None
+        return shards.within(crop, position, has), None
 
     def keys(self) -> list[Hashable]:
-        value = None if self.tensor is not None else self.within(self.structure.template)
+        value = None if self.tensor is not None else self._holder
         if not (keys := list(_entries(value))) and not isinstance(value, dict | list | tuple):
             raise MismatchError(
                 f"{format_path(self._root, self._path)} is not a container, and has no keys"
@@ -154,11 +206,7 @@ class Part:
         return keys
 
     def _as_tensor(self, attribute: str) -> Any:
-        value = (
-            self.within(self.structure.template)
-            if self.tensor is None
-            else self.structure.placeholder(self.tensor)
-        )
+        value = self._holder if self.tensor is None else self.structure.placeholder(self.tensor)
         if not hasattr(value, attribute):
             name, kind = format_path(self._root, self._path), type(value).__name__
             raise NoTensorError(f"{name} is a {kind}, which has no {attribute}")
@@ -167,7 +215,11 @@ class Part:
     @property
     def shape(self) -> tuple[int, ...]:
         if self.tensor is None:
-            return tuple(self._as_tensor("shape"))
+            shape = tuple(self._as_tensor("shape"))
+            if not self.rows:
+                return shape
+            dropped = sum(isinstance(key, Integral) for key in self.rows) + 1
+            return self._rows_of(shape[:dropped]).shape + shape[dropped:]
         return self.structure.shape(self.tensor) if self.crop is None else self.crop.shape
 
     @property
@@ -179,7 +231,7 @@ class Part:
         return sum(map(self._nbytes, self.needed))
 
     def _nbytes(self, tensor: int) -> int:
-        spec, crop = self.structure.specs[tensor], self.crop
+        spec, crop = self.structure.specs[tensor], self.crop_of(tensor)
         if crop is not None and tensor in self.structure.expansions:
             crop = self.source(tensor, crop)[0]
         return framework(spec[0]).in_elements(spec)[0] * math.prod(crop.shape if crop else spec[2])

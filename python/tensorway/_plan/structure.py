@@ -10,6 +10,7 @@ from typing import Any
 from tensorway._devices import placement
 from tensorway._errors import MismatchError
 from tensorway._plan.tracing import Trace
+from tensorway._values import casts
 from tensorway._values.assemble import Leaves, Make, assemble
 from tensorway._values.dense import Spec, framework
 from tensorway._values.expansion import Expansion
@@ -33,6 +34,10 @@ class Structure:
     def holders(self) -> set[Place]:
         """The places of the containers that lead to a tensor."""
         return {place[:depth] for place in self.places for depth in range(len(place))}
+
+    @functools.cached_property
+    def scales(self) -> set[int]:
+        return casts.scales(self.specs, self.places)
 
     def stays_on_host(self) -> bool:
         return all(map(placement.stays_on_host, {spec[0] for spec in self.specs}))

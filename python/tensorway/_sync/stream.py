@@ -13,7 +13,6 @@ from tensorway import _native
 from tensorway._compat.torch import impl_address
 from tensorway._errors import ConfigError, DeadlineError, Error, MismatchError, ReleasedError
 from tensorway._plan.output import listed
-from tensorway._reading import cast_of
 from tensorway._ref import Ref
 from tensorway._runtime import process
 from tensorway._runtime.settings import Seconds, seconds
@@ -21,6 +20,7 @@ from tensorway._sync.readers import Readers
 from tensorway._sync.watch import Deadline, WatchReader, WatchWriter, is_writable
 from tensorway._transfer import fetch, put
 from tensorway._values import shards
+from tensorway._values.casts import cast_of, is_fp8, names_a_scale
 from tensorway._values.places import find_tensors
 
 # This bounds the refs that a stream of tiny tensors holds.
@@ -193,6 +193,7 @@ class Stream:
         timeout: float | None,
         options: dict[str, Any],
     ) -> Iterator[tuple[list[Hashable], list[Any]]]:
+        has_fp8 = False
         for number in itertools.count():
             limit = Deadline(timeout)
             bucket = self._await(reader, number, limit)
@@ -216,6 +217,14 @@ class Stream:
                     outs[at] = out[names[at]]
             called = [f"out[{name!r}]" for name in names]
             values = fetch(bucket.refs, outs, limit.left, False, None, called, **options)
+            if options["dtype"] and out is None:
+                # A bucket's value has no names, so the get has cast any scales of FP8 tensors too.
+                has_fp8 = has_fp8 or any(is_fp8(getattr(each, "dtype", "")) for each in values)
+                if has_fp8 and (scales := [at for at, n in enumerate(names) if names_a_scale(n)]):
+                    refs, device = [bucket.refs[at] for at in scales], options["device"]
+                    again = fetch(refs, None, limit.left, False, None, device=device)
+                    for at, scale in zip(scales, again, strict=True):
+                        values[at] = scale
             # If the sender has gone, the next bucket will say so.
             with contextlib.suppress(Error):
                 reader.read(limit, number + 1)

@@ -8,13 +8,13 @@ from typing import Any, Self, final
 
 from tensorway._errors import ConfigError, DeadlineError, Error, ReleasedError
 from tensorway._objects.holds import Hold
-from tensorway._reading import cast_of
 from tensorway._ref import Ref
 from tensorway._runtime import executor, process
 from tensorway._runtime.settings import Seconds, seconds
 from tensorway._sync.publisher import Publisher
 from tensorway._sync.watch import Deadline, WatchReader, is_writable
 from tensorway._transfer import count_reader, fetch
+from tensorway._values.casts import cast_of
 
 _pinned: dict[Ref, tuple[float, Hold]] = {}
 """For each watch, the hold of the last version whose ref has left as a token or a plain pickle."""

@@ -152,10 +152,19 @@ def placeholder(spec: Spec) -> Array:
     return np.ndarray(spec[2], spec[1], np.zeros(1, spec[1]), 0, (0,) * len(spec[2]))
 
 
-def respec(spec: Spec, shape: tuple[int, ...], cast: str | None) -> Spec:
-    if cast == "bfloat16":
+def _float(name: str) -> np.dtype[Any]:
+    if name == "bfloat16":
         raise ValueError("is a numpy array, which cannot be bfloat16")
-    kind = spec[1] if cast is None else np.dtype(cast).str
+    return np.dtype(name)
+
+
+def cast(spec: Spec, to: str) -> Spec:
+    kind = _float(to)
+    return "numpy", kind.str, spec[2], tuple(n * kind.itemsize for n in in_elements(spec)[1])
+
+
+def respec(spec: Spec, shape: tuple[int, ...], cast: str | None) -> Spec:
+    kind = spec[1] if cast is None else _float(cast).str
     return "numpy", kind, shape, row_major(shape, np.dtype(kind).itemsize)
 
 

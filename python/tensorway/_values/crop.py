@@ -4,7 +4,11 @@ import dataclasses
 import functools
 import operator
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeAlias
+
+Window: TypeAlias = tuple[int, list[tuple[int, int, int, int]]]
+"""Where its first element lands, in bytes from the first of the result. Then, for each of the
+tensor's dimensions: its start, count and step there, and its stride in the result."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,6 +43,15 @@ class Crop:
             axes.append(range(axis.start - at, axis.stop - at, axis.step))
         return Crop(tuple(axes), self.kept)
 
+    def windows(self, strides: Sequence[int]) -> list[Window]:
+        """What the core is to read, so as to fill a result that has these strides in bytes."""
+        kept = dict(zip(self.kept, strides, strict=True))
+        dims = [
+            (axis.start, len(axis), axis.step if len(axis) > 1 else 1, kept.get(dim, 0))
+            for dim, axis in enumerate(self.axes)
+        ]
+        return [(0, dims)]
+
     def __getitem__(self, key: Any) -> "Crop":
         """Raises `LookupError`, whose message is to follow the part's name."""
         items = list(key) if isinstance(key, tuple) else [key]
@@ -63,7 +76,8 @@ class Crop:
                 raise LookupError(f"is out of range for a shape of {list(self.shape)}") from None
             except TypeError:
                 raise LookupError(
-                    "indexes a tensor, which takes only integers, ... and slices that go forwards"
+                    "indexes a tensor, which takes only integers, a list of them, ... and slices "
+                    "that go forwards"
                 ) from None
         return Crop(tuple(axes), tuple(kept))
 

@@ -81,6 +81,9 @@ class Framework(Protocol):
     def respec(self, spec: Spec, shape: tuple[int, ...], cast: str | None) -> Spec:
         """The spec of a contiguous tensor of `shape`. Raises `ValueError` if it has no `cast`."""
 
+    def cast(self, spec: Spec, to: str) -> Spec:
+        """The spec of the same layout in another dtype. Raises `ValueError` if there is none."""
+
     def dtype(self, spec: Spec) -> Any:
         """The framework's own object."""
 

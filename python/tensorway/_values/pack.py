@@ -11,9 +11,9 @@ import numpy as np
 
 from tensorway import _native
 from tensorway._compat import tensordict
-from tensorway._errors import Error, UnsendableError
-from tensorway._values import arrays, collector, shards
-from tensorway._values.dense import PLAIN_TYPES, Memory, Spec, leaf
+from tensorway._errors import Error, MismatchError, UnsendableError
+from tensorway._values import arrays, casts, collector, shards
+from tensorway._values.dense import PLAIN_TYPES, Memory, Spec, framework, leaf
 from tensorway._values.expansion import Expansion
 from tensorway._values.places import ATOMS, Place, children, format_path, limit_error, list_tensors
 
@@ -27,7 +27,9 @@ _MAX_META = 1 << 30
 class Buffers:
     """The distinct dense tensors of one value."""
 
-    def __init__(self, lend: bool, snapshot: bool = False, compacts: bool = False) -> None:
+    def __init__(
+        self, lend: bool, snapshot: bool = False, compacts: bool = False, dtype: str | None = None
+    ) -> None:
         self.lend, self.snapshot = lend, snapshot
         self.compacts = compacts
         """Whether an expanded tensor is added as its base."""
@@ -36,7 +38,33 @@ class Buffers:
         self.shards: dict[int, shards.Position] = {}
         self.expansions: dict[int, Expansion] = {}
         self.replicas: dict[int, int] = {}
+        self.dtype = dtype
+        """What the value is to be cast to."""
+        self.on_devices: dict[int, Any] = {}
+        """With a `dtype`, the tensor of each buffer on a device. None has had its snapshot yet."""
+        self.casts: dict[int, casts.Cast] = {}
+        """The buffers that the core is to convert. Their specs say what they become."""
         self._role: Hashable = None
+
+    def cast(self, places: dict[Place, int]) -> None:
+        """Has the buffers, which are all there, take the `dtype`."""
+        specs, keep = self.table.specs, self.table.keep
+        scales = casts.scales(specs, places)
+        for index, spec in enumerate(specs):
+            if cast := None if index in scales else casts.between(spec, self.dtype):
+                try:
+                    specs[index] = framework(spec[0]).cast(spec, cast[1])
+                except ValueError as error:
+                    place = next((place for place, at in places.items() if at == index), ())
+                    raise MismatchError(f"{format_path('value', place)} {error}") from None
+            # The core would have to bring a device's bytes to the host to convert them.
+            if index in self.on_devices and (self.snapshot or (cast and self.lend)):
+                from tensorway._values import tensors
+
+                self.table.memory[index] = tensors.snapshot(self.on_devices[index], specs[index])
+                keep[index] = None
+            elif cast:
+                self.casts[index] = cast
 
     def _in_role(self, view: Hashable) -> Hashable:
         return view if self._role is None else (view, self._role)
@@ -170,19 +198,30 @@ def pack(value: object, lend: bool, snapshot: bool = False, compact: bool = Fals
     With `snapshot`, the memory of a tensor on a device is that of a copy there. With `compact`,
     the buffer of an expanded tensor is its base.
     """
-    buffers = Buffers(lend, snapshot, compact)
+    return pack_as(value, None, lend, snapshot, compact)[0]
+
+
+def pack_as(
+    value: object, dtype: str | None, lend: bool, snapshot: bool, compact: bool
+) -> tuple[Packed, Buffers]:
+    """Like `pack`, for a value that is to be cast to `dtype`."""
+    buffers = Buffers(lend, snapshot, compact, dtype)
     kind: Any = type(value)
     try:
         if (reduce := _reducer_for(kind)) is not None:
             if reduce(value, buffers) in ((leaf, (0,)), (leaf, (0, False))):
-                return _packed(buffers, None, None)
-            buffers = Buffers(lend, snapshot, compact)
-        if kind is list and (indices := _add_list(value, buffers)) is not None:
-            return _packed(buffers, indices, None)
+                if dtype:
+                    buffers.cast({})
+                return _packed(buffers, None, None), buffers
+            buffers = Buffers(lend, snapshot, compact, dtype)
+        if kind is list and not dtype and (indices := _add_list(value, buffers)) is not None:
+            return _packed(buffers, indices, None), buffers
         places, found = list_tensors(value)
         with collector.paused_for(len(found)):
-            skeleton = _dump(value, buffers)
-            return _packed(buffers, skeleton, _dump_places(places, found, buffers))
+            skeleton, by_place = _dump(value, buffers), _dump_places(places, found, buffers)
+            if dtype:
+                buffers.cast(buffers.table.buffers_of(places, found))
+            return _packed(buffers, skeleton, by_place), buffers
     except (Error, MemoryError):
         raise
     except RecursionError:

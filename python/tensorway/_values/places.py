@@ -15,6 +15,7 @@ from tensorway._compat.torch import module_tables
 from tensorway._errors import CapacityError
 from tensorway._values import collector
 from tensorway._values.shards import Shard, leaf_types
+from tensorway._values.steps import Call
 
 Place: TypeAlias = tuple[Hashable, ...]
 """The keys, indices and field names that lead to something."""
@@ -214,7 +215,8 @@ def limit_error(limit: str) -> CapacityError:
 def format_path(root: str, place: tuple[Any, ...]) -> str:
     if len(place) == 1 and type(place[0]) in ATOMS:  # A get into `out` names every tensor.
         return f"{root}[{place[0]!r}]"
-    return root + "".join([f"[{_format_key(key)}]" for key in place])
+    steps = (str(key) if isinstance(key, Call) else f"[{_format_key(key)}]" for key in place)
+    return root + "".join(steps)
 
 
 def _format_key(key: Any) -> str:

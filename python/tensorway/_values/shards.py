@@ -1,9 +1,10 @@
-"""Tensors that are a box of a larger one: DTensors, and `Shard` for those who have none."""
+"""Tensors that are part of a larger one: DTensors, and `Shard` for those who have none."""
 
 import dataclasses
 import functools
+import itertools
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias, final
 
 import numpy as np
@@ -11,13 +12,18 @@ import numpy as np
 from tensorway._compat.torch import dtensor_types, local_tensor
 from tensorway._errors import MismatchError
 from tensorway._values import arrays
+from tensorway._values.crop import Crop
 from tensorway._values.dense import leaf, tensor_types
+from tensorway._values.view import Runs, Selection, View
 
 if TYPE_CHECKING:
     from tensorway._values.pack import Buffers
 
-Position: TypeAlias = tuple[tuple[int, ...], tuple[int, ...]]
-"""A shard's offset, and the shape of the whole."""
+Position: TypeAlias = tuple[tuple[int | Runs, ...], tuple[int, ...]]
+"""A shard's offset, and the shape of the whole.
+
+Where a strided shard's indices in a dimension have gaps, they stand in place of the offset.
+"""
 
 
 @final
@@ -94,8 +100,8 @@ def _locate(
     placements: tuple[Any, ...],
     mesh: tuple[int, ...],
     coordinate: tuple[int, ...],
-) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    """The offset and shape of a rank's box. Each placement divides what those before it left."""
+) -> tuple[tuple[int | Runs, ...], tuple[int, ...]]:
+    """The offset and shape of a rank's shard. Each placement divides what those before it left."""
     held = [[range(size)] for size in whole]
     for placement, ranks, rank in zip(placements, mesh, coordinate, strict=True):
         if placement.is_partial():
@@ -104,12 +110,75 @@ def _locate(
             indices, splits = held[placement.dim], int(getattr(placement, "split_factor", 1))
             groups = (_chunk(indices, splits, group) for group in range(splits))
             held[placement.dim] = [run for group in groups for run in _chunk(group, ranks, rank)]
-    offset = tuple(runs[0].start if runs else 0 for runs in held)
     shape = tuple(sum(map(len, runs)) for runs in held)
-    for runs, at, count in zip(held, offset, shape, strict=True):
-        if runs and runs[-1].stop != at + count and 0 not in shape:
-            raise ValueError("has a local tensor that is not one box; redistribute it first")
-    return offset, shape
+    if 0 in shape:
+        return tuple(runs[0].start if runs else 0 for runs in held), shape
+    joined = map(_without_seams, held)
+    return tuple(runs if len(runs) > 1 else runs[0].start for runs in joined), shape
+
+
+def _without_seams(runs: list[range]) -> Runs:
+    joined = runs[:1]
+    for run in runs[1:]:
+        if run.start == joined[-1].stop:
+            run = range(joined.pop().start, run.stop)
+        joined.append(run)
+    return tuple(joined)
+
+
+def as_box(position: Position) -> tuple[int, ...] | None:
+    """The offset of a shard that is one box."""
+    offset: Any = position[0]
+    return None if tuple in map(type, offset) else offset
+
+
+def _held(position: Position, local: Sequence[int]) -> list[Runs]:
+    """The indices that a shard of the shape `local` has in each dimension."""
+    pairs = zip(position[0], local, strict=True)
+    return [at if isinstance(at, tuple) else (range(at, at + count),) for at, count in pairs]
+
+
+def boxes(
+    position: Position, local: Sequence[int], strides: Sequence[int]
+) -> Iterator[tuple[list[int], list[int], int]]:
+    """The offset and shape of each box of a shard, and the element at which its buffer has it."""
+    dims = [
+        list(zip(runs, itertools.accumulate(map(len, runs), initial=0), strict=False))
+        for runs in _held(position, local)
+    ]
+    for box in itertools.product(*dims):
+        start = sum(at * stride for (_, at), stride in zip(box, strides, strict=True))
+        yield [run.start for run, _ in box], [len(run) for run, _ in box], start
+
+
+def part_of(whole: Selection, position: Position, local: tuple[int, ...]) -> Selection:
+    """The elements of `whole` that a shard of the shape `local` stands for."""
+    if (offset := as_box(position)) is not None:
+        return whole.box([0] * len(local) if 0 in local else offset, local)
+    view = View.of(whole)
+    for dim, runs in enumerate(_held(position, local)):
+        view = view.take(dim, runs)
+    return view
+
+
+def within(
+    wanted: Selection | None, position: Position, local: tuple[int, ...]
+) -> Selection | None:
+    """Where a shard's buffer has the elements `wanted` of the whole. ``None`` for all of it.
+
+    Raises:
+        ValueError: It does not have them all.
+    """
+    found: Selection | None = None
+    if isinstance(wanted, Crop) and (offset := as_box(position)) is not None:
+        found = wanted.within(offset, local)
+    elif wanted == part_of(Crop.whole(position[1]), position, local):
+        return None
+    elif wanted is not None:
+        found = View.of(wanted).within(_held(position, local), position[1])
+    if found is None:
+        raise ValueError(unmerged(local, position))
+    return None if found == Crop.whole(local) else found
 
 
 def _chunk(runs: list[range], chunks: int, which: int) -> list[range]:
@@ -148,7 +217,8 @@ def _replica(dtensor: Any) -> int | None:
 
 def unmerged(local: Sequence[int], position: Position) -> str:
     """Why a shard of the shape `local` cannot be read whole. It is to follow the tensor's name."""
-    box = ", ".join(f"{at}:{at + count}" for at, count in zip(position[0], local, strict=True))
+    held = _held(position, local)
+    box = ", ".join(" and ".join(f"{run.start}:{run.stop}" for run in runs) for runs in held)
     return (
         f"needs elements outside the one shard that the value has, [{box}] of {list(position[1])} "
         "(join the refs of all ranks with tensorway.merge, or ask for that shard by a slice, or "

@@ -137,7 +137,7 @@ def _add_on_device(
         return index
     original, steps = held, zip(held.shape, held.stride(), spec[3], strict=True)
     if (
-        (buffers.snapshot and held is tensor)
+        (buffers.snapshot and held is tensor and not buffers.dtype)
         or any(count > 1 and step != packed for count, step, packed in steps)
         or not devices.has_plain_format(held)
         or (buffers.lend and data_ptr_guard(held.untyped_storage()) is None)
@@ -148,7 +148,16 @@ def _add_on_device(
     keep: object = None if original is tensor else original
     if buffers.lend and held is tensor:
         keep = lending.watch(tensor, tensor.untyped_storage(), None)
-    return buffers.add(tensor, address, view, spec, memory, keep)
+    index = buffers.add(tensor, address, view, spec, memory, keep)
+    if buffers.dtype:
+        buffers.on_devices[index] = held
+    return index
+
+
+def snapshot(tensor: torch.Tensor, spec: Spec) -> Memory:
+    """Copies a tensor within its device, to the dtype and layout of `spec`."""
+    made = devices.copy(devices.allocate(tensor.device, dtype(spec), *spec[2:]), tensor.detach())
+    return devices.device_buffer(made, made.nbytes), made.nbytes
 
 
 def add_all(items: list[Any], buffers: "Buffers") -> list[int] | None:
@@ -264,6 +273,10 @@ def in_elements(spec: Spec) -> tuple[int, Sequence[int]]:
 def placeholder(spec: Spec) -> torch.Tensor:
     one = torch.frombuffer(bytearray(dtype(spec).itemsize), dtype=dtype(spec))
     return one.as_strided(spec[2], (0,) * len(spec[2]))
+
+
+def cast(spec: Spec, to: str) -> Spec:
+    return spec[0], to, spec[2], spec[3]
 
 
 def respec(spec: Spec, shape: tuple[int, ...], cast: str | None) -> Spec:

@@ -7,7 +7,9 @@ use std::ops::Range;
 use super::index::{Held, Index, Tiling};
 use super::window::MAX_DIMS;
 
-/// What one source holds of one tensor. Sizes are in elements.
+/// A box of one tensor that one source holds. Sizes are in elements.
+///
+/// Several boxes of one tensor on one source must have the same buffer and strides.
 #[derive(Clone, Copy, Debug)]
 pub struct Shard<'a> {
     /// The tensor's number.
@@ -24,6 +26,8 @@ pub struct Shard<'a> {
     pub shape: &'a [usize],
     /// Its strides within the buffer.
     pub strides: &'a [usize],
+    /// Where in the buffer it starts, which is not at zero if the buffer holds several boxes.
+    pub start: usize,
     /// Which copy of its box it is, if its framework keeps those copies equal.
     pub replica: Option<u32>,
 }
@@ -59,8 +63,8 @@ struct ShardList {
     whole: Vec<usize>,
     /// The offset and then the shape of each.
     boxes: Vec<usize>,
-    /// The source of each, and its [`Shard::replica`].
-    sources: Vec<(u32, Option<u32>)>,
+    /// The source of each, its [`Shard::replica`] and its [`Shard::start`].
+    sources: Vec<(u32, Option<u32>, usize)>,
 }
 
 #[derive(Default)]
@@ -107,6 +111,7 @@ impl Builder {
     /// Ends the current source.
     pub fn end_source(&mut self) {
         self.holding.sort_unstable_by_key(|&(tensor, _)| tensor);
+        self.holding.dedup();
         self.sources.push(self.holdings.number(std::mem::take(&mut self.holding)));
     }
 
@@ -164,7 +169,7 @@ impl Tensor {
             ));
         }
         self.shard_list.boxes.extend(offset.iter().chain(shape));
-        self.shard_list.sources.push((source, shard.replica));
+        self.shard_list.sources.push((source, shard.replica, shard.start));
         Ok(())
     }
 }
@@ -206,20 +211,24 @@ impl ShardList {
         let mut shards: Vec<_> =
             self.sources.iter().enumerate().map(|(at, &source)| (block(at), source)).collect();
         shards.sort_unstable();
-        let (boxes, owners, ends) = Default::default();
+        let (boxes, owners, starts, ends) = Default::default();
         let (mut tiling, mut distinct) =
-            (Tiling { rank, boxes, owners, ends, equal: true }, vec![]);
+            (Tiling { rank, boxes, owners, starts, ends, equal: true }, vec![]);
         for replicas in shards.chunk_by(|a, b| a.0 == b.0) {
-            let (block, (first, _)) = replicas[0];
+            let (block, (first, ..)) = replicas[0];
             distinct.push((block, first));
             tiling.boxes.extend(block.0);
-            tiling.owners.extend(replicas.iter().map(|&(_, (source, _))| source));
+            tiling.owners.extend(replicas.iter().map(|&(_, (source, ..))| source));
+            tiling.starts.extend(replicas.iter().map(|&(_, (.., start))| start));
             tiling.ends.push(tiling.owners.len() as u32);
             if tiling.equal && replicas.len() > 1 {
                 // Two that claim to be the same copy come from different jobs or steps.
-                let copies: HashSet<_> = replicas.iter().filter_map(|(_, (_, n))| *n).collect();
+                let copies: HashSet<_> = replicas.iter().filter_map(|(_, (_, n, _))| *n).collect();
                 tiling.equal = copies.len() == replicas.len();
             }
+        }
+        if tiling.starts.iter().all(|&start| start == 0) {
+            tiling.starts.clear();
         }
         if let Some([(a, in_a), (b, in_b)]) = find_overlap(&mut distinct, rank) {
             return Err(format!(

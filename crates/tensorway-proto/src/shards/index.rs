@@ -19,6 +19,8 @@ pub(super) struct Tiling {
     pub boxes: Vec<usize>,
     /// The sources that hold each box, box after box.
     pub owners: Vec<u32>,
+    /// For each of those, the element of its buffer at which the box starts. Empty if all are zero.
+    pub starts: Vec<usize>,
     /// Where each box's owners end.
     pub ends: Vec<u32>,
     /// Whether the owners of each box are known to hold the same bytes.
@@ -62,10 +64,10 @@ pub struct Read<'a> {
     pub copy: &'a Copy,
 }
 
-/// The latest copy that was worked out for one window, with the tiling, the tile and the strides
-/// that it was for. A model has many tensors of few shapes, so the next is mostly the same.
+/// The latest copy that was worked out for one window, with the tiling, the tile, the strides
+/// and the start that it was for. A model has many tensors of few shapes, so the next is mostly the same.
 #[derive(Clone, Default)]
-pub struct Memo(Option<([u32; 3], Copy)>);
+pub struct Memo(Option<(([u32; 3], usize), Copy)>);
 
 impl Tiling {
     /// The offset and the shape of a box.
@@ -73,6 +75,18 @@ impl Tiling {
     fn tile(&self, number: usize) -> Option<(&[usize], &[usize])> {
         let both = self.boxes.get(2 * self.rank * number..2 * self.rank * (number + 1))?;
         Some(both.split_at(self.rank))
+    }
+
+    /// The element of its source's buffer at which a box starts.
+    #[inline]
+    fn start(&self, Pick { tile, source }: Pick) -> Option<usize> {
+        if self.starts.is_empty() {
+            return Some(0);
+        }
+        let first =
+            tile.checked_sub(1).map_or(Some(&0), |before| self.ends.get(before as usize))?;
+        let owners = self.owners.iter().zip(&self.starts);
+        owners.skip(*first as usize).find(|&(&owner, _)| owner == source).map(|(_, &start)| start)
     }
 
     /// The owners of each box that has more than one.
@@ -128,11 +142,14 @@ impl Index {
         pick: Pick,
     ) -> Option<Read<'a>> {
         let held = self.held(pick.source as usize, tensor)?;
-        let key = [*self.tensors.get(tensor)?, pick.tile, held.strides];
+        let (tiling, number) = (self.tiling(tensor)?, *self.tensors.get(tensor)?);
+        let key @ (_, start) = ([number, pick.tile, held.strides], tiling.start(pick)?);
         if memo.0.as_ref().is_none_or(|(known, _)| *known != key) {
-            let (offset, shape) = self.tiling(tensor)?.tile(pick.tile as usize)?;
+            let (offset, shape) = tiling.tile(pick.tile as usize)?;
             let strides = self.strides.get(held.strides as usize)?;
-            memo.0 = Some((key, window.copy_from(Tile { offset, shape, strides })?));
+            let mut copy = window.copy_from(Tile { offset, shape, strides })?;
+            copy.from.first = copy.from.first.checked_add(start.checked_mul(window.item)?)?;
+            memo.0 = Some((key, copy));
         }
         Some(Read { buffer: held.buffer as usize, copy: &memo.0.as_ref()?.1 })
     }

@@ -66,7 +66,7 @@ impl Window {
     /// The bytes of an element once it has landed.
     #[inline]
     pub fn landed_item(&self) -> usize {
-        if self.cast.is_some() { self.item / 2 } else { self.item }
+        self.cast.map_or(self.item, |cast| cast.to.size())
     }
 
     /// How the whole window lies in the reader's memory. `None` if that overflows.

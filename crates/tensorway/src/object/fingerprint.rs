@@ -19,17 +19,20 @@ const MAX_SAMPLES: usize = 64;
 /// to most of a buffer by any route, such as an optimizer's step. The counters catch a write of any
 /// size that the owner's framework has counted.
 pub(crate) struct Fingerprint {
+    /// As their owner has them, since a cast would hide a small change.
+    bytes: ScatterList<Region>,
     counters: Vec<Region>,
     hash: u64,
 }
 
 impl Fingerprint {
     pub fn new(bytes: &ScatterList<Region>, counters: Vec<Region>) -> Self {
-        Self { hash: hash(bytes, &counters), counters }
+        let bytes = bytes.before_casts();
+        Self { hash: hash(&bytes, &counters), bytes, counters }
     }
 
-    pub fn matches(&self, bytes: &ScatterList<Region>) -> bool {
-        hash(bytes, &self.counters) == self.hash
+    pub fn matches(&self) -> bool {
+        hash(&self.bytes, &self.counters) == self.hash
     }
 }
 

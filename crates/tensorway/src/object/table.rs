@@ -77,7 +77,7 @@ impl Object {
         let views =
             self.bytes.parts(0..if self.bytes.is_on_device() { self.bytes.len() } else { 0 });
         views.filter_map(|(view, ..)| DeviceBuffer::of(view.region())).all(DeviceBuffer::is_intact)
-            && self.fingerprint.as_ref().is_none_or(|then| then.matches(&self.bytes))
+            && self.fingerprint.as_ref().is_none_or(Fingerprint::matches)
     }
 
     pub fn relayed(bytes: ScatterList<Region>, progress: RelayProgress) -> Self {

@@ -90,16 +90,17 @@ fn mirror(
         if bytes.len() < at - start {
             break;
         }
-        if let Some(Derived::Cast { of, to }) = view.derivation()
+        if let Some(&Derived::Cast { ref of, cast }) = view.derivation()
             && of.is_on_device()
         {
-            // The host does the rounding.
-            let (first, odd) = (part.start & !1, part.start & 1);
-            let of = mirror(of, 2 * first..2 * part.end.next_multiple_of(2), room, moves);
-            let len = of.len() / 4 * 2;
+            // The host converts the elements.
+            let (from_size, to_size) = (cast.from.size(), cast.to.size());
+            let elements = part.start / to_size * from_size..part.end.div_ceil(to_size) * from_size;
+            let of = mirror(of, elements, room, moves);
+            let (len, skip) = (cast.yields(of.len()), part.start % to_size);
             if len > 0 {
-                let cast = Source::derived(len, Derived::Cast { of, to: *to });
-                bytes.push_part(odd..len.min(odd + part.len()), cast);
+                let cast = Source::derived(len, Derived::Cast { of, cast });
+                bytes.push_part(skip..len.min(skip + part.len()), cast);
             }
         } else if let Some(device) = view.device() {
             let Some(slot) = room.take(device, part.len()) else { break };

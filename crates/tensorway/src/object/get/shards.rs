@@ -167,26 +167,30 @@ fn request(
 
 #[doc(hidden)]
 impl<'a> Get<'a> {
-    /// Has a window on one buffer land in `target`, whose layout is the window's. The buffer
-    /// holds a tensor of this shape and these strides, and is not otherwise fetched.
-    pub fn land_window(
+    /// Has windows on one buffer fill `whole`. Each comes with how far from that target's first
+    /// element it lands. The buffer holds a tensor of this shape and these strides, and is not
+    /// otherwise fetched.
+    pub fn land_windows(
         &mut self,
         (value, buffer): (usize, usize),
         (shape, strides): (&[usize], &[usize]),
-        (window, whole): (&Window, Target),
+        (windows, whole): (&[(isize, Window)], Target),
         name: String,
     ) -> Result<()> {
         let (memory, place) =
-            (self.memory(window, &whole, &name)?, self.locate(value, buffer, &name)?);
-        let copy = window.copy_from(Tile { offset: &vec![0; shape.len()], shape, strides });
-        let request =
-            copy.and_then(|copy| request((value, place), copy, (&memory, whole.layout().origin())));
-        let Some(request) = request.filter(|request| request.target.len() == whole.len()) else {
+            (self.memory(windows, &whole, &name)?, self.locate(value, buffer, &name)?);
+        let tile = Tile { offset: &vec![0; shape.len()], shape, strides };
+        let request = |(at, window): &(isize, Window)| {
+            let origin = whole.layout().origin().checked_add_signed(*at)?;
+            let request = request((value, place), window.copy_from(tile)?, (&memory, origin))?;
+            (request.target.len() == window.layout()?.len()).then_some(request)
+        };
+        let Some(requests) = windows.iter().map(request).collect::<Option<Vec<_>>>() else {
             return Err(self.mismatch(&name, "is for elements that the tensor does not have"));
         };
         self.add_target(whole, name)?;
         self.wanted[value].skip_allocation(buffer);
-        self.requests.push(request);
+        self.requests.extend(requests);
         Ok(())
     }
 
@@ -195,27 +199,36 @@ impl<'a> Get<'a> {
         self.shard_plans.of(merged, &self.batch.failover, self.relays);
     }
 
-    /// Like [`Self::land_window`], for a tensor of a merged value.
+    /// Like [`Self::land_windows`], for a tensor of a merged value.
     pub fn land_shards(
         &mut self,
         (merged, tensor): (&'a Merged, usize),
-        (window, whole): (&Window, Target),
+        (windows, whole): (&[(isize, Window)], Target),
         name: String,
     ) -> Result<()> {
-        let memory = self.memory(window, &whole, &name)?;
+        let memory = self.memory(windows, &whole, &name)?;
         let Planned { plan, targets } =
             self.shard_plans.of(merged, &self.batch.failover, self.relays);
-        let origin = whole.layout().origin();
-        let aim = |at| targets.push((memory.clone(), origin.wrapping_add_signed(at)));
-        if plan.add(tensor, window, aim).is_none() {
+        let added = windows.iter().try_for_each(|(at, window)| {
+            let origin = whole.layout().origin().checked_add_signed(*at)?;
+            let aim = |at| targets.push((memory.clone(), origin.wrapping_add_signed(at)));
+            plan.add(tensor, window, aim)
+        });
+        if added.is_none() {
             return Err(self.mismatch(&name, "is for elements that the tensor does not have"));
         }
         self.add_target(whole, name)
     }
 
-    fn memory(&self, window: &Window, target: &Target, name: &str) -> Result<RegionMut> {
-        if window.layout().as_ref() != Some(target.layout()) {
-            return Err(self.mismatch(name, "has another layout than what is to land there"));
+    fn memory(
+        &self,
+        windows: &[(isize, Window)],
+        target: &Target,
+        name: &str,
+    ) -> Result<RegionMut> {
+        let add = |sum: usize, (_, window): &(_, Window)| sum.checked_add(window.layout()?.len());
+        if windows.iter().try_fold(0, add) != Some(target.len()) {
+            return Err(self.mismatch(name, "has another size than what is to land there"));
         }
         Ok(target.region().clone())
     }
