@@ -10,6 +10,8 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
+import tensorway.torch  # noqa: F401  From torch 2.14, this is not needed.
+
 STEPS = 30
 
 

@@ -24,6 +24,8 @@ TOKENS = [464, 21997, 2753, 257, 2239, 11, 290, 262, 2186, 44645, 761, 663, 1959
 
 
 def join(rank: int, meeting: str) -> None:
+    import tensorway.torch  # noqa: F401  From torch 2.14, this is not needed.
+
     dist.init_process_group("tensorway", f"file://{meeting}", rank=rank, world_size=RANKS)
 
 

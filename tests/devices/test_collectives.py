@@ -482,6 +482,8 @@ def test_a_rank_that_is_killed_within_nccl_is_named_and_the_others_go_on(process
 
 
 def through_torch(group, folder):
+    import tensorway.torch  # noqa: F401  From torch 2.14, this is not needed.
+
     me, size = group.rank, group.world_size
     store, device = f"file://{folder}/store", to_device(torch.ones(1)).device
     dist.init_process_group("tensorway", store, rank=me, world_size=size, device_id=device)

@@ -453,6 +453,8 @@ def test_dtensors_in_any_layout_land_in_dtensors_of_any_other(spawn):
     ranks, address = [spawn() for _ in range(4)], free_address()
 
     def start(rank):
+        import tensorway.torch  # noqa: F401  From torch 2.14, this is not needed.
+
         torch.distributed.init_process_group(
             "tensorway", f"tcp://{address}", rank=rank, world_size=4
         )

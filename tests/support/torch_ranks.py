@@ -1,9 +1,12 @@
 """Processes that act as ranks of torch.distributed. A pytest plug-in, so that files share them."""
 
 import itertools
+import os
 from datetime import timedelta
 
 import pytest
+import torch
+import torch.distributed as dist
 
 import tensorway as tw
 from support.processes import Process
@@ -11,11 +14,8 @@ from support.ranks import outcome
 
 
 def _init(backend, path, rank, size, timeout):
-    import os
-
-    import torch
-    import torch.distributed as dist
-
+    if torch.__version__ < "2.14":  # It looks for no backends.
+        import tensorway.torch  # noqa: F401
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
     limit = timedelta(seconds=timeout)
@@ -23,15 +23,11 @@ def _init(backend, path, rank, size, timeout):
 
 
 def _leave():
-    import torch.distributed as dist
-
     if dist.is_initialized():
         dist.destroy_process_group()
 
 
 def _checked(function, rank, *args):
-    import torch.distributed as dist
-
     try:
         return function(rank, *args)
     except BaseException:

@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 from tensorway._collective.work import Work as Call
+from tensorway._compat.torch.distributed import HAS_PYTHON_BACKENDS
 from tensorway._errors import Error
 from tensorway.torch._errors import for_torch
 
@@ -50,6 +51,14 @@ class Work(dist.Work):
             raise ValueError("only a receive has a source rank")
         return sender
 
+    _source_rank = source_rank
+
+    def exception(self) -> Exception | None:
+        return self.block() if self.is_completed() else None
+
+    def is_success(self) -> bool:
+        return self.exception() is None
+
     def result(self) -> list[torch.Tensor]:
         self._finish()
         return self._outputs
@@ -61,7 +70,11 @@ class Work(dist.Work):
             self._future = torch.futures.Future(devices=list(gpus))
             # Messages end in any order, so each gets a queue of its own.
             (self._queue or CompletionQueue(idle_timeout=0)).add(self)
-        return self._future
+        if HAS_PYTHON_BACKENDS:
+            return self._future
+        # An older torch's C++ code, such as DDP's, would take the error for the result. It does see
+        # one that a callback raises, which becomes a RuntimeError with the same message.
+        return self._future.then(lambda done: done.value())
 
     def block(self) -> Exception | None:
         """Waits for the call, and gives its error."""
@@ -86,6 +99,8 @@ def report_failures() -> None:
     torch gives the caller a C++ wrapper of a `Work`. It forwards `result` to Python, but answers
     these two from a field that Python cannot set. Other backends keep their own answers.
     """
+    if not HAS_PYTHON_BACKENDS:
+        return  # The caller has our own `Work`.
     exception, is_success = dist.Work.exception, dist.Work.is_success
 
     def failure(work: dist.Work) -> Error | None:

@@ -8,6 +8,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from support import torch_versions
+
 pytest_plugins = ["support.torch_ranks"]
 
 FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
@@ -77,8 +79,11 @@ class Case:
         return total / self.size if self.op_name == "AVG" else total
 
     def gloo_is_right(self, call):
-        """Gloo has no int16, counts in bools, and lets the order decide on a NaN in min and max."""
-        if self.dtype is torch.int16:
+        """Gloo has no int16, counts in bools, and lets the order decide on a NaN in min and max.
+
+        In an older torch it has no `all_to_all` either.
+        """
+        if self.dtype is torch.int16 or (call is all_to_all and torch_versions.IS_OLD):
             return False
         if call not in REDUCTIONS:
             return True
@@ -105,7 +110,7 @@ def reduce_scatter(case, run):
 
 
 def reduce_scatter_single(case, run):
-    run(dist.reduce_scatter_single, out := case.room(), torch.cat(case.parts()), case.op)
+    run(torch_versions.reduce_scatter_single, out := case.room(), torch.cat(case.parts()), case.op)
     return out, case.reduced(case.rank)
 
 
@@ -120,7 +125,7 @@ def all_gather(case, run):
 
 
 def all_gather_single(case, run):
-    run(dist.all_gather_single, out := case.room(case.size), case.mine())
+    run(torch_versions.all_gather_single, out := case.room(case.size), case.mine())
     return out, torch.cat(case.inputs())
 
 

@@ -1,4 +1,4 @@
-"""The backend "tensorway" of torch.distributed. No rank imports it: torch has to find it."""
+"""The backend "tensorway" of torch.distributed. No rank imports it if torch can find it."""
 
 import os
 import pickle
@@ -15,6 +15,7 @@ import tensorway as tw
 from support import ROOT
 from support.processes import eventually, kept
 from support.ranks import free_address
+from support.torch_versions import IS_OLD, all_gather_single, reduce_scatter_single
 
 pytest_plugins = ["support.torch_ranks"]
 
@@ -62,13 +63,11 @@ def test_coalesced_calls_serve_tensors_of_many_shapes(make_world, is_async):
         coalesced(dist.all_reduce, mine := tensors(rank))
         assert_equal(mine, sums)
         joined = [torch.cat(pair) for pair in zip(tensors(0), tensors(1), strict=True)]
-        coalesced(
-            dist.all_gather_single, outs := list(map(torch.zeros_like, joined)), tensors(rank)
-        )
+        coalesced(all_gather_single, outs := list(map(torch.zeros_like, joined)), tensors(rank))
         assert_equal(outs, joined)
         halves = [total.tensor_split(2)[rank] for total in sums]
         outs = list(map(torch.zeros_like, halves))
-        coalesced(dist.reduce_scatter_single, outs, tensors(rank))
+        coalesced(reduce_scatter_single, outs, tensors(rank))
         assert_equal(outs, halves)
         lists = [list(map(torch.zeros_like, sums)) for _ in range(2)]
         if future := dist.all_gather_coalesced(lists, tensors(rank), async_op=is_async):
@@ -94,8 +93,9 @@ def test_parts_may_be_uneven_strided_or_need_gradients(make_world, is_async):
         grid = full(rank, 2, 4).requires_grad_()
         run(dist.all_reduce, grid[:, ::2])
         assert grid.tolist() == [[3, rank, 3, rank]] * 2
-        run(dist.gather_single, full(rank, 1), out := full(9), dst=1)
-        assert out.tolist() == ([0, 1, 2] if rank == 1 else [9, 9, 9])
+        if torch.__version__ >= "2.14":
+            run(dist.gather_single, full(rank, 1), out := full(9), dst=1)
+            assert out.tolist() == ([0, 1, 2] if rank == 1 else [9, 9, 9])
 
     make_world(3)(check)
 
@@ -169,6 +169,8 @@ def test_subgroups_overlap_split_and_live_beside_gloo(make_world):
     def check(rank):
         lists = [[0, 1, 2], [1, 3], [2]]
         groups = [*map(dist.new_group, lists), dist.new_group([0, 3], backend="gloo")]
+        if IS_OLD:  # It splits only a group that is bound to a device.
+            dist.group.WORLD.bound_device_id = torch.device("cpu", 0)
         groups.append(dist.split_group(split_ranks=[[0, 2], [1, 3]]))
         totals = []
         for group in groups:
@@ -181,15 +183,48 @@ def test_subgroups_overlap_split_and_live_beside_gloo(make_world):
     assert make_world(4)(check) == expected
 
 
-def test_it_serves_the_cpu_beside_another_devices_backend(make_world):
+def test_it_serves_the_cpu_beside_another_devices_backend(make_world, spawn):
     def check(rank):
         dist.all_reduce(total := full(rank + 1))
         dist.barrier()
         backend_of = dist.group.WORLD._get_backend
         return total.tolist(), [backend_of(torch.device(kind)).name() for kind in ("cpu", "cuda")]
 
+    if IS_OLD:
+        for backends in "cpu:tensorway,cuda:gloo", "cpu:gloo,cuda:tensorway":
+            with pytest.raises(tw.ConfigError, match=rf"'{backends}' .* need torch 2\.16"):
+                make_world(0, backends, others=[spawn(), spawn()])
+        return
     world = make_world(2, "cpu:tensorway,cuda:gloo")
     assert world(check) == [([3] * 3, ["tensorway", "gloo"])] * 2
+
+
+def test_a_groups_own_methods_take_their_short_forms(make_world):
+    def check(rank):
+        group, limit, top = dist.group.WORLD, timedelta(seconds=60), dist.ReduceOp.MAX
+        outs = [full(rank + 1, 1) for _ in range(8)]
+        gathered, at_root = [full(0, 1), full(0, 1)], [full(0, 1), full(0, 1)] * rank
+        parts = [full(rank + 3, 1), full(rank + 5, 1)]
+        works = [
+            group.allreduce(outs[0]),
+            group.allreduce(outs[1], top),
+            group.allreduce([outs[2]], op=dist.ReduceOp.MIN, timeout=limit),
+            group.broadcast(outs[3], 1),
+            group.reduce(outs[4], root=1, op=dist.ReduceOp.SUM),
+            group.scatter(outs[5], parts * rank, 1),
+            group.reduce_scatter(outs[6], parts, top),
+            group.allgather(gathered, outs[7]),
+            group.gather(at_root, outs[7], 1),
+            group.barrier(timeout=limit),
+            group.barrier(),
+        ]
+        for work in works:
+            work.wait()
+        assert group._get_backend(torch.device("cpu")).name() == "tensorway"
+        return torch.cat(outs[:7] + gathered + at_root).tolist()
+
+    expected = [[3, 2, 1, 2, 1, 4, 4, 1, 2], [3, 2, 1, 2, 3, 6, 6, 1, 2, 1, 2]]
+    assert make_world(2)(check) == expected
 
 
 def test_functional_collectives_and_dtensors_work_on_a_mesh(make_world):
@@ -234,10 +269,14 @@ def test_the_example_trains_as_on_gloo_with_ddp_and_fsdp2_under_torchrun(sealed)
 
 @pytest.mark.parametrize("how", ["blocking", "wait", "future"])
 def test_ranks_that_disagree_see_both_calls_and_can_start_again(make_world, how):
+    is_plain = IS_OLD and how == "future"
+
     def disagree(rank):
-        with pytest.raises(tw.MismatchError) as caught:
+        with pytest.raises(RuntimeError if is_plain else tw.MismatchError) as caught:
             work = dist.all_reduce(torch.zeros(5 + rank), async_op=how != "blocking")
             (work.get_future() if how == "future" else work).wait()
+        if is_plain:
+            return str(caught.value)
         assert isinstance(caught.value, dist.DistBackendError)
         copy = pickle.loads(pickle.dumps(caught.value))
         assert isinstance(copy, tw.MismatchError) and isinstance(copy, RuntimeError)
@@ -260,7 +299,8 @@ def test_work_says_whether_it_has_succeeded_and_why_not(make_world):
         works.append(dist.all_reduce(torch.zeros(5 + rank), async_op=True))
         eventually(lambda: all(work.is_completed() for work in works))
         assert [work.is_success() for work in works] == [True, True, False]
-        assert [work.exception() for work in works[:2]] == [None, None]
+        assert works[1].exception() is None
+        assert IS_OLD or works[0].exception() is None  # An older Gloo cannot answer.
         assert isinstance(works[2].exception(), tw.MismatchError)
         assert isinstance(works[2].exception(), RuntimeError)
 
@@ -270,12 +310,12 @@ def test_work_says_whether_it_has_succeeded_and_why_not(make_world):
 def test_a_receive_may_stay_posted_for_longer_than_the_timeout(make_world):
     def check(rank):
         dist.barrier()
-        dist.set_timeout(timedelta(seconds=0.2))
+        dist.group.WORLD.set_timeout(timedelta(seconds=0.2))
         listening = dist.irecv(stop := full(0), 1 - rank)
         with pytest.raises(tw.DeadlineError, match="tag=1"):
             dist.recv(full(0), 1 - rank, tag=1)
         assert listening.is_success() and not listening.is_completed()
-        dist.set_timeout(timedelta(seconds=60))
+        dist.group.WORLD.set_timeout(timedelta(seconds=60))
         dist.barrier()
         dist.send(full(1), 1 - rank)
         dist.barrier()
@@ -290,7 +330,7 @@ def test_what_the_backend_cannot_do_is_refused_and_harms_nothing(make_world):
         with pytest.raises(tw.ConfigError, match="PREMUL_SUM"):
             dist.all_reduce(full(1), dist._make_nccl_premul_sum(2.0))
         with pytest.raises(tw.MismatchError):
-            dist.all_gather_single(torch.zeros(5), full(1))
+            all_gather_single(torch.zeros(5), full(1))
         with pytest.raises(tw.Error, match="dense"):
             dist.all_reduce(full(1).to_sparse(), dist.ReduceOp.MAX)
         dist.all_reduce(total := full(1))
@@ -355,17 +395,21 @@ def test_a_killed_rank_is_named_by_calls_futures_and_ddp(make_world, spawn):
 
 @pytest.mark.parametrize("how", ["monitored_barrier", "set_timeout"])
 def test_a_timeout_names_the_missing_ranks(make_world, how):
+    def monitored_barrier(**options):
+        # An older torch's function takes only Gloo.
+        (dist.group.WORLD if IS_OLD else dist).monitored_barrier(**options)
+
     def wait_alone():
         with pytest.raises(tw.DeadlineError) as caught:
             if how == "monitored_barrier":
-                dist.monitored_barrier(timeout=timedelta(seconds=0.2), wait_all_ranks=True)
+                monitored_barrier(timeout=timedelta(seconds=0.2), wait_all_ranks=True)
             else:
-                dist.set_timeout(timedelta(seconds=0.2))
+                dist.group.WORLD.set_timeout(timedelta(seconds=0.2))
                 dist.all_reduce(full(1))
         return str(caught.value)
 
     world = make_world(3, timeout=3600)
-    world(lambda rank: dist.monitored_barrier())
+    world(lambda rank: monitored_barrier())
     message = world.processes[0](wait_alone)
     assert "rank 1" in message and "rank 2" in message
 
@@ -422,7 +466,7 @@ def test_a_process_exits_cleanly_with_futures_just_done_or_still_pending(make_wo
 
 
 def test_an_older_torch_is_refused_with_the_oldest_that_works(monkeypatch):
-    monkeypatch.setattr(torch, "__version__", "2.15.0+cpu")
+    monkeypatch.setattr(torch, "__version__", "2.10.0+cpu")
     monkeypatch.delitem(sys.modules, "tensorway.torch", raising=False)
-    with pytest.raises(tw.ConfigError, match=r"needs torch 2\.16 or later, and this is 2\.15"):
+    with pytest.raises(tw.ConfigError, match=r"needs torch 2\.11 or later, and this is 2\.10"):
         import tensorway.torch  # noqa: F401

@@ -39,6 +39,7 @@ class Rank:
             os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
             os.environ.setdefault("OMP_NUM_THREADS", "1")  # As torchrun does.
             dist = importlib.import_module("torch.distributed")
+            importlib.import_module("tensorway.torch")  # Before 2.14, torch does not find it.
             if "idle_backend" in chosen:
                 importlib.import_module(f"{__package__}._idle_backend")
             dist.init_process_group(
