@@ -14,8 +14,12 @@ _STRAGGLER_SHARE = 0.9
 
 
 class Readers:
-    def __init__(self, watch: Ref, expected: int) -> None:
-        self._watch, self._expected = watch, expected
+    def __init__(self, watch: Ref) -> None:
+        self._watch, self.expected = watch, 1
+        self.finished = 0
+        """How many have had every bucket, once the last has been sent."""
+        self.has_raised = False
+        """Tells an error about the readers from one that the sender's own tensors raised."""
         self._positions = process.node().track(watch._tickets[0])
         self._known: dict[int, tuple[str, int, bool]] = {}
         """Each reader's name, the buckets that it has had, and whether it is still there."""
@@ -42,8 +46,8 @@ class Readers:
                     if connected:
                         left_at.pop(at, None)
                     behind += [at] * (connected or may_return)
-            absent = max(self._expected - self._absent - len(self._known), 0)
-            if ahead >= self._expected or not (behind or absent):
+            absent = max(self.expected - self._absent - len(self._known), 0)
+            if ahead >= self.expected or not (behind or absent):
                 break
             left = started + timeout * (_STRAGGLER_SHARE if ahead else 1) - now
             if left <= 0:
@@ -57,7 +61,8 @@ class Readers:
 
     def check(self, count: int) -> None:
         """Raises unless as many readers as were expected have had `count` buckets."""
-        if sum(had >= count for _, had, _ in self._known.values()) < self._expected:
+        self.finished = sum(had >= count for _, had, _ in self._known.values())
+        if self.finished < self.expected:
             raise self._error(count)
 
     def _error(self, count: int) -> Error:
@@ -67,12 +72,13 @@ class Readers:
             f"{name} {'timed out' if at in self._late else 'died or failed'} at bucket {had}"
             for at, (name, had) in failed.items()
         ]
-        if (absent := self._expected - len(self._known)) > 0:
+        if (absent := self.expected - len(self._known)) > 0:
             problems.append(f"{absent} never came")
         timed_out = absent > 0 or not self._late.isdisjoint(failed)
+        self.has_raised = True
         return (DeadlineError if timed_out else PeerLostError)(
             f"send of {self._watch._source}: "
             + f"timed out after {self._timeout:g}s; " * timed_out
-            + f"{listed(problems)}; {len(finished)} of {self._expected} readers have finished"
+            + f"{listed(problems)}; {len(finished)} of {self.expected} readers have finished"
             + f": {listed(finished)}" * bool(finished)
         )
