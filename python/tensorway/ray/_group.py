@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import ray
-from ray.util.collective import register_collective_backend
 from ray.util.collective.collective_group.base_collective_group import BaseGroup
 from ray.util.collective.types import (
     AllReduceOptions,
@@ -14,6 +13,7 @@ from ray.util.collective.types import (
 )
 
 from tensorway._collective.errors import as_runtime_error
+from tensorway._compat.ray.backports import register_collective_backend
 from tensorway._errors import Error, UnsendableError
 from tensorway.ray import _rendezvous
 

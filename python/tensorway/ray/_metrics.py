@@ -5,9 +5,8 @@ import os
 import threading
 from typing import Any
 
-import ray
-
 from tensorway import _stats
+from tensorway._compat.ray import runtime
 
 _INTERVAL = 2
 """Seconds. Ray itself reports every ten."""
@@ -48,8 +47,9 @@ class _Exporter:
 
     def _run(self) -> None:
         while not self._stopping.wait(_INTERVAL):
-            if ray.is_initialized():
-                self._export()
+            with runtime.connection() as worker:
+                if worker:
+                    self._export()
 
     def _export(self) -> None:
         from ray.util.metrics import Counter, Gauge

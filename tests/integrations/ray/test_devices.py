@@ -4,7 +4,7 @@ import pytest
 import ray
 import torch
 import transfer_queue as tq
-from ray.experimental import set_target_device_for_ref, set_target_for_ref
+from ray.experimental import set_target_for_ref
 from tensordict import TensorDict
 
 from support import devices
@@ -45,7 +45,7 @@ def test_a_hop_lands_each_tensor_on_its_kind_of_device(pair, method):
 
 def test_rays_targets_override_that(pair):
     ref = pair[0].lend.remote(computed_late)
-    set_target_device_for_ref(ref, "cpu")
+    ray.experimental.set_target_device_for_ref(ref, "cpu")
     assert places(get(ref)) == ("cpu", "cpu", ("shm", None))
 
     def into_the_device(refs):

@@ -179,7 +179,9 @@ def test_a_killed_rank_is_named_and_its_restarted_actor_can_join_again(actors, v
     waiting = start(actors[:2], total_of_ranks, "hurt")
     os.kill(pid, signal.SIGKILL)
     for ref in waiting:
-        with pytest.raises(tw.PeerLostError, match=rf"rank 0 .*pid {pid}") as caught:
+        with pytest.raises(
+            tw.PeerLostError, match=rf"rank 0 \(actor Worker, pid {pid} on "
+        ) as caught:
             get(ref)
         assert caught.value.ranks == (0,)
     get(start(actors[:2], lambda _: col.destroy_collective_group("hurt")))

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import ray
 import torch
-from ray.experimental import set_target_device_for_ref, set_target_for_ref
+from ray.experimental import set_target_for_ref
 
 import tensorway as tw
 from support.cluster import TIMEOUT, get, run, start_worker
@@ -322,7 +322,7 @@ def test_many_targets_are_all_kept_and_a_wrong_count_is_refused(actors):
 
 def test_a_target_device_keeps_layouts_and_ties(actors):
     ref = actors[0].copy.remote(lambda: [torch.eye(2).to_sparse(), *values(11, 3).expand(2, 3)])
-    set_target_device_for_ref(ref, "cpu")
+    ray.experimental.set_target_device_for_ref(ref, "cpu")
     sparse, first, second = get(ref)
     assert sparse.is_sparse and torch.equal(sparse.to_dense(), torch.eye(2))
     assert first.data_ptr() == second.data_ptr() and check_and_spoil(first, 11, 3)

@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 import ray
 import torch
-from ray.experimental import set_target_for_ref, wait_tensor_freed
+from ray.experimental import RDTManager, set_target_for_ref, wait_tensor_freed
 
 import tensorway as tw
-from support.cluster import POOL_LIMIT, get, run, start_worker
+from support.cluster import POOL_LIMIT, TIMEOUT, get, run, start_worker
 from support.processes import eventually, has_ended, is_stopped, kept
 from support.samples import MIB, noise
 
@@ -130,6 +130,20 @@ def test_rays_reference_count_releases_the_value(actors, how):
     assert run(actors[1], is_tensor, ref, 9) and run(actors[0], holds, name)
     del ref
     eventually(lambda: not run(actors[0], holds, name))
+
+
+def test_a_result_whose_reply_overtakes_its_caller_is_released(actors, monkeypatch):
+    def note_late(manager, ref, *rest):
+        ray.wait([ref], timeout=TIMEOUT)
+        note(manager, ref, *rest)
+
+    note = RDTManager.add_rdt_ref
+    monkeypatch.setattr(RDTManager, "add_rdt_ref", note_late)
+    ref = actors[0].copy.remote(tensor, 1, 100)
+    ref_id = ref.hex()
+    assert is_tensor(get(ref), 1, 100) and run(actors[0], holds, ref_id)
+    del ref
+    eventually(lambda: not run(actors[0], holds, ref_id))
 
 
 def test_wait_tensor_freed_waits_for_lent_memory_under_any_name_and_not_for_a_snapshot(actors):

@@ -10,7 +10,7 @@ from typing import Any
 
 import ray
 
-from tensorway._compat import find, require_names
+from tensorway._compat import find, is_older, require_names
 from tensorway._errors import ConfigError
 
 KV = "ray.experimental.internal_kv"
@@ -40,13 +40,18 @@ _WRAPPED = {
     "transfer": f"{_MANAGER}.trigger_out_of_band_tensor_transfer",
     "free": f"{_MANAGER}.free_object_primary_copy",
     "set targets": f"{_MANAGER}.set_target_buffers_for_ref",
-    "set target device": f"{_MANAGER}.set_target_device_for_ref",
     "shut down": f"{_MANAGER}.shutdown",
 }
 _OTHERS_WRAPPED = {
     "connect": f"{_WORKER}:connect",
     "prepare task": f"{_TASK}.prepare",
     "compute task": f"{_TASK}._compute",
+    # Only some releases have these, or need them wrapped.
+    "set target device": f"{_MANAGER}.set_target_device_for_ref",
+    "note ref": f"{_MANAGER}.set_rdt_metadata",
+    "note result": f"{_MANAGER}.set_tensor_transport_metadata_and_trigger_queued_operations",
+    "note put": f"{_MANAGER}.put_object",
+    "create group": "ray.util.collective.collective:GroupManager.create_collective_group",
 }
 
 # `_compat.find` says how these are written.
@@ -61,7 +66,7 @@ _TRANSPORT = (
     f"{_WORKER}:Worker.current_task_name",
     f"{_WORKER}:Worker.get_serialization_context",
     f"{_WORKER}:Worker.get_objects/use_object_store",
-    f"{_WORKER}:Worker.deserialize_objects/rdt_objects",
+    f"{_CONTEXT}.deserialize_objects/rdt_objects",
     f"{_MANAGER}.__init__/_lock",
     f"{_MANAGER}.__init__/_managed_rdt_metadata",
     f"{_MANAGER}.__init__/_queued_transfers",
@@ -72,7 +77,6 @@ _TRANSPORT = (
     "ray._private.function_manager:FunctionActorManager._make_actor_method_executor/method",
     "ray._private.ray_constants:OBJECT_METADATA_TYPE_PYTHON",
     "ray._private.ray_constants:RDT_FETCH_FAIL_TIMEOUT_SECONDS",
-    "ray._raylet:CoreWorker.add_object_out_of_scope_callback",
     "ray._raylet:CoreWorker.current_actor_is_asyncio",
     "ray._raylet:CoreWorker.get_all_reference_counts",
     "ray._raylet:MessagePackSerializedObject.total_bytes",
@@ -126,7 +130,11 @@ _NEEDS = {
 def require(feature: str) -> None:
     names = {"transport": "Tensorway's transport", "status": "tensorway status"}
     name = names.get(feature, f"tensorway.ray.{feature}")
-    require_names(name, f"Ray {ray.__version__}", "Ray 2.61", _NEEDS[feature])
+    require_names(name, f"Ray {ray.__version__}", "Ray 2.55 to 2.61", _NEEDS[feature])
+
+
+def is_before(release: str) -> bool:
+    return is_older(ray.__version__, release)
 
 
 def supports(feature: str) -> bool:

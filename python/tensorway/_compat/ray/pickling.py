@@ -4,17 +4,29 @@ Refs travel through any release of Ray with no set-up, so nothing here raises fo
 `is_counted` is then false, and the value is pinned.
 """
 
+import contextlib
 import functools
+import os
 import pickle
+import queue
 import sys
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from types import FrameType
 from typing import Any
 
+from tensorway._compat import require_version
+from tensorway._errors import ConfigError
+
 _SERIALIZER = "ray._private.serialization"
 _WORKER = "ray._private.worker"
+
+# The seconds between two looks at Ray's counts double from the first to the second while no
+# sentinel comes or goes. A look lists all of the process's refs, so it is never more than this
+# share of the time.
+_POLL_DELAYS, _POLL_SHARE = (0.01, 1.0), 0.05
 
 
 def worker_id() -> bytes:
@@ -38,8 +50,10 @@ def make_sentinel(when_dropped: Callable[[], None]) -> Any:
         sentinel = put(b"")
     callbacks = _callbacks(worker.worker_id)
     callbacks[sentinel.binary()] = when_dropped
-    call = functools.partial(_call_once, callbacks)
-    worker.core_worker.add_object_out_of_scope_callback(sentinel, call)
+    if add_callback := getattr(worker.core_worker, "add_object_out_of_scope_callback", None):
+        add_callback(sentinel, functools.partial(_call_once, callbacks))
+    else:
+        _poller(worker.worker_id).put(None)
     return sentinel
 
 
@@ -57,6 +71,40 @@ def _callbacks(worker_id: bytes) -> dict[bytes, Callable[[], None]]:
         stopped = sys.modules[_WORKER].global_worker.threads_stopped
         threading.Thread(None, call_at_shutdown, "tensorway-ray", [stopped], daemon=True).start()
     return callbacks
+
+
+@functools.cache
+def _poller(worker_id: bytes) -> queue.SimpleQueue[None]:
+    """Before 2.57 Ray cannot call back, so a thread looks for the sentinels that it has stopped
+    counting. The queue tells that thread of a new one."""
+    news = queue.SimpleQueue[None]()
+    threading.Thread(None, _poll, "tensorway-refs", [worker_id, news], daemon=True).start()
+    return news
+
+
+def _poll(worker_id: bytes, news: queue.SimpleQueue[None]) -> None:
+    module, callbacks = sys.modules[_WORKER], _callbacks(worker_id)
+    shortest, longest = _POLL_DELAYS
+    delay = shortest
+    while True:
+        # Ray counts each of these already, so one that is missing from a later list has gone.
+        sentinels, started = list(callbacks), time.thread_time()
+        with module._connect_or_shutdown_lock:
+            worker = module.global_worker
+            if not worker.connected or worker.worker_id != worker_id:
+                return
+            counted = set(map(os.fsdecode, worker.core_worker.get_all_reference_counts()))
+        gone = [sentinel for sentinel in sentinels if sentinel.hex() not in counted]
+        pause = max(shortest, (time.thread_time() - started) / _POLL_SHARE)
+        for sentinel in gone:
+            _call_once(callbacks, sentinel)
+        time.sleep(pause)
+        delay = shortest if gone else min(2 * delay, longest)
+        with contextlib.suppress(queue.Empty):
+            news.get(timeout=delay if callbacks else None)
+            delay = shortest
+            while True:
+                news.get_nowait()
 
 
 def _call_once(callbacks: dict[bytes, Callable[[], None]], sentinel: bytes) -> None:
@@ -106,9 +154,19 @@ def is_counted() -> bool:
     # Ray lets go of a constructor's arguments, although a restart needs them again.
     if frame and _module(frame) == "ray.actor" and frame.f_locals.get("max_restarts"):
         return False
-    # Older releases of Ray cannot call back.
+    return _can_count()
+
+
+@functools.cache
+def _can_count() -> bool:
+    """Releases that are older than `tensorway.ray` needs have not been tried."""
+    try:
+        require_version("ray", sys.modules["ray"].__version__)
+    except ConfigError:
+        return False
     core = sys.modules[_WORKER].global_worker.core_worker
-    return hasattr(core, "add_object_out_of_scope_callback")
+    ways = "add_object_out_of_scope_callback", "get_all_reference_counts"
+    return any(hasattr(core, name) for name in ways)
 
 
 def _module(frame: FrameType) -> str:

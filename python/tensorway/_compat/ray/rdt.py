@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 
 import ray
 
+from tensorway._compat.ray import hooks
+
 
 def _worker() -> Any:
     return ray._private.worker.global_worker
@@ -105,10 +107,23 @@ def header_of(data: Any) -> list[Any]:
     return header
 
 
+# In Ray 2.55 the third argument of a worker's `deserialize_objects` is a flag, and not the tensors.
+# In either case only `ray.get` gives it.
+_WORKER_TAKES_TENSORS = not hooks.is_before("2.56")
+
+HAS_TARGET_DEVICES = not hooks.is_before("2.58")
+"""Whether Ray has `set_target_device_for_ref`."""
+
+
 def join_tensors(deserialize: Callable[..., list[Any]], ref: Any, data: Any, tensors: Any) -> Any:
     """The value that `compose` was given, or the error that Ray makes of a failure to unpickle."""
     kind = ray._private.ray_constants.OBJECT_METADATA_TYPE_PYTHON
-    (result,) = deserialize([(data, kind, None)], [ref], {ref.hex(): tensors})
+    arguments = [(data, kind, None)], [ref], {ref.hex(): tensors}
+    if _WORKER_TAKES_TENSORS:
+        (result,) = deserialize(*arguments)
+    else:
+        with _worker().function_actor_manager.lock:
+            (result,) = serialization_context().deserialize_objects(*arguments)
     value = result[1] if isinstance(result, list) else result
     return value.fill(tensors) if type(value) is _Flat else value
 

@@ -13,10 +13,11 @@ carries the ticket of its tensors, and whoever deserializes it fetches a private
 Every wrapper passes other objects and other transports on to Ray's own code.
 """
 
-from tensorway._compat.ray import hooks, rdt
+from tensorway._compat.ray import backports, hooks, rdt
 from tensorway.ray._rdt import caller, reader, source, targets
 
 if hooks.supports("transport"):
     rdt.create_manager()
+    backports.mend_manager(source.COPIES)
     for _module in source, reader, targets, caller:
         _module.install()

@@ -102,5 +102,6 @@ def _shut_down(original: Callable[..., None], manager: Any) -> None:
 
 def install() -> None:
     hooks.wrap("set targets", _set_tensors)
-    hooks.wrap("set target device", _set_device)
+    if rdt.HAS_TARGET_DEVICES:
+        hooks.wrap("set target device", _set_device)
     hooks.wrap("shut down", _shut_down)
