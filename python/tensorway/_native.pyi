@@ -52,6 +52,8 @@ class _Plan(Protocol):
     def failover(self) -> _Failover | None: ...
     @property
     def relay(self) -> bool: ...
+    @property
+    def delta(self) -> bool: ...
     def targets(self, metas: list[bytes]) -> _Targets: ...
 
 VERSION: str
@@ -218,6 +220,7 @@ class Node:
         keep: object,
         *,
         casts: dict[int, tuple[str, str]] | None = None,
+        base: tuple[list[Ticket], list[int]] | None = None,
         guards: tuple[list[tuple[int, int]], list[ReadOnly]] | None = None,
         device_copies: bool = False,
         always_copy: bool = False,

@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 class _MetadataPlan:
     """The plan of a get that wants metadata, and at most a few buffers as they are."""
 
-    relay = False
+    relay = delta = False
 
     def __init__(
         self, count: int, failover: Failover | None = None, wholes: "Sequence[_Whole]" = ()
@@ -136,11 +136,12 @@ def read(
     relay: bool,
     timeout: float | None,
     cancel: _native.Cancel | None,
+    delta: bool = False,
 ) -> list[Any]:
     """Gets each of `refs`. `outs` has a name and an entry for each."""
 
     def attempt(failover: Failover | None, limit: float | None) -> list[Any]:
-        plan = GetPlan(refs, outs, cast, relay, failover)
+        plan = GetPlan(refs, outs, cast, relay, failover, delta)
         return plan.finish(process.node().get(plan.tickets, plan, limit, cancel))
 
     merged = {value for value, _ in refs if isinstance(value.source, _native.Merged)}
@@ -173,10 +174,12 @@ class GetPlan:
         cast: str | None,
         relay: bool,
         failover: Failover | None = None,
+        delta: bool = False,
     ) -> None:
         self._refs = [(value.source, path) for value, path in refs]
         self._shared = [value for value, _ in refs]
         self._outs, self._cast, self.relay = outs, cast, relay
+        self.delta = delta and any(out is not None for _, out in outs)
         self.tickets: list[_native.Ticket] = []
         self.merged: list[_native.Merged] = []
         self.passed_over: list[int] = []

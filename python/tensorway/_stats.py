@@ -71,6 +71,10 @@ class Transfer:
     error: str | None
     mapped: int
     """How much of ``nbytes`` was mapped instead of copied."""
+    saved: int
+    """How many bytes ``delta=True`` has spared. ``nbytes`` has only those that moved."""
+    whole: dict[str, int]
+    """The bytes that moved whole in spite of ``delta=True``, by the reason for that."""
 
 
 @dataclass(frozen=True)
@@ -112,7 +116,7 @@ def stats() -> Stats:
     return Stats(
         refs=[LiveRef(*ref) for ref in fields["refs"]],
         pool=Pool(*fields["pool"]),
-        transfers=[Transfer(*transfer) for transfer in fields["transfers"]],
+        transfers=[Transfer(*first, *rest) for first, *rest in fields["transfers"]],
         threads=fields["threads"],
         paths=counters(),
     )

@@ -18,7 +18,7 @@ from tensorway._ref import Ref, as_refs
 from tensorway._runtime import executor, process
 from tensorway._runtime.settings import Seconds, seconds
 from tensorway._values import guards
-from tensorway._values.casts import cast_of
+from tensorway._values.casts import cast_of, float32_buffers
 from tensorway._values.pack import Buffers, Packed, pack_as
 
 
@@ -30,6 +30,7 @@ class Options(TypedDict, total=False):
     device: object
     dtype: object
     relay: bool
+    delta: bool
 
 
 def put(
@@ -40,6 +41,7 @@ def put(
     ttl: Seconds | None = None,
     label: str | None = None,
     dtype: object = None,
+    base: Ref | None = None,
 ) -> Ref:
     """Holds a value in this process and serves it to anyone with the ref.
 
@@ -56,12 +58,14 @@ def put(
         label: A name for errors and :func:`stats`.
         dtype: As for :func:`get`. The value holds its tensors in this dtype, and ranks that put
             shards with the same one can be merged.
+        base: The ref of an earlier version that this process has put and still holds, or a merge
+            of it. The put notes which elements differ from that, for ``get(delta=True)``.
 
     Raises:
         TypeError: Part of the value cannot be sent. The message names its place.
         CapacityError: The pool has no room for the copy.
     """
-    return hold(value, copy, readers=readers, ttl=ttl, label=label, dtype=dtype)
+    return hold(value, copy, readers=readers, ttl=ttl, label=label, dtype=dtype, base=base)
 
 
 def hold(
@@ -73,18 +77,22 @@ def hold(
     ttl: Seconds | None = None,
     label: str | None = None,
     dtype: object = None,
+    base: Ref | None = None,
 ) -> Ref:
     """`put`, for callers that may want every reader to copy the value rather than map it."""
     if readers is not None and operator.index(readers) < 1:
         raise ConfigError(f"readers is {readers}, but must be at least 1")
+    if not isinstance(base, Ref | None):
+        raise TypeError(f"base must be a Ref or None, not {type(base).__name__}")
     node, ttl, owner = process.node(), seconds("ttl", ttl), None
-    (meta, memory, keep), buffers = _pack(value, cast_of(dtype), copy)
+    (meta, memory, keep), buffers = _pack(value, cast_of(dtype), copy, has_base=base is not None)
     try:
         owner = node.put(
             meta,
             memory,
             keep,
             casts=buffers.casts,
+            base=None if base is None else (base._tickets, float32_buffers(buffers.table.specs)),
             guards=None if copy else guards.of(keep),
             device_copies=buffers.snapshot,
             always_copy=always_copy,
@@ -101,11 +109,14 @@ def hold(
         raise
 
 
-def _pack(value: object, dtype: str | None, copy: bool) -> tuple[Packed, Buffers]:
-    """Copies tensors on devices there. Where there is no room, the core copies them to the host."""
+def _pack(value: object, dtype: str | None, copy: bool, has_base: bool) -> tuple[Packed, Buffers]:
+    """Copies tensors on devices there. Where there is no room, the core copies them to the host.
+
+    It also does so for a value that has a base, since it makes patches from host memory.
+    """
     # Leaving the handler drops the copies that have been made so far.
     with contextlib.suppress(CapacityError):
-        if copy:
+        if copy and not has_base:
             return pack_as(value, dtype, lend=False, snapshot=True, compact=True)
     return pack_as(value, dtype, lend=not copy, snapshot=False, compact=True)
 
@@ -125,6 +136,7 @@ def get(
     device: object = None,
     dtype: object = None,
     relay: bool = False,
+    delta: bool = False,
 ) -> Any:
     """Gets a value, or a list of them in one batch, from any process on any host.
 
@@ -145,6 +157,8 @@ def get(
             of their ``out`` if that is another of the three. The scales of FP8 tensors are not.
         relay: Takes the bytes from other readers that want the same ones just now, and passes them
             on, so that the source sends them about once.
+        delta: Moves only the elements that differ from the value's ``base``, which ``out`` should
+            hold. Each block is checked by its hash, and is fetched whole if that is wrong.
 
     Returns:
         The value, which is the caller's own. With ``out``, it holds the tensors of ``out``.
@@ -153,7 +167,15 @@ def get(
         Error: Its ``out_touched`` says whether ``out`` may have been written.
     """
     return fetch(
-        refs, out, seconds("timeout", timeout), done, None, device=device, dtype=dtype, relay=relay
+        refs,
+        out,
+        seconds("timeout", timeout),
+        done,
+        None,
+        device=device,
+        dtype=dtype,
+        relay=relay,
+        delta=delta,
     )
 
 
@@ -172,6 +194,7 @@ async def get_async(
     device: object = None,
     dtype: object = None,
     relay: bool = False,
+    delta: bool = False,
 ) -> Any:
     """Like :func:`get`, without blocking the event loop.
 
@@ -182,7 +205,7 @@ async def get_async(
     distinct = {ref._value: ref for ref in listed}.values()
     value = await executor.run(
         lambda left, cancel: fetch(
-            refs, out, left, False, cancel, device=device, dtype=dtype, relay=relay
+            refs, out, left, False, cancel, device=device, dtype=dtype, relay=relay, delta=delta
         ),
         process.node().timeout if limit is None else limit,
         sources=[ticket for ref in distinct for ticket in ref._tickets],
@@ -217,6 +240,7 @@ def fetch(
     device: object = None,
     dtype: object = None,
     relay: bool = False,
+    delta: bool = False,
 ) -> Any:
     """`get`, for callers that may need to stop it, or have `names` for the entries of `out`."""
     node, single = process.node(), isinstance(refs, Ref)
@@ -230,7 +254,7 @@ def fetch(
         names = names or (["out"] * len(listed) if single or out is None else out_names(sources))
         outs = list(zip(names, [out] if single else _one_each(out, len(listed)), strict=True))
         with placement.use_device(device):
-            values = read(sources, outs, cast_of(dtype), relay, timeout, cancel)
+            values = read(sources, outs, cast_of(dtype), relay, timeout, cancel, delta)
     if done:
         count_reader(listed)
     process.collect_mail(node)

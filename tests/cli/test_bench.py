@@ -123,13 +123,15 @@ def test_the_benchs_check_notices_a_stale_sum_and_a_missing_term():
 @pytest.mark.slow
 def test_the_bench_finds_that_bytes_move_once_and_buckets_bound_memory(hosts, tmp_path):
     remotes = [f"--remote=ip netns exec h{host}" for host in (2, 3)]
-    peers = "--peers=reshard,planner,stream,relay"
+    peers = "--peers=reshard,planner,stream,relay,delta"
     _, report = bench(tmp_path, "sync", peers, *remotes, "--address=198.18.0.1")
     suite = report["suites"]["sync"]
     measured = {verdict["measure"]: verdict["measured"] for verdict in suite["targets"]}
     assert 1 < measured["bytes on the wire / needed"] < 1.02
     assert 1 < measured["extra memory / bucket"] < 3
     assert measured["most bytes sent / value"] > 1
+    assert 0.02 < measured["bytes of a delta / value"] < 0.03
+    assert measured["versions that were not bit-exact"] == 0
     assert {"plan over 16 ranks", "fan-out"} < {timing["work"] for timing in suite["timings"]}
 
 

@@ -447,3 +447,42 @@ def check_cast_views(ref):
 def test_a_put_casts_on_the_device_and_a_get_widens_or_rearranges(source, reader, copy):
     with source(put_cast, copy) as ref:
         reader(check_cast_views, ref)
+
+
+def version_of(number):
+    grid = sample(1200 * 1000).reshape(1200, 1000).bfloat16()
+    grid.flatten()[:: 97 + number] += number
+    return grid
+
+
+def put_delta(copy):
+    with tw.put({"w": to_device(version_of(0)), "host": version_of(0)}) as base:
+        return tw.put({"w": to_device(version_of(1)), "host": version_of(1)}, base=base, copy=copy)
+
+
+def check_delta(ref):
+    """Gives why any bytes moved whole, for targets that hold the base and that do not."""
+    reasons = []
+    for number in 0, 2:
+        wide = to_device(torch.zeros(1200, 1003, dtype=torch.bfloat16))
+        wide[:, :1000].copy_(version_of(number))
+        for out in to_device(version_of(number)), wide[:, :1000]:
+            got = tw.get(ref, out={"w": out, "host": version_of(number)}, delta=True)
+            assert_same(got["w"], version_of(1))
+            assert_same(got["host"], version_of(1))
+            reasons.append(list(tw.stats().transfers[-1].whole))
+    return reasons
+
+
+@pytest.mark.parametrize("copy", [True, False])
+def test_a_delta_goes_from_one_device_to_another_on_a_second_host(
+    source, device_process, kind, copy
+):
+    reader = device_process(kind, "reader", host=2)
+    with source(put_delta, copy) as ref:
+        reasons = reader(check_delta, ref)
+    if copy:
+        assert reasons == [[], [], ["out did not hold the base"], ["out did not hold the base"]]
+    else:
+        assert reasons == [["the value has no base"]] * 4
+    assert reader(devices.breaches) == 0

@@ -5,6 +5,7 @@
 #![forbid(unsafe_code)]
 
 pub mod collective;
+pub mod delta;
 pub mod handshake;
 pub mod identity;
 pub mod ipc;

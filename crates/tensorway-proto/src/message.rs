@@ -10,6 +10,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::DecodeError;
+use crate::delta::Patch;
 use crate::identity::{CallId, GroupId, Name, ObjectId, Transport};
 use crate::ipc::Exported;
 
@@ -123,6 +124,8 @@ pub enum Request {
         /// How far the reader has come, if the source is to know.
         reached: Option<u64>,
     },
+    /// Asks what has changed in each of some blocks since the base: [`Reply::Patches`].
+    Delta(Vec<Piece>),
 }
 
 /// From a source.
@@ -159,6 +162,8 @@ pub enum Reply {
     Exported(Box<Exported>),
     /// Answers [`Request::Subscribe`].
     Meta(#[serde(with = "serde_bytes")] Vec<u8>),
+    /// Answers [`Request::Delta`], with one for each piece.
+    Patches(Vec<Patch>),
 }
 
 /// The sender's choice of a channel, for a read or between two ranks.

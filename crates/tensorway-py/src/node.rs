@@ -80,9 +80,10 @@ impl Node {
         self.mailbox.collect()
     }
 
-    /// With `guards`, the value is lent. `keep` holds their counters in place too.
+    /// With `guards`, the value is lent. `keep` holds their counters in place too. `base` has
+    /// the tickets of the base, and the buffers that hold `float32`.
     #[allow(clippy::too_many_arguments)]
-    #[pyo3(signature = (meta, memory, keep, *, casts=None, guards=None, device_copies=false, always_copy=false, readers=None, ttl=None, label=None))]
+    #[pyo3(signature = (meta, memory, keep, *, casts=None, base=None, guards=None, device_copies=false, always_copy=false, readers=None, ttl=None, label=None))]
     fn put(
         &self,
         py: Python<'_>,
@@ -90,6 +91,7 @@ impl Node {
         memory: Vec<Bound<'_, PyTuple>>,
         keep: Py<PyAny>,
         casts: Option<BTreeMap<usize, plan::Named>>,
+        base: Option<(Tickets<'_>, Vec<usize>)>,
         guards: Option<Guards<'_>>,
         device_copies: bool,
         always_copy: bool,
@@ -113,6 +115,10 @@ impl Node {
         (options.label, options.wait) = (label, call.wait(None, None));
         (options.lend, options.device_copies) = (guards.is_some(), device_copies);
         options.always_copy = always_copy;
+        if let Some((tickets, float32_buffers)) = base {
+            options.bases = refs(&tickets).into_iter().cloned().collect();
+            options.float32_buffers = float32_buffers;
+        }
         if let Some((counters, arrays)) = guards {
             let counters = counters.iter().map(|counter| Ok(keep_alive.region(counter)?.into()));
             options.write_counters = counters.collect::<PyResult<_>>()?;
@@ -275,7 +281,7 @@ impl Node {
             .into_iter()
             .map(|r| (r.label, r.age.as_secs_f64(), r.nbytes, r.lent, r.readers_left));
         let transfers = stats.transfers.into_iter().map(|t| {
-            (
+            let fields = (
                 t.peer,
                 t.path,
                 t.nics,
@@ -287,7 +293,9 @@ impl Node {
                 t.open_time.as_secs_f64(),
                 t.error,
                 t.mapped,
-            )
+            );
+            // A tuple can have at most 12 fields here.
+            (fields, t.saved, t.whole)
         });
         let pool = stats.pool;
         fields.set_item("refs", refs.collect::<Vec<_>>())?;

@@ -95,6 +95,9 @@ pub fn get(
     if plan.getattr(intern!(py, "relay"))?.is_truthy()? {
         get.relay();
     }
+    if plan.getattr(intern!(py, "delta"))?.is_truthy()? {
+        get.delta();
+    }
     passed.into_iter().for_each(|value| get.pass_over(value));
     merged.iter().for_each(|merged| get.include(merged));
 

@@ -11,6 +11,7 @@ pub mod cast;
 pub mod copy;
 pub mod cuda;
 pub mod device;
+pub mod diff;
 pub mod fork;
 pub mod gaps;
 pub mod lease;

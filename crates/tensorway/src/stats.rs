@@ -85,10 +85,14 @@ pub struct Transfer {
     pub label: Option<String>,
     /// How many values.
     pub values: usize,
-    /// Their size.
+    /// Their size. For a delta, the size of the patches and of what moved whole.
     pub nbytes: u64,
     /// How much of that was mapped instead of copied.
     pub mapped: u64,
+    /// How many bytes a delta has spared.
+    pub saved: u64,
+    /// The bytes that a get of a delta has moved whole, by the reason for that.
+    pub whole: BTreeMap<&'static str, u64>,
     /// The time that the whole get took.
     pub time: Duration,
     /// The part of it spent connecting and asking what the values hold.

@@ -30,9 +30,9 @@ class _Announced:
 
 
 class Publisher:
-    def __init__(self, keep: int, label: str) -> None:
+    def __init__(self, keep: int, label: str, delta: bool) -> None:
         self.watch = WatchWriter(None, label)
-        self._keep, self._lock = keep, threading.Lock()
+        self._keep, self._delta, self._lock = keep, delta, threading.Lock()
         self._live: list[_Version] = []
         self._superseded: list[_Version] = []
         """Versions that are no longer kept, and that live on for their readers."""
@@ -61,9 +61,10 @@ class Publisher:
 
     def _put(self, value: object, number: int, copy: bool) -> Ref:
         """If memory is short, it releases superseded versions, and their readers start again."""
+        base = self._live[-1].ref if self._delta and self._live else None
         while True:
             try:
-                return put(value, copy=copy, label=f"{self.watch.ref.label} {number}")
+                return put(value, copy=copy, label=f"{self.watch.ref.label} {number}", base=base)
             except CapacityError:
                 if not self._superseded:
                     raise

@@ -51,15 +51,17 @@ class Versions:
         keep: How many of the latest versions stay live. An older one lives only while a replica
             that has been told of it is still using it.
         label: A name for errors and :func:`stats`.
+        delta: Puts each value with the version before as its ``base``, and gets with ``delta``.
+            A ref that is published must have been put with its own ``base``.
     """
 
     __module__ = "tensorway"
 
-    def __init__(self, *, keep: int = 1, label: str = "versions") -> None:
+    def __init__(self, *, keep: int = 1, label: str = "versions", delta: bool = False) -> None:
         if operator.index(keep) < 1:
             raise ConfigError(f"keep is {keep}, but must be at least 1")
-        self._publisher: Publisher | None = Publisher(keep, label)
-        self._ref = self._publisher.watch.ref
+        self._publisher: Publisher | None = Publisher(keep, label, delta)
+        self._ref, self._delta = self._publisher.watch.ref, delta
 
     def publish(self, value: object, *, version: int | None = None, copy: bool = True) -> int:
         """Makes `value` the latest version, and releases the one that is no longer kept.
@@ -118,7 +120,9 @@ class Versions:
         Raises:
             Error: If its ``out_touched`` is true, `out` may hold a mix of versions.
         """
-        get = functools.partial(fetch, device=device, dtype=cast_of(dtype), relay=relay)
+        get = functools.partial(
+            fetch, device=device, dtype=cast_of(dtype), relay=relay, delta=self._delta
+        )
         return _finish(*self._get(get, out, after, Deadline(seconds("timeout", timeout))), done)
 
     async def get_async(
@@ -133,7 +137,9 @@ class Versions:
         relay: bool = False,
     ) -> tuple[int, Any]:
         """Like :meth:`get`, without blocking the event loop."""
-        get = functools.partial(fetch, device=device, dtype=cast_of(dtype), relay=relay)
+        get = functools.partial(
+            fetch, device=device, dtype=cast_of(dtype), relay=relay, delta=self._delta
+        )
         got = await executor.run(
             lambda left, cancel: self._get(get, out, after, Deadline(left, cancel)),
             Deadline(seconds("timeout", timeout)).timeout,
@@ -174,7 +180,7 @@ class Versions:
         self.close()
 
     def __getstate__(self) -> dict[str, object]:
-        return {"_ref": self._ref, "_publisher": None}
+        return {"_ref": self._ref, "_publisher": None, "_delta": self._delta}
 
     def __repr__(self) -> str:
         return f"<tensorway.Versions {self._ref._source}>"

@@ -38,6 +38,10 @@ def between(spec: Spec, dtype: object) -> Cast | None:
     return None if (spec[1], wanted) == ("<f2", "bfloat16") else (has, wanted)
 
 
+def float32_buffers(specs: Sequence[Spec]) -> list[int]:
+    return [at for at, spec in enumerate(specs) if between(spec, "bfloat16") == _FLOATS[:2]]
+
+
 def is_fp8(dtype: object) -> bool:
     return _name(dtype).startswith("float8")
 

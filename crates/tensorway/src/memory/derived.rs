@@ -92,7 +92,8 @@ impl Derived {
     }
 }
 
-fn converter(Cast { from, to }: Cast) -> fn(SpanMut<'_>, Span<'_>) {
+/// The loop that converts whole elements.
+pub(crate) fn converter(Cast { from, to }: Cast) -> fn(SpanMut<'_>, Span<'_>) {
     match (from, to) {
         (Float::F32, Float::BF16) => convert::<F32, BF16>,
         (Float::F32, Float::F16) => convert::<F32, F16>,

@@ -11,6 +11,7 @@ mod segment;
 mod trimmer;
 mod workers;
 
+pub(crate) use derived::converter;
 pub use device::{CopyJob, Device, DeviceBuffer};
 pub(crate) use device::{Cuda, DeviceReader, DeviceWriter, EventWait, HostMirror, PendingCopies};
 pub(crate) use leases::Mappable;

@@ -5,6 +5,7 @@
 //! reused and memory is freed only after release, so a confirmed read is a right one.
 
 pub(crate) mod cuda_ipc;
+mod delta;
 mod fingerprint;
 pub(crate) mod get;
 pub(crate) mod lifetime;

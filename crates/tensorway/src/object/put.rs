@@ -9,6 +9,7 @@ use tensorway_proto::ticket::Ticket;
 use tensorway_proto::units::Size;
 use tensorway_sys::region::Owner;
 
+use super::delta::{Changes, Delta};
 use super::fingerprint::Fingerprint;
 use super::table::{Object, Objects, OnRelease};
 use crate::memory::ScatterList;
@@ -38,6 +39,12 @@ pub struct PutOptions {
     pub wait: Wait,
     /// Has readers copy the value even where they could [map](crate::Get::finish_mapped) it.
     pub always_copy: bool,
+    /// An earlier version of the value, for [gets of a delta](crate::Get::delta). Of several, the
+    /// first that this node holds is used, and one with buffers of the same lengths is preferred.
+    pub bases: Vec<Ref>,
+    /// The buffers that hold `float32`, in order, so that a delta also serves readers that cast them.
+    #[doc(hidden)]
+    pub float32_buffers: Vec<usize>,
     /// Host memory that changes whenever a lent buffer is written.
     #[doc(hidden)]
     pub write_counters: Vec<Region>,
@@ -71,12 +78,44 @@ pub(crate) fn put(
             None => error.during(format_args!("put of {}", Size(nbytes))),
         })?;
     }
+    object.delta = find_changes(context, objects, &object, &options)?.map(Delta::Found);
     let id = ObjectId(random::bytes());
     objects.insert(id, object, options);
     if let Some(ttl) = ttl {
         expire(context, objects.clone(), id, Instant::now() + ttl.min(FOREVER))?;
     }
     Ok(Ref(Ticket { source, object: id, nbytes, label }))
+}
+
+/// A delta only saves time, so the put goes on without one if there is no base or no room.
+fn find_changes(
+    context: &TransferContext,
+    objects: &Objects,
+    object: &Object,
+    options: &PutOptions,
+) -> Result<Option<Changes>> {
+    if options.bases.is_empty() {
+        return Ok(None);
+    }
+    let held = options.bases.iter().filter_map(|base| objects.find([base.0.object]).ok()?.pop());
+    let why = match held.filter(|base| base.is_intact()).min_by_key(|base| base.lens != object.lens)
+    {
+        None => "its base is not held by this process, or was lent and then written".to_owned(),
+        // A serving thread would have to wait for the device, to hash each block.
+        Some(_) if object.bytes.is_on_device() => "it stays on a device".to_owned(),
+        Some(base) => {
+            let deadline = context.deadline(options.wait.clone());
+            match Changes::find(context, (object, &base), &options.float32_buffers, &deadline) {
+                Err(error) if error.kind() == ErrorKind::Capacity => error.to_string(),
+                found => return found.map(Some),
+            }
+        }
+    };
+    log::info!(
+        "a value ({:?}) has no delta: {why}",
+        options.label.as_deref().unwrap_or("no label")
+    );
+    Ok(None)
 }
 
 /// Gives the value's size.

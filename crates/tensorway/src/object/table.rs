@@ -12,6 +12,7 @@ use tensorway_proto::units::Size;
 use tensorway_sys::region::Owner;
 use tensorway_sys::sync::Mutex;
 
+use super::delta::Delta;
 use super::fingerprint::Fingerprint;
 use super::relay::progress::RelayProgress;
 use super::subscription::Positions;
@@ -39,6 +40,8 @@ pub(crate) struct Object {
     pub always_copy: bool,
     /// What a lent value was like at its put.
     pub fingerprint: Option<Fingerprint>,
+    /// What has changed since its base, if it has one.
+    pub delta: Option<Delta>,
     /// The RDMA registrations of a lent value.
     pub registrations: OnceLock<Arc<Registrations>>,
     /// How much there is of bytes that are still arriving. Declared last, so that it outlives them.
@@ -56,6 +59,7 @@ impl Object {
             pooled: None,
             always_copy: false,
             fingerprint: None,
+            delta: None,
             registrations: OnceLock::new(),
             progress: None,
         }
@@ -73,16 +77,20 @@ impl Object {
 
     /// False once the owner has written lent memory, or has freed it on a device, where nothing can
     /// keep it in place.
-    fn is_intact(&self) -> bool {
+    pub fn is_intact(&self) -> bool {
         let views =
             self.bytes.parts(0..if self.bytes.is_on_device() { self.bytes.len() } else { 0 });
         views.filter_map(|(view, ..)| DeviceBuffer::of(view.region())).all(DeviceBuffer::is_intact)
             && self.fingerprint.as_ref().is_none_or(Fingerprint::matches)
     }
 
-    pub fn relayed(bytes: ScatterList<Region>, progress: RelayProgress) -> Self {
+    pub fn relayed(
+        bytes: ScatterList<Region>,
+        progress: RelayProgress,
+        delta: Option<Delta>,
+    ) -> Self {
         let lens = vec![bytes.len() as u64];
-        Self { lens, bytes, progress: Some(progress), ..Self::lent(Vec::new(), Vec::new()) }
+        Self { lens, bytes, delta, progress: Some(progress), ..Self::lent(Vec::new(), Vec::new()) }
     }
 }
 

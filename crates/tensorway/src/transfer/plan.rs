@@ -3,6 +3,7 @@
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering};
 
+use tensorway_proto::delta::UNIT;
 use tensorway_proto::identity::ObjectId;
 use tensorway_proto::selection::Selection;
 
@@ -38,7 +39,8 @@ pub(crate) struct Plan<'a> {
 }
 
 impl<'a> Plan<'a> {
-    /// Adds a selection that fills `target`. One that carries on from the last read lengthens that.
+    /// Adds a selection that fills `target`. One that carries on from the last read lengthens that,
+    /// unless its length is odd: a delta's units would then straddle the elements that follow.
     pub fn push(
         &mut self,
         (source, object, bytes): (usize, ObjectId, Option<&'a ScatterList<Region>>),
@@ -54,6 +56,7 @@ impl<'a> Plan<'a> {
                     == (source, object, bytes.is_some())
                     && last.selection.is_range()
                     && selection.is_range()
+                    && last.selection.run.is_multiple_of(UNIT)
                     && last.selection.first + last.selection.run == selection.first =>
             {
                 last.selection.run += selection.run;
@@ -113,10 +116,21 @@ impl<'a> Executor<'a> {
 
     /// Nothing is written once this has returned.
     pub fn execute(&self, range: Range<usize>, deadline: &Deadline) -> Result<()> {
-        if self.into.is_on_device() {
-            return to_device::execute(self, range, deadline);
+        self.execute_all(std::slice::from_ref(&range), deadline)
+    }
+
+    /// The same for several ranges, which are in order.
+    pub fn execute_all(&self, ranges: &[Range<usize>], deadline: &Deadline) -> Result<()> {
+        match ranges {
+            [] => Ok(()),
+            _ if self.into.is_on_device() => to_device::execute(self, ranges, deadline),
+            [range] => self.execute_into(ranges, (self.into, range.start), deadline),
+            _ => {
+                let mut into = ScatterList::default();
+                ranges.iter().for_each(|range| into.push_range(self.into, range.clone()));
+                self.execute_into(ranges, (&into, 0), deadline)
+            }
         }
-        self.execute_into(std::slice::from_ref(&range), (self.into, range.start), deadline)
     }
 
     /// Has `ranges` land end to end in host memory, from `at` on.

@@ -53,6 +53,7 @@ pub(crate) fn read_ranges(
             time: deadline.elapsed(),
             open_time,
             error: moved.as_ref().err().map(Error::to_string),
+            ..Transfer::default()
         });
     }
     moved

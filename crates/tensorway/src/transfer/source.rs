@@ -1,6 +1,6 @@
 //! One source of a call: its connections, the path that its bytes took, and its errors.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -39,6 +39,9 @@ pub(crate) struct PathReport {
     pub nbytes: u64,
     /// How many more it has mapped.
     pub mapped: u64,
+    /// How many a delta has spared, and why it has not spared others.
+    pub saved: u64,
+    pub whole: BTreeMap<&'static str, u64>,
 }
 
 impl<'a> SourceBatch<'a> {
@@ -100,6 +103,8 @@ impl<'a> SourceBatch<'a> {
             values: self.refs.len(),
             nbytes: report.nbytes + report.mapped,
             mapped: report.mapped,
+            saved: report.saved,
+            whole: report.whole.clone(),
             time,
             open_time,
             error: error.map(Error::to_string),

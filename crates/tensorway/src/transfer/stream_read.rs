@@ -37,6 +37,17 @@ struct Progress {
 /// A selection of a value, and how many of its first bytes are left out.
 type Origin<'a> = (ObjectId, &'a Selection, usize);
 
+/// Names `len` bytes of what a selection yields, after its first `skip`.
+pub(super) fn piece(object: ObjectId, selection: &Selection, skip: usize, len: usize) -> Piece {
+    let first = if selection.is_range() { selection.first } else { 0 };
+    Piece {
+        object,
+        offset: skip.saturating_add(first) as u64,
+        len: len as u64,
+        selection: (!selection.is_range()).then(|| selection.clone().into()),
+    }
+}
+
 pub(crate) struct StreamRead<'a> {
     source: &'a SourceBatch<'a>,
     remote: &'a Arc<Remote>,
@@ -93,17 +104,11 @@ impl<'a> StreamRead<'a> {
     fn pieces(&self, stripe: &Range<usize>) -> Vec<Piece> {
         let first = self.values.partition_point(|(_, place)| place.end <= stripe.start);
         let covered = self.values[first..].iter().take_while(|(_, place)| place.start < stripe.end);
-        let piece = |((object, selection, skip), place): &(Origin, Range<usize>)| {
+        let clipped = |((object, selection, skip), place): &(Origin, Range<usize>)| {
             let (start, end) = (stripe.start.max(place.start), stripe.end.min(place.end));
-            let first = if selection.is_range() { selection.first } else { 0 };
-            Piece {
-                object: *object,
-                offset: skip.saturating_add(first + start - place.start) as u64,
-                len: (end - start) as u64,
-                selection: (!selection.is_range()).then(|| Selection::clone(selection).into()),
-            }
+            piece(*object, selection, skip + start - place.start, end - start)
         };
-        covered.map(piece).collect()
+        covered.map(clipped).collect()
     }
 
     /// Works as the `rank`th lane until no stripe is left.

@@ -1,4 +1,4 @@
-//! Moves a range of a get whose targets are partly on devices, each part by the best way: a copy
+//! Moves ranges of a get whose targets are partly on devices, each part by the best way: a copy
 //! within its device, a NIC's write straight to it, or through host memory.
 
 use std::ops::Range;
@@ -19,11 +19,15 @@ struct Direct<'a> {
     places: Vec<Range<usize>>,
 }
 
-pub(crate) fn execute(executor: &Executor, range: Range<usize>, deadline: &Deadline) -> Result<()> {
+pub(crate) fn execute(
+    executor: &Executor,
+    ranges: &[Range<usize>],
+    deadline: &Deadline,
+) -> Result<()> {
     let (mut device_writer, mut staged) = (DeviceWriter::new(deadline), Vec::<Range<usize>>::new());
     let mut direct: Vec<Option<Direct>> = executor.sources.iter().map(|_| None).collect();
     let annotate = |error: Error| executor.sources[0].annotate("get", error);
-    for (op, place) in executor.ops_in(range) {
+    for (op, place) in ranges.iter().flat_map(|range| executor.ops_in(range.clone())) {
         let from = op.bytes.map(|bytes| op.select_from(bytes)).transpose()?;
         for (view, part, at) in executor.into.parts(place) {
             let (place, skip) = (at..at + part.len(), at - op.place.start);

@@ -108,5 +108,6 @@ fn path_record(
         open_time,
         error,
         nics,
+        ..Transfer::default()
     }
 }

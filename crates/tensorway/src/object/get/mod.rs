@@ -15,6 +15,7 @@ use tensorway_proto::selection::Selection;
 use super::ObjectContext;
 use super::relay::reader as relay;
 use crate::memory::find_overlap;
+use crate::transfer::delta::DeltaRead;
 use crate::transfer::plan::{Executor, Plan};
 use crate::{Block, Error, ErrorKind, Ref, RegionMut, Result, Target, Wait};
 use batch::{Batch, Placed};
@@ -88,6 +89,7 @@ pub struct Get<'a> {
     targets: Vec<(Target, String)>,
     pub(crate) shard_plans: ShardPlans<'a>,
     pub(crate) relays: bool,
+    patches: bool,
     has_targets: bool,
     touched: AtomicBool,
 }
@@ -111,6 +113,7 @@ impl<'a> Get<'a> {
             targets: Vec::new(),
             shard_plans: ShardPlans::default(),
             relays: false,
+            patches: false,
             has_targets: false,
             touched: AtomicBool::new(false),
         })
@@ -163,6 +166,12 @@ impl<'a> Get<'a> {
     #[doc(hidden)]
     pub fn relay(&mut self) {
         self.relays = true;
+    }
+
+    /// Says that the targets may hold the values' [bases](crate::PutOptions::bases), so that only
+    /// what has changed needs to move. Whatever turns out not to is fetched whole.
+    pub fn delta(&mut self) {
+        self.patches = true;
     }
 
     /// Moves the bytes. With `done`, it then counts this reader as [finished](crate::Node::done).
@@ -308,7 +317,9 @@ impl<'a> Get<'a> {
         let executor =
             Executor { context: &context.transfers, sources, ops, into, touched: &self.touched };
         if self.relays && relay::pays(&executor) {
-            return relay::relay(&executor, &context.objects, deadline);
+            return relay::relay(&executor, &context.objects, self.patches, deadline);
+        } else if self.patches {
+            return DeltaRead { ops, kept: None }.execute(&executor, 0..into.len(), deadline);
         }
         executor.count(0..into.len());
         executor.execute(0..into.len(), deadline)

@@ -15,10 +15,12 @@ use tensorway_proto::selection::Selection;
 use tensorway_proto::ticket::Ticket;
 
 use super::progress::RelayProgress;
+use crate::object::delta::Delta;
 use crate::object::table::{Object, Objects};
 use crate::runtime::random;
 use crate::runtime::wait::Deadline;
 use crate::transfer::SourceBatch;
+use crate::transfer::delta::DeltaRead;
 use crate::transfer::plan::{Executor, Plan, ReadOp};
 use crate::{Error, ErrorKind, Ref, Result, host};
 
@@ -44,28 +46,46 @@ pub(crate) fn pays(executor: &Executor) -> bool {
     executor.into.len() >= MIN_WINDOW && executor.ops.iter().any(is_far)
 }
 
-fn digest(ops: &[ReadOp]) -> Digest {
-    Digest::of(ops.iter().map(|op| (op.object, &op.selection)))
+/// Readers of a delta have a chain of their own, since no other reader has patches to pass on.
+fn digest(ops: &[ReadOp], patches: bool) -> Digest {
+    let empty = Selection::range(0, 0);
+    let mark = ops.first().filter(|_| patches).map(|op| (op.object, &empty));
+    Digest::of(ops.iter().map(|op| (op.object, &op.selection)).chain(mark))
 }
 
-pub(crate) fn relay(executor: &Executor, objects: &Objects, deadline: &Deadline) -> Result<()> {
+pub(crate) fn relay(
+    executor: &Executor,
+    objects: &Objects,
+    patches: bool,
+    deadline: &Deadline,
+) -> Result<()> {
     // A chain reads one source after another. Those of other bytes are to start on other sources.
-    let Plan { ops, into } = &executor.rotated(digest(executor.ops).choose(executor.ops.len()));
-    relay_in_order(&Executor { ops, into, ..*executor }, objects, deadline)
+    let Plan { ops, into } =
+        &executor.rotated(digest(executor.ops, patches).choose(executor.ops.len()));
+    relay_in_order(&Executor { ops, into, ..*executor }, objects, patches, deadline)
 }
 
-fn relay_in_order(executor: &Executor, objects: &Objects, deadline: &Deadline) -> Result<()> {
+fn relay_in_order(
+    executor: &Executor,
+    objects: &Objects,
+    patches: bool,
+    deadline: &Deadline,
+) -> Result<()> {
     let Executor { context, sources, ops, into, .. } = *executor;
     let (id, progress, started) =
         (ObjectId(random::bytes()), RelayProgress::default(), Instant::now());
     let label = Some(format!("relay of {}", sources[ops[0].source].refs[0]));
     let (source, nbytes) = (context.network.contact()?, into.len() as u64);
     let member = Ticket { source, object: id, nbytes, label: label.clone() };
-    let entry = Entry { object: ops[0].object, digest: digest(ops), member, gone: None };
+    let entry = Entry { object: ops[0].object, digest: digest(ops, patches), member, gone: None };
     let options = crate::PutOptions { label, ..Default::default() };
-    objects.insert(id, Object::relayed(into.read_only(), progress.clone()), options);
+    let kept = patches.then(Default::default);
+    let object =
+        Object::relayed(into.read_only(), progress.clone(), kept.clone().map(Delta::Relayed));
+    objects.insert(id, object, options);
+    let delta = patches.then_some(DeltaRead { ops, kept });
 
-    let mut relay = Relay { executor, objects, deadline, entry, progress, has: 0 };
+    let mut relay = Relay { executor, objects, deadline, entry, progress, delta, has: 0 };
     let result = relay.run();
     if result.is_ok() {
         let _ = relay.enter(Some(id), &relay.within(REPLY_TIMEOUT));
@@ -101,6 +121,7 @@ struct Relay<'a> {
     deadline: &'a Deadline,
     entry: Entry,
     progress: RelayProgress,
+    delta: Option<DeltaRead<'a>>,
     /// How many of the first bytes are in place and confirmed.
     has: usize,
 }
@@ -127,11 +148,17 @@ impl Relay<'_> {
         self.progress.set_indirect(false);
         while self.has < len {
             let window = self.window(len);
-            self.executor.count(window.clone());
-            self.executor.execute(window.clone(), self.deadline)?;
+            self.fetch(self.executor, window.clone(), self.deadline)?;
             self.advance(window.end);
         }
         Ok(())
+    }
+
+    fn fetch(&self, from: &Executor, window: Range<usize>, deadline: &Deadline) -> Result<()> {
+        match &self.delta {
+            Some(delta) => delta.execute(from, window, deadline),
+            None => from.execute(window.clone(), deadline).map(|()| from.count(window)),
+        }
     }
 
     /// Tells the roster who is `gone`, and gives the reader to follow.
@@ -172,8 +199,7 @@ impl Relay<'_> {
             }
             if ready > landed {
                 let (window, started) = (self.window(ready.min(len)), Instant::now());
-                executor.execute(window.clone(), &self.within(timeout))?;
-                executor.count(window.clone());
+                self.fetch(&executor, window.clone(), &self.within(timeout))?;
                 (landed, slowest, moved) =
                     (window.end, slowest.max(started.elapsed()), Instant::now());
             } else if behind {

@@ -12,6 +12,7 @@ use tensorway_proto::message::{Reply, Request};
 use reads::{Reads, Sent};
 
 use super::cuda_ipc::export::ExportServer;
+use super::delta;
 use super::relay::progress::RelayProgress;
 use super::subscription::Subscriber;
 use super::table::Objects;
@@ -171,6 +172,15 @@ impl ObjectServer {
             }
             Request::Map(id) => Some(open::map(objects, link, id)?),
             Request::Read(pieces) => self.reads.read(&pieces).map(|()| None)?,
+            Request::Delta(pieces) if self.reads.may_send => {
+                let found = objects.find(pieces.iter().map(|piece| piece.object))?;
+                Some(Reply::Patches(delta::patches(&pieces, &found)?))
+            }
+            Request::Delta(_) => {
+                return Err(
+                    Error::protocol("a request for bytes over TCP, which is ruled out").into()
+                );
+            }
             Request::Grant(kind, pieces) => {
                 self.reads.grant(kind, &pieces);
                 None
