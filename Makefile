@@ -14,7 +14,7 @@ IN_PARTS = $(MAKE) --jobs=3 --keep-going --output-sync --no-print-directory pyte
 VM_TESTS := tests/system/test_rdma.py
 
 .PHONY: demo test test-slow test-all pytest-ray pytest-waiting pytest-rest
-.PHONY: soak lint format bench wheel build build-dev
+.PHONY: soak lint format bench wheel build build-dev vllm
 
 demo: build
 	tensorway demo --download-only $(ARGS)
@@ -32,8 +32,9 @@ endif
 
 # What `make test` leaves out. The VM's tests come last and alone, since a VM that is kept from its
 # cores takes its links for dead.
-test-slow: build-dev
+test-slow: build-dev vllm
 	tensorway demo --download-only
+	tensorway demo --download-only --model HuggingFaceTB/SmolLM2-135M-Instruct
 	-tools/softroce-vm --prepare
 	cargo test --locked --no-run
 	$(IN_PARTS) MARKS=slow IGNORE=--ignore=$(VM_TESTS)
@@ -79,6 +80,16 @@ build: .venv/demo.installed
 build-dev: .venv/dev.installed
 build build-dev:
 	maturin develop --release --locked --uv --quiet
+
+# Only `tools/with-vllm` puts these on the path, so that no other test finds a vLLM to import.
+vllm: .venv/vllm/installed
+.venv/vllm/installed: INSTALL = uv pip install --system-certs --no-deps
+.venv/vllm/installed: constraints-vllm.txt Makefile | .venv/dev.installed
+	rm -rf $(@D)
+	$(INSTALL) --target $(@D)/shared --requirements constraints-vllm.txt
+	$(INSTALL) --target $(@D)/newest vllm==0.36.0 oss-harmony==0.0.12 compressed-tensors==0.20.1
+	$(INSTALL) --target $(@D)/oldest vllm==0.24.0 openai-harmony==0.0.8 compressed-tensors==0.17.0
+	touch $@
 
 $(BIN)/uv:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Tensorway needs Python 3.11 or later: make PYTHON=python3.12 ...")'

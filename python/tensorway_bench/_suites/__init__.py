@@ -12,6 +12,7 @@ from tensorway_bench._suites import (
     _ray,
     _store,
     _sync,
+    _vllm,
 )
 
 SUITES = {
@@ -23,6 +24,7 @@ SUITES = {
         _collectives.SUITE,
         _driver_ops.SUITE,
         _sync.SUITE,
+        _vllm.SUITE,
         _store.SUITE,
         _device.SUITE,
     )

@@ -1,0 +1,80 @@
+"""How a trainer calls an engine: by HTTP, in its own process, or through a client of vLLM's."""
+
+import json
+import urllib.error
+import urllib.request
+from collections.abc import Callable
+from typing import Any, Protocol, runtime_checkable
+
+from tensorway._errors import ConfigError, DeadlineError, Error, UnreachableError, printable
+from tensorway._runtime import process
+
+
+@runtime_checkable
+class Client(Protocol):
+    """The same as vLLM's `VLLMWeightSyncClient`."""
+
+    def init_weight_transfer_engine(self, init_info: dict[str, Any]) -> None: ...
+    def start_weight_update(self) -> None: ...
+    def update_weights(self, update_info: dict[str, Any]) -> None: ...
+    def finish_weight_update(self, weight_version: str | None = None) -> None: ...
+
+
+class _Routes:
+    """A server's routes and an `LLM`'s methods have the same names, and take the same dicts."""
+
+    def __init__(self, call: Callable[[str, dict[str, Any]], object]) -> None:
+        self._call = call
+
+    def init_weight_transfer_engine(self, init_info: dict[str, Any]) -> None:
+        self._call("init_weight_transfer_engine", {"init_info": init_info})
+
+    def start_weight_update(self) -> None:
+        self._call("start_weight_update", {})
+
+    def update_weights(self, update_info: dict[str, Any]) -> None:
+        self._call("update_weights", {"update_info": update_info})
+
+    def finish_weight_update(self, weight_version: str | None = None) -> None:
+        named = {} if weight_version is None else {"weight_version": weight_version}
+        self._call("finish_weight_update", named)
+
+
+def as_client(engine: Any) -> Client:
+    if isinstance(engine, str):
+        if not engine.startswith(("http://", "https://")):
+            raise ConfigError(f"{engine!r} is no URL of a server, as http://node2:8000 is")
+        return _Routes(lambda route, body: _post(f"{engine.rstrip('/')}/{route}", body))
+    if hasattr(type(engine), "generate") and hasattr(engine, "llm_engine"):
+        return _Routes(lambda method, body: _call(getattr(engine, method), body))
+    if not isinstance(engine, Client) or hasattr(engine.update_weights, "remote"):
+        raise TypeError(
+            "an engine is a server's URL, a vllm.LLM, or a client such as vLLM's "
+            f"RayVLLMWeightSyncClient, not a {type(engine).__name__}"
+        )
+    return engine
+
+
+def _call(method: Callable[..., object], body: dict[str, Any]) -> object:
+    """`LLM` takes a request as one dict, but a version as a keyword."""
+    return method(body) if body.keys() - {"weight_version"} else method(**body)
+
+
+def _post(url: str, body: dict[str, Any]) -> None:
+    """vLLM's own client drops the text of an error, which says what became of the weights."""
+    request = urllib.request.Request(
+        url, json.dumps(body).encode(), {"Content-Type": "application/json"}
+    )
+    # The engine's own get has the same limit, and its error says more, so it should come first.
+    limit = 2 * process.node().timeout
+    try:
+        urllib.request.urlopen(request, timeout=min(limit, 1e9)).close()
+    except urllib.error.HTTPError as error:
+        with error:
+            text = printable(error.read().decode(errors="replace"))
+        hint = "; start the server with VLLM_SERVER_DEV_MODE=1" if error.code == 404 else ""
+        raise Error(f"{url} answered {error.code}: {text}{hint}") from None
+    except TimeoutError as error:
+        raise DeadlineError(f"{url} gave no answer within {limit:g} s") from error
+    except OSError as error:
+        raise UnreachableError(f"cannot call {url}: {error}") from error
