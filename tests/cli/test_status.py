@@ -10,17 +10,21 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import cloudpickle
 import pytest
 import ray
 
 import tensorway as tw
-from support.cluster import TIMEOUT, get, run, start_worker
+from support.cluster import TIMEOUT, get, run, start_fresh_worker, start_worker
 from support.processes import Process, eventually, has_ended, is_stopped, kept
 from support.ranks import free_address
 from support.samples import MIB, noise
 from tensorway import _native
 from tensorway._stats import LiveRef, Memory
 from tensorway.cli._status import _host, _report, _text
+
+# Or each process of a test would import this file, and Ray with it.
+cloudpickle.register_pickle_by_value(sys.modules[__name__])
 
 TENSORWAY = Path(sys.executable).parent / "tensorway"
 
@@ -168,13 +172,13 @@ sys.stdin.read()
 
 @pytest.mark.slow
 def test_it_lists_every_kind_of_process_on_every_node_by_rays_names(cluster, far_actor):
-    actors = named, frozen, idle = start_worker(name="learner"), start_worker(), start_worker()
+    actors = named, frozen, idle = [start_fresh_worker(name=n) for n in ("learner", None, None)]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with subprocess.Popen([sys.executable, "-c", OTHER_JOB, cluster], **pipes) as other:
         (pid, token), (frozen_pid, _) = run(named, hold, "step 7"), run(frozen, hold, "unseen")
         far_pid, child_pid = run(far_actor, read, token), run(named, start_child)
-        task_pid, ref = get(task_that_holds.remote())
         idle_pid, job = run(idle, os.getpid), other.stdout.readline().strip()
+        task_pid, ref = get(task_that_holds.remote())
         os.kill(frozen_pid, signal.SIGSTOP)
         try:
             eventually(lambda: is_stopped(frozen_pid))

@@ -52,6 +52,11 @@ def start_worker(host=1, **options):
     return Worker.options(resources={f"host{host}": 0.001}, **options).remote()
 
 
+def start_fresh_worker(**options):
+    """In a new process. Ray may otherwise give an actor one that has run other tests' tasks."""
+    return start_worker(runtime_env={"env_vars": {"FRESH_WORKER": os.urandom(8).hex()}}, **options)
+
+
 def users_hook():
     os.environ["USERS_HOOK_RAN"] = "yes"
 

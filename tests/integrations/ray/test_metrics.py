@@ -12,7 +12,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from ray._private.authentication.http_token_authentication import get_auth_headers_if_auth_enabled
 
 import tensorway as tw
-from support.cluster import POOL_LIMIT, TIMEOUT, run, start_worker
+from support.cluster import POOL_LIMIT, TIMEOUT, run, start_fresh_worker
 from support.processes import kept
 from support.ranks import free_address
 from support.samples import MIB, noise
@@ -63,7 +63,7 @@ def scrape(worker):
 
 @pytest.mark.slow
 def test_an_actors_counters_reach_its_nodes_prometheus_page(cluster, spawn):
-    actor, over_tcp = start_worker(), spawn(transports="tcp")
+    actor, over_tcp = start_fresh_worker(), spawn(transports="tcp")
     far, gone = over_tcp(lambda: (tw.put(noise(2, MIB)), tw.put(0)))
     gone.release()
     paths, worker = run(actor, read_by_every_path, spawn()(put_without_a_ring), far, gone)
