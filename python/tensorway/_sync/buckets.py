@@ -96,7 +96,6 @@ class BucketReader:
 
     def __init__(self, ref: Ref) -> None:
         self._ref, self._watch = ref, WatchReader(ref)
-        self._is_closed = False
 
     def join(self, timeout: float | None) -> None:
         """Tells the sender of this reader ahead of the first bucket."""
@@ -121,9 +120,8 @@ class BucketReader:
             self.close()
 
     def close(self) -> None:
-        is_open, self._is_closed = not self._is_closed, True
-        if is_open:
-            self._watch.close()
+        """Another thread may be reading, and then gets a `ReleasedError`."""
+        self._watch.close()
 
     def _await(self, number: int, limit: Deadline) -> Bucket:
         try:

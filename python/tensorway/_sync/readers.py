@@ -24,6 +24,8 @@ class Readers:
         self._known: dict[int, tuple[str, int, bool]] = {}
         """Each reader's name, the buckets that it has had, and whether it is still there."""
         self._late: set[int] = set()
+        self._left_at: dict[int, float] = {}
+        """When each that has had nothing left. It has one chance to return, not one a bucket."""
         self._absent = 0
         """How many had not come by the time that the sender went on without them."""
         self._timeout = 0.0
@@ -33,7 +35,7 @@ class Readers:
 
         Unless the last of those buckets is `needed`, a reader may do without it.
         """
-        started, left_at, longest = time.monotonic(), dict[int, float](), 0.0
+        started, left_at, longest = time.monotonic(), self._left_at, 0.0
         while True:
             polled = enumerate(self._positions.poll(longest))
             self._known = {at: position for at, position in polled if position}

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any, TypeGuard
 
 from tensorway import _native
-from tensorway._errors import DeadlineError
+from tensorway._errors import DeadlineError, ReleasedError
 from tensorway._plan.unpack import unpack
 from tensorway._ref import Ref
 from tensorway._runtime import process
@@ -69,16 +69,18 @@ class WatchReader:
 
     def __init__(self, watch: Ref) -> None:
         self._watch = watch
-        self._subscription = _native.Subscription(watch._tickets[0])
+        self._subscription: _native.Subscription | None = _native.Subscription(watch._tickets[0])
 
     def close(self) -> None:
         """A traceback may keep this object alive for long after its reader has failed."""
-        del self._subscription
+        self._subscription = None
 
     def read(self, limit: Deadline, reached: int | None = None) -> tuple[Any, Ref]:
         """The state, and the ref that is released when it changes. Tells the writer `reached`."""
+        if (subscription := self._subscription) is None:
+            raise ReleasedError(f"this reader of {self._watch._source} has been closed")
         # The writer gets a second to answer, even when the timeout has run out.
-        meta = self._subscription.read(process.node(), reached, max(limit.left, 1), limit.cancel)
+        meta = subscription.read(process.node(), reached, max(limit.left, 1), limit.cancel)
         state, changed = unpack(meta, [])
         return state, changed
 
