@@ -13,7 +13,7 @@ unexport PYTHONDONTWRITEBYTECODE
 IN_PARTS = $(MAKE) --jobs=3 --keep-going --output-sync --no-print-directory pytest-ray pytest-waiting pytest-rest
 VM_TESTS := tests/system/test_rdma.py
 
-.PHONY: demo test test-slow test-all pytest-ray pytest-waiting pytest-rest
+.PHONY: demo test test-slow test-oldest test-all pytest-ray pytest-waiting pytest-rest
 .PHONY: soak lint format bench wheel build build-dev vllm
 
 demo: build
@@ -38,7 +38,11 @@ test-slow: build-dev vllm
 	-tools/softroce-vm --prepare
 	cargo test --locked --no-run
 	$(IN_PARTS) MARKS=slow IGNORE=--ignore=$(VM_TESTS)
+	tools/oldest
 	tools/isolated pytest -m slow $(VM_TESTS)
+
+test-oldest: build-dev
+	tools/oldest $(ARGS)
 
 test-all: test
 	$(MAKE) --no-print-directory test-slow

@@ -439,6 +439,8 @@ def _dtensors(seed):
         (line, [_StridedShard(0, split_factor=3)]),
         (square, [_StridedShard(1, split_factor=2), _StridedShard(0, split_factor=2)]),
     ]
+    if torch.__version__ < "2.16":  # torch 2.11 cannot make the last two.
+        del layouts[-2:]
     layouts = layouts[seed:] + layouts[:seed]
     return {
         f"{index} {shape}": distribute_tensor(

@@ -21,7 +21,8 @@ def modules(package=tw):
     """Those with no underscore in their path."""
     yield package
     for found in pkgutil.iter_modules(getattr(package, "__path__", [])):
-        if not found.name.startswith("_"):
+        # verl is installed only beside the oldest libraries, where its own tests pin these names.
+        if not found.name.startswith("_") and found.name != "verl":
             yield from modules(importlib.import_module(f"{package.__name__}.{found.name}"))
 
 

@@ -33,6 +33,7 @@ LAYERS = [
     "tensorway",
     "tensorway.vllm",
     "tensorway.torch",
+    "tensorway.verl",
     "tensorway.ray",
     "tensorway.transfer_queue",
     "tensorway.cli._common",
@@ -89,7 +90,7 @@ def test_imports_follow_the_order_of_the_layers():
 def test_only_compat_imports_or_names_a_private_part_of_another_library():
     def is_private(name):
         library, *parts = name.partition("(")[0].split(".")
-        is_theirs = library in ("ray", "torch", "tensordict", "transfer_queue", "vllm")
+        is_theirs = library in ("ray", "torch", "tensordict", "transfer_queue", "verl", "vllm")
         return is_theirs and any(re.fullmatch(r"_[a-zA-Z]\w*", part) for part in parts)
 
     def names(module):

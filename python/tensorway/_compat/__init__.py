@@ -10,7 +10,7 @@ from typing import Any
 
 from tensorway._errors import ConfigError
 
-_OLDEST = {"torch": "2.11", "ray": "2.55", "TransferQueue": "0.1.11"}
+_OLDEST = {"torch": "2.11", "ray": "2.55", "TransferQueue": "0.1.11", "verl": "0.9.1"}
 
 
 def is_older(version: str, oldest: str) -> bool:

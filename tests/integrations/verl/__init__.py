@@ -1,0 +1,1 @@
+"""The checkpoint engine of verl, and TransferQueue by its config."""
