@@ -126,6 +126,22 @@ pub enum Request {
     },
     /// Asks what has changed in each of some blocks since the base: [`Reply::Patches`].
     Delta(Vec<Piece>),
+    /// Asks for room to write a value into a slot that the source has reserved: [`Reply::Created`].
+    /// The room lasts until [`Request::Seal`], or the end of the connection.
+    Create {
+        /// The slot.
+        object: ObjectId,
+        /// The length of each buffer.
+        lens: Vec<u64>,
+    },
+    /// Makes what has been written there the slot's value: [`Reply::Ok`].
+    Seal {
+        /// The writer's description of the buffers.
+        #[serde(with = "serde_bytes")]
+        meta: Vec<u8>,
+        /// A name for errors and statistics.
+        label: Option<String>,
+    },
 }
 
 /// From a source.
@@ -164,6 +180,15 @@ pub enum Reply {
     Meta(#[serde(with = "serde_bytes")] Vec<u8>),
     /// Answers [`Request::Delta`], with one for each piece.
     Patches(Vec<Patch>),
+    /// Comes with a writable descriptor. The buffers are to lie as [`pooled_places`] says.
+    Created {
+        /// The segment.
+        file: FileId,
+        /// Where in it the room starts.
+        offset: u64,
+        /// As in [`Reply::Opened`].
+        files_dropped: u64,
+    },
 }
 
 /// The sender's choice of a channel, for a read or between two ranks.

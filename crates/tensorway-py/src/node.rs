@@ -131,6 +131,41 @@ impl Node {
         owner
     }
 
+    fn reserve(&self, count: usize, headroom: usize) -> PyResult<Vec<Ticket>> {
+        Ok(self.node.reserve(count, headroom).map_err(raise)?.into_iter().map(Ticket).collect())
+    }
+
+    fn put_into(
+        &self,
+        py: Python<'_>,
+        slot: &Ticket,
+        value: (Bound<'_, PyBytes>, Vec<Bound<'_, PyTuple>>, Py<PyAny>),
+        label: String,
+        timeout: f64,
+    ) -> PyResult<Ticket> {
+        let (meta, memory, keep) = value;
+        let (call, keep_alive) = (Call::default(), KeepAlive::new(keep, &self.mailbox));
+        let buffers =
+            memory.iter().map(|memory| keep_alive.source(memory)).collect::<PyResult<_>>()?;
+        let (meta, mut options) = (meta.as_bytes().to_vec(), PutOptions::default());
+        (options.label, options.wait) = (Some(label), call.wait(Some(timeout), None));
+        let put = call.run(py, || self.node.put_into(&slot.0, meta, buffers, options));
+        keep_alive.finish(py);
+        put.map(Ticket)
+    }
+
+    fn pull(
+        &self,
+        py: Python<'_>,
+        tickets: Tickets,
+        timeout: f64,
+        cancel: &Cancel,
+    ) -> PyResult<Vec<Owner>> {
+        let (call, refs) = (Call::default(), refs(&tickets));
+        let own = |copies: Vec<_>| copies.into_iter().map(|it| Owner::new(self, it)).collect();
+        call.run(py, || self.node.pull(&refs, call.wait(Some(timeout), Some(cancel))).map(own))
+    }
+
     fn amend(&self, ticket: &Ticket, meta: Vec<u8>, keep: Py<PyAny>) -> PyResult<Kept> {
         let keep_alive = KeepAlive::new(keep, &self.mailbox);
         let kept = Kept(Arc::downgrade(&keep_alive));

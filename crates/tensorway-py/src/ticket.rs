@@ -44,6 +44,11 @@ impl Ticket {
     }
 
     #[getter]
+    fn is_on_this_host(&self) -> bool {
+        self.0.is_on_this_host()
+    }
+
+    #[getter]
     fn label(&self) -> Option<&str> {
         self.0.label()
     }

@@ -208,6 +208,11 @@ impl SharedFile {
         &self.fd
     }
 
+    /// A descriptor for a peer that is to write.
+    pub fn writable(&self) -> io::Result<Fd> {
+        Fd::open(|| rustix::io::fcntl_dupfd_cloexec(self.fd(), 0))
+    }
+
     /// A descriptor with which a peer can only read the file.
     pub fn read_only(&self) -> io::Result<Fd> {
         lease::reopen(&self.fd, OFlags::RDONLY)

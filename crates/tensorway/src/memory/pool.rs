@@ -87,6 +87,8 @@ struct State {
     /// The length of all arenas, with those that are still being made.
     reserved: usize,
     limit: usize,
+    /// How much of the host's or the container's memory the pool leaves free.
+    headroom: usize,
     retention: Retention,
     /// Asking what readers keep takes a system call for each range, so it waits until then.
     next_reclaim: Instant,
@@ -109,6 +111,7 @@ impl Pool {
             chunks: Vec::new(),
             reserved: 0,
             limit,
+            headroom: 0,
             retention: Retention::new(),
             next_reclaim: Instant::now(),
             peak: 0,
@@ -130,6 +133,16 @@ impl Pool {
 
     pub fn set_limit(&self, limit: usize) {
         self.state.lock().limit = limit;
+    }
+
+    pub fn set_headroom(&self, headroom: usize) {
+        self.state.lock().headroom = headroom;
+    }
+
+    /// What the host or the container has free beyond the headroom.
+    fn available(&self) -> Option<usize> {
+        let headroom = self.state.lock().headroom;
+        Some(host::memory::available_memory()?.saturating_sub(headroom))
     }
 
     pub fn stats(&self) -> PoolStats {
@@ -332,7 +345,7 @@ impl Pool {
     /// takes its block as usual, and warms the pages that this has not reached.
     fn add_warm_room(&self, class: Class, len: usize, ahead: usize) -> Result<()> {
         // Memory that may never be needed must not be the last that the host or the pool has.
-        if host::memory::available_memory().is_some_and(|free| free / 4 < ahead) {
+        if self.available().is_some_and(|free| free / 4 < ahead) {
             return Ok(());
         }
         let (mut state, room) = (self.state.lock(), footprint(len));
@@ -385,7 +398,7 @@ impl Pool {
     /// Takes `bytes` more from the system, without holding the lock, since that can take a second.
     fn grow<T>(&self, bytes: usize, take: impl FnOnce() -> Result<T>) -> Result<T> {
         self.state.lock().retention.grew(bytes, Instant::now());
-        let taken = match (bytes > 0).then(host::memory::available_memory).flatten() {
+        let taken = match (bytes > 0).then(|| self.available()).flatten() {
             Some(available) if available < bytes => Err(Error::new(
                 ErrorKind::Capacity,
                 format!("the host or container has only {} free", Size(available as u64)),

@@ -56,7 +56,8 @@ impl Drop for Segment {
 #[derive(Default)]
 pub(crate) struct MappedFiles {
     pub segments: HashMap<FileId, Region>,
-    pub rings: HashMap<FileId, RegionMut>,
+    /// Rings, and the segments that this process has put values into.
+    pub writable: HashMap<FileId, RegionMut>,
     files_dropped: u64,
 }
 

@@ -8,7 +8,7 @@ use tensorway_sys::region::Owner;
 
 use crate::object::get::open::Detail;
 use crate::object::lifetime::{for_all_sources, none_if_gone};
-use crate::object::{ObjectContext, Objects, put};
+use crate::object::{ObjectContext, Objects, put, slot};
 use crate::runtime::random;
 use crate::runtime::wait::Deadline;
 use crate::transfer::SourceBatch;
@@ -22,6 +22,34 @@ impl Node {
     pub fn put(&self, meta: Vec<u8>, buffers: Vec<Source>, options: PutOptions) -> Result<Ref> {
         let ObjectContext { transfers, objects, .. } = self.objects()?;
         put::put(transfers, objects, meta, buffers, options)
+    }
+
+    /// Reserves slots, into each of which another process of this host can [put](Self::put_into) a
+    /// value for this node to hold. The pool then leaves `headroom` bytes of the host's memory free.
+    #[doc(hidden)]
+    pub fn reserve(&self, count: usize, headroom: usize) -> Result<Vec<Ref>> {
+        let context = self.objects()?;
+        context.transfers.pool.set_headroom(headroom);
+        (0..count).map(|_| slot::reserve(context)).collect()
+    }
+
+    /// Copies a value straight into the memory of the node that has reserved `slot`. Releasing the
+    /// slot releases the value.
+    #[doc(hidden)]
+    pub fn put_into(
+        &self,
+        slot: &Ref,
+        meta: Vec<u8>,
+        buffers: Vec<Source>,
+        options: PutOptions,
+    ) -> Result<Ref> {
+        slot::put_into(&self.objects()?.transfers, slot, meta, buffers, options)
+    }
+
+    /// Holds a copy of each value, which takes its bytes once for all the readers of this host.
+    #[doc(hidden)]
+    pub fn pull(&self, refs: &[&Ref], wait: Wait) -> Result<Vec<Ref>> {
+        slot::pull(self.objects()?, refs, wait)
     }
 
     /// Gets one value.

@@ -12,6 +12,7 @@ pub(crate) mod lifetime;
 pub(crate) mod put;
 pub(crate) mod relay;
 mod server;
+pub(crate) mod slot;
 mod subscription;
 mod table;
 

@@ -17,6 +17,8 @@ use super::fingerprint::Fingerprint;
 use super::relay::progress::RelayProgress;
 use super::subscription::Positions;
 use crate::memory::{DeviceBuffer, Registrations, ScatterList, Segment};
+use crate::runtime::blocking::BlockingPool;
+use crate::transfer::TransferContext;
 use crate::{Config, LiveRef, PutOptions, Region, Source};
 
 /// More live values than any one batch has, so most likely a leak.
@@ -100,6 +102,8 @@ struct Entry {
     created: Instant,
     /// False for the memory of a store, which is no ref that anyone could forget to release.
     listed: bool,
+    /// Set for a [slot](super::slot) that has no value yet. It has the pool to take room from.
+    slot: Option<Weak<TransferContext>>,
     /// One for each reason to think that a ref to it exists which nobody counts.
     pins: HashSet<CallId>,
     /// Whether all the refs that are counted have gone.
@@ -126,6 +130,8 @@ struct State {
 #[derive(Default)]
 pub(crate) struct Objects {
     state: Mutex<State>,
+    /// Takes the room for slots.
+    pub blocking: BlockingPool,
 }
 
 impl Objects {
@@ -160,6 +166,31 @@ impl Objects {
         let pooled = Some((segment.clone(), 0));
         let object = Object { pooled, ..Object::lent(Vec::new(), vec![bytes.into()]) };
         self.state.lock().entries.insert(id, Entry::new(object));
+    }
+
+    pub fn insert_slot(&self, id: ObjectId, context: Weak<TransferContext>) {
+        let empty = Entry::new(Object::lent(Vec::new(), Vec::new()));
+        self.state.lock().entries.insert(id, Entry { slot: Some(context), ..empty });
+    }
+
+    /// Fails if the slot has been released or filled.
+    pub fn slot(&self, id: ObjectId) -> Result<Weak<TransferContext>, ObjectId> {
+        self.state.lock().entries.get(&id).and_then(|entry| entry.slot.clone()).ok_or(id)
+    }
+
+    /// Gives a slot its value. Its holder is meant to have many, so that is no sign of a leak.
+    pub fn fill(
+        &self,
+        id: ObjectId,
+        object: Object,
+        label: Option<String>,
+    ) -> Result<(), ObjectId> {
+        let (mut state, len) = (self.state.lock(), object.bytes.len());
+        let entry = state.entries.get_mut(&id).filter(|entry| entry.slot.is_some()).ok_or(id)?;
+        let watchers = std::mem::take(&mut entry.watchers);
+        *entry = Entry { label, watchers, listed: true, ..Entry::new(object) };
+        state.bytes = state.bytes.saturating_add(len);
+        Ok(())
     }
 
     /// The values, or the first that has been released.
@@ -320,6 +351,7 @@ impl Entry {
             label: None,
             created: Instant::now(),
             listed: false,
+            slot: None,
             pins: HashSet::new(),
             abandoned: false,
             kept: None,

@@ -32,7 +32,7 @@ impl BlockingPool {
                 next
             };
             let work = move || std::iter::from_fn(next).for_each(|task| task());
-            match tensorway_sys::thread::spawn("tensorway-store", work) {
+            match tensorway_sys::thread::spawn("tensorway-block", work) {
                 Ok(_) => state.threads += 1,
                 Err(error) if state.threads == 0 => {
                     let message = format!("cannot start a thread: {error}");

@@ -26,6 +26,12 @@ impl Ref {
         self.0.label.as_deref()
     }
 
+    /// Whether the source shares this process's host.
+    #[doc(hidden)]
+    pub fn is_on_this_host(&self) -> bool {
+        self.0.source.host == crate::host::id()
+    }
+
     /// Equal for values that the same process holds.
     #[doc(hidden)]
     pub fn source_id(&self) -> [u8; 16] {

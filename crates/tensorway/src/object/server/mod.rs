@@ -14,6 +14,7 @@ use reads::{Reads, Sent};
 use super::cuda_ipc::export::ExportServer;
 use super::delta;
 use super::relay::progress::RelayProgress;
+use super::slot::SlotServer;
 use super::subscription::Subscriber;
 use super::table::Objects;
 use super::watch::Watchlist;
@@ -34,6 +35,7 @@ pub(crate) struct ObjectServer {
     /// A follower that waits for more bytes than it has.
     awaiting: Option<(ObjectId, u64)>,
     subscriber: Subscriber,
+    slots: SlotServer,
     last_progress: Instant,
     reads: Reads,
 }
@@ -63,6 +65,8 @@ impl Handler for ObjectServer {
         let reply = self.reads.resume(link, waker);
         queue(link, reply);
         queue(link, self.exports.resume(&self.objects, waker));
+        let reply = self.slots.resume(link);
+        queue(link, reply);
         for id in
             self.exports.recall(&self.objects).into_iter().chain(self.watching.take_released())
         {
@@ -117,6 +121,7 @@ impl Handler for ObjectServer {
             && self.exports.is_empty()
             && self.awaiting.is_none()
             && self.watching.is_empty()
+            && self.slots.is_idle()
             && self.subscriber.is_empty();
         holds_nothing.then_some(self.last_progress)
     }
@@ -133,10 +138,20 @@ impl ObjectServer {
         objects: Arc<Objects>,
         transports: Arc<Transports>,
     ) -> Self {
-        let (exports, watching, awaiting, subscriber) = Default::default();
+        let (exports, watching, awaiting, subscriber, slots) = Default::default();
         let (reads, last_progress) =
             (Reads::new(link, objects.clone(), transports), Instant::now());
-        Self { objects, reader, exports, watching, awaiting, subscriber, last_progress, reads }
+        Self {
+            objects,
+            reader,
+            exports,
+            watching,
+            awaiting,
+            subscriber,
+            slots,
+            last_progress,
+            reads,
+        }
     }
 
     /// Waits for a reader that holds something of ours, but not for ever. One that is cut off
@@ -206,6 +221,10 @@ impl ObjectServer {
             Request::Subscribe { object, reached } => {
                 Some(Reply::Meta(self.subscriber.read(objects, object, &self.reader, reached)?))
             }
+            Request::Create { object, lens } => {
+                self.slots.create((object, lens), objects, link, waker).map(|()| None)?
+            }
+            Request::Seal { meta, label } => Some(self.slots.seal(meta, label, objects)?),
             Request::Watch(id) => {
                 self.watching.add(objects, id, waker.callback());
                 None

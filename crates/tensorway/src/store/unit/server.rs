@@ -11,7 +11,6 @@ use tensorway_proto::store::{
     StoreRequest,
 };
 use tensorway_sys::copy::StoreHint;
-use tensorway_sys::fork::Fd;
 use tensorway_sys::sync::Mutex;
 
 use super::blobs::{MissReason, OnDisk};
@@ -234,11 +233,7 @@ impl UnitServer {
             return Err(Error::protocol("a request for a file that it cannot have"));
         }
         let file = &self.unit.segment.file;
-        link.attach(if writable {
-            Fd::open(|| rustix::io::fcntl_dupfd_cloexec(file.fd(), 0))?
-        } else {
-            file.read_only()?
-        });
+        link.attach(if writable { file.writable()? } else { file.read_only()? });
         Ok(StoreReply::File)
     }
 

@@ -39,7 +39,7 @@ impl Shm {
     fn make_ring(&self, link: &mut Link, usage: Usage) -> Result<Opened> {
         let mut attach = |file: &SharedFile| {
             let channel = RingChannel::new(file.bytes().clone(), End::Sender, link)?;
-            link.attach(Fd::open(|| rustix::io::fcntl_dupfd_cloexec(file.fd(), 0))?);
+            link.attach(file.writable()?);
             Result::<_>::Ok(channel)
         };
         if let Usage::Group { neighbours, .. } = usage {
@@ -76,7 +76,7 @@ impl Transport for Shm {
         _: &mut TransportState,
         mapped: &Mutex<MappedFiles>,
     ) -> Result<Box<dyn Channel>> {
-        let (file, id, rings) = (link.take_file(), token.map(FileId), &mut mapped.lock().rings);
+        let (file, id, rings) = (link.take_file(), token.map(FileId), &mut mapped.lock().writable);
         let memory = match id.and_then(|id| rings.get(&id)) {
             Some(memory) => memory.clone(),
             None => mapping::map_writable(&file?)?,
