@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import time
+import traceback
 from pathlib import Path
 
 from support import TESTS
@@ -117,6 +118,7 @@ def serve():
             outcome = False, function(*args, **kwargs)
         except BaseException as error:
             outcome = True, error
+            traceback.print_exc()  # pytest shows this if the test fails.
         results.write(cloudpickle.dumps(outcome))
         results.flush()
         function = args = kwargs = outcome = None

@@ -56,7 +56,7 @@ def destination(framework: str) -> torch.device:
             device.type, caller.index if caller and known else module.current_device()
         )
     if device.index >= (count := module.device_count()):
-        raise ConfigError(f"device is {wanted!r}, but this process sees only {count}")
+        raise ConfigError(f"device is {name!r}, but this process sees only {count}")
     return device
 
 

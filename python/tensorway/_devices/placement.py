@@ -21,6 +21,9 @@ wanted: contextvars.ContextVar[object] = contextvars.ContextVar("device", defaul
 
 caller: contextvars.ContextVar[Caller | None] = contextvars.ContextVar("caller", default=None)
 
+keeps_index: contextvars.ContextVar[bool] = contextvars.ContextVar("keeps_index", default=False)
+"""Whether the tensors that are being packed are to land on devices with their own indices."""
+
 
 def stays_on_host(framework: str) -> bool:
     """Whether a tensor of this framework is sure to land on the host. It imports no torch."""

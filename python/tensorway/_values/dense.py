@@ -19,7 +19,7 @@ Memory: TypeAlias = tuple[Address, int] | Strided
 Spec: TypeAlias = tuple[str, Any, tuple[int, ...], tuple[int, ...]]
 """What a buffer holds: framework, dtype, shape, and its packed strides in the framework's unit.
 
-The framework is ``numpy``, ``torch``, or ``torch:`` and the type of a device.
+The framework is ``numpy``, ``torch``, or ``torch:`` and a device, mostly without its index.
 """
 
 

@@ -131,7 +131,8 @@ def _add_on_device(
     tensor: torch.Tensor, held: torch.Tensor, layout: Description, buffers: "Buffers"
 ) -> int:
     """The core takes a device's bytes only in a row, so a tensor with gaps is packed there."""
-    spec: Spec = (f"torch:{held.device.type}", *layout.spec[1:])
+    place = held.device if placement.keeps_index.get() else held.device.type
+    spec: Spec = (f"torch:{place}", *layout.spec[1:])
     address, view = _identity(held, layout), (held.device, spec, held.stride())
     if (index := buffers.find(tensor, address, view)) is not None:
         return index

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 
 import tensorway as tw
-from tensorway.cli import _demo, _doctor, _status
+from tensorway.cli import _demo, _doctor, _run, _status
 from tensorway.cli._common.errors import CommandError
 
 __all__ = ["main"]
@@ -25,6 +25,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--version", action="version", version=f"tensorway {tw.__version__}")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
     for name, command in (
+        ("run", _run),
         ("demo", _demo),
         ("bench", tensorway_bench),
         ("doctor", _doctor),

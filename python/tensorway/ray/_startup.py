@@ -14,24 +14,41 @@ import ray
 import wrapt
 
 from tensorway._compat.ray import hooks, pickling, runtime
+from tensorway._errors import ConfigError
 from tensorway._runtime import process
-from tensorway.ray import _metrics, _rdt  # noqa: F401
+from tensorway._store.store import parse_capacity
+from tensorway.ray import _metrics, _objects, _rdt  # noqa: F401
+from tensorway.ray._objects import client, writer
+from tensorway_startup import NEXT_SETUP_HOOK, OBJECTS, before_users_hook, set_up_worker
 
 _SETUP_HOOK = "worker_process_setup_hook"
-_OUR_SETUP_HOOK = "tensorway.ray.setup"
-# The variable that names the user's own hook, which runs after ours.
-_NEXT_SETUP_HOOK = "_TENSORWAY_NEXT_SETUP_HOOK"
+_OUR_SETUP_HOOK = "tensorway_startup.set_up_worker"
+_PUBLIC_SETUP_HOOK = "tensorway.ray.setup"
+
+_for_workers: dict[str, str] = {}
+"""Variables that say what `enable` has been asked for."""
 
 
-def enable() -> None:
+def enable(*, objects: bool = False, capacity: int | str | None = None) -> None:
     """Makes Ray take ``tensor_transport="tensorway"``. Call it once, before ``ray.init``.
 
     The job's workers get the driver's ``TENSORWAY_*`` variables and whatever it has passed to
     :func:`tensorway.configure` by the time of ``ray.init``. A setup hook of your own still runs.
+
+    Args:
+        objects: Also carries the large tensors and arrays of the job's ordinary results, arguments
+            and puts, as ``tensorway run`` does.
+        capacity: The most memory that those take on each node, beside Ray's object store. By
+            default, a third of what that store leaves.
     """
     process.node()  # A wrong setting should fail here, and not in every worker.
     hooks.require("enable")
-    _register()
+    if objects:
+        _carry_objects(parse_capacity(capacity) or client.capacity)
+    elif capacity is not None:
+        raise ConfigError("capacity is that of ordinary objects, so it needs objects=True")
+    else:
+        _register()
     _wrap_connect()
     if ray.is_initialized():
         _warn_if_workers_lack_the_hook()
@@ -43,10 +60,27 @@ def setup() -> None:
     ray.init(runtime_env={"worker_process_setup_hook": "tensorway.ray.setup"})
     tensorway.ray.enable()
     """
-    # Loading this module has seen to the registration. The variable is removed because the user's
-    # hook may itself call this function.
-    if next_hook := os.environ.pop(_NEXT_SETUP_HOOK, None):
-        runtime.run_setup_hook(next_hook)
+    # Loading this module has seen to the registration. The variable is removed because a task may
+    # start a program of its own.
+    if capacity := os.environ.pop(OBJECTS, None):
+        _carry_objects(int(capacity) or None)
+
+
+def _carry_objects(capacity: int | None) -> None:
+    hooks.require("objects")
+    client.capacity = capacity
+    if not _for_workers:
+        writer.install()
+        hooks.wrap("connect client", _connect_client)
+    _for_workers[OBJECTS] = str(capacity or 0)
+
+
+def _connect_client(original: Callable[..., Any], *args: Any, **options: Any) -> Any:
+    process.logger.warning(
+        "through Ray Client, objects take Ray's own way; run the program on a node of the cluster, "
+        "or as a submitted job, for Tensorway to carry them"
+    )
+    return original(*args, **options)
 
 
 def _register() -> None:
@@ -62,17 +96,21 @@ def _register_groups() -> None:
 
 
 def _warn_if_workers_lack_the_hook() -> None:
-    hook = ray.get_runtime_context().runtime_env.get(_SETUP_HOOK)
-    if pickling.is_driver() and hook not in (
-        _OUR_SETUP_HOOK,
-        setup.__name__,
-        "set_up_tensorway_first",
-    ):
+    runtime_env = ray.get_runtime_context().runtime_env
+    ours = _OUR_SETUP_HOOK, _PUBLIC_SETUP_HOOK, setup.__name__, "set_up_tensorway_first"
+    if not pickling.is_driver():
+        return
+    if _for_workers and OBJECTS not in runtime_env.get("env_vars", ()):
+        process.logger.warning(
+            "Ray started before enable(objects=True), so only this process's puts and arguments "
+            "will travel by Tensorway; call it before ray.init, or use `tensorway run`"
+        )
+    if runtime_env.get(_SETUP_HOOK) not in ours:
         process.logger.warning(
             "Ray started without Tensorway's worker hook, so plain tasks and restarted actors will "
             "lack the transport and workers will not get this process's settings; call enable() "
             "before ray.init, or make %r the runtime_env's %r",
-            _OUR_SETUP_HOOK,
+            _PUBLIC_SETUP_HOOK,
             _SETUP_HOOK,
         )
 
@@ -95,7 +133,7 @@ def _connect(original: Callable[..., Any], *args: Any, **options: Any) -> Any:
 def _with_hook_and_settings(runtime_env: dict[str, Any]) -> dict[str, Any]:
     variables = {name: text for name, text in os.environ.items() if name.startswith("TENSORWAY_")}
     variables |= {f"TENSORWAY_{name.upper()}": text for name, text in process.settings.items()}
-    variables |= runtime_env.get("env_vars") or {}
+    variables |= _for_workers | (runtime_env.get("env_vars") or {})
     # In a submitted job, Ray has exported the job's hook already.
     exported = variables.pop(runtime.EXPORTED_HOOK, None)
     theirs = runtime_env.get(_SETUP_HOOK)
@@ -104,14 +142,15 @@ def _with_hook_and_settings(runtime_env: dict[str, Any]) -> dict[str, Any]:
         hook = _before(theirs)
     elif not isinstance(theirs, str | None):
         hook = theirs  # Ray says what is wrong with it.
-    elif (exported or theirs) not in (None, _OUR_SETUP_HOOK):
-        variables[_NEXT_SETUP_HOOK] = exported or theirs or ""
+    elif (exported or theirs) not in (None, _OUR_SETUP_HOOK, _PUBLIC_SETUP_HOOK):
+        variables[NEXT_SETUP_HOOK] = exported or theirs or ""
     return {**runtime_env, _SETUP_HOOK: hook, "env_vars": variables}
 
 
 def _before(theirs: Callable[[], object]) -> Callable[[], None]:
     def set_up_tensorway_first() -> None:
-        setup()
+        set_up_worker()
+        before_users_hook()
         theirs()
 
     return set_up_tensorway_first

@@ -44,6 +44,8 @@ _WRAPPED = {
 }
 _OTHERS_WRAPPED = {
     "connect": f"{_WORKER}:connect",
+    "connect client": "ray.client_builder:ClientBuilder.connect",
+    "serialize value": f"{_CONTEXT}.serialize",
     "prepare task": f"{_TASK}.prepare",
     "compute task": f"{_TASK}._compute",
     # Only some releases have these, or need them wrapped.
@@ -94,12 +96,35 @@ _NEEDS = {
     "enable": (
         f"{_WORKER}:connect/job_config",
         f"{HOOKS}:load_and_execute_setup_hook",
+        "ray._private.function_manager:FunctionActorManager.get_execution_info",
+        "ray._private.function_manager:FunctionActorManager.load_actor_class",
         f"{HOOKS}:export_setup_func_module/WORKER_PROCESS_SETUP_HOOK_ENV_VAR",
     ),
     "status": (
         f"{STATE}._connect_and_get_accessor",
         *(f"ray._raylet:GlobalStateAccessor.get_{of}_table" for of in ("actor", "job", "worker")),
         *(f"{RECORDS}:{of}TableData" for of in ("Actor", "Job", "Worker")),
+    ),
+    "objects": (
+        *(_WRAPPED[name] for name in ("get", "deserialize", "set future", "find function")),
+        *(_OTHERS_WRAPPED[name] for name in ("connect client", "serialize value")),
+        f"{_CONTEXT}._serialize_to_pickle5/get_and_clear_contained_object_refs",
+        f"{_CONTEXT}._serialize_to_pickle5/set_in_band_serialization",
+        f"{_CONTEXT}._serialize_to_pickle5/set_out_of_band_serialization",
+        f"{_WORKER}:Worker.deserialize_objects/rdt_objects",
+        "ray._private.state:state.get_system_config",
+        "ray._private.function_manager:FunctionActorManager._make_actor_method_executor/method",
+        "ray._private.state:state.get_actor_info",
+        "ray._raylet:CoreWorker.add_object_out_of_scope_callback",
+        "ray._raylet:CoreWorker.current_actor_is_asyncio",
+        "ray._raylet:CoreWorker.get_current_task_function_name",
+        "ray._raylet:CoreWorker.get_owner_address",
+        "ray._private.serialization:_object_ref_deserializer/tensor_transport",
+        "ray._raylet:MessagePackSerializedObject.contained_object_refs",
+        "ray._raylet:Pickle5SerializedObject",
+        "ray._raylet:Pickle5Writer",
+        "ray._raylet:split_buffer",
+        "ray._raylet:unpack_pickle5_buffers",
     ),
     "collective": (*_SHARED, *_TRANSPORT),
     "dag": (
@@ -128,8 +153,17 @@ _NEEDS = {
 
 @functools.cache
 def require(feature: str) -> None:
-    names = {"transport": "Tensorway's transport", "status": "tensorway status"}
+    names = {
+        "transport": "Tensorway's transport",
+        "status": "tensorway status",
+        "objects": "Carrying ordinary objects",
+    }
     name = names.get(feature, f"tensorway.ray.{feature}")
+    if feature == "objects" and is_before("2.57"):
+        raise ConfigError(
+            f"carrying ordinary objects needs Ray 2.57 or later, which reports when an object has "
+            f"gone, and this is {ray.__version__}; run: pip install 'ray>=2.57'"
+        )
     require_names(name, f"Ray {ray.__version__}", "Ray 2.55 to 2.61", _NEEDS[feature])
 
 

@@ -15,13 +15,22 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from types import FrameType
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
 from tensorway._compat import require_version
 from tensorway._errors import ConfigError
 
 _SERIALIZER = "ray._private.serialization"
 _WORKER = "ray._private.worker"
+_SERIALIZING = (
+    _SERIALIZER,
+    "tensorway._compat.ray.hooks",
+    "tensorway._compat.ray.objects",
+    "tensorway.ray._objects",
+)
+"""The modules that are on the stack between Ray's pickler and whoever wants a value serialized."""
+
+Use: TypeAlias = Literal["put", "argument", "result"]
 
 # The seconds between two looks at Ray's counts double from the first to the second while no
 # sentinel comes or goes. A look lists all of the process's refs, so it is never more than this
@@ -144,12 +153,9 @@ def is_counted() -> bool:
     frame = frame and frame.f_back
     while frame and _module(frame).startswith(("ray.cloudpickle", __name__)):
         frame = frame.f_back
-    if frame is None or _module(frame) != _SERIALIZER:
+    if frame is None or not _module(frame).startswith(_SERIALIZING):
         return False
-    while frame and _module(frame) == _SERIALIZER:
-        frame = frame.f_back
-    # Arguments and results are serialized by Ray's compiled code, which has no frames.
-    if frame and "serialize" in frame.f_code.co_names and _module(frame) != _WORKER:
+    if _use(frame := _serializers_caller(frame)) is None:
         return False
     # Ray lets go of a constructor's arguments, although a restart needs them again.
     if frame and _module(frame) == "ray.actor" and frame.f_locals.get("max_restarts"):
@@ -167,6 +173,26 @@ def _can_count() -> bool:
     core = sys.modules[_WORKER].global_worker.core_worker
     ways = "add_object_out_of_scope_callback", "get_all_reference_counts"
     return any(hasattr(core, name) for name in ways)
+
+
+def use() -> Use | None:
+    """What Ray is serializing, when asked from within. ``None`` unless it makes an object of it."""
+    return _use(_serializers_caller(sys._getframe(1)))
+
+
+def _serializers_caller(frame: FrameType | None) -> FrameType | None:
+    while frame and _module(frame).startswith(_SERIALIZING):
+        frame = frame.f_back
+    return frame
+
+
+def _use(caller: FrameType | None) -> Use | None:
+    """Arguments and results are serialized by Ray's compiled code, which has no frames."""
+    names = caller.f_code.co_names if caller else ()
+    if caller and "serialize" in names:
+        return "put" if _module(caller) == _WORKER else None
+    submits = {"submit_task", "submit_actor_task", "create_actor"}
+    return "result" if submits.isdisjoint(names) else "argument"
 
 
 def _module(frame: FrameType) -> str:

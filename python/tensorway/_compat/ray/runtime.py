@@ -7,18 +7,12 @@ from typing import Any
 import ray
 
 from tensorway._compat import find
-from tensorway._compat.ray.hooks import HOOKS, KV, SHUTDOWN_LOCK
+from tensorway._compat.ray.hooks import KV, SHUTDOWN_LOCK
 from tensorway._compat.ray.pickling import is_driver
 
 _NAMESPACE = "tensorway"
 EXPORTED_HOOK = "__RAY_WORKER_PROCESS_SETUP_HOOK_ENV_VAR"
 """The variable in which Ray hands a setup hook to workers."""
-
-
-def run_setup_hook(hook: str) -> None:
-    """Runs a hook that is given by its path, or by the key under which Ray has exported it."""
-    if failure := find(f"{HOOKS}:load_and_execute_setup_hook")(hook):
-        raise RuntimeError(failure)
 
 
 def set_key(key: str, value: bytes) -> None:

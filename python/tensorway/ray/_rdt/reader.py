@@ -1,11 +1,10 @@
 """Fetches a value's tensors wherever Ray deserializes it: in `ray.get`, for a task, or on await."""
 
 import functools
-import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import ray
 from ray.exceptions import GetTimeoutError, ObjectFetchTimedOutError
@@ -13,23 +12,8 @@ from ray.exceptions import GetTimeoutError, ObjectFetchTimedOutError
 from tensorway._compat.ray import hooks, rdt, runtime
 from tensorway._errors import DeadlineError, MismatchError
 from tensorway._transfer import fetch
+from tensorway.ray import _gets
 from tensorway.ray._rdt import caller, prefetch, source, targets
-
-# With no time at all, `ray.get(ref, timeout=0)` could never return a value that is ready.
-_POLL_SECONDS = 1
-
-
-class _Get(NamedTuple):
-    timeout: float | None
-    use_object_store: bool
-
-
-class _Thread(threading.local):
-    get: _Get | None = None
-    """The `ray.get` that this thread is in."""
-
-
-_thread = _Thread()
 
 
 @dataclass
@@ -85,9 +69,9 @@ def _read_here(actor: object, ticket: bytes) -> Any:
     return fetch(source.ref_of(ticket), None, None, False, None)
 
 
-def _fetch_for_get(values: list[_Incoming], get: _Get) -> None:
+def _fetch_for_get(values: list[_Incoming], get: _gets.Get) -> None:
     limit = prefetch.time_limit()
-    given = None if get.timeout is None or get.timeout < 0 else get.timeout or _POLL_SECONDS
+    given = None if get.timeout is None else get.timeout or _gets.POLL_SECONDS
     seconds = limit if given is None else min(given, limit)
     try:
         for value in values if get.use_object_store else ():
@@ -115,30 +99,9 @@ def _assemble(deserialize: Callable[..., list[Any]], value: _Incoming) -> Any:
     return rdt.join_tensors(deserialize, value.object_ref, value.data, value.tensors)
 
 
-@dataclass(frozen=True)
-class _Awaited:
-    """A value that is ready on Ray's event thread, which must not wait for a transfer."""
-
-    deserialize: Callable[..., list[Any]]
-    value: _Incoming
-
-    def settle(self, set_result: Callable[[Any], None], future: Any) -> None:
-        try:
-            _fetch([self.value], prefetch.time_limit(), use_targets=True)
-        except Exception as error:
-            if future.set_running_or_notify_cancel():
-                future.set_exception(error)
-        else:
-            set_result(_assemble(self.deserialize, self.value))
-
-
-def _set_future(original: Callable[..., None], result: Any, *, py_future: Any) -> None:
-    set_result = functools.partial(original, py_future=py_future)
-    if not isinstance(result, _Awaited):
-        set_result(result)
-    elif not py_future.cancelled():
-        work = functools.partial(result.settle, set_result, py_future)
-        threading.Thread(None, work, "tensorway-await", daemon=True).start()
+def _read_for_future(deserialize: Callable[..., list[Any]], value: _Incoming) -> Any:
+    _fetch([value], prefetch.time_limit(), use_targets=True)
+    return _assemble(deserialize, value)
 
 
 def _deserialize(
@@ -158,13 +121,13 @@ def _deserialize(
     deserialize, values = functools.partial(original, worker), list(ours.values())
     is_get = rdt_objects is not None
     if not is_get and len(objects) == 1 and rdt.is_awaited(object_refs[0]):
-        return [_Awaited(deserialize, values[0])]
+        return [_gets.Awaited(functools.partial(_read_for_future, deserialize, values[0]))]
     rest = [at for at in range(len(objects)) if at not in ours]
     others = deserialize(
         [objects[at] for at in rest], [object_refs[at] for at in rest], rdt_objects
     )
     if is_get:
-        _fetch_for_get(values, _thread.get or _Get(None, False))
+        _fetch_for_get(values, _gets.current())
     else:
         _fetch_for_task(values, any(other is source.ReadOnly for other in others))
     remaining = iter(others)
@@ -174,22 +137,6 @@ def _deserialize(
     ]
 
 
-def _get(
-    original: Callable[..., Any],
-    worker: Any,
-    object_refs: list[Any],
-    timeout: float | None = None,
-    *args: Any,
-    **options: Any,
-) -> Any:
-    outer, _thread.get = _thread.get, _Get(timeout, options.get("use_object_store", False))
-    try:
-        return original(worker, object_refs, timeout, *args, **options)
-    finally:
-        _thread.get = outer
-
-
 def install() -> None:
-    hooks.wrap("get", _get)
+    _gets.install()
     hooks.wrap("deserialize", _deserialize)
-    hooks.wrap("set future", _set_future)

@@ -1,0 +1,137 @@
+"""Serializes Ray's results, arguments and puts, with their large tensors as raw bytes."""
+
+import ctypes
+import functools
+import pickle
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from tensorway._compat.ray import hooks, objects, pickling
+from tensorway._devices import placement
+from tensorway._errors import CapacityError, UnsendableError
+from tensorway._runtime import process
+from tensorway._values.pack import Packed, pack
+from tensorway.ray._objects import client, methods
+from tensorway.ray._objects.header import FORMAT, Header
+from tensorway.ray._objects.reader import rebuild
+from tensorway.ray._objects.split import LARGE, Call, Split, split
+
+_ATOMS = frozenset({type(None), bool, float, str})
+_READ_ONLY = 0x100
+_memory_at = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int)(
+    ("PyMemoryView_FromMemory", ctypes.pythonapi)
+)
+
+
+class _Serialized(objects.SerializedObject):  # type: ignore[misc]
+    """Ray drops this once it has stored the object, and before it tells anybody of it."""
+
+    keep: object = None
+    slot: client.Slot | None = None
+
+    def __del__(self) -> None:
+        if self.slot:
+            self.contained_object_refs.clear()
+            self.slot.hand_over()
+
+
+def _serialize(original: Callable[..., Any], context: Any, value: Any) -> Any:
+    if type(value) in _ATOMS or objects.has_own_format(value):
+        return original(context, value)
+    parts = split(context, value)
+    if parts.skeleton is None:
+        return objects.without_pickle(parts.plain_data)
+    if not parts.leaves:
+        rest = objects.as_pickle(context, parts.skeleton, parts.buffers)
+    elif parts.nbytes >= LARGE and (serialized := _with_raw_bytes(context, parts)):
+        return serialized
+    else:
+        # Ray pickles the leaves as it always does, and nothing in the object names Tensorway.
+        load = functools.partial(pickle.loads, buffers=parts.buffers_with(parts.leaves))
+        rest = objects.repickle(context, Call(load, pickle.PickleBuffer(parts.skeleton)))
+    return objects.SerializedObject(objects.PYTHON, parts.plain_data, [], rest)
+
+
+def _with_raw_bytes(context: Any, parts: Split) -> Any:
+    """``None`` if the leaves have to be pickled after all."""
+    assert parts.skeleton is not None
+    kinds, use = set(map(type, parts.leaves)), pickling.use()
+    if use is None or objects.has_users_serializer(kinds):
+        return None
+    leaves = list(map(_as_ray_gives, parts.leaves)) if np.ndarray in kinds else parts.leaves
+    try:
+        packed = _pack(leaves)
+        slot = client.current().put(packed, parts.nbytes, _label(use)) if _may_leave(use) else None
+        raw = [] if slot else _raw_buffers(packed)
+    except (UnsendableError, CapacityError):
+        return None
+    header = Header(
+        slot.ticket.to_bytes() if slot else None,
+        client.current().node,
+        b"" if slot else packed[0],
+        len(raw),
+        len(packed[1]) < len(leaves),
+    ).to_bytes()
+    if slot:
+        # The object then lies in Ray's store, as it would with its tensors. So Ray keeps it for the
+        # lineage of tasks that have used it, and reports it lost with its node or its owner.
+        header = header.ljust(objects.inline_limit() + 1)
+    buffers = map(pickle.PickleBuffer, (header, *raw, parts.skeleton))
+    rest = objects.repickle(context, Call(rebuild, *buffers, parts.buffers_with(None)))
+    serialized = _Serialized(FORMAT, parts.plain_data, [slot.sentinel] if slot else [], rest)
+    serialized.keep = packed
+    if use == "result":
+        serialized.slot = slot
+    return serialized
+
+
+def _as_ray_gives(leaf: Any) -> Any:
+    """An array with gaps or repeats arrives with its rows in order, and memory for each element."""
+    if type(leaf) is not np.ndarray or leaf.flags.forc:
+        return leaf
+    is_permuted = leaf.transpose(np.argsort(leaf.strides)).flags.f_contiguous
+    return leaf if is_permuted else leaf.copy()
+
+
+def _pack(leaves: list[Any]) -> Packed:
+    """Ray puts a tensor on the device that has its index, and not on the reader's current one."""
+    token = placement.keeps_index.set(True)
+    try:
+        return pack(leaves, lend=False, compact=True)
+    finally:
+        placement.keeps_index.reset(token)
+
+
+def _label(use: pickling.Use) -> str:
+    if use == "result":
+        return f"a result of {objects.running_function()[:200]}"
+    return "an argument" if use == "argument" else "ray.put"
+
+
+def _may_leave(use: pickling.Use) -> bool:
+    """Whether the bytes may lie outside Ray's store.
+
+    Ray rebuilds only what it knows to be lost. It can also lose count of the refs within an item of
+    a generator, if the news of them reaches the item's owner before the item does. And what Ray
+    would encrypt must not travel in the clear.
+    """
+    if objects.is_encrypted():
+        return False
+    return use != "result" or not (methods.generators or objects.may_run_again())
+
+
+def _raw_buffers(packed: Packed) -> list[Any]:
+    """The bytes of each buffer, for Ray to copy. Only what is not in one piece is copied first."""
+    meta, memory, keep = packed
+    if all(len(each) == 2 and type(each[0]) is int for each in memory):
+        return [_memory_at(each[0], each[1], _READ_ONLY) if each[1] else b"" for each in memory]
+    owner = process.node().put(meta, memory, keep)
+    copied = process.node().view(owner.ticket)
+    assert copied is not None
+    return copied[1]
+
+
+def install() -> None:
+    hooks.wrap("serialize value", _serialize)

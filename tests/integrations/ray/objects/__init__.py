@@ -1,0 +1,1 @@
+"""Ordinary Ray objects, in programs that do not name Tensorway."""
