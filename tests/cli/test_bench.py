@@ -165,3 +165,23 @@ def test_the_benchs_check_notices_a_stale_a_misplaced_and_a_changed_row():
     for wrong, rows in (stale, range(4)), (batch, [1, 0, 2, 3]), (changed, range(4)):
         with pytest.raises(CommandError, match="wrong result"):
             field.check(wrong, rows)
+
+
+@pytest.mark.slow
+def test_the_bench_measures_ordinary_objects_on_two_hosts(sealed, hosts, tmp_path):
+    remote = "--remote=ip netns exec h2", "--address=198.18.0.1", "--hosts=2"
+    _, report = bench(tmp_path, "objects", "--sizes=16MiB", "--peers=tensorway", *remote)
+    suite = report["suites"]["objects"]
+    works = [(timing["work"], timing["note"]) for timing in suite["timings"]]
+    assert works == [("", "shm"), ("an array", "shm"), ("4 readers", "shm")]
+    assert 1 < suite["readings"][0]["reader"] < 1.5
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+def test_rays_libraries_give_right_results_with_their_objects_carried(sealed, tmp_path):
+    _, report = bench(tmp_path, "libraries", "--peers=tensorway")
+    works = [
+        timing["work"].partition(",")[0] for timing in report["suites"]["libraries"]["timings"]
+    ]
+    assert works == ["Data", "Train", "Serve", "RLlib"]

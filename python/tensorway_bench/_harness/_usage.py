@@ -47,3 +47,9 @@ def idle_cores(_: object, seconds: float) -> float:
     start = time.process_time()
     time.sleep(seconds)
     return (time.process_time() - start) / seconds
+
+
+def received_on(interface: str) -> int:
+    """The bytes that this host has received there, with their headers. Call this one directly."""
+    rows = (line.split(":") for line in Path("/proc/net/dev").read_text().splitlines()[2:])
+    return next(int(counts.split()[0]) for name, counts in rows if name.strip() == interface)

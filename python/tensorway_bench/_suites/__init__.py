@@ -9,6 +9,7 @@ from tensorway_bench._suites import (
     _driver_ops,
     _get,
     _memory,
+    _objects,
     _ray,
     _store,
     _sync,
@@ -19,6 +20,8 @@ SUITES = {
     suite.name: suite
     for suite in (
         _get.SUITE,
+        _objects.SUITE,
+        _objects.LIBRARIES,
         _ray.SUITE,
         _memory.SUITE,
         _collectives.SUITE,

@@ -11,14 +11,15 @@ from ray import experimental
 import tensorway as tw
 from tensorway.cli._common.paths import last_path
 from tensorway_bench._harness._case import Case
-from tensorway_bench._harness._payload import Rotation, check, pack, unpack
+from tensorway_bench._harness._payload import Bytes, Rotation, check, pack, unpack
 
 _FREED_SECONDS = 60
 
 
-def _memory(tensor: torch.Tensor) -> Any:
+def _memory(tensor: torch.Tensor | Bytes) -> Any:
     """The tensor's bytes. `.numpy()` would pin its storage, and change how it is lent."""
-    return (ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr())
+    address = tensor.ctypes.data if isinstance(tensor, np.ndarray) else tensor.data_ptr()
+    return (ctypes.c_char * tensor.nbytes).from_address(address)
 
 
 class _Actor:
@@ -40,6 +41,9 @@ class Sender(_Actor):
 
     def send(self) -> torch.Tensor | list[torch.Tensor]:
         return pack(self._tensors)
+
+    def send_arrays(self) -> Bytes | list[Bytes]:
+        return pack([tensor.numpy() for tensor in self._tensors])
 
     def advance(self) -> int:
         """Turns to new contents once Ray has let go of the old."""
@@ -92,7 +96,7 @@ class Receiver(_Actor):
         """Checks every byte, and drops the value so that its memory can serve the next."""
         self._invert()
         tensors, self._tensors = self._tensors, []
-        check([tensor.numpy() for tensor in tensors], case, seed)
+        check(list(map(np.asarray, tensors)), case, seed)
 
     def path(self) -> str:
         return last_path()

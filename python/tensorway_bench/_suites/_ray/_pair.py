@@ -50,13 +50,13 @@ class Pair:
             raise CommandError(one_line(error)) from error
         self.hop(peer)
 
-    def prepare(self, case: Case) -> None:
-        self._case = case
+    def prepare(self, case: Case, as_arrays: bool = False) -> None:
+        self._case, self._as_arrays = case, as_arrays
         self._seed = result(self._sender.prepare.remote(case))
 
     def hop(self, peer: Peer) -> float:
         """Seconds from the driver's first call until it hears that every receiver has the value."""
-        send = self._sender.send
+        send = self._sender.send_arrays if self._as_arrays else self._sender.send
         if peer.transport:
             send = send.options(tensor_transport=peer.transport)
         try:
