@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+from support import ROOT
 from support.commands import python
 from tensorway.cli import main
 
@@ -11,9 +12,10 @@ from tensorway.cli import main
 @pytest.mark.slow
 def test_the_demo_syncs_a_real_model_exactly(sealed):
     text = python("-m", "tensorway", "demo")
-    assert "distilbert/distilgpt2: 76 tensors, 312 MiB" in text and "path: shm" in text
-    for transport in "object store", "gloo", "tensorway":
-        *_, gap_before, gap_after = re.search(f"^ *{transport} .*", text, re.MULTILINE)[0].split()
+    assert "distilbert/distilgpt2: 76 tensors, 312 MiB" in text
+    assert "tensorway" not in (ROOT / "python/tensorway/cli/_demo/program.py").read_text().lower()
+    for way in "python", "python, zero-copy", "tensorway run":
+        *_, gap_before, gap_after = re.search(f"^ *{way} .*", text, re.MULTILINE)[0].split()
         assert float(gap_before) > 0 == float(gap_after)
 
 

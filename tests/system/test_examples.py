@@ -17,10 +17,15 @@ def test_the_example_agrees_with_one_process(cluster, name, capsys):
     assert "have the same bits" in capsys.readouterr().out
 
 
-def test_the_readmes_example_runs(cluster, tmp_path):
-    readme = (ROOT / "README.md").read_text()
-    (tmp_path / "example.py").write_text(re.search("```python\n(.*?)```", readme, re.DOTALL)[1])
-    assert "True" in python(tmp_path / "example.py", RAY_ADDRESS=cluster).splitlines()
+@pytest.mark.parametrize(
+    ("page", "words"), [("README.md", ["-m", "tensorway", "run"]), ("docs/ray.md", [])]
+)
+@pytest.mark.slow
+def test_the_first_example_of_a_page_runs(cluster, tmp_path, page, words):
+    text = (ROOT / page).read_text()
+    (tmp_path / "example.py").write_text(re.search("```python\n(.*?)```", text, re.DOTALL)[1])
+    printed = python(*words, tmp_path / "example.py", RAY_ADDRESS=cluster).split()
+    assert "True" in printed and "False" not in printed
 
 
 @pytest.mark.slow

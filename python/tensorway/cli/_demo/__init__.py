@@ -1,19 +1,19 @@
-"""`tensorway demo`: a trainer's weights go to two rollout actors, three ways."""
+"""`tensorway demo`: one plain Ray program, run with Tensorway and without."""
 
 import argparse
 import sys
 
 from tensorway.cli._common.errors import require
 
-SUMMARY = "sync a real model's weights from a trainer to two rollout actors"
+SUMMARY = "run a plain Ray program that syncs a real model's weights, with and without Tensorway"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.description = (
-        "Starts a local Ray, trains a model step by step, and after each step syncs its weights\n"
-        "to two rollout actors: through Ray's object store, gloo and Tensorway in turn. It fails\n"
-        "unless the rollouts' logits differ from the trainer's before each sync and equal them\n"
-        "after it."
+        "Runs a plain Ray program, which trains a model step by step and after each step syncs\n"
+        "its weights to two rollout actors. It runs as it is, with Ray's zero-copy option, and\n"
+        "under `tensorway run`. The demo fails unless the rollouts' logits differ from the\n"
+        "trainer's before each sync and equal them after it."
     )
     parser.add_argument(
         "--model",
