@@ -9,7 +9,7 @@ import typing
 
 import tensorway as tw
 import tensorway_bench
-from tensorway.cli import _demo, _doctor, _status
+from tensorway.cli import _demo, _doctor, _run, _status
 from tensorway.cli._doctor._findings import Cluster
 from tensorway.cli._status import _report
 from tensorway_bench._suites import SUITES
@@ -73,6 +73,7 @@ def lines():
     yield from fields("doctor --json: ", Cluster)
     yield from fields("status --json: ", _report.Cluster)
     commands = {"demo": _demo, "bench": tensorway_bench, "doctor": _doctor, "status": _status}
+    commands["run"] = _run
     for name, command in commands.items():
         command.add_arguments(parser := argparse.ArgumentParser(add_help=False))
         for action in parser._actions:
