@@ -456,8 +456,11 @@ def version_of(number):
 
 
 def put_delta(copy):
-    with tw.put({"w": to_device(version_of(0)), "host": version_of(0)}) as base:
-        return tw.put({"w": to_device(version_of(1)), "host": version_of(1)}, base=base, copy=copy)
+    def value(number):
+        return {"w": to_device(version_of(number).float()), "host": version_of(number)}
+
+    with tw.put(value(0), dtype="bfloat16") as base:
+        return tw.put(value(1), base=base, copy=copy, dtype="bfloat16")
 
 
 def check_delta(ref):

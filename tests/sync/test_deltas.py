@@ -326,7 +326,7 @@ def finish():
 @pytest.mark.slow
 @pytest.mark.parametrize("error", [tw.PeerLostError, tw.ReleasedError])
 def test_a_source_that_goes_midway_leaves_each_block_old_or_new(spawn, slow, error):
-    source, reader = spawn(), spawn(host=2, threads=1)  # It asks for half of the blocks at most.
+    source, reader = spawn(), spawn(host=2, threads=1)  # So that it asks for few blocks at a time.
     ref = source(lambda: put_after(large(0), large(1)))
     reader(begin, ref)
     source.kill() if error is tw.PeerLostError else ref.release()

@@ -15,6 +15,7 @@ pub const MAX_BATCH: usize = 4 << 20;
 
 /// An entry is a unit's index in its block, as a little-endian `u16`, and then its new bytes.
 const ENTRY: usize = 2 + UNIT;
+const LINE: usize = 64;
 
 /// What a source says of one block.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -38,6 +39,23 @@ pub struct Sparse {
 
 fn hash(block: &[u8]) -> [u8; 16] {
     twox_hash::XxHash3_128::oneshot(block).to_le_bytes()
+}
+
+/// Room for a block. It starts on a cache line, so that no load of the hash straddles two.
+pub struct BlockBuffer(Vec<u8>);
+
+impl Default for BlockBuffer {
+    fn default() -> Self {
+        Self(vec![0; MAX_BLOCK + LINE])
+    }
+}
+
+impl BlockBuffer {
+    /// Its first `len` bytes. Panics if that is over [`MAX_BLOCK`].
+    pub fn first(&mut self, len: usize) -> &mut [u8] {
+        let start = self.0.as_ptr().addr().wrapping_neg() % LINE;
+        &mut self.0[start..][..MAX_BLOCK][..len]
+    }
 }
 
 impl Sparse {
@@ -75,7 +93,8 @@ impl Sparse {
     pub fn apply(&self, block: &mut [u8]) -> bool {
         let (whole, rest) = block.as_chunks_mut::<UNIT>();
         let count = whole.len();
-        for (unit, &[.., a, b]) in self.units().zip(self.entries.as_chunks::<ENTRY>().0) {
+        for &[low, high, a, b] in self.entries.as_chunks::<ENTRY>().0 {
+            let unit = usize::from(u16::from_le_bytes([low, high]));
             match (whole.get_mut(unit), rest.first_mut()) {
                 (Some(bytes), _) => *bytes = [a, b],
                 (None, Some(byte)) if unit == count => *byte = a,

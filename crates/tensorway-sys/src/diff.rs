@@ -8,7 +8,7 @@ use crate::region::{Span, SpanMut};
 pub const WORD_SPAN: usize = 2 * u64::BITS as usize;
 
 /// How far ahead to fetch. A CPU's own prefetcher stops at each page.
-const AHEAD: usize = 2048;
+const AHEAD: usize = 4096;
 
 /// Sets a bit of `words`, which are little-endian, for each pair of bytes in which `a` and `b`
 /// differ, and clears the rest. Panics unless they have one length, and the words just cover it.
@@ -33,12 +33,14 @@ unsafe fn run(
     compare: impl Fn(*const u8, *const u8) -> u64,
 ) {
     let (whole, rest) = words.split_at_mut(a.len() / WORD_SPAN);
+    let (a_start, b_start) = (a.as_ptr(), b.as_ptr());
     for (index, word) in whole.iter_mut().enumerate() {
-        let [a, b] = [a, b].map(|span| span.as_ptr().wrapping_add(index * WORD_SPAN));
-        for line in [AHEAD, AHEAD + 64] {
-            fetch(a.wrapping_add(line));
-            fetch(b.wrapping_add(line));
-        }
+        let at = index * WORD_SPAN;
+        let (a, b) = (a_start.wrapping_add(at), b_start.wrapping_add(at));
+        fetch(a.wrapping_add(AHEAD));
+        fetch(a.wrapping_add(AHEAD + 64));
+        fetch(b.wrapping_add(AHEAD));
+        fetch(b.wrapping_add(AHEAD + 64));
         *word = compare(a, b).to_le_bytes();
     }
     if let [word] = rest {
@@ -63,7 +65,7 @@ unsafe fn portable(a: *const u8, b: *const u8) -> u64 {
     (0..WORD_SPAN / 8).fold(0, |word, index| {
         // SAFETY: within the bytes that the caller vouches for.
         let changed = unsafe { u64::load(a.add(8 * index)) ^ u64::load(b.add(8 * index)) };
-        let highest = ((changed & LOW) + LOW | changed) & !LOW;
+        let highest = (((changed & LOW) + LOW) | changed) & !LOW;
         word | highest.wrapping_mul(GATHER) >> 60 << (4 * index)
     })
 }
@@ -100,12 +102,14 @@ mod x86 {
 /// Panics unless both have one length, and the pairs start within it.
 pub fn copy_pairs(to: SpanMut<'_>, from: &[u8], pairs: impl Iterator<Item = usize>) {
     assert_eq!(to.len(), from.len());
-    for at in pairs.map(|pair| pair.saturating_mul(2)) {
+    let to = to.as_mut_ptr();
+    for pair in pairs {
+        let at = pair.saturating_mul(2);
         // SAFETY: `from` has these bytes, and so `to` has them too.
         unsafe {
             match from[at..] {
-                [a, b, ..] => u16::from_ne_bytes([a, b]).store(to.as_mut_ptr().add(at)),
-                [last] => last.store(to.as_mut_ptr().add(at)),
+                [a, b, ..] => u16::from_ne_bytes([a, b]).store(to.add(at)),
+                [last] => last.store(to.add(at)),
                 [] => panic!("pair out of bounds"),
             }
         }

@@ -12,8 +12,8 @@
 use std::ops::{Add, Div, Mul};
 
 use half::f16;
-use half::slice::{HalfBitsSliceExt, HalfFloatSliceExt};
 
+use crate::cast::{self, F16};
 use crate::region::Span;
 use crate::zip::{LANES, Lanes, Plain, Results, lanes, zip};
 
@@ -314,64 +314,12 @@ impl Float for f16 {
 
     #[inline(always)]
     fn widen(stored: &Lanes<u16>) -> Lanes<f32> {
-        #[cfg(target_arch = "x86_64")]
-        if std::is_x86_feature_detected!("f16c") {
-            // SAFETY: the CPU has just been checked.
-            return unsafe { f16c::widen(stored) };
-        }
-        let mut worked = [0.0; LANES];
-        stored.reinterpret_cast::<f16>().convert_to_f32_slice(&mut worked);
-        worked
+        <F16 as cast::Float>::widen(stored)
     }
 
     #[inline(always)]
     fn narrow(worked: Lanes<f32>) -> Lanes<u16> {
-        #[cfg(target_arch = "x86_64")]
-        if std::is_x86_feature_detected!("f16c") {
-            // SAFETY: the CPU has just been checked.
-            return unsafe { f16c::narrow(worked) };
-        }
-        let mut stored = [0; LANES];
-        stored.reinterpret_cast_mut::<f16>().convert_from_f32_slice(&worked);
-        stored
-    }
-}
-
-/// The `half` crate makes a call for every eight numbers, and an allreduce then takes four times
-/// as long.
-#[cfg(target_arch = "x86_64")]
-mod f16c {
-    use std::arch::x86_64::*;
-
-    use crate::zip::{LANES, Lanes};
-
-    #[inline]
-    #[target_feature(enable = "f16c")]
-    pub fn widen(stored: &Lanes<u16>) -> Lanes<f32> {
-        let mut worked = [0.0; LANES];
-        for at in 0..LANES / 8 {
-            // SAFETY: eight elements from `8 * at` are within both arrays.
-            unsafe {
-                let halves = _mm_loadu_si128(stored.as_ptr().add(8 * at).cast());
-                _mm256_storeu_ps(worked.as_mut_ptr().add(8 * at), _mm256_cvtph_ps(halves));
-            }
-        }
-        worked
-    }
-
-    #[inline]
-    #[target_feature(enable = "f16c")]
-    pub fn narrow(worked: Lanes<f32>) -> Lanes<u16> {
-        let mut stored = [0; LANES];
-        for at in 0..LANES / 8 {
-            // SAFETY: as above.
-            unsafe {
-                let floats = _mm256_loadu_ps(worked.as_ptr().add(8 * at));
-                let halves = _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(floats);
-                _mm_storeu_si128(stored.as_mut_ptr().add(8 * at).cast(), halves);
-            }
-        }
-        stored
+        <F16 as cast::Float>::narrow(&worked)
     }
 }
 

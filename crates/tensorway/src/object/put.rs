@@ -17,7 +17,7 @@ use crate::runtime::random;
 use crate::runtime::reactor::{Next, Waker};
 use crate::runtime::wait::FOREVER;
 use crate::transfer::TransferContext;
-use crate::{Error, ErrorKind, Ref, Region, Result, Source, Wait};
+use crate::{Error, ErrorKind, Ref, Region, RegionMut, Result, Source, Wait};
 
 /// Labels travel in every ref, which should stay small.
 const MAX_LABEL: usize = 1024;
@@ -67,18 +67,21 @@ pub(crate) fn put(
     let nbytes = check(&meta, &buffers, &options)?;
     let (source, label, ttl) = (context.network.contact()?, options.label.clone(), options.ttl);
     let mut object = Object::lent(meta, buffers);
+    let mut base = find_base(objects, &object, &options);
     if options.lend {
         let counters = std::mem::take(&mut options.write_counters);
         object.fingerprint = Some(Fingerprint::new(&object.bytes, counters));
     } else {
-        copy_to_pool(context, &mut object, &options).map_err(|error| match &label {
+        copy_to_pool(context, &mut object, &mut base, &options).map_err(|error| match &label {
             Some(label) => {
                 error.during(format_args!("put of '{}' ({})", label.escape_debug(), Size(nbytes)))
             }
             None => error.during(format_args!("put of {}", Size(nbytes))),
         })?;
     }
-    object.delta = find_changes(context, objects, &object, &options)?.map(Delta::Found);
+    if let Some(base) = base {
+        object.delta = find_changes(context, (&object, &base), None, &options)?;
+    }
     let id = ObjectId(random::bytes());
     objects.insert(id, object, options);
     if let Some(ttl) = ttl {
@@ -87,35 +90,45 @@ pub(crate) fn put(
     Ok(Ref(Ticket { source, object: id, nbytes, label }))
 }
 
-/// A delta only saves time, so the put goes on without one if there is no base or no room.
+fn find_base(objects: &Objects, object: &Object, options: &PutOptions) -> Option<Arc<Object>> {
+    let held = options.bases.iter().filter_map(|base| objects.find([base.0.object]).ok()?.pop());
+    let base = held.filter(|base| base.is_intact()).min_by_key(|base| base.lens != object.lens);
+    if base.is_none() && !options.bases.is_empty() {
+        log_no_delta(
+            options,
+            &"its base is not held by this process, or was lent and then written",
+        );
+    }
+    base
+}
+
+/// A delta only saves time, so where there can be none it does nothing, and the put goes on.
 fn find_changes(
     context: &TransferContext,
-    objects: &Objects,
-    object: &Object,
+    (object, base): (&Object, &Object),
+    copy_to: Option<&ScatterList<RegionMut>>,
     options: &PutOptions,
-) -> Result<Option<Changes>> {
-    if options.bases.is_empty() {
+) -> Result<Option<Delta>> {
+    if object.bytes.is_on_device() {
+        // A serving thread would have to wait for the device, to hash each block.
+        log_no_delta(options, &"it stays on a device");
         return Ok(None);
     }
-    let held = options.bases.iter().filter_map(|base| objects.find([base.0.object]).ok()?.pop());
-    let why = match held.filter(|base| base.is_intact()).min_by_key(|base| base.lens != object.lens)
-    {
-        None => "its base is not held by this process, or was lent and then written".to_owned(),
-        // A serving thread would have to wait for the device, to hash each block.
-        Some(_) if object.bytes.is_on_device() => "it stays on a device".to_owned(),
-        Some(base) => {
-            let deadline = context.deadline(options.wait.clone());
-            match Changes::find(context, (object, &base), &options.float32_buffers, &deadline) {
-                Err(error) if error.kind() == ErrorKind::Capacity => error.to_string(),
-                found => return found.map(Some),
-            }
+    let deadline = context.deadline(options.wait.clone());
+    match Changes::find(context, (object, base), &options.float32_buffers, copy_to, &deadline) {
+        Err(error) if error.kind() == ErrorKind::Capacity => {
+            log_no_delta(options, &error);
+            Ok(None)
         }
-    };
+        found => Ok(Some(Delta::Found(found?))),
+    }
+}
+
+fn log_no_delta(options: &PutOptions, why: &dyn std::fmt::Display) {
     log::info!(
         "a value ({:?}) has no delta: {why}",
         options.label.as_deref().unwrap_or("no label")
     );
-    Ok(None)
 }
 
 /// Gives the value's size.
@@ -148,13 +161,15 @@ pub(crate) fn check(meta: &[u8], buffers: &[Source], options: &PutOptions) -> Re
     }
 }
 
+/// Takes the `base` if it can compare the value with that as it copies.
 fn copy_to_pool(
     context: &TransferContext,
     object: &mut Object,
+    base: &mut Option<Arc<Object>>,
     options: &PutOptions,
 ) -> Result<()> {
     let deadline = context.deadline(options.wait.clone());
-    let (whole, mut host) = (std::mem::take(&mut object.bytes), ScatterList::default());
+    let (whole, mut host) = (&object.bytes, ScatterList::default());
     let views = || whole.parts(0..whole.len());
     let host_only = options.device_copies && whole.is_on_device();
     if host_only {
@@ -167,7 +182,12 @@ fn copy_to_pool(
     let (copy, segment) = context.pool.shared(len, &context.workers, &deadline)?;
     if !host_only {
         let to = ScatterList::of_places(places(), |at, len| copy.slice(at, len));
-        context.workers.copy(&to, &whole, &deadline)?;
+        if let Some(base) = base.take_if(|_| !whole.is_on_device()) {
+            object.delta = find_changes(context, (object, &base), Some(&to), options)?;
+        }
+        if object.delta.is_none() {
+            context.workers.copy(&to, whole, &deadline)?;
+        }
         context.pool.grow_ahead(len);
         let offset = copy.address() - segment.file.bytes().address();
         (object.bytes, object.pooled) = (to.read_only(), Some((segment, offset)));

@@ -8,7 +8,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use tensorway_proto::delta::{MAX_BATCH, MAX_BLOCK, Patch, Sparse};
+use tensorway_proto::delta::{BlockBuffer, MAX_BATCH, MAX_BLOCK, Patch, Sparse};
 use tensorway_proto::message::{Reply, Request};
 use tensorway_sys::copy::StoreHint;
 use tensorway_sys::diff::copy_pairs;
@@ -75,10 +75,13 @@ impl DeltaRead<'_> {
         let mut batches: Vec<_> = blocks.iter().flat_map(|all| batches(all).enumerate()).collect();
         batches.sort_by_key(|&(number, _)| number);
         let (workers, whole) = (&executor.context.workers, Mutex::new(whole));
-        workers.each_on(workers.streams(), batches.len(), deadline, |index| {
+        // The pool keeps only one connection more to each source than there are threads.
+        let sources = blocks.iter().filter(|all| !all.is_empty()).count();
+        let lanes = workers.streams().min((workers.threads() + 1) * sources);
+        workers.each_on(lanes, batches.len(), deadline, |index| {
             let (number, batch) = batches[index];
             let source = &executor.sources[batch[0].0.source];
-            let left = ask(source, batch, number % workers.streams(), deadline)
+            let left = ask(source, batch, number % lanes, deadline)
                 .and_then(|patches| self.apply(executor, batch, patches, deadline))
                 .map_err(|error| source.annotate("get", error))?;
             whole.lock().extend(left);
@@ -127,20 +130,20 @@ impl DeltaRead<'_> {
             .then(|| executor.context.copy_to_host(&target.read_only(), deadline));
         let staged = staged.transpose()?.map(|host| ScatterList::of([host.into()]));
         let host = staged.as_ref().unwrap_or(&target);
-        let (old, mut block, mut changed) = (host.read_only(), Vec::new(), Vec::new());
+        let (old, mut buffer, mut changed) = (host.read_only(), BlockBuffer::default(), Vec::new());
         let (mut moved, mut saved) = (0, 0);
         for (patch, at, place) in sparse {
             moved += patch.nbytes();
-            block.resize(at.len(), 0);
-            old.read(at.start, block.as_mut_slice().into(), StoreHint::Cached);
-            if !patch.apply(&mut block) {
+            let block = buffer.first(at.len());
+            old.read(at.start, (&mut *block).into(), StoreHint::Cached);
+            if !patch.apply(block) {
                 left.push(note_whole(source, place.clone(), STALE));
                 continue;
             }
             saved += at.len().saturating_sub(patch.nbytes());
             if patch.units().len() > 0 {
                 executor.touched.store(true, Ordering::Relaxed);
-                write(host, at.start, &block, patch);
+                write(host, at.start, block, patch);
                 changed.push(at);
             }
         }

@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 
@@ -20,7 +21,6 @@ from tensorway_bench._harness._sampling import Contender, take_turns
 from tensorway_bench._harness._suite import Plan
 from tensorway_bench._harness._targets import Ceiling, Target, Verdict
 from tensorway_bench._limits._memcpy import Memcpy
-from tensorway_bench._suites._sync._endpoints import tcp_bytes
 from tensorway_bench._suites._sync._targets import Beside
 
 _CHANGED = 0.01
@@ -89,12 +89,20 @@ class _Weights:
         if not all(map(np.array_equal, self._out, self._arrays)):
             raise CommandError("wrong result: a tensor differs")
 
-    def usage(self) -> tuple[int, float]:
-        """The bytes that have gone either way, and the CPU time so far."""
-        return sum(tcp_bytes()), time.process_time()
+    def cpu_time(self) -> float:
+        return time.process_time()
 
     def path(self) -> str:
         return last_path()
+
+
+def _wire(link: Link | None) -> int:
+    """The bytes that this host's interface has carried in both directions, headers and all."""
+    for line in Path("/proc/net/dev").read_text().splitlines():
+        name, _, counts = line.partition(":")
+        if link and name.strip() == link.here.interface:
+            return sum(map(int, counts.split()[::8]))
+    return 0
 
 
 def run(plan: Plan) -> Iterator[Result]:
@@ -105,7 +113,7 @@ def run(plan: Plan) -> Iterator[Result]:
             start_source(link, partial(_Weights, case)) as source,
             start_reader(link, partial(_Weights, case)) as reader,
         ):
-            yield from _at_random(host_count(link), case, (source, reader), plan.repeats)
+            yield from _at_random(link, case, (source, reader), plan.repeats)
     if reason := why_missing("bench", "torch"):
         yield Skipped("delta of an optimizer's steps", reason)
     else:
@@ -114,24 +122,24 @@ def run(plan: Plan) -> Iterator[Result]:
 
 
 def _at_random(
-    hosts: int, case: Case, ends: Sequence[Process[_Weights]], repeats: int
+    link: Link | None, case: Case, ends: Sequence[Process[_Weights]], repeats: int
 ) -> Iterator[Result]:
-    (source, reader), seeds = ends, itertools.count()
+    (source, reader), seeds, hosts = ends, itertools.count(), host_count(link)
     cpu: dict[str, list[float]] = {"finding": [], "making patches": [], "applying": []}
-    wire: list[list[float]] = []
+    wire: list[float] = []
 
     def turn(delta: bool) -> list[float]:
         seed = next(seeds)
         for end in ends:
             end.call(_Weights.step, seed)
         ref, finding = source.call(_Weights.put)
-        before = [end.call(_Weights.usage) for end in ends]
+        sent, serving = _wire(link), source.call(_Weights.cpu_time)
         seconds, applying = reader.call(_Weights.get, ref, delta)
-        after = [end.call(_Weights.usage) for end in ends]
+        sent, serving = _wire(link) - sent, source.call(_Weights.cpu_time) - serving
         reader.call(_Weights.check)
         if delta:
-            wire.append([(b[0] - a[0]) / case.nbytes for a, b in zip(before, after, strict=True)])
-            times = max(finding, 1e-6), after[0][1] - before[0][1], applying
+            wire.append(sent / case.nbytes)
+            times = max(finding, 1e-6), serving, applying
             for samples, each in zip(cpu.values(), times, strict=True):
                 samples.append(each)
         return [seconds]
@@ -148,8 +156,10 @@ def _at_random(
             yield dataclasses.replace(timing, work=_CPU if timing.peer == "memcpy" else _GET)
     for peer, samples in cpu.items():
         yield Timing(hosts, case, peer, "warm", tuple(samples[-repeats:]), work=_CPU)
-    most = np.max(wire, axis=0).tolist()
-    yield Reading(hosts, case, "1% at random", _SENT, "ratio", *most)
+    if link:
+        yield Reading(hosts, case, "1% at random", _SENT, "ratio", max(wire), max(wire))
+    else:
+        yield Skipped("delta's count of bytes", "needs a second host; give --remote")
 
 
 def _trained(link: Link | None, count: int) -> Iterator[Result]:
@@ -159,12 +169,13 @@ def _trained(link: Link | None, count: int) -> Iterator[Result]:
         versions, wrong = trainer.call(Trainer.versions), 0
         trainer.call(Trainer.step)
         replica.call(Replica.follow, versions)
-        before = trainer.call(Trainer.wire), replica.call(Replica.wire)
+        before = _wire(link)
         for _ in range(count):
             wrong += trainer.call(Trainer.step) != replica.call(Replica.follow, versions)
-        after = trainer.call(Trainer.wire), replica.call(Replica.wire)
+        sent = _wire(link) - before
         case = Case(replica.call(Replica.nbytes))
-    shares = [(b - a) / count / case.nbytes for a, b in zip(before, after, strict=True)]
     hosts, peer = host_count(link), f"AdamW at 1e-6, {count} versions"
-    yield Reading(hosts, case, peer, _TRAINED, "ratio", *shares)
+    if link:
+        share = sent / count / case.nbytes
+        yield Reading(hosts, case, peer, _TRAINED, "ratio", share, share)
     yield Reading(hosts, case, peer, _WRONG, "count", wrong, wrong)

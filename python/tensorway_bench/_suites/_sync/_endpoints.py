@@ -51,19 +51,15 @@ class End:
         return last_path()
 
     def tcp_bytes(self) -> tuple[int, int]:
-        return tcp_bytes()
-
-
-def tcp_bytes() -> tuple[int, int]:
-    """What the kernel has sent and received on this process's connections, requests and all."""
-    sent = received = 0
-    for descriptor in Path("/proc/self/fd").iterdir():
-        with suppress(OSError):  # It has been closed, or is no TCP socket.
-            own = socket.socket(fileno=int(descriptor.name))
-            try:
-                info = own.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_BYTES.size)
-            finally:
-                own.detach()
-            out, back = _TCP_BYTES.unpack(info)
-            sent, received = sent + out, received + back
-    return sent, received
+        """What the kernel has sent and received on this process's connections, requests and all."""
+        sent = received = 0
+        for descriptor in Path("/proc/self/fd").iterdir():
+            with suppress(OSError):  # It has been closed, or is no TCP socket.
+                own = socket.socket(fileno=int(descriptor.name))
+                try:
+                    info = own.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_BYTES.size)
+                finally:
+                    own.detach()
+                out, back = _TCP_BYTES.unpack(info)
+                sent, received = sent + out, received + back
+        return sent, received

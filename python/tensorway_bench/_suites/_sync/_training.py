@@ -5,7 +5,6 @@ import hashlib
 import torch
 
 import tensorway as tw
-from tensorway_bench._suites._sync._endpoints import tcp_bytes
 
 _VOCABULARY, _WIDTH, _LENGTH = 4096, 256, 64
 
@@ -35,9 +34,6 @@ class _End:
         for tensor in self._model.state_dict().values():
             digest.update(tensor.bfloat16().view(torch.uint8).numpy().tobytes())
         return digest.digest()
-
-    def wire(self) -> int:
-        return sum(tcp_bytes())
 
 
 class Trainer(_End):

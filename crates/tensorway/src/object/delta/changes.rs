@@ -6,20 +6,20 @@
 
 use std::ops::Range;
 
-use tensorway_proto::delta::{Patch, Sparse, UNIT};
+use tensorway_proto::delta::{BlockBuffer, Patch, Sparse, UNIT};
 use tensorway_proto::selection::{Cast, Float, Selection};
 use tensorway_sys::copy::{StoreHint, copy};
 use tensorway_sys::diff::{WORD_SPAN, diff};
 use tensorway_sys::region::{Span, SpanMut};
 
-use crate::memory::{ScatterList, converter};
+use crate::memory::{ScatterList, converter, store_hint};
 use crate::object::table::Object;
 use crate::runtime::wait::Deadline;
 use crate::transfer::TransferContext;
 use crate::{Block, Region, RegionMut, Result};
 
-/// The bytes that are compared at a time. Both sides and their casts stay in the nearest cache.
-const CHUNK: usize = 8 << 10;
+/// The bytes that are copied and then compared at a time, so that they are read from memory once.
+const CHUNK: usize = 32 << 10;
 /// The most bytes in one task of a thread.
 const SHARE: usize = 2 << 20;
 const WORD: usize = size_of::<u64>();
@@ -60,10 +60,12 @@ pub(crate) struct Changes {
 
 impl Changes {
     /// Compares each buffer of `value`, which is on the host, with that of `base` at its index.
+    /// With `copy_to`, it also copies the value there. A lack of room is found before it starts.
     pub fn find(
         context: &TransferContext,
         (value, base): (&Object, &Object),
         float32_buffers: &[usize],
+        copy_to: Option<&ScatterList<RegionMut>>,
         deadline: &Deadline,
     ) -> Result<Self> {
         let (mut buffers, mut old) = (Vec::<Buffer>::new(), places(&base.lens));
@@ -83,14 +85,14 @@ impl Changes {
             deadline.check()?;
             let mut old = ScatterList::default();
             for (buffer, part) in &shares[index] {
-                let start = buffer.in_base.unwrap_or_default();
+                let Some(start) = buffer.in_base else { continue };
                 old.push_range(&base.bytes, start + part.start..start + part.end);
             }
             if old.is_on_device() {
                 let host = context.copy_to_host(&old, deadline)?;
                 old = ScatterList::of([Region::from(host).into()]);
             }
-            compare(&shares[index], (&value.bytes, &old), &bitmaps);
+            compare(&shares[index], (&value.bytes, &old), copy_to, &bitmaps);
             Ok(())
         })?;
         Ok(Self { buffers, bitmaps: Block::reclaim(bitmaps).expect("every task has ended") })
@@ -112,17 +114,30 @@ impl Changes {
         if !Sparse::pays(count * width / UNIT, range.len()) {
             return Err(Patch::Dense);
         }
-        units.clear();
+        // A selection that starts at an odd byte has the bytes of each bit in one more unit.
+        units.resize(count * (width / UNIT + 1) + 2, 0);
+        let (list, mut len) = (units.as_mut_slice(), 0);
         let (last, mut next) = ((range.len() - 1) / UNIT, 0);
         let listed = self.visit(selection, &range, |mut word, origin| {
+            let first = origin as usize;
+            if width == UNIT
+                && origin >= 0
+                && first.is_multiple_of(UNIT)
+                && first + WORD_SPAN <= range.len()
+            {
+                len = list_bits(word, (first / UNIT) as u16, list, len);
+                return;
+            }
             while word != 0 {
-                // A selection that starts at an odd byte has each bit's bytes in two units.
                 let at = origin + (word.trailing_zeros() as usize * width) as isize;
                 let end = ((at + width as isize - 1).max(0) as usize / UNIT).min(last) + 1;
-                units.extend((next.max(at.max(0) as usize / UNIT)..end).map(|unit| unit as u16));
+                for unit in next.max(at.max(0) as usize / UNIT)..end {
+                    (list[len], len) = (unit as u16, len + 1);
+                }
                 (next, word) = (next.max(end), word & (word - 1));
             }
         });
+        units.truncate(len);
         listed.ok_or(Patch::NoBase)
     }
 
@@ -165,6 +180,24 @@ impl Changes {
     }
 }
 
+/// Lists the bits of `word`, counted from `first`, after the `len` that `list` has. Gives the new
+/// length. The list must have room for two more than that.
+#[inline(always)]
+fn list_bits(mut word: u64, first: u16, list: &mut [u16], mut len: usize) -> usize {
+    // A loop that stops at the last bit is mispredicted for most words. Few have more than two
+    // bits, so two are always written, and count only if they were there.
+    loop {
+        let second = word & word.wrapping_sub(1);
+        list[len] = first.wrapping_add(word.trailing_zeros() as u16);
+        list[len + 1] = first.wrapping_add(second.trailing_zeros() as u16);
+        len += usize::from(word != 0) + usize::from(second != 0);
+        word = second & second.wrapping_sub(1);
+        if word == 0 {
+            return len;
+        }
+    }
+}
+
 /// Calls `each` with every word that has any of the `bits`, less its other bits, and with the
 /// number of its first bit.
 fn for_each_word(
@@ -193,7 +226,7 @@ type Share<'a> = Vec<(&'a Buffer, Range<usize>)>;
 /// Cuts large buffers and groups small ones.
 fn shares(buffers: &[Buffer]) -> Vec<Share<'_>> {
     let (mut shares, mut room) = (Vec::<Share>::new(), 0);
-    for buffer in buffers.iter().filter(|buffer| buffer.in_base.is_some()) {
+    for buffer in buffers {
         for start in (0..buffer.place.len()).step_by(SHARE) {
             let part = start..buffer.place.len().min(start + SHARE);
             if part.len() > room {
@@ -211,11 +244,13 @@ fn shares(buffers: &[Buffer]) -> Vec<Share<'_>> {
 fn compare(
     share: &Share,
     (new, old): (&ScatterList<Region>, &ScatterList<Region>),
+    copy_to: Option<&ScatterList<RegionMut>>,
     bitmaps: &RegionMut,
 ) {
     let (mut words, mut done) = ([[0; WORD]; CHUNK / WORD_SPAN], 0);
-    let mut scratch = [[0; CHUNK]; 3];
-    let [new_copy, old_copy, halves] = scratch.each_mut().map(|it| SpanMut::from(&mut it[..]));
+    let (mut scratch, hint) = (BlockBuffer::default(), store_hint(new.len()));
+    let scratch = SpanMut::from(scratch.first(3 * CHUNK));
+    let [new_copy, old_copy, halves] = [0, 1, 2].map(|part| scratch.slice(part * CHUNK, CHUNK));
     let mut mark = |first_word: usize, new: Span, old: Span| {
         let words = &mut words[..new.len().div_ceil(WORD_SPAN)];
         diff(words, new, old);
@@ -226,6 +261,10 @@ fn compare(
         for at in part.clone().step_by(CHUNK) {
             let len = CHUNK.min(part.end - at);
             let new = in_a_row(new, buffer.place.start + at, new_copy.slice(0, len));
+            copy_to.into_iter().for_each(|to| to.write(buffer.place.start + at, new, hint));
+            if buffer.in_base.is_none() {
+                continue;
+            }
             let old = in_a_row(old, done, old_copy.slice(0, len));
             done += len;
             mark(buffer.first_word + at / WORD_SPAN, new, old);

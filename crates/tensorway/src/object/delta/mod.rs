@@ -4,7 +4,7 @@ mod changes;
 
 use std::sync::Arc;
 
-use tensorway_proto::delta::{MAX_BATCH, MAX_BLOCK, Patch, Sparse};
+use tensorway_proto::delta::{BlockBuffer, MAX_BATCH, MAX_BLOCK, Patch, Sparse};
 use tensorway_proto::message::Piece;
 use tensorway_proto::selection::Selection;
 use tensorway_sys::copy::StoreHint;
@@ -30,7 +30,7 @@ pub(super) fn patches(pieces: &[Piece], objects: &[Arc<Object>]) -> Result<Vec<P
     {
         return Err(Error::protocol("a request for patches of too many bytes, or of none"));
     }
-    let (mut block, mut units) = (Vec::new(), Vec::new());
+    let (mut buffer, mut units) = (BlockBuffer::default(), Vec::new());
     let patch = |(piece, object): (&Piece, &Arc<Object>)| {
         let start = usize::try_from(piece.offset).ok()?;
         let range = start..start.checked_add(piece.len as usize)?;
@@ -49,9 +49,9 @@ pub(super) fn patches(pieces: &[Piece], objects: &[Arc<Object>]) -> Result<Vec<P
             return Some(patch);
         }
         // The entries and the hash come from one copy, so they agree even if a lender is writing.
-        block.resize(range.len(), 0);
-        bytes.read(range.start, block.as_mut_slice().into(), StoreHint::Cached);
-        Some(Patch::Sparse(Sparse::new(&block, &units)))
+        let block = buffer.first(range.len());
+        bytes.read(range.start, (&mut *block).into(), StoreHint::Cached);
+        Some(Patch::Sparse(Sparse::new(block, &units)))
     };
     let patches: Option<_> = pieces.iter().zip(objects).map(patch).collect();
     patches.ok_or_else(|| Error::protocol("a range outside its value"))
