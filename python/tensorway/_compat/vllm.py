@@ -41,6 +41,7 @@ require_names(
             f"{_RELOAD}:finish_reload",
             f"{_RELOAD}:check_plannable",
             f"{_RELOAD}:LoadPlan.get_dest",
+            f"{_RELOAD}.direct:loadable_tensors",
             f"{_RELOAD}.direct:mark_loaded",
             f"{_RELOAD}.direct:reloads_directly",
             f"{_RELOAD}.direct:_owned",
@@ -58,18 +59,18 @@ def _is_direct(model: torch.nn.Module) -> bool:
     return _HAS_PLANS and bool(reload.direct.reloads_directly(model))
 
 
-def _layouts(model: torch.nn.Module) -> list[tuple[object, ...]]:
-    tensors = (*model.parameters(), *model.buffers())
+def _layouts(tensors: list[torch.Tensor]) -> list[tuple[object, ...]]:
     return [(each.data_ptr(), each.shape, each.stride(), each.dtype) for each in tensors]
 
 
 def start_reload(model: torch.nn.Module) -> bool:
     """Readies the model for a checkpoint's tensors. Returns whether it could still run as it is."""
     if _is_direct(model):
-        before = _layouts(model)
+        tensors = [tensor for _, tensor in reload.direct.loadable_tensors(model)]
+        before = _layouts(tensors)
         reload.start_reload(model)
-        zeroed = any(getattr(each, "fill_on_reload", False) for each in model.parameters())
-        return not zeroed and _layouts(model) == before
+        zeroed = any(getattr(each, "fill_on_reload", False) for each in tensors)
+        return not zeroed and _layouts(tensors) == before
     if not WORKER_RELOADS:
         (reload.start_reload if _HAS_PLANS else reload.initialize_layerwise_reload)(model)
     # vLLM keeps what a failed update gave to a layer. It would count that with the new weights, and

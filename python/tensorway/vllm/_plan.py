@@ -22,10 +22,9 @@ Forms = Mapping[str, Form]
 def describe(ref: Ref) -> Forms:
     """Asks the trainer what `ref` holds. Entries that are not tensors are left out."""
     forms = {}
-    for name in ref.keys():  # noqa: SIM118
-        part = ref[name]
-        if isinstance(name, str) and isinstance(getattr(part, "dtype", None), torch.dtype):
-            forms[name] = Form(part.dtype, part.shape)
+    for name, part in ref.items():
+        if isinstance(name, str) and isinstance(dtype := getattr(part, "dtype", None), torch.dtype):
+            forms[name] = Form(dtype, part.shape)
     if not forms:
         raise MismatchError("the ref must be to a dict of torch tensors by name, like a state_dict")
     return forms
