@@ -1,10 +1,10 @@
 """GRPO on a Hugging Face model: FSDP2 trains, and a vLLM server generates.
 
-The model learns to answer a sum with the number alone. After each step, the server's workers read
-the new weights straight from the trainer's shards. Start the server, and then the trainer:
+The model learns to add small numbers. After each step, the server's workers read the new weights
+straight from the trainer's shards. Start the server, and then the trainer:
 
     VLLM_SERVER_DEV_MODE=1 vllm serve HuggingFaceTB/SmolLM2-135M-Instruct --host 127.0.0.1 \\
-        --dtype bfloat16 --load-format dummy --weight-transfer-config '{"backend": "tensorway"}'
+        --dtype float32 --load-format dummy --weight-transfer-config '{"backend": "tensorway"}'
     torchrun --nproc-per-node 2 examples/grpo_vllm.py
 
 The trainer runs on the CPU, and needs only torch, transformers and Tensorway.
@@ -23,11 +23,11 @@ import torch
 import torch.distributed as dist
 import transformers
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 import tensorway.vllm
 
-PROMPTS, GROUP, NEW_TOKENS = 2, 6, 8
+PROMPTS, GROUP, NEW_TOKENS = 4, 6, 3
 """In a step, each rank has `GROUP` answers made to each of its `PROMPTS`."""
 
 
@@ -48,15 +48,13 @@ def call(server: str, route: str, body: object = None) -> Any:
 
 
 def score(text: str, total: int) -> float:
-    """Half for having the right number, and half for saying little else."""
-    return 0.5 * (str(total) in re.findall(r"\d+", text)) + 0.5 / max(len(text.split()), 1)
+    """1 if the first number is right."""
+    return float(re.findall(r"\d+", text)[:1] == [str(total)])
 
 
 def generate(server: str, tokenizer: Any, dice: random.Random) -> list[Rollout]:
     a, b = dice.randint(1, 4), dice.randint(1, 5)
-    prompt = tokenizer.encode(
-        f"<|im_start|>user\nWhat is {a} + {b}?<|im_end|>\n<|im_start|>assistant\n"
-    )
+    prompt = tokenizer.encode(f"{a} + {b} =")
     request = {"prompt": prompt, "n": GROUP, "max_tokens": NEW_TOKENS, "temperature": 1.0}
     request |= {"seed": dice.getrandbits(31), "logprobs": 0, "return_token_ids": True}
     return [
@@ -77,7 +75,7 @@ def train(model: Any, rollouts: list[Rollout]) -> torch.Tensor:
     old = padded([[0.0] * len(each.prompt) + each.log_probs for each in rollouts])[:, 1:]
     mask = padded([[False] * len(r.prompt) + [True] * len(r.answer) for r in rollouts])[:, 1:]
     logits = model(tokens, use_cache=False).logits[:, :-1][mask]
-    new = logits.log_softmax(-1).gather(1, tokens[:, 1:][mask][:, None])[:, 0]
+    new = logits.float().log_softmax(-1).gather(1, tokens[:, 1:][mask][:, None])[:, 0]
     advantage = advantages.view(-1, 1).expand_as(mask)[mask]
     ratio = (new - old[mask]).exp()
     loss: Any = -torch.minimum(ratio * advantage, ratio.clamp(0.8, 1.2) * advantage).mean()
@@ -92,11 +90,14 @@ def main(server: str, steps: int, dtype: str) -> None:
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     model: Any = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     mesh = init_device_mesh("cpu", (ranks,))
+    # The master weights are float32, and the forward pass rounds them as the server's are rounded.
+    precision = MixedPrecisionPolicy(getattr(torch, dtype), torch.float32)
     for module in (*model.model.layers, model):
-        fully_shard(module, mesh=mesh)
+        fully_shard(module, mesh=mesh, mp_policy=precision)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, weight_decay=0)
 
-    sender = tensorway.vllm.Sender(model, server, dtype=dtype, delta=True)
+    # A step changes nearly every element in float32, and few in 16 bits.
+    sender = tensorway.vllm.Sender(model, server, dtype=dtype, delta=dtype != "float32")
 
     dice = random.Random(rank)
     for step in range(1, steps + 1):
@@ -125,5 +126,5 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--server", default="http://127.0.0.1:8000")
     parser.add_argument("--steps", type=int, default=8)
-    parser.add_argument("--dtype", default="bfloat16", help="the same as the server's")
+    parser.add_argument("--dtype", default="float32", help="the same as the server's")
     main(**vars(parser.parse_args()))

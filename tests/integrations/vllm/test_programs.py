@@ -57,6 +57,8 @@ def test_the_server_of_the_grpo_example_has_the_trainers_weights_at_each_step(se
     printed = python(*launch.split(), ROOT / "examples" / "grpo_vllm.py", *options.split())
     gaps = [float(gap) for gap in re.findall(r"log-prob gap (\S+)", printed)]
     assert len(gaps) == 2 and max(gaps) < 1e-3, printed
+    # With no reward there would be no gradient, and stale weights would pass.
+    assert float(re.search(r"reward (\S+),", printed)[1]) > 0, printed
     with urllib.request.urlopen(f"{URL}/weight_info") as response:
         assert json.load(response) == {"weight_version": "2"}
 
