@@ -88,11 +88,12 @@ class Engine(CheckpointEngine):  # type: ignore[misc]
     ) -> dict[str, float]:
         """Returns the sync's metrics. A worker that fails is left to report that itself."""
         weights = iter(weights)
-        metrics = self._send(weights) if self.is_master and self._readers else {}
-        # The iterator gathers each weight from all ranks, so every rank must run it to its end.
-        for _ in weights:
-            pass
-        return metrics
+        try:
+            return self._send(weights) if self.is_master and self._readers else {}
+        finally:
+            # The iterator gathers each weight from all ranks, so every rank must run it to its end.
+            for _ in weights:
+                pass
 
     def _send(self, weights: Iterator[_Weight]) -> dict[str, float]:
         if (sender := self._sender) is None:

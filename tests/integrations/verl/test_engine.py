@@ -222,11 +222,16 @@ def test_a_frozen_worker_is_left_behind_and_raises_when_it_wakes(start):
     assert isinstance(outcome(frozen), tw.ReleasedError)
 
 
-def test_the_trainer_gathers_every_weight_even_if_no_worker_is_left(start):
-    job = start()
+def test_the_trainer_gathers_every_weight_even_if_it_cannot_send_them(start):
+    job = start(delta=True)
     job.connect([worker := job.worker()])
     worker.start(load, die)
     assert job.send(pairs := iter(model().items()))["tensorway/workers"] == 0
+    assert list(pairs) == []
+
+    job.connect([job.worker()])
+    with pytest.raises(ValueError, match="'w' comes twice"):
+        job.send(pairs := iter([("w", torch.ones(1))] * 3))
     assert list(pairs) == []
 
 
