@@ -108,9 +108,12 @@ class _Update:
     def prepare(self, info: UpdateInfo) -> None:
         """Checks all that can be known before a weight is written."""
         receiver, self._info, self._ref = self._receiver, info, Ref.from_token(info.ref)
-        self._staging = receiver.prefetcher.take(self._ref)
-        forms = self._staging.plan.forms if self._staging else describe(self._ref)
-        plan = self._staging.plan if self._staging else receiver.plan_for(forms)
+        staging = receiver.prefetcher.take(self._ref)
+        forms = staging.plan.forms if staging else describe(self._ref)
+        plan = receiver.plan_for(forms)
+        # An update of other tensors may have replaced the plan by which the slices were fetched.
+        if staging and (staging.plan is plan or not staging.plan.slices):
+            self._staging, plan = staging, staging.plan
         is_new = plan is None or plan is not receiver.plan
         if plan is not None and not is_new:
             self._require_filled(plan)

@@ -157,8 +157,11 @@ def test_an_engine_generates_while_it_prefetches_and_then_reads_nothing_more(eng
 def test_an_update_reads_its_own_bytes_if_the_prefetch_was_of_another_or_has_failed(engine):
     with tw.put(make_model(seed=1).state_dict()) as other:
         engine.init_weight_transfer_engine({"prefetch": other.to_token()})
-        engine.send((model := make_model(seed=2)).state_dict())
-    assert engine.generate() == greedy(model)
+        # These have one name fewer, and so a new plan.
+        engine.send(dict((model := make_model(seed=2)).named_parameters()))
+        assert engine.generate() == greedy(model)
+        engine.update(other)
+    assert engine.generate() == greedy(make_model(seed=1))
     with tw.put(None, readers=1) as receipt:
         info = {"prefetch": other.to_token(), "receipt": receipt.to_token()}
         engine.init_weight_transfer_engine(info)
