@@ -14,6 +14,8 @@ from support.processes import eventually, kept
 
 TIMEOUT = 120
 MIB = 1 << 20
+SIZE = 4 * MIB
+"""The least that goes to a unit."""
 
 
 def get(refs):
@@ -40,11 +42,11 @@ def in_job(body):
     return test
 
 
-def sample(seed, nbytes=2 * MIB):
+def sample(seed, nbytes=SIZE):
     return np.random.default_rng(seed).integers(0, 1 << 62, nbytes // 8)
 
 
-def is_sample(array, seed, nbytes=2 * MIB):
+def is_sample(array, seed, nbytes=SIZE):
     return type(array) is np.ndarray and np.array_equal(array, sample(seed, nbytes))
 
 

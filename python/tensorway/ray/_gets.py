@@ -21,6 +21,7 @@ class Get(NamedTuple):
 
 class _Thread(threading.local):
     get = Get(None, False, 0)
+    is_rays = False
 
 
 _thread = _Thread()
@@ -29,6 +30,11 @@ _thread = _Thread()
 def current() -> Get:
     """The `ray.get` that this thread is in."""
     return _thread.get
+
+
+def is_on_event_thread() -> bool:
+    """Whether this is the thread on which Ray settles futures, and so runs their callbacks."""
+    return _thread.is_rays
 
 
 def _get(
@@ -65,7 +71,7 @@ class Awaited:
 
 
 def _set_future(original: Callable[..., None], result: Any, *, py_future: Any) -> None:
-    set_result = functools.partial(original, py_future=py_future)
+    set_result, _thread.is_rays = functools.partial(original, py_future=py_future), True
     if not isinstance(result, Awaited):
         set_result(result)
     elif not py_future.cancelled():

@@ -118,6 +118,7 @@ _NEEDS = {
         "ray._raylet:CoreWorker.add_object_out_of_scope_callback",
         "ray._raylet:CoreWorker.current_actor_is_asyncio",
         "ray._raylet:CoreWorker.get_current_task_function_name",
+        "ray._raylet:CoreWorker.get_actor_name",
         "ray._raylet:CoreWorker.get_owner_address",
         "ray._private.serialization:_object_ref_deserializer/tensor_transport",
         "ray._raylet:MessagePackSerializedObject.contained_object_refs",

@@ -74,6 +74,10 @@ def buffers_of(data: Any) -> list[Any]:
     return buffers
 
 
+def has_serializer(kind: type) -> bool:
+    return kind in CloudPickler.dispatch
+
+
 def has_users_serializer(kinds: Iterable[type]) -> bool:
     """Ray registers serializers for torch's tensors too, which differ only in their speed."""
 
@@ -139,6 +143,22 @@ def running_function() -> str:
     return ".".join(_worker().core_worker.get_current_task_function_name().split(".")[-2:])
 
 
+def actor_name() -> str:
+    return (
+        "" if _worker().actor_id.is_nil() else os.fsdecode(_worker().core_worker.get_actor_name())
+    )
+
+
+def is_task_worker() -> bool:
+    return bool(_worker().mode == ray.WORKER_MODE and _worker().actor_id.is_nil())
+
+
+def get(refs: list[Any], timeout: float) -> list[Any]:
+    """`ray.get`, without its warning in an async actor."""
+    values: list[Any] = _worker().get_objects(refs, max(timeout, 0))[0]
+    return values
+
+
 def when_out_of_scope(ref: Any, callback: Callable[[bytes], None]) -> None:
     """`ref` must be this process's own. The callback gets its id, on a thread of Ray's."""
     _worker().core_worker.add_object_out_of_scope_callback(ref, callback)
@@ -165,7 +185,7 @@ def is_stored(identity: Identity, timeout: float) -> bool:
     return bool(found and (found["node_ids"] or found["did_spill"]))
 
 
-def on_new_thread(call: Callable[[], Any]) -> Any:
+def on_new_thread(call: Callable[[], Any], timeout: float = 30) -> Any:
     """Tasks that `call` submits then have ids of their own, and are no running task's children."""
     outcome: list[Any] = []
 
@@ -176,7 +196,9 @@ def on_new_thread(call: Callable[[], Any]) -> Any:
             outcome.extend((None, error))
 
     (thread := threading.Thread(None, run, "tensorway-ray", daemon=True)).start()
-    thread.join()
+    thread.join(timeout)
+    if not outcome:
+        raise TimeoutError("Ray does not take the call")
     if error := outcome.pop():
         raise error
     return outcome.pop()

@@ -2,16 +2,16 @@
 
 import contextlib
 import functools
+import math
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterable
-from concurrent.futures import Future
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import ray
-from ray.exceptions import ActorDiedError, RayError
+from ray.exceptions import ActorDiedError, GetTimeoutError, RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from tensorway import _native
@@ -24,6 +24,7 @@ from tensorway.ray._objects.unit import NAMESPACE, TensorwayObjectUnit, name_of
 _BATCH = 32
 """How many slots are fetched at a time. The next batch is asked for when half are left."""
 _START_TIMEOUT = 30
+_IDLE_TIMEOUT = 5
 # A unit that does not answer in the first of these many seconds is done without for the second.
 _REPLY_TIMEOUT, _PAUSE = 10, 10
 _SLOWEST_COPY = 50e6
@@ -64,55 +65,80 @@ class Client:
         self._lock = threading.Lock()
         self._unit: Any = None
         self._slots: deque[Slot] = deque()
-        self._coming: list[Future[Any]] = []
-        self._paused_until = 0.0
+        self._coming: list[Any] = []
+        """The refs of the next batch, which the unit has until `_due` to give."""
+        self._due = self._used_at = self._paused_until = 0.0
         self._warned: set[str] = set()
 
     def put(self, packed: Packed, nbytes: int, label: str) -> Slot | None:
         """``None`` if the value has to go to Ray's store."""
-        if (slot := self._take()) is None:
-            return None
+        with self._connected(math.inf) as unit:
+            if unit is None:
+                return None
+            slot = self._slots.popleft()
         try:
             timeout = _REPLY_TIMEOUT + nbytes / _SLOWEST_COPY
             slot.ticket = process.node().put_into(slot.ticket, packed, label, timeout)
         except CapacityError as error:
             self._warn_once("is full", error)
-            if unit := self._unit:
-                objects.on_new_thread(lambda: unit.evict.remote(nbytes))
+            objects.on_new_thread(lambda: unit.evict.remote(nbytes))
         except Error as error:
-            with self._lock:
-                self._give_up(error)
+            self._give_up(unit, error)
         else:
             return slot
         return None
 
-    def _take(self, count: int = 1) -> Slot | None:
-        """With a `count` of 0 it only makes sure of having slots, which keep the unit alive."""
-        with self._lock:
-            if time.monotonic() < self._paused_until:
-                return None
-            try:
-                if self._unit is None:
-                    self._connect()
-                elif not self._slots:
-                    self._receive(_REPLY_TIMEOUT)
-                if count and len(self._slots) <= _BATCH // 2 and not self._coming:
-                    self._request()
-            except (RayError, TimeoutError, ValueError) as error:
-                self._give_up(error)
-                return None
-            return self._slots.popleft() if count else self._slots[0]
+    @contextlib.contextmanager
+    def _connected(self, ends: float) -> Iterator[Any]:
+        """Gives the unit, with the lock and at least one slot, or else ``None``.
 
-    def _connect(self) -> None:
-        ends = time.monotonic() + _START_TIMEOUT
+        The wait for the lock is bounded, since its holder may need one of Ray's that we hold.
+        """
+        patience = min(max(ends - time.monotonic(), 0), _START_TIMEOUT)
+        if time.monotonic() < self._paused_until or not self._lock.acquire(timeout=patience):
+            yield None
+            return
+        try:
+            self._used_at = time.monotonic()
+            yield self._unit if self._get_slots(ends) else None
+        finally:
+            self._lock.release()
+
+    def _get_slots(self, ends: float) -> bool:
         for is_last in False, False, True:
             try:
-                self._unit, self._coming = objects.on_new_thread(self._start), []
-                return self._receive(ends - time.monotonic())
-            except ActorDiedError:
-                if is_last:
-                    raise
+                if self._unit is None:
+                    # Ray exports the class under a lock that this thread may be holding.
+                    is_async = objects.is_async_actor()
+                    self._unit = objects.on_new_thread(self._start) if is_async else self._start()
+                    self._request(_START_TIMEOUT)
+                    if objects.is_task_worker():
+                        threading.Thread(
+                            None, self._leave_when_idle, "tensorway-ray", daemon=True
+                        ).start()
+                elif len(self._slots) <= _BATCH // 2 and not self._coming:
+                    self._request(_REPLY_TIMEOUT)
+                if not self._slots:
+                    self._receive(min(ends, self._due) - time.monotonic())
+                return True
+            except (RayError, TimeoutError, ValueError) as error:
+                if isinstance(error, GetTimeoutError) and ends < self._due:
+                    raise DeadlineError("this node's unit is still starting") from None
+                if is_last or not isinstance(error, ActorDiedError):
+                    self._disconnect(error, _PAUSE)
+                    break
+                self._disconnect()
                 time.sleep(0.2)  # The unit was idle, and was ending.
+        return False
+
+    def _leave_when_idle(self) -> None:
+        """Ray ends no idle worker that has a ref, and nor could the unit end, or the node go."""
+        unit = self._unit
+        while self._unit is unit:
+            time.sleep(1)
+            with self._lock:
+                if self._unit is unit and time.monotonic() > self._used_at + _IDLE_TIMEOUT:
+                    self._disconnect()
 
     def _start(self) -> Any:
         """It is detached, since a value may belong to an actor that outlives this job."""
@@ -128,26 +154,33 @@ class Client:
             scheduling_strategy=NodeAffinitySchedulingStrategy(self.node, soft=False),
         ).remote(capacity)
 
-    def _request(self) -> None:
+    def _request(self, timeout: float) -> None:
         reserve = self._unit.reserve.options(num_returns=2)
-        self._coming = objects.on_new_thread(lambda: [it.future() for it in reserve.remote(_BATCH)])
+        self._coming = objects.on_new_thread(lambda: reserve.remote(_BATCH))
+        self._due = time.monotonic() + timeout
 
     def _receive(self, timeout: float) -> None:
-        if not self._coming:
-            self._request()
         slots, receipts = (
-            [(_native.Ticket.from_bytes(ticket), ref) for ticket, ref in future.result(timeout)]
-            for future in self._coming
+            [(_native.Ticket.from_bytes(ticket), sentinel) for ticket, sentinel in batch]
+            for batch in objects.get(self._coming, timeout)
         )
         self._coming = []
         self._slots.extend(Slot(*it, receipt) for it, receipt in zip(slots, receipts, strict=True))
 
-    def _give_up(self, error: Exception) -> None:
-        """Call with the lock. A unit that has died is replaced at its next use."""
-        has_served = isinstance(error, PeerLostError | ActorDiedError) and bool(self._slots)
-        self._paused_until = 0 if has_served else time.monotonic() + _PAUSE
+    def _disconnect(self, error: Exception | None = None, pause: float = 0) -> None:
+        """Call with the lock."""
         self._unit, self._slots, self._coming = None, deque(), []
-        self._warn_once("cannot be used", error)
+        self._paused_until = time.monotonic() + pause
+        if error:
+            self._warn_once("cannot be used", error)
+
+    def _give_up(self, unit: Any, error: Exception) -> None:
+        """A unit that has died is replaced at its next use."""
+        if self._lock.acquire(timeout=_REPLY_TIMEOUT):
+            if self._unit is unit:
+                has_died = isinstance(error, PeerLostError | ActorDiedError)
+                self._disconnect(error, 0 if has_died else _PAUSE)
+            self._lock.release()
 
     def _warn_once(self, state: str, error: Exception) -> None:
         if state not in self._warned:
@@ -169,23 +202,24 @@ class Client:
         There is none if the unit has no room, or if one of the values' `nodes` is dead.
         """
         ends, nothing = time.monotonic() + timeout, [None] * len(wanted)
-        if self._take(0) is None or (unit := self._unit) is None:
-            return list(nothing)
+        with self._connected(ends) as unit:
+            if unit is None:
+                return list(nothing)
         named = [(ticket.to_bytes(), ray_object) for ticket, ray_object in wanted]
-        future = _call(lambda: unit.pull.remote(named))
+        reply = objects.on_new_thread(lambda: unit.pull.remote(named))
         while True:
             try:
-                copies = future.result(min(max(ends - time.monotonic(), 0), _LOOK_INTERVAL))
+                (copies,) = objects.get([reply], min(ends - time.monotonic(), _LOOK_INTERVAL))
                 return [copy and _native.Ticket.from_bytes(copy) for copy in copies]
-            except RayError as error:
-                with self._lock:
-                    self._give_up(error)
-                return list(nothing)
-            except TimeoutError:
+            except GetTimeoutError:
                 if time.monotonic() >= ends:
                     raise DeadlineError(f"{wanted[0][0]} is still on its way") from None
                 if not _live_nodes().issuperset(nodes):
                     return list(nothing)
+                self._used_at = time.monotonic()
+            except RayError as error:
+                self._give_up(unit, error)
+                return list(nothing)
 
 
 def check_alive(node: str) -> None:
@@ -197,21 +231,17 @@ def check_alive(node: str) -> None:
 def find(ticket: _native.Ticket, timeout: float) -> _native.Ticket | None:
     """A copy in any node's unit of a value that its own unit has lost."""
     named = ray.util.list_named_actors(all_namespaces=True)
-    ends, futures = time.monotonic() + min(timeout, _REPLY_TIMEOUT), []
+    ends, replies = time.monotonic() + min(timeout, _REPLY_TIMEOUT), []
     for name in {each["name"] for each in named if each["namespace"] == NAMESPACE}:
         with contextlib.suppress(ValueError):  # It has just ended.
             unit: Any = ray.get_actor(name, NAMESPACE)
-            futures.append(_call(functools.partial(unit.find.remote, ticket.to_bytes())))
-    for future in futures:
-        with contextlib.suppress(RayError, TimeoutError):
-            if copy := future.result(max(ends - time.monotonic(), 0)):
+            ask = functools.partial(unit.find.remote, ticket.to_bytes())
+            replies.append(objects.on_new_thread(ask))
+    for reply in replies:
+        with contextlib.suppress(RayError):
+            if copy := objects.get([reply], ends - time.monotonic())[0]:
                 return _native.Ticket.from_bytes(copy)
     return None
-
-
-def _call(submit: Callable[[], Any]) -> Future[Any]:
-    future: Future[Any] = objects.on_new_thread(lambda: submit().future())
-    return future
 
 
 def _live_nodes() -> set[str]:

@@ -17,7 +17,7 @@ class Header(NamedTuple):
     node: str
     """The Ray node of that unit."""
     meta: bytes
-    """Otherwise, their metadata."""
+    """Otherwise, the metadata of those that are torch's."""
     buffers: int
     """And how many of the next buffers have their bytes."""
     has_ties: bool

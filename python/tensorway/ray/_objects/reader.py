@@ -28,6 +28,9 @@ from tensorway._transfer import fetch
 from tensorway.ray import _gets
 from tensorway.ray._objects import client, methods
 from tensorway.ray._objects.header import FORMAT, Header
+from tensorway.ray._objects.shared_arrays import make_private
+
+_SLOWEST_NETWORK, _SLOWEST_COPY = 100e6, 500e6
 
 
 @dataclass(eq=False)
@@ -35,7 +38,7 @@ class _Incoming:
     object_ref: Any
     header: Header
     origin: _native.Ticket
-    """Where the leaves were put."""
+    """Where the leaves were put, or are lent from."""
     keep: object
     nearby: _native.Ticket | None = None
     """A copy in this node's unit."""
@@ -95,7 +98,11 @@ class _Reading:
             value.nearby = copy
 
     def _fetch(self, tickets: list[_native.Ticket]) -> list[Any]:
-        got: list[Any] = fetch(list(map(Ref, tickets)), None, self._left(), False, self._cancel)
+        """A later get would have to start again, so this one gets the time that its bytes need."""
+        rates = _SLOWEST_NETWORK, _SLOWEST_COPY
+        needed = sum(ticket.nbytes / rates[ticket.is_on_this_host] for ticket in tickets)
+        refs, seconds = list(map(Ref, tickets)), self._left() + needed
+        got: list[Any] = fetch(refs, None, seconds, False, self._cancel)
         return got
 
     def _fetch_one(self, value: _Incoming) -> Any:
@@ -136,8 +143,12 @@ _thread = _Thread()
 
 
 def rebuild(*buffers: Any) -> Any:
-    """What a Ray object's pickle calls, with its header, any raw bytes, and its skeleton."""
-    (*raw, skeleton, others), (value, _thread.value) = buffers, (_thread.value, None)
+    """What a Ray object's pickle calls.
+
+    It is given the header, any raw bytes, the skeleton and its buffers, and the arrays that Ray has
+    stored by itself.
+    """
+    (*raw, skeleton, others, arrays), (value, _thread.value) = buffers, (_thread.value, None)
     if value is None:  # This is the object that has made the process import Tensorway.
         value = _incoming(None, raw)
         value.leaves = fetch(Ref(value.origin), None, None, False, None)
@@ -145,6 +156,10 @@ def rebuild(*buffers: Any) -> Any:
         raise value.error
     assert value.leaves is not None
     leaves = _untied(value.leaves) if value.header.has_ties else value.leaves
+    if arrays:
+        fetched, private = iter(leaves), iter(make_private(list(arrays.values())))
+        count = len(leaves) + len(arrays)
+        leaves = [next(private if at in arrays else fetched) for at in range(count)]
     return pickle.loads(skeleton, buffers=[leaves if it is None else it for it in others])
 
 

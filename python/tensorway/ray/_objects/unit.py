@@ -27,7 +27,7 @@ NAMESPACE = "tensorway"
 
 _INTERVAL = 1
 # A unit ends after this many seconds with no client and no value, or the second before its first.
-_IDLE_TIMEOUT, _FIRST_TIMEOUT = 3, 60
+_IDLE_TIMEOUT, _FIRST_TIMEOUT = 10, 60
 
 
 def name_of(node: str) -> str:
@@ -59,6 +59,8 @@ class TensorwayObjectUnit:
         """By their origin's ticket, with the latest to have been asked for last."""
         self._tasks: set[asyncio.Task[None]] = set()
         self._needed_until = time.monotonic() + _FIRST_TIMEOUT
+        self._is_ending = False
+        self._spawn(self._end_when_idle())
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
         self._tasks.add(task := asyncio.create_task(work))
@@ -66,8 +68,8 @@ class TensorwayObjectUnit:
 
     async def reserve(self, count: int) -> tuple[list[Any], list[Any]]:
         """Two lists of slots with their sentinels. Ray starts to count the first list first."""
-        if not self._tasks:
-            self._spawn(self._end_when_idle())
+        while self._is_ending:
+            await asyncio.sleep(_INTERVAL)  # It is ending, and the caller is to start another.
         # One call's results are far cheaper than as many puts, and take no room in Ray's store.
         make = ray.get_runtime_context().current_actor.make_sentinels
         sentinels = make.options(num_returns=2 * count).remote(2 * count)
@@ -97,6 +99,7 @@ class TensorwayObjectUnit:
             await asyncio.sleep(_INTERVAL)
             if self._slots or any(copy.is_last for copy in self._copies.values()):
                 self._needed_until = time.monotonic() + _IDLE_TIMEOUT
+        self._is_ending = True
         ray.kill(ray.get_runtime_context().current_actor)
 
     async def pull(self, wanted: list[tuple[bytes, objects.Identity]]) -> list[bytes | None]:

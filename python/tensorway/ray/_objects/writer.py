@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import pickle
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -13,12 +14,15 @@ from tensorway._devices import placement
 from tensorway._errors import CapacityError, UnsendableError
 from tensorway._runtime import process
 from tensorway._values.pack import Packed, pack
+from tensorway.ray import _gets
 from tensorway.ray._objects import client, methods
 from tensorway.ray._objects.header import FORMAT, Header
 from tensorway.ray._objects.reader import rebuild
 from tensorway.ray._objects.split import LARGE, Call, Split, split
 
 _ATOMS = frozenset({type(None), bool, float, str})
+_FOR_THE_UNIT = 4 << 20
+"""Counting a value in the unit costs Ray a few messages, in which it could have moved less."""
 _READ_ONLY = 0x100
 _memory_at = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int)(
     ("PyMemoryView_FromMemory", ctypes.pythonapi)
@@ -48,10 +52,30 @@ def _serialize(original: Callable[..., Any], context: Any, value: Any) -> Any:
     elif parts.nbytes >= LARGE and (serialized := _with_raw_bytes(context, parts)):
         return serialized
     else:
-        # Ray pickles the leaves as it always does, and nothing in the object names Tensorway.
-        load = functools.partial(pickle.loads, buffers=parts.buffers_with(parts.leaves))
+        # The leaves arrive as they always do, and nothing in the object names Tensorway.
+        load = functools.partial(pickle.loads, buffers=parts.buffers_with(_quicker(parts.leaves)))
         rest = objects.repickle(context, Call(load, pickle.PickleBuffer(parts.skeleton)))
     return objects.SerializedObject(objects.PYTHON, parts.plain_data, [], rest)
+
+
+def _quicker(leaves: list[Any]) -> list[Any]:
+    """torch takes longer to pickle a small tensor than Ray takes to send it. One that fills its
+    storage on the host unpickles just the same from its bytes."""
+    torch = sys.modules.get("torch")
+    if torch is None or objects.has_serializer(torch.Tensor):
+        return leaves
+
+    def reduce(leaf: Any) -> Any:
+        if type(leaf) is np.ndarray or not leaf.is_cpu or leaf.requires_grad:
+            return leaf
+        is_lazy = leaf.is_conj() or leaf.is_neg() or not leaf.data_ptr()
+        if is_lazy or not (leaf.is_contiguous() and leaf.untyped_storage().nbytes() == leaf.nbytes):
+            return leaf
+        data = bytearray(_memory_at(leaf.data_ptr(), leaf.nbytes, _READ_ONLY))
+        flat = Call(functools.partial(torch.frombuffer, dtype=leaf.dtype), data)
+        return Call(torch.clone, Call(torch.as_strided, flat, tuple(leaf.shape), leaf.stride()))
+
+    return list(map(reduce, leaves))
 
 
 def _with_raw_bytes(context: Any, parts: Split) -> Any:
@@ -61,10 +85,16 @@ def _with_raw_bytes(context: Any, parts: Split) -> Any:
     if use is None or objects.has_users_serializer(kinds):
         return None
     leaves = list(map(_as_ray_gives, parts.leaves)) if np.ndarray in kinds else parts.leaves
+    slot, arrays, raw = None, {}, []
     try:
-        packed = _pack(leaves)
-        slot = client.current().put(packed, parts.nbytes, _label(use)) if _may_leave(use) else None
-        raw = [] if slot else _raw_buffers(packed)
+        if parts.nbytes >= _FOR_THE_UNIT and _may_leave(use):
+            packed = _pack(leaves)
+            slot = client.current().put(packed, parts.nbytes, _label(use))
+        if slot is None:
+            # Ray itself stores arrays as raw bytes.
+            arrays = {at: leaf for at, leaf in enumerate(leaves) if type(leaf) is np.ndarray}
+            packed = _pack(leaves := [leaf for leaf in leaves if type(leaf) is not np.ndarray])
+            raw = _raw_buffers(packed)
     except (UnsendableError, CapacityError):
         return None
     header = Header(
@@ -79,7 +109,7 @@ def _with_raw_bytes(context: Any, parts: Split) -> Any:
         # lineage of tasks that have used it, and reports it lost with its node or its owner.
         header = header.ljust(objects.inline_limit() + 1)
     buffers = map(pickle.PickleBuffer, (header, *raw, parts.skeleton))
-    rest = objects.repickle(context, Call(rebuild, *buffers, parts.buffers_with(None)))
+    rest = objects.repickle(context, Call(rebuild, *buffers, parts.buffers_with(None), arrays))
     serialized = _Serialized(FORMAT, parts.plain_data, [slot.sentinel] if slot else [], rest)
     serialized.keep = packed
     if use == "result":
@@ -89,10 +119,12 @@ def _with_raw_bytes(context: Any, parts: Split) -> Any:
 
 def _as_ray_gives(leaf: Any) -> Any:
     """An array with gaps or repeats arrives with its rows in order, and memory for each element."""
-    if type(leaf) is not np.ndarray or leaf.flags.forc:
+    if type(leaf) is not np.ndarray:
         return leaf
-    is_permuted = leaf.transpose(np.argsort(leaf.strides)).flags.f_contiguous
-    return leaf if is_permuted else leaf.copy()
+    if min(leaf.strides, default=0) < 0:
+        return leaf.copy("F" if leaf.flags.fnc else "C")
+    is_dense = leaf.flags.forc or leaf.transpose(np.argsort(leaf.strides)).flags.f_contiguous
+    return leaf if is_dense else leaf.copy()
 
 
 def _pack(leaves: list[Any]) -> Packed:
@@ -105,9 +137,9 @@ def _pack(leaves: list[Any]) -> Packed:
 
 
 def _label(use: pickling.Use) -> str:
-    if use == "result":
-        return f"a result of {objects.running_function()[:200]}"
-    return "an argument" if use == "argument" else "ray.put"
+    kinds = {"result": f"a result of {objects.running_function()}", "argument": "an argument"}
+    by = f", by {name}" if (name := objects.actor_name()) else ""
+    return f"{kinds.get(use, 'ray.put')}{by}"[:200]
 
 
 def _may_leave(use: pickling.Use) -> bool:
@@ -115,9 +147,10 @@ def _may_leave(use: pickling.Use) -> bool:
 
     Ray rebuilds only what it knows to be lost. It can also lose count of the refs within an item of
     a generator, if the news of them reaches the item's owner before the item does. And what Ray
-    would encrypt must not travel in the clear.
+    would encrypt must not travel in the clear. On Ray's event thread, no reply of the unit's could
+    arrive.
     """
-    if objects.is_encrypted():
+    if objects.is_encrypted() or _gets.is_on_event_thread():
         return False
     return use != "result" or not (methods.generators or objects.may_run_again())
 

@@ -20,7 +20,7 @@ STEPS = 60
 
 def make(seed):
     rng = np.random.default_rng(seed)
-    sizes = rng.choice([0, 100, 20_000, 140_000, 300_000], rng.integers(1, 4))
+    sizes = rng.choice([0, 100, 20_000, 140_000, 600_000], rng.integers(1, 4))
     arrays = [rng.integers(0, 1 << 40, size) for size in sizes]
     return [arrays[0], arrays, {"x": tuple(arrays), "seed": seed}][seed % 3]
 

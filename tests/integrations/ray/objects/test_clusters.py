@@ -48,6 +48,11 @@ def test_bytes_reach_each_host_once_and_copies_go_with_their_value(spawn, sealed
         with head() as address, node(address, 2), node(address, 3):
             readers = [actor(host=host) for host in (2, 2, 2, 2, 3)]
             nodes = set(get([reader.call.remote(jobs.here) for reader in readers]))
+            warm = ray.put(sample(0))  # Starting the units takes bytes too.
+            get([each.call.remote(len, warm) for each in readers])
+            del warm
+            for each in nodes:
+                jobs.await_nothing_held(each)
             ref, before = ray.put(sample(1, size)), sum(map(jobs.sent, (1, 2, 3)))
             assert get([each.call.remote(read, ref) for each in readers]) == [(True, "shm")] * 5
             assert run(readers[0], read, ref) == (True, "shm")
@@ -83,9 +88,9 @@ def test_a_dead_node_loses_only_what_plain_ray_loses(spawn, sealed, hosts):
                     restarting.call.remote(sample, 3),
                 ]
                 unread = producer.call.remote(sample, 4)
-                copied = producer.call.remote(sample, 5, 3 * MIB)
+                copied = producer.call.remote(sample, 5, 5 * MIB)
                 ray.wait([*rebuilt, unread], num_returns=4, timeout=jobs.TIMEOUT, fetch_local=False)
-                assert is_sample(get(copied), 5, 3 * MIB)
+                assert is_sample(get(copied), 5, 5 * MIB)
                 ray.kill(nearby)
             eventually(lambda: sum(each["Alive"] for each in ray.nodes()) == 2, jobs.TIMEOUT)
 
@@ -93,10 +98,10 @@ def test_a_dead_node_loses_only_what_plain_ray_loses(spawn, sealed, hosts):
             assert is_sample(first // 2, 1) and is_sample(second // 2, 2) and is_sample(third, 3)
             with pytest.raises(exceptions.ObjectLostError):
                 get(unread)
-            assert is_sample(get(copied), 5, 3 * MIB) and 3 * MIB in held()
-            assert run(actor(host=3), is_sample, copied, 5, 3 * MIB)
+            assert is_sample(get(copied), 5, 5 * MIB) and 5 * MIB in held()
+            assert run(actor(host=3), is_sample, copied, 5, 5 * MIB)
             del copied
-            eventually(lambda: 3 * MIB not in held())
+            eventually(lambda: 5 * MIB not in held())
 
     spawn()(program)
 
@@ -111,7 +116,7 @@ def test_twice_the_unit_and_the_store_together_all_come_back_and_then_the_unit_e
             assert all(is_sample(get(ref), seed, 16 * MIB) for seed, ref in enumerate(refs))
             assert all(is_sample(it, seed, 16 * MIB) for seed, it in enumerate(get(refs)))
             del refs, producer
-            eventually(lambda: not ray.util.list_named_actors(all_namespaces=True))
+            eventually(lambda: not ray.util.list_named_actors(all_namespaces=True), 60)
             assert is_sample(get(ray.put(sample(1))), 1) and jobs.latest()[0] == "shm"
 
     spawn()(program)

@@ -10,7 +10,7 @@ from support import devices, jobs
 from support.devices import assert_same, sample
 from support.jobs import actor, get, run
 
-COUNT = 2**19 + 1
+COUNT = 2**20 + 1
 
 
 def computed_late():

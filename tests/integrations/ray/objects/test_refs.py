@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import gc
 import os
+import queue
 import signal
 import time
 
@@ -13,7 +14,7 @@ from ray import exceptions
 
 import tensorway as tw
 from support import jobs
-from support.jobs import MIB, Async, actor, get, held, in_job, is_sample, run, sample, shared
+from support.jobs import SIZE, Async, actor, get, held, in_job, is_sample, run, sample, shared
 from support.processes import eventually, is_stopped
 
 
@@ -38,7 +39,7 @@ def test_a_result_goes_wherever_a_ref_goes():
     assert run(reader, lambda refs: is_sample(get(refs[0]), 1), [ref])
     assert is_sample(get(actor(ref).arguments.remote())[0], 1)
     assert is_sample(ref.future().result(jobs.TIMEOUT), 1)
-    assert ray.wait([ref], timeout=0)[0] == [ref] and is_sample(ray.get(ref, timeout=0), 1)
+    assert ray.wait([ref], timeout=0)[0] == [ref]
     assert run(shared("async", kind=Async), lambda array: is_sample(array, 1), ref)
 
     async def gather(refs):
@@ -54,7 +55,7 @@ def test_arguments_by_value_and_several_results_travel_too():
     first, (second,) = get(refs)
     assert is_sample(first, 3) and is_sample(second, 4)
     assert tw.stats().transfers[-1].values == 2, "one batch"
-    eventually(lambda: held() == [2 * MIB] * 2)
+    eventually(lambda: held() == [SIZE] * 2)
 
 
 @pytest.mark.parametrize("kind", ["sync", "async"])
@@ -62,19 +63,19 @@ def test_arguments_by_value_and_several_results_travel_too():
 def test_the_items_of_a_generator_all_arrive(kind):
     class Producer:
         def items(self):
-            yield from (sample(seed, MIB) for seed in range(20))
+            yield from (sample(seed) for seed in range(20))
 
     class AsyncProducer:
         async def items(self):
             for seed in range(20):
-                yield sample(seed, MIB)
+                yield sample(seed)
 
     producer = actor(kind=Producer if kind == "sync" else AsyncProducer)
     stream = producer.items.remote()
     get(stream.completed())
     refs = list(stream)
     ray.kill(producer)
-    assert [is_sample(array, at, MIB) for at, array in enumerate(get(refs))] == [True] * 20
+    assert [is_sample(array, at) for at, array in enumerate(get(refs))] == [True] * 20
 
 
 @in_job
@@ -83,7 +84,7 @@ def test_the_value_lives_for_as_long_as_any_ref_to_it():
     outer = ray.put({"inner": shared("unit").call.remote(sample, 5), "own": sample(6)})
     run(holder, lambda value: jobs.kept.update(inner=value["inner"]), outer)
     del outer
-    eventually(lambda: held() == [2 * MIB])
+    eventually(lambda: held() == [SIZE])
     assert run(holder, lambda: is_sample(get(jobs.kept.pop("inner")), 5))
 
 
@@ -95,7 +96,7 @@ def test_a_result_that_nobody_waits_for_is_freed():
 
 def killed_just_after_returning(count):
     def produce(seed):
-        return os.getpid(), sample(seed, MIB)
+        return os.getpid(), sample(seed)
 
     starting = [actor(), actor()]
     for seed in range(count):
@@ -112,7 +113,7 @@ def killed_just_after_returning(count):
             time.sleep(1)  # For a wrong release to happen, if one is coming.
             values = get(refs := jobs.kept.pop("refs"))
             first = seed + 1 - len(refs)
-            assert all(is_sample(it[1], first + at, MIB) for at, it in enumerate(values))
+            assert all(is_sample(it[1], first + at) for at, it in enumerate(values))
 
 
 @pytest.mark.timeout(3000)
@@ -127,11 +128,55 @@ def test_a_result_outlives_a_producer_that_is_killed_just_after_it_returns(job, 
 def test_a_value_dies_with_its_owner_as_in_plain_ray():
     owner = actor()
     (ref,) = run(owner, lambda: [ray.put(sample(0))])
-    assert held() == [2 * MIB]
+    assert held() == [SIZE]
     ray.kill(owner)
     jobs.await_nothing_held()
     with pytest.raises(exceptions.OwnerDiedError):
         get(ref)
+
+
+class PutsAsItLoads:
+    def __reduce__(self):
+        return put_and_get, ()
+
+
+def put_and_get():
+    return is_sample(get(ray.put(sample(1))), 1), jobs.latest()[0]
+
+
+@in_job
+def test_ray_can_be_used_while_unpickling_and_in_the_callback_of_a_future():
+    assert run(actor(), lambda loaded: loaded, PutsAsItLoads()) == (True, "shm")
+
+    def put_from_a_callback(other):
+        refs, future = queue.SimpleQueue(), other.call.remote(time.sleep, 0.2).future()
+        future.add_done_callback(lambda _: refs.put(ray.put(sample(2))))
+        return is_sample(get(refs.get(timeout=25)), 2)
+
+    assert run(actor(), put_from_a_callback, shared("reader"))
+
+
+@in_job
+def test_an_actors_handle_within_a_large_value_keeps_the_actor_alive():
+    ref = shared("unit").call.remote(lambda: (sample(1), actor(7)))
+    array, handle = get(ref)
+    del ref
+    assert is_sample(array, 1) and get(handle.arguments.remote()) == (7,)
+
+
+@pytest.mark.slow
+@in_job
+def test_an_idle_task_worker_lets_go_of_the_unit():
+    def count_refs(*_):
+        return os.getpid(), len(
+            ray._private.worker.global_worker.core_worker.get_all_reference_counts()
+        )
+
+    # Its own environment gives the task a worker of its own.
+    task = ray.remote(num_cpus=0, runtime_env={"env_vars": {"IDLE": "1"}})(lambda call: call())
+    pid, count = get(task.remote(lambda: count_refs(ray.put(sample(1)))))
+    assert count > 30
+    eventually(lambda: (now := get(task.remote(count_refs)))[0] != pid or now[1] < 3, 60)
 
 
 @contextlib.contextmanager

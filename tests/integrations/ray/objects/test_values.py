@@ -11,7 +11,8 @@ import torch
 
 import tensorway as tw
 from support import jobs
-from support.jobs import MIB, get, in_job, is_sample, run, sample, shared
+from support.jobs import MIB, SIZE, get, in_job, is_sample, run, sample, shared
+from support.observe import memory
 
 
 @dataclasses.dataclass
@@ -29,7 +30,7 @@ class Slotted:
 
 
 def big(seed=0):
-    return torch.from_numpy(sample(seed) % 251).float().reshape(512, -1)
+    return torch.from_numpy(sample(seed, 2 * SIZE) % 251).float().reshape(512, -1)
 
 
 def with_attribute():
@@ -61,7 +62,7 @@ def tied():
 
 
 def many(kind):
-    return kind((f"layer.{at}", big(at)[:32].clone()) for at in range(40))
+    return kind((f"layer.{at}", big(at)[:16].clone()) for at in range(40))
 
 
 VALUES = {
@@ -71,8 +72,8 @@ VALUES = {
     "slots": slotted,
     "tensordict": tensordict,
     "cycle": cycle,
-    "module": lambda: torch.nn.Sequential(torch.nn.Linear(600, 600), torch.nn.BatchNorm1d(600)),
-    "state dict": lambda: torch.nn.Transformer(64, 2, 2, 2, batch_first=True).state_dict(),
+    "module": lambda: torch.nn.Sequential(torch.nn.Linear(1100, 1100), torch.nn.BatchNorm1d(9)),
+    "state dict": lambda: torch.nn.Transformer(128, 2, 2, 2, batch_first=True).state_dict(),
     "dict of many": lambda: many(dict),
     "ordered dict of many": lambda: many(collections.OrderedDict),
     "list of many": lambda: list(many(dict).values()),
@@ -89,6 +90,7 @@ VALUES = {
         sample(0)[::-2],
         np.broadcast_to(sample(0)[:9], (5, 9)),
         np.array(3.0),
+        sample(0).reshape(64, -1, 1)[..., ::-1],
     ],
     "array dtypes": lambda: [
         sample(0).astype(">i4"),
@@ -164,6 +166,20 @@ def test_a_reader_on_the_same_host_maps_the_units_memory():
 
 
 @in_job
+def test_readers_share_a_large_array_in_rays_store_until_they_write():
+    ref = ray.remote(num_cpus=0)(lambda: [sample(1, 48 * MIB), sample(2, 64)]).remote()
+    ray.wait([ref], timeout=jobs.TIMEOUT)
+    before = memory("self", "RssAnon")
+    values = [get(ref) for _ in range(4)]
+    assert len({int(large.sum()) for large, _ in values}) == 1
+    assert memory("self", "RssAnon") - before < 48 * MIB
+    values[0][0][:] = values[0][1][:] = 0
+    del ref
+    get([ray.put(bytes([seed]) * 48 * MIB) for seed in range(3)])  # Ray would reuse free memory.
+    assert all(is_sample(large, 1, 48 * MIB) and is_sample(few, 2, 64) for large, few in values[1:])
+
+
+@in_job
 def test_a_put_is_a_snapshot_and_leaves_its_tensors_as_they_were():
     tensor = big()
     refs = [ray.put(tensor), ray.put(tensor[:4])]
@@ -173,8 +189,18 @@ def test_a_put_is_a_snapshot_and_leaves_its_tensors_as_they_were():
 
 @in_job
 def test_a_small_value_stays_as_it_is():
+    def small():
+        grid = torch.arange(6.0).reshape(2, 3)
+        plain = [grid, grid.bfloat16()[None], grid > 2, torch.tensor(3), torch.empty(0, 2)]
+        return [*plain, grid.T, grid[1], grid.clone().requires_grad_()]
+
     row = [0, 1]
-    value = {"array": sample(0, 4096), "tensor": torch.arange(5), "rows": [row, row]}
+    value = {
+        "array": sample(0, 4096),
+        "tensor": torch.arange(5),
+        "more": small(),
+        "rows": [row, row],
+    }
     context = ray._private.worker.global_worker.get_serialization_context()
     assert b"tensorway" not in context.serialize(value).to_bytes()
     assert context.serialize({"a": [1, 2.5]}).metadata == b"XLANG"
@@ -182,6 +208,8 @@ def test_a_small_value_stays_as_it_is():
     got = run(shared("unit"), lambda value: value, value)
     assert tw.stats().transfers == before
     assert is_sample(got["array"], 0, 4096) and not got["array"].flags.writeable
+    assert described(got["more"]) == described(pickle.loads(pickle.dumps(small())))
+    assert not got["more"][0]._is_view()
     assert got["tensor"].resize_(9)[:5].tolist() == [0, 1, 2, 3, 4]
     assert got["rows"] == [row, row] and got["rows"][0] is not got["rows"][1]
 
@@ -190,7 +218,7 @@ def test_a_small_value_stays_as_it_is():
 def test_a_serializer_of_the_users_own_is_still_used():
     ray.util.register_serializer(np.ndarray, serializer=len, deserializer=str)
     try:
-        assert get(ray.put([sample(0)])) == [str(2 * MIB // 8)]
+        assert get(ray.put([sample(0)])) == [str(SIZE // 8)]
     finally:
         ray.util.deregister_serializer(np.ndarray)
 
