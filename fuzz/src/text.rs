@@ -2,6 +2,7 @@
 
 use tensorway::{Config, ErrorKind, Ref};
 use tensorway_proto::FORMAT_VERSION;
+use tensorway_proto::identity::{PeerId, Secret};
 
 fn assert_plain(text: impl ToString) {
     let text = text.to_string();
@@ -11,14 +12,20 @@ fn assert_plain(text: impl ToString) {
 /// Whatever is accepted prints as one plain line, and survives both its forms.
 pub fn tokens(bytes: &[u8]) -> bool {
     // No fuzzer would find a checksum, so the input is also tried with a right one.
-    let mut sealed = [&FORMAT_VERSION.to_le_bytes(), bytes].concat();
-    sealed.extend(&blake3::hash(&sealed).as_bytes()[..8]);
+    let sealed = |body: &[u8]| {
+        let mut sealed = [&FORMAT_VERSION.to_le_bytes(), body].concat();
+        sealed.extend(&blake3::hash(&sealed).as_bytes()[..8]);
+        sealed
+    };
+    // Any bytes will do for the source's id and secret, so the input is also tried after those.
+    let head = [0; size_of::<PeerId>() + size_of::<Secret>()];
     let text = String::from_utf8_lossy(bytes);
     let outcomes = [
         Ref::from_bytes(bytes),
         Ref::from_token(&text),
         Ref::from_token(&format!("tw:{text}")),
-        Ref::from_bytes(&sealed),
+        Ref::from_bytes(&sealed(bytes)),
+        Ref::from_bytes(&sealed(&[&head, bytes].concat())),
     ];
     for outcome in &outcomes {
         match outcome {
