@@ -39,4 +39,5 @@ def format_seconds(seconds: float) -> str:
 def significant(number: float) -> str:
     """About three digits, and never an exponent."""
     decimals = 0 if abs(number) >= 100 else 1 if abs(number) >= 10 else 2
+    decimals += 2 * (0 < abs(number) < 0.1)
     return f"{number:.{decimals}f}"
