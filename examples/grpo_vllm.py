@@ -97,7 +97,7 @@ def main(server: str, steps: int, dtype: str) -> None:
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, weight_decay=0)
 
     # A step changes nearly every element in float32, and few in 16 bits.
-    sender = tensorway.vllm.Sender(model, server, dtype=dtype, delta=dtype != "float32")
+    sender = tensorway.vllm.Sender(model, server, delta=dtype != "float32")
 
     dice = random.Random(rank)
     for step in range(1, steps + 1):

@@ -5,6 +5,7 @@ planned. A *layerwise* one moves the parameters to the meta device, and builds e
 all of its weights have come. vLLM 0.24 has only the latter, which its worker begins and ends.
 """
 
+import operator
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -123,6 +124,11 @@ def mark_loaded(model: torch.nn.Module, parameters: Iterable[str]) -> None:
     """Tells vLLM's own check of an update about parameters that `load_weights` has not seen."""
     for name in parameters:
         reload.direct.mark_loaded(model, name)
+
+
+def is_zeroed(model: torch.nn.Module, name: str) -> bool:
+    """Whether the start of a reload erases this parameter, as it does those with padding."""
+    return _is_direct(model) and hasattr(operator.attrgetter(name)(model), "fill_on_reload")
 
 
 def mark_kept(model: torch.nn.Module, parameters: Iterable[str]) -> None:

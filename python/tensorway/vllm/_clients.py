@@ -1,9 +1,12 @@
 """How a trainer calls an engine: by HTTP, in its own process, or through a client of vLLM's."""
 
+import inspect
 import json
+import threading
+import time
 import urllib.error
 import urllib.request
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol, runtime_checkable
 
 from tensorway._errors import ConfigError, DeadlineError, Error, UnreachableError, printable
@@ -40,12 +43,47 @@ class _Routes:
         self._call("finish_weight_update", named)
 
 
+def time_limit() -> float:
+    """How long an engine may take. Its own get's error says more, and so should come first."""
+    return min(2 * process.node().timeout, 1e6)
+
+
+def attempt(call: Callable[[Client], None], client: Client) -> Exception | None:
+    try:
+        call(client)
+    except Exception as error:
+        return error
+    return None
+
+
+def call_all(call: Callable[[Client], None], clients: Sequence[Client]) -> list[Exception | None]:
+    """Each client's error, if any. A frozen engine delays neither the others nor the exit."""
+    limit = time_limit()
+    ends = time.monotonic() + limit
+    late = DeadlineError(f"it has not finished within {limit:g} s")
+    errors: list[Exception | None] = [late] * len(clients)
+
+    def run(at: int) -> None:
+        errors[at] = attempt(call, clients[at])
+
+    threads = [threading.Thread(target=run, args=(at,), daemon=True) for at in range(len(clients))]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join(ends - time.monotonic())
+    return list(errors)
+
+
+def is_llm(engine: object) -> bool:
+    return hasattr(type(engine), "generate") and hasattr(engine, "llm_engine")
+
+
 def as_client(engine: Any) -> Client:
     if isinstance(engine, str):
         if not engine.startswith(("http://", "https://")):
             raise ConfigError(f"{engine!r} is no URL of a server, as http://node2:8000 is")
         return _Routes(lambda route, body: _post(f"{engine.rstrip('/')}/{route}", body))
-    if hasattr(type(engine), "generate") and hasattr(engine, "llm_engine"):
+    if is_llm(engine):
         return _Routes(lambda method, body: _call(getattr(engine, method), body))
     if not isinstance(engine, Client) or hasattr(engine.update_weights, "remote"):
         raise TypeError(
@@ -56,8 +94,10 @@ def as_client(engine: Any) -> Client:
 
 
 def _call(method: Callable[..., object], body: dict[str, Any]) -> object:
-    """`LLM` takes a request as one dict, but a version as a keyword."""
-    return method(body) if body.keys() - {"weight_version"} else method(**body)
+    """`LLM` takes a request as one dict, but a version as a keyword, which vLLM 0.24 lacks."""
+    if body.keys() - {"weight_version"}:
+        return method(body)
+    return method(**body) if "weight_version" in inspect.signature(method).parameters else method()
 
 
 def _post(url: str, body: dict[str, Any]) -> None:
@@ -65,10 +105,10 @@ def _post(url: str, body: dict[str, Any]) -> None:
     request = urllib.request.Request(
         url, json.dumps(body).encode(), {"Content-Type": "application/json"}
     )
-    # The engine's own get has the same limit, and its error says more, so it should come first.
-    limit = 2 * process.node().timeout
+    # A proxy from the environment would see the token.
+    opener, limit = urllib.request.build_opener(urllib.request.ProxyHandler({})), time_limit()
     try:
-        urllib.request.urlopen(request, timeout=min(limit, 1e9)).close()
+        opener.open(request, timeout=limit).close()
     except urllib.error.HTTPError as error:
         with error:
             text = printable(error.read().decode(errors="replace"))

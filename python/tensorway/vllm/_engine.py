@@ -1,5 +1,6 @@
 """The class that vLLM makes in each worker for ``backend="tensorway"``."""
 
+import functools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -45,6 +46,17 @@ class Engine(WeightTransferEngine):  # type: ignore[misc]
     def update_weights(self, update_info: dict[str, Any]) -> None:
         self._update(lambda: self.parse_update_info(update_info), None)
         torch.accelerator.synchronize()
+
+    def parse_update_info(self, update_dict: dict[str, Any]) -> Any:
+        parse = functools.partial(super().parse_update_info, update_dict)
+        try:
+            return parse()
+        except ValueError:
+            # vLLM 0.24's worker calls this once it has taken the model apart, so it is an update
+            # that has failed.
+            if compat.WORKER_RELOADS:
+                self._update(parse, None)
+            raise
 
     def receive_weights(
         self, update_info: UpdateInfo, load_weights: LoadWeights | None = None

@@ -6,6 +6,8 @@ import torch
 
 from tensorway._errors import Error
 
+_LOGITS = ("compute_logits", "compute_logits_local", "get_top_tokens")
+
 
 class Guard:
     """Until it is removed, running `model` raises an error that gives `reason`."""
@@ -14,8 +16,8 @@ class Guard:
         self._model, self._reason = model, reason
         self._hook = model.register_forward_pre_hook(self._refuse)
         # The replay of a CUDA graph runs no hook, but the logits are computed outside the graph.
-        self._shadowed = vars(model).get("compute_logits")
-        vars(model)["compute_logits"] = self._refuse
+        self._shadowed = {name: vars(model).get(name) for name in _LOGITS if hasattr(model, name)}
+        vars(model).update(dict.fromkeys(self._shadowed, self._refuse))
 
     def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise Error(
@@ -25,6 +27,7 @@ class Guard:
 
     def remove(self) -> None:
         self._hook.remove()
-        del vars(self._model)["compute_logits"]
-        if self._shadowed is not None:
-            vars(self._model)["compute_logits"] = self._shadowed
+        for name, shadowed in self._shadowed.items():
+            del vars(self._model)[name]
+            if shadowed is not None:
+                vars(self._model)[name] = shadowed

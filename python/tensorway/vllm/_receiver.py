@@ -37,6 +37,8 @@ class Receiver:
         """That of the last update which succeeded."""
         self.prefetcher = Prefetcher()
         self._guard: Guard | None = None
+        self.spared: set[str] | None = None
+        """After updates that failed while writing, the parameters that none of them wrote."""
 
     def prefetch(self, info: InitInfo) -> None:
         if info.prefetch is not None:
@@ -67,12 +69,19 @@ class Receiver:
                 if isinstance(error, Exception):
                     touched = any(gather(touched, groups))
             finally:
+                if touched and update.is_loading:
+                    gaps = (
+                        set(update.plan.gaps)
+                        if update.plan.slices or update.plan is self.plan
+                        else set()
+                    )
+                    self.spared = gaps if self.spared is None else gaps & self.spared
                 if touched and self._guard is None:
                     self._guard = Guard(self.model, text_of(error))
             if not isinstance(error, Exception):
                 raise
             raise self._explain(error) from error
-        self.plan = update.plan
+        self.plan, self.spared = update.plan, None
         if self._guard is not None:
             self._guard.remove()
             self._guard = None
@@ -102,6 +111,7 @@ class _Update:
         self._load_weights = load_weights
         self._staging: Staging | None = None
         self._coverage: Coverage | None = None
+        self.is_loading = False
         self.touched = compat.WORKER_RELOADS
         """Whether the model may no longer run as it did."""
 
@@ -152,6 +162,7 @@ class _Update:
 
     def load(self) -> None:
         plan, staging, relay = self.plan, self._staging, self._info.relay
+        self.is_loading = True
         was_touched, self.touched = self.touched, True
         try:
             if staging:
@@ -190,6 +201,10 @@ class _Update:
             raise MismatchError(f"it leaves parameters out: {listed(problems)}")
 
     def _is_optional(self, parameter: str) -> bool:
+        if (spared := self._receiver.spared) is not None and parameter not in spared:
+            return False  # It may hold a mix.
         config = self._receiver.model_config
         kept: Sequence[str] = getattr(config, "sleep_preserve_parameter_names", None) or ()
-        return any(fnmatch.fnmatchcase(parameter, each) for each in (*self._info.optional, *kept))
+        patterns = (*self._info.optional, *kept)
+        matches = any(fnmatch.fnmatchcase(parameter, each) for each in patterns)
+        return matches and not compat.is_zeroed(self._model, parameter)

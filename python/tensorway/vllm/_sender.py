@@ -4,17 +4,17 @@ import contextlib
 import dataclasses
 import sys
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
 from typing import Any, ClassVar, Self, final
 
 import torch.distributed as dist
 
-from tensorway._errors import ConfigError, Error
+from tensorway._errors import ConfigError
 from tensorway._merge import merge
 from tensorway._ref import Ref
 from tensorway._transfer import put
 from tensorway.vllm._agreement import kind_of, run_together, text_of
-from tensorway.vllm._clients import Client, as_client
+from tensorway.vllm._clients import Client, as_client, attempt, call_all, is_llm, time_limit
 from tensorway.vllm._messages import ReadOptions, check_patterns
 from tensorway.vllm._plugin import BACKEND, register
 from tensorway.vllm._sources import check_source, local_weights
@@ -32,7 +32,6 @@ class TrainerInitInfo:
     backend: ClassVar[str] = BACKEND
 
     rank: int
-    dtype: object = None
     delta: bool = False
     relay: bool = True
     optional: Sequence[str] = ()
@@ -57,8 +56,6 @@ class Sender:
             one of vLLM's `WeightSource`s. The names are those of the model's checkpoint.
         engines: A server's URL, a `vllm.LLM`, a client such as vLLM's `RayVLLMWeightSyncClient`, or
             a list of those. Only rank 0 calls them.
-        dtype: Casts the weights in the trainer, which makes a copy of them smaller. Without it,
-            each worker's get casts them to the types of its parameters.
         delta: Keeps a copy of the last update, and sends only the elements that differ from it.
         relay: Has replicas pass the bytes on to each other.
         optional: Patterns for the names of vLLM's parameters that an update need not fill.
@@ -72,7 +69,6 @@ class Sender:
         source: object,
         engines: object,
         *,
-        dtype: object = None,
         delta: bool = False,
         relay: bool = True,
         optional: Sequence[str] = (),
@@ -83,7 +79,7 @@ class Sender:
         self.source = source
         self.engines: list[Any] = list(engines) if isinstance(engines, list | tuple) else [engines]
         """Add and remove engines at any time between updates."""
-        self._dtype, self._delta = dtype, delta
+        self._delta = delta
         self._options = vars(ReadOptions(relay=relay, delta=delta))
         self._optional = list(optional)
         is_distributed = dist.is_available() and dist.is_initialized()
@@ -91,7 +87,7 @@ class Sender:
         self._ranks = dist.get_world_size(group) if is_distributed else 1
         if self._rank < 0:
             raise ConfigError("this process is not in the group that it gave to Sender")
-        self._groups = [group] if self._ranks > 1 else []
+        self._groups = [_on_the_cpu(group)] if self._ranks > 1 else []
         self._updates = 0
         self._held: Ref | None = None
         """This rank's part of the latest update, while it is prefetched or is a delta's base."""
@@ -171,8 +167,10 @@ class Sender:
             try:
                 weights = local_weights(self.source, self._rank, self._ranks)
                 label = f"vllm update {self._updates} rank {self._rank}"
-                base = self._held if self._delta else None
-                ref = put(weights, copy=copy, label=label, dtype=self._dtype, base=base)
+                # With any base, the copy is made on the host and takes none of a device's memory.
+                with put(None) as empty:
+                    base = (self._held if self._delta else None) or empty
+                    ref = put(weights, copy=copy, label=label, base=base if copy else None)
             finally:
                 self.shutdown()
             self._held = ref
@@ -191,24 +189,22 @@ class Sender:
     def _on_each_engine(self, call: Callable[[Client], None]) -> None:
         """All at once, since replicas relay only while they read at the same time."""
         clients = [as_client(engine) for engine in self.engines]
-        if len(clients) < 2:
-            try:
-                for client in clients:
-                    call(client)  # On this thread, which Ctrl-C reaches.
-            except Error:
-                raise
-            except Exception as error:
-                raise Error(f"the engine failed: {text_of(error)}") from error
-            return
-        threads = ThreadPoolExecutor(len(clients), "tensorway-vllm")
-        try:
-            errors = [each.exception() for each in [threads.submit(call, to) for to in clients]]
-        finally:
-            threads.shutdown(wait=False)  # Ctrl-C must not wait for an engine.
+        # An `LLM` must have returned before its owner uses it again, even after Ctrl-C.
+        is_local = len(clients) == 1 and is_llm(self.engines[0])
+        errors = [attempt(call, clients[0])] if is_local else call_all(call, clients)
         if failed := [(at, cause) for at, cause in enumerate(errors) if cause is not None]:
             causes = "; ".join(f"engines[{at}]: {text_of(error)}" for at, error in failed)
             summary = f"{len(failed)} of {len(clients)} engines failed"
             raise kind_of(failed[0][1])(f"{summary}: {causes}") from failed[0][1]
+
+
+def _on_the_cpu(group: Any) -> Any:
+    """The other ranks wait in it for a slow engine, and NCCL's watchdog would abort them."""
+    if "gloo" in dist.get_backend(group):
+        return group
+    ranks = dist.get_process_group_ranks(group or dist.group.WORLD)
+    limit = timedelta(seconds=2 * time_limit())
+    return dist.new_group(ranks, limit, "gloo", use_local_synchronization=True)
 
 
 def _update(client: Client, info: dict[str, Any], version: str | None) -> None:
@@ -222,5 +218,5 @@ def _update(client: Client, info: dict[str, Any], version: str | None) -> None:
             client.finish_weight_update()
         client.start_weight_update()
     client.update_weights(info)
-    # vLLM 0.24 takes no version.
+    # A client that is older than versions takes no argument.
     client.finish_weight_update(*([] if version is None else [version]))

@@ -187,6 +187,8 @@ def test_an_engine_whose_update_died_midway_generates_only_after_another(engine,
     die_midway()
     with pytest.raises(tw.MismatchError, match="may be a mix"):
         engine.send({K_PROJ: torch.ones(64, 256)})
+    with pytest.raises(tw.MismatchError, match="is missing"):
+        engine.send(without(make_model().state_dict(), K_PROJ), optional=["*"])
     engine.send((model := make_model(seed=2)).state_dict())
     assert engine.generate() == greedy(model)
 
@@ -282,7 +284,7 @@ def test_a_small_step_moves_few_bytes_and_a_replica_that_lags_is_still_right(new
         return share
 
     newest.load(folder(), dtype="bfloat16", reuse=True)
-    sender = Sender(model := make_model(seed=1), newest, dtype=torch.bfloat16, delta=True)
+    sender = Sender(model := make_model(seed=1), newest, delta=True)
     with contextlib.ExitStack() as stack:
         stack.callback(sender.shutdown)
         assert share_sent(sender.send_weights) > 1
@@ -312,7 +314,7 @@ def test_experts_may_come_fused_or_apart_and_none_may_be_left_out(newest, folder
     assert newest.digests() == newest.digests_by_vllm(weights)
 
 
-def test_replicas_relay_and_an_engine_that_has_not_chosen_tensorway_is_left_alone(newest, tmp_path):
+def test_a_second_engine_is_left_alone_then_relays_and_then_dies(newest, tmp_path):
     (model := make_model(vocab_size=40_000)).save_pretrained(tmp_path)
     with contextlib.closing(Engine(host=3)) as second:
         second.load(tmp_path, weight_transfer_config=None)
@@ -336,3 +338,14 @@ def test_replicas_relay_and_an_engine_that_has_not_chosen_tensorway_is_left_alon
             sending.result()
         assert share_sent_by(1) < 1.85
         assert newest.generate() == second.generate() == greedy(model)
+
+        # One replica dies in the middle of the next update, and the other finishes it.
+        model, before[0] = make_model(seed=1, vocab_size=40_000), sent(1)
+        with slow_link(1, "20mbit") as speed_up, ThreadPoolExecutor() as threads:
+            sending = threads.submit(Sender(model, [newest, second]).send_weights)
+            eventually(lambda: sending.done() or share_sent_by(1) > 0.1, timeout=200)
+            second.kill()
+            speed_up()
+            with pytest.raises(tw.Error, match=r"1 of 2 engines failed: engines\[1\]"):
+                sending.result()
+        assert newest.generate() == greedy(model)

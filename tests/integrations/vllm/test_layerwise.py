@@ -57,3 +57,11 @@ def test_the_oldest_vllm_has_its_own_call_for_trainers(oldest, folder):
     oldest.load(folder())
     oldest(train, model := make_model(seed=1))
     assert oldest.generate() == greedy(model)
+    oldest(lambda model: Sender(model, kept["llm"]).send_weights("2"), model := make_model(seed=2))
+    assert oldest.generate() == greedy(model)
+
+    oldest.start_weight_update()
+    with pytest.raises(tw.ConfigError, match="may be a mix"):
+        oldest.update_weights({"ref": 7})
+    with pytest.raises(tw.Error, match="a mix of two versions"):
+        oldest.generate()

@@ -80,7 +80,7 @@ def test_a_prefetch_sends_the_weights_as_they_were_then():
 
 def test_after_a_prefetch_that_has_failed_the_latest_weights_are_sent():
     sender = Sender(model := tied_model(), engine := Reader(OSError("busy")))
-    with pytest.raises(tw.Error, match="the engine failed: OSError: busy"):
+    with pytest.raises(tw.Error, match="OSError: busy"):
         sender.prefetch()
     assert held() == []
     engine.error = None
@@ -89,12 +89,12 @@ def test_after_a_prefetch_that_has_failed_the_latest_weights_are_sent():
     assert torch.equal(engine.weights["0.weight"], model[0].weight)
 
 
-def test_a_sender_of_deltas_keeps_one_copy_in_its_dtype_until_its_shutdown():
-    sender = Sender(model := tied_model(), engine := Reader(), dtype="bfloat16", delta=True)
+def test_a_sender_of_deltas_keeps_one_copy_until_its_shutdown():
+    sender = Sender(model := tied_model(), engine := Reader(), delta=True)
     for _ in range(3):
         model[0].weight.data[0] += 1
         sender.send_weights()
-        assert torch.equal(engine.weights["0.weight"], model[0].weight.bfloat16())
+        assert torch.equal(engine.weights["0.weight"], model[0].weight)
         assert [ref.lent for ref in held()] == [False]
     sender.shutdown()
     assert held() == []
@@ -176,10 +176,20 @@ def send_from_sources(rank):
 
 
 @pytest.mark.slow
-def test_the_ranks_of_a_trainer_send_one_update_and_fail_together(spawn, tmp_path):
-    world = World([spawn(), spawn()], "gloo", tmp_path / "store", 120)
+@pytest.mark.parametrize("backend", ["gloo", "tensorway"])
+def test_the_ranks_of_a_trainer_send_one_update_and_fail_together(spawn, tmp_path, backend):
+    world = World([spawn(), spawn()], backend, tmp_path / "store", 120)
     world(send_from_fsdp)
     world(send_from_sources)
+
+
+def test_a_frozen_engine_is_named_at_the_deadline(monkeypatch):
+    frozen, thaw = Reader(), threading.Event()
+    frozen.start_weight_update, frozen.error = thaw.wait, OSError("too late")
+    monkeypatch.setattr("tensorway.vllm._clients.time_limit", lambda: 0.1)
+    with pytest.raises(tw.DeadlineError, match=r"engines\[0\]: it has not finished"):
+        Sender(tied_model(), frozen).send_weights()
+    thaw.set()
 
 
 def test_wrong_arguments_are_refused():
