@@ -42,7 +42,8 @@ class _Serialized(objects.SerializedObject):  # type: ignore[misc]
 
 
 def _serialize(original: Callable[..., Any], context: Any, value: Any) -> Any:
-    if type(value) in _ATOMS or objects.has_own_format(value):
+    is_small = type(value) is np.ndarray and value.nbytes < LARGE and not value.dtype.hasobject
+    if type(value) in _ATOMS or is_small or objects.has_own_format(value):
         return original(context, value)
     parts = split(context, value)
     if parts.skeleton is None:

@@ -72,14 +72,18 @@ class Job:
         return str(self._pair.path())
 
     def empty_tasks(self, count: int) -> list[float]:
-        task, start = _as_task_here(_nothing), time.perf_counter()
+        task = _as_task_here(_nothing)
+        result([task.remote() for _ in range(count // 10)])  # Ray has ended the idle workers.
+        start = time.perf_counter()
         result([task.remote() for _ in range(count)])
         return [time.perf_counter() - start]
 
     def task_result(self, size: int) -> list[float]:
         """The time includes filling the tensor, and reading all of it."""
         self._seed = self._seed % 255 + 1
-        task, start = _as_task_here(_filled), time.perf_counter()
+        task = _as_task_here(_filled)
+        result(task.remote(size, 0))  # Ray has ended the idle workers.
+        start = time.perf_counter()
         tensor = result(task.remote(size, self._seed))
         if (len(tensor), *map(int, tensor.aminmax())) != (size, self._seed, self._seed):
             raise CommandError("wrong result: not the tensor that the task has made")

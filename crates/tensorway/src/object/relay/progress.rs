@@ -39,6 +39,10 @@ impl RelayProgress {
         Arc::strong_count(&self.0) > 1
     }
 
+    pub fn is_followed(&self) -> bool {
+        !self.0.lock().followers.is_empty()
+    }
+
     /// Whether any follower still lacks some of the ready bytes, and has been heard within `time`.
     pub fn is_needed(&self, time: Duration) -> bool {
         let state = self.0.lock();

@@ -27,6 +27,9 @@ use crate::{Error, ErrorKind, Ref, Result, host};
 /// Each reader in a chain is one window behind the one before, and each window costs two round trips.
 const WINDOWS: usize = 256;
 const MIN_WINDOW: usize = 1 << 20;
+/// While nobody follows, windows double for as long as one takes less than this. Large ones are
+/// striped over several streams, and a first follower waits for at most one of them.
+const QUICK_WINDOW: Duration = Duration::from_millis(20);
 /// How long another reader may be silent. One that reads from the sources, and answers but gets no
 /// further, gets three times this. One that follows a third reader has no limit, since it will
 /// replace that reader by itself.
@@ -146,10 +149,16 @@ impl Relay<'_> {
             gone = Some(other.0.object);
         }
         self.progress.set_indirect(false);
+        let mut size = self.window_size();
         while self.has < len {
-            let window = self.window(len);
+            let (window, started) = (self.has..len.min(self.has + size), Instant::now());
             self.fetch(self.executor, window.clone(), self.deadline)?;
             self.advance(window.end);
+            size = match self.progress.is_followed() {
+                true => self.window_size(),
+                false if started.elapsed() < QUICK_WINDOW => 2 * size,
+                false => self.window_size().max(size / 2),
+            };
         }
         Ok(())
     }
