@@ -154,7 +154,8 @@ def get(
             or ``"cuda:1"``. By default, on the current device of the type that each was on.
         dtype: ``float32``, ``bfloat16`` or ``float16``, by name or as torch's or numpy's. The
             value's tensors of those three types are converted to it on their way, or to the type
-            of their ``out`` if that is another of the three. The scales of FP8 tensors are not.
+            of their ``out`` if that is another of the three. The scales of FP8 tensors are
+            converted only to the type of an ``out``.
         relay: Takes the bytes from other readers that want the same ones just now, and passes them
             on, so that the source sends them about once.
         delta: Moves only the elements that differ from the value's ``base``, which ``out`` should

@@ -105,3 +105,48 @@ def test_fp8_tensors_and_their_scales_travel_as_they_are():
         assert got["rescale.weight"].dtype == torch.bfloat16
     plain = tw.get(tw.put({"logit_scale": torch.ones(1)}), dtype="bfloat16")
     assert plain["logit_scale"].dtype == torch.bfloat16
+
+
+@pytest.mark.parametrize("form", [dict, lambda value: iter(value.items())], ids=["dict", "pairs"])
+def test_a_stream_keeps_a_scale_that_comes_before_its_fp8_tensor(form):
+    value = {
+        "q.input_scale": torch.tensor([1.001]),
+        "q.bias": torch.tensor([1.001]),
+        "q.weight": torch.ones(4 << 20, dtype=torch.uint8).view(torch.float8_e4m3fn),
+        "q.weight_scale": torch.tensor([2.001]),
+    }
+    stream = tw.Stream(bucket="1MiB")
+    with ThreadPoolExecutor() as pool:
+        sent = pool.submit(stream.send, form(value))
+        got = dict(stream.items(dtype="bfloat16"))
+        sent.result()
+    assert list(got) == list(value)
+    for name, expected in (value | {"q.bias": value["q.bias"].bfloat16()}).items():
+        assert got[name].dtype == expected.dtype
+        assert torch.equal(got[name].view(torch.uint8), expected.view(torch.uint8))
+
+
+class Quantized:
+    def __init__(self, qdata, scale):
+        self.qdata, self.scale = qdata, scale
+
+
+def test_scales_that_are_attributes_travel_as_they_are():
+    scale, fp8 = torch.tensor([1.001]), torch.ones(4).to(torch.float8_e4m3fn)
+    tagged = fp8.clone()
+    tagged.scale = scale.clone()
+    value = {"object": Quantized(fp8, scale), "tensor": tagged, "bias": scale.clone()}
+    with tw.put(value, dtype="bfloat16") as at_put, tw.put(value) as at_get:
+        for got in tw.get(at_put), tw.get(at_get, dtype="bfloat16"):
+            assert got["object"].scale.tolist() == got["tensor"].scale.tolist() == scale.tolist()
+            assert got["bias"].dtype == torch.bfloat16
+    with tw.put(Quantized(None, scale), dtype="bfloat16") as without_fp8:
+        assert tw.get(without_fp8).scale.dtype == torch.bfloat16
+
+
+def test_a_scale_takes_the_type_of_its_out():
+    value = {"w": torch.ones(4).to(torch.float8_e4m3fn), "w_scale": torch.tensor([1.001])}
+    with tw.put(value) as ref:
+        for dtype in FLOATS:
+            out = tw.get(ref["w_scale"], out=torch.zeros(1, dtype=dtype), dtype="bfloat16")
+            assert torch.equal(out, value["w_scale"].to(dtype))

@@ -14,7 +14,7 @@ from tensorway._runtime.settings import Seconds, seconds
 from tensorway._sync.buckets import Bucket, BucketReader, BucketSender, dense
 from tensorway._sync.watch import Deadline, is_writable
 from tensorway._transfer import fetch
-from tensorway._values.casts import cast_of, is_fp8, names_a_scale
+from tensorway._values.casts import cast_of, names_a_scale
 
 
 @final
@@ -77,7 +77,8 @@ class Stream:
     ) -> Iterator[tuple[Any, Any]]:
         """Gives each name and tensor in turn. The tensors are the caller's own.
 
-        `timeout` is for each bucket. `dtype`, `device` and `relay` are as for :func:`get`.
+        `timeout` is for each bucket. `dtype`, `device` and `relay` are as for :func:`get`,
+        but a tensor that is named as a scale is never cast, since its FP8 tensor may come later.
         """
         options = {"device": device, "dtype": cast_of(dtype), "relay": relay}
         for names, values in self._buckets(None, timeout, options):
@@ -122,12 +123,11 @@ class Stream:
     def _buckets(
         self, out: Mapping[Any, Any] | None, timeout: Seconds | None, options: dict[str, Any]
     ) -> Iterator[tuple[list[Hashable], list[Any]]]:
-        has_fp8 = False
-
         def land(bucket: Bucket, limit: Deadline) -> list[Any]:
-            nonlocal has_fp8
             names = bucket.names
             outs: list[object] | None = None
+            if out is None and options["dtype"]:
+                return _cast_all_but_scales(bucket, limit, options)
             if out is not None:
                 coming = names if bucket.announced is None else bucket.announced
                 problems = [f"out[{name!r}] is missing" for name in coming if name not in out]
@@ -146,14 +146,6 @@ class Stream:
                     outs[at] = out[names[at]]
             called = [f"out[{name!r}]" for name in names]
             values: list[Any] = fetch(bucket.refs, outs, limit.left, False, None, called, **options)
-            if options["dtype"] and out is None:
-                # A bucket's value has no names, so the get has cast any scales of FP8 tensors too.
-                has_fp8 = has_fp8 or any(is_fp8(getattr(each, "dtype", "")) for each in values)
-                if has_fp8 and (scales := [at for at, n in enumerate(names) if names_a_scale(n)]):
-                    refs, device = [bucket.refs[at] for at in scales], options["device"]
-                    again = fetch(refs, None, limit.left, False, None, device=device)
-                    for at, scale in zip(scales, again, strict=True):
-                        values[at] = scale
             return values
 
         return BucketReader(self._ref).read(land, seconds("timeout", timeout))
@@ -163,6 +155,18 @@ class Stream:
 
     def __repr__(self) -> str:
         return f"<tensorway.Stream {self._ref._source}>"
+
+
+def _cast_all_but_scales(bucket: Bucket, limit: Deadline, options: dict[str, Any]) -> list[Any]:
+    """A bucket's values have no names, so one get could not tell the scales from the rest."""
+    values: dict[int, Any] = {}
+    for are_scales, dtype in (False, options["dtype"]), (True, None):
+        if chosen := [at for at, n in enumerate(bucket.names) if names_a_scale(n) == are_scales]:
+            refs = [bucket.refs[at] for at in chosen]
+            wanted: dict[str, Any] = options | {"dtype": dtype}
+            got = fetch(refs, None, limit.left, False, None, **wanted)
+            values.update(zip(chosen, got, strict=True))
+    return [values[at] for at in range(len(values))]
 
 
 def _left_out(out: Mapping[Any, Any], names: set[Hashable]) -> list[str]:

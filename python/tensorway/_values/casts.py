@@ -42,7 +42,7 @@ def float32_buffers(specs: Sequence[Spec]) -> list[int]:
     return [at for at, spec in enumerate(specs) if between(spec, "bfloat16") == _FLOATS[:2]]
 
 
-def is_fp8(dtype: object) -> bool:
+def _is_fp8(dtype: object) -> bool:
     return _name(dtype).startswith("float8")
 
 
@@ -52,7 +52,11 @@ def names_a_scale(key: object) -> bool:
 
 
 def scales(specs: Sequence[Spec], places: dict[Place, int]) -> set[int]:
-    """The tensors that scale a value's FP8 ones. Rounding one would change a block of weights."""
-    if not any(map(is_fp8, {spec[1] for spec in specs})):
+    """The tensors that may scale a value's FP8 ones. Rounding one would change a block of weights.
+
+    A tensor that has no place, such as an attribute of an object, has no name to tell by.
+    """
+    if not any(map(_is_fp8, {spec[1] for spec in specs})):
         return set()
-    return {tensor for place, tensor in places.items() if place and names_a_scale(place[-1])}
+    named = {tensor for place, tensor in places.items() if place and names_a_scale(place[-1])}
+    return named | set(range(len(specs))).difference(places.values())
