@@ -3,11 +3,12 @@
 import math
 import pickle
 import random
+import tracemalloc
 
 import numpy as np
 import pytest
 import torch
-from tensordict import NonTensorStack, TensorDict, tensorclass
+from tensordict import NonTensorStack, TensorDict, lazy_stack, tensorclass
 
 import tensorway as tw
 from support.processes import Process
@@ -122,6 +123,46 @@ def test_indices_may_be_arrays_tensors_ranges_or_masks():
         assert tw.get(ref["t"][:0].reshape(3, 0)).shape == (3, 0)
 
 
+def test_a_uint8_index_is_a_mask_in_torch_and_a_list_in_numpy():
+    whole, key = numbers(4, 2), torch.tensor([1, 0, 0, 2], dtype=torch.uint8)
+    with tw.put((whole, whole.numpy(), TensorDict({"x": whole}, [4]))) as ref:
+        assert torch.equal(tw.get(ref[0][key]), whole[[0, 3]])
+        assert torch.equal(tw.get(ref[2][key])["x"], whole[[0, 3]])
+        assert np.array_equal(tw.get(ref[1][key.numpy()]), whole[[1, 0, 0, 2]])
+
+
+def test_a_list_beside_an_integer_orders_dimensions_as_the_tensors_library_does():
+    at, picked = np.s_, [2, 0, 1]
+    keys = at[0, :, picked], at[:, 0, picked], at[:, picked, :, 1], at[0, ..., picked]
+    for whole in numbers(3, 3, 3, 3), numbers(3, 3, 3, 3).numpy():
+        with tw.put(whole) as ref:
+            for key in *keys, at[:, :, 1, ..., picked], at[picked, :, 0], at[1:, 1::2, picked]:
+                assert tw.get(ref[key]).tolist() == whole[key].tolist(), key
+
+
+def test_a_range_is_a_key_of_a_dict_and_indices_of_a_tensor():
+    whole = numbers(4, 3)
+    with tw.put({range(2): whole, ("rows", range(3)): "note"}) as ref:
+        part = ref[range(2)][range(3, 0, -2), 1:]
+        for each in part, tw.Ref.from_token(part.to_token()):
+            assert torch.equal(tw.get(each), whole[[3, 1], 1:])
+        assert tw.get(ref["rows", range(3)]) == "note"
+
+
+def test_a_long_list_of_indices_leaves_no_memory_behind():
+    whole = numbers(20_000, 2)
+    order = torch.randperm(len(whole), generator=torch.Generator().manual_seed(0))
+    with tw.put(whole) as ref:
+        tw.get(ref[[1, 0]])
+        tracemalloc.start()
+        try:
+            assert torch.equal(tw.get(ref[order]), whole[order])
+            left, _ = tracemalloc.get_traced_memory()
+        finally:
+            tracemalloc.stop()
+    assert left < 1 << 20
+
+
 def test_a_view_of_one_shard_has_only_the_elements_of_that_shard():
     whole = numbers(8, 6)
     with tw.put(tw.Shard(whole[4:], (4, 0), (8, 6))) as ref:
@@ -165,12 +206,12 @@ def batch():
     return TensorDict(entries, [8]).lock_()
 
 
-ROWS = [slice(2, 6), slice(None, None, 3), [7, 0, 0, 3], np.array([-1]), 5]
+ROWS = [slice(2, 6), slice(None, None, 3), [7, 0, 0, 3], np.array([-1]), 5, range(6, 0, -2)]
 
 
 @pytest.mark.parametrize("rows", ROWS, ids=str)
 def test_rows_of_a_batch_are_a_batch(rows):
-    expected = batch()[rows]
+    expected = batch()[list(rows) if isinstance(rows, range) else rows]
     with tw.put({"batch": batch(), "other": numbers(9)}) as ref:
         part = ref["batch"][rows]
         got = tw.get(part)
@@ -225,3 +266,42 @@ def test_rows_of_jagged_entries_and_of_a_tensorclass():
     tied["tokens"] = torch.nested.nested_tensor_from_jagged(tied["ends"], torch.arange(5))
     with tw.put(tied) as ref, pytest.raises(tw.MismatchError, match="also an entry of its batch"):
         tw.get(ref[:2])
+
+
+@pytest.mark.parametrize("rows", [[0, 1], [2, 0], [1], []], ids=str)
+def test_rows_of_jagged_entries_keep_their_ragged_dimension_and_shared_offsets(rows):
+    offsets = torch.tensor([0, 4, 8, 11])
+    a, b = (
+        torch.nested.nested_tensor_from_jagged(numbers(3, 11) + n, offsets, jagged_dim=2)
+        for n in range(2)
+    )
+    other = torch.nested.nested_tensor_from_jagged(numbers(6), torch.tensor([0, 1, 3, 6]))
+    with tw.put(TensorDict({"a": a, "inner": {"b": b}, "other": other}, [3])) as ref:
+        for part in ref[rows], ref[[2, 1, 0]][[2 - row for row in rows]]:
+            got = tw.get(part)
+            assert got["a"].shape[:2] == (len(rows), 3)
+            assert got["a"].offsets().diff().tolist() == [[4, 4, 3][row] for row in rows]
+            assert got["other"].offsets().diff().tolist() == [row + 1 for row in rows]
+            expected = torch.cat([torch.empty(3, 0), *((a * b).unbind()[row] for row in rows)], 1)
+            assert torch.equal((got["a"] * got["inner", "b"]).values(), expected)
+
+
+@pytest.mark.parametrize("copy", [True, False])
+def test_a_consolidated_batch_has_parts_rows_and_casts(copy):
+    a, b = numbers(4, 3) + 0.001, numbers(4).long()
+    made = TensorDict({"a": a, "inner": {"b": b, "note": "text"}}, [4]).consolidate()
+    for value in made, pickle.loads(pickle.dumps(made)):
+        with tw.put(value, copy=copy) as ref, tw.put(value, dtype="bfloat16") as cast:
+            assert torch.equal(tw.get(ref["a"]), a) and moved() == a.nbytes
+            got = tw.get(ref[[3, 1]])
+            assert torch.equal(got["a"], a[[3, 1]]) and got["inner", "b"].tolist() == [3, 1]
+            for got in tw.get(cast), tw.get(ref, dtype="bfloat16"):
+                assert got["a"].dtype == torch.bfloat16 and torch.equal(got["a"], a.bfloat16())
+                assert torch.equal(got["inner", "b"], b) and got["inner", "note"] == "text"
+        assert value.is_consolidated()
+
+
+def test_a_lazy_stack_moves_whole_and_gives_its_rows():
+    whole = numbers(4, 5)
+    with tw.put(lazy_stack([TensorDict({"x": row}) for row in whole])) as ref:
+        assert torch.equal(tw.get(ref[[3, 1]])["x"], whole[[3, 1]]) and moved() == whole.nbytes

@@ -69,6 +69,8 @@ def _to_json(key: Any) -> Any:
         return {}
     if isinstance(key, slice):
         return {"slice": [_to_json(bound) for bound in (key.start, key.stop, key.step)]}
+    if isinstance(key, range):
+        return {"range": [key.start, key.stop, key.step]}
     if isinstance(key, Call):
         return {"call": [key.method, key.arguments]}
     if isinstance(key, Indices):
@@ -86,6 +88,8 @@ def _from_json(key: Any) -> Any:
             return Call(method, tuple(map(operator.index, arguments)))
         case {"indices": [items, mask_length]}:
             return Indices(tuple(map(operator.index, items)), mask_length)
+        case {"range": [start, stop, step]}:
+            return range(start, stop, step)
         case dict():
             return slice(*key["slice"]) if key else ...
     return tuple(map(_from_json, key)) if isinstance(key, list) else key

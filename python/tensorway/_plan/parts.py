@@ -14,7 +14,7 @@ from tensorway._values.crop import Crop
 from tensorway._values.dense import framework
 from tensorway._values.expansion import Expansion
 from tensorway._values.places import ATOMS, Place, children, format_path
-from tensorway._values.steps import Call
+from tensorway._values.steps import Call, frozen
 from tensorway._values.view import Selection, View, select
 
 Path: TypeAlias = tuple[Any, ...]
@@ -49,6 +49,7 @@ class Part:
         self.place: Place = ()
         self.rows: list[Any] = []
         """The indices that have been applied to a TensorDict on the way to the place."""
+        self._rows_by_shape: dict[tuple[int, ...], Selection] = {}
         self.crop: Selection | None = None
         """It counts the elements of the whole tensor, even if the value has only a shard."""
         self.tensor = structure.places.get(())
@@ -63,13 +64,16 @@ class Part:
     def _follow(self, key: Any) -> None:
         structure = self.structure
         if self.tensor is not None:
-            self.crop = select(self.crop or Crop.whole(structure.shape(self.tensor)), key)
+            before = self.crop or Crop.whole(structure.shape(self.tensor))
+            is_numpy = structure.specs[self.tensor][0] == "numpy"
+            self.crop = select(before, frozen(key, ranges=True), is_numpy)
         elif isinstance(key, Call):
             raise LookupError(f"needs a dense tensor, not a {type(self._holder).__name__}")
         elif self._leads_to_tensor(key):
             self._enter(key)
         elif rows.is_index(key) and (size := rows.batch_size(self._holder)) is not None:
-            self.rows.append(key)
+            self.rows.append(frozen(key, ranges=True))
+            self._rows_by_shape.clear()
             self._rows_of(size)
         else:
             self._enter(self._step(key))
@@ -81,8 +85,10 @@ class Part:
             self.crop = self._rows_of(self.structure.shape(self.tensor))
 
     def _rows_of(self, shape: tuple[int, ...]) -> Selection:
-        whole: Selection = Crop.whole(shape)
-        return functools.reduce(select, self.rows, whole)
+        if shape not in self._rows_by_shape:
+            whole: Selection = Crop.whole(shape)
+            self._rows_by_shape[shape] = functools.reduce(select, self.rows, whole)
+        return self._rows_by_shape[shape]
 
     @property
     def _holder(self) -> Any:

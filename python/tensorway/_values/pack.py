@@ -116,6 +116,8 @@ def _reducer_for(kind: Any) -> Callable[[Any, Buffers], Any] | None:
     libraries = {base.__module__.partition(".")[0] for base in kind.__mro__}
     if "tensordict" in libraries:
         tensordict.require()
+        if issubclass(kind, sys.modules["tensordict"].TensorDictBase):
+            return tensordict.reduce
     if "torch" in libraries:
         from tensorway._values import layouts
 

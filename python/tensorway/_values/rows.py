@@ -1,16 +1,20 @@
 """Rows of a TensorDict. This module imports neither tensordict nor torch."""
 
+import itertools
 import sys
 from collections.abc import Container, Iterator, Sequence
 from numbers import Integral
-from typing import Any
+from typing import Any, TypeAlias
 
 from tensorway._values.places import Place, children
 from tensorway._values.steps import Indices
 
+_Offsets: TypeAlias = dict[int, tuple[Any, Any]]
+"""By the id of a jagged entry's offsets or lengths: that tensor, and the offsets of its rows."""
+
 
 def is_index(key: object) -> bool:
-    return isinstance(key, Integral | slice | Indices)
+    return isinstance(key, Integral | slice | range | Indices)
 
 
 def batch_size(value: object) -> tuple[int, ...] | None:
@@ -37,11 +41,12 @@ def other_entries(
 def finish(batch: Any, rows: Sequence[Any], dense: dict[Place, int]) -> Any:
     """Takes `rows` of a batch whose tensors at the `dense` places have only those rows already."""
     if batch_size(batch) is None:
-        return _of_entry(batch, rows)
+        return _of_entry(batch, rows, {})
     entries: dict[Place, Any] = {place: batch.get(place) for place in dense}
+    offsets: _Offsets = {}
     for place, entry in other_entries(batch, dense):
         if batch_size(entry) is None:
-            entries[place] = _of_entry(entry, rows)
+            entries[place] = _of_entry(entry, rows, offsets)
     result = (batch.exclude(*entries) if entries else batch).copy()  # A copy is not locked.
     for key in rows:
         result = result[_as_index(key)]
@@ -72,7 +77,7 @@ def _as_index(key: Any) -> Any:
     return key
 
 
-def _of_entry(tensor: Any, rows: Sequence[Any]) -> Any:
+def _of_entry(tensor: Any, rows: Sequence[Any], offsets: _Offsets) -> Any:
     """torch can index neither a nested tensor nor every sparse one by a slice or a list."""
     torch = sys.modules["torch"]
     for key in rows:
@@ -85,10 +90,26 @@ def _of_entry(tensor: Any, rows: Sequence[Any]) -> Any:
             continue
         pieces = tensor.unbind()
         picked = [pieces[index] for index in indices.tolist()]
-        if picked or tensor.layout is torch.strided:
+        if tensor.layout is torch.strided:
             tensor = torch.nested.as_nested_tensor(picked, tensor.dtype, layout=tensor.layout)
         else:
-            tensor = torch.nested.nested_tensor_from_jagged(
-                tensor.values()[:0], tensor.offsets().new_zeros(1)
-            )
+            tensor = _jagged_like(tensor, picked, offsets)
     return tensor
+
+
+def _jagged_like(tensor: Any, rows: list[Any], offsets: _Offsets) -> Any:
+    """Joins some rows of `tensor` along its ragged dimension, which their shapes may not show."""
+    torch = sys.modules["torch"]
+    dim = next(dim for dim, size in enumerate(tensor.shape) if isinstance(size, torch.SymInt))
+    lengths = [row.size(dim - 1) for row in rows]
+    # torch combines two jagged tensors only if their offsets are one object.
+    old = tensor.offsets() if tensor.lengths() is None else tensor.lengths()
+    if id(old) not in offsets:
+        offsets[id(old)] = old, old.new_tensor([0, *itertools.accumulate(lengths)])
+    return torch.nested.nested_tensor_from_jagged(
+        torch.cat(rows, dim - 1) if rows else tensor.values().narrow(dim - 1, 0, 0),
+        offsets[id(old)][1],
+        jagged_dim=dim,
+        min_seqlen=min(lengths, default=None),
+        max_seqlen=max(lengths, default=None),
+    )

@@ -44,12 +44,19 @@ def call(method: str, *arguments: Any) -> Call:
         raise TypeError(f"{method} takes integers, not {arguments}") from None
 
 
-def frozen(key: Any) -> Any:
-    """`key`, with `Indices` for any list, range, array or tensor of integers or booleans in it."""
+def frozen(key: Any, ranges: bool = False) -> Any:
+    """`key`, with `Indices` for any list, array or tensor of integers or booleans in it.
+
+    A range may be a dict's key, so it stays unless `ranges` says that it is an index.
+    """
     if type(key) is tuple:
-        return tuple(map(frozen, key))
-    if not (isinstance(key, list | range) or getattr(key, "ndim", None) == 1):
+        return tuple(frozen(item, ranges) for item in key)
+    if isinstance(key, range):
+        return Indices(tuple(key)) if ranges else key
+    if not (isinstance(key, list) or getattr(key, "ndim", None) == 1):
         return key
+    if str(getattr(key, "dtype", "")) == "torch.uint8":  # torch reads it as a mask.
+        key = key.bool()
     array = np.asarray(key.tolist() if hasattr(key, "tolist") else key)
     if array.ndim == 1 and array.dtype.kind == "b":
         return Indices(tuple(np.flatnonzero(array).tolist()), len(array))

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from tensorway._values import collector
 from tensorway._values.crop import Crop, Window
 from tensorway._values.steps import Call, Indices
 
@@ -252,7 +253,17 @@ class View:
 
     def windows(self, strides: Sequence[int]) -> list[Window]:
         """As for `Crop`."""
-        return _windows(self, tuple(strides))
+        key = self, tuple(strides)
+        count = sum(len(step.runs) for step in self.steps if isinstance(step, _Take))
+        if count <= _MAX_CACHED_WINDOWS and (cached := _cache.get(key)) is not None:
+            return cached
+        with collector.paused_for(count):
+            windows = _windows(*key)
+        if max(count, len(windows)) <= _MAX_CACHED_WINDOWS:
+            if len(_cache) >= _MAX_CACHED_VIEWS:
+                _cache.clear()
+            _cache[key] = windows
+        return windows
 
     def apply(self, tensor: Any) -> Any:
         """This view of a tensor that is in this process."""
@@ -262,9 +273,16 @@ class View:
 Selection: TypeAlias = Crop | View
 
 
-@functools.lru_cache(maxsize=64)
+_cache: dict[tuple[View, tuple[int, ...]], list[Window]] = {}
+"""Every layer of a model has the same views. A window takes about 600 bytes, so large ones go."""
+_MAX_CACHED_VIEWS = 64
+_MAX_CACHED_WINDOWS = 4096
+
+
 def _windows(view: View, strides: tuple[int, ...]) -> list[Window]:
-    """Cached, since every layer of a model has the same views."""
+    match view.steps:
+        case _Slice(crop), _Take() as take if 0 not in view.shape:
+            return _windows_of_list(crop, take, strides)
     windows = []
     for piece in view._pieces(strides):
         pieces = [piece._replace(axes=_joined(piece.axes))]
@@ -274,6 +292,19 @@ def _windows(view: View, strides: tuple[int, ...]) -> list[Window]:
             along = {dim: (length, step, stride) for length, dim, step, stride in axes}
             dims = [(start, *along.get(dim, (1, 1, 0))) for dim, start in enumerate(first)]
             windows.append((at, dims))
+    return windows
+
+
+def _windows_of_list(crop: Crop, take: _Take, strides: tuple[int, ...]) -> list[Window]:
+    """One for each run. A batch's rows may be many, and tracing each back takes far longer."""
+    ((_, dims),) = crop.windows(strides)
+    dim = crop.kept[take.dim]
+    before, (first, _, step, stride), after = dims[:dim], dims[dim], dims[dim + 1 :]
+    windows, at = [], 0
+    for run in take.runs:
+        along = first + run.start * step, len(run), run.step * step, stride
+        windows.append((at, [*before, along, *after]))
+        at += along[1] * stride
     return windows
 
 
@@ -295,21 +326,25 @@ def _dim(dim: int, shape: Shape) -> int:
 def _runs(indices: Indices, size: int, shape: Shape) -> Runs:
     if indices.mask_length not in (None, size):
         raise LookupError(f"is a mask of {indices.mask_length}, for a shape of {list(shape)}")
-    runs: list[range] = []
-    for index in indices.items:
-        if not -size <= index < size:
-            raise LookupError(f"has {index}, which is out of range for a shape of {list(shape)}")
+    if not (items := indices.items):
+        return ()
+    if min(items) < -size or max(items) >= size:
+        index = next(index for index in items if not -size <= index < size)
+        raise LookupError(f"has {index}, which is out of range for a shape of {list(shape)}")
+    runs, step = [], 1
+    first = last = items[0] % size
+    for index in items[1:]:
         index %= size
-        last = runs[-1] if runs else range(size, size + 1)
-        step = index - last[-1]
-        if step > 0 and (len(last) == 1 or step == last.step):
-            runs[-1] = range(last.start, index + 1, step)
+        if index > last and (first == last or index - last == step):
+            step = index - last
         else:
-            runs.append(range(index, index + 1))
-    return tuple(runs)
+            runs.append(range(first, last + 1, step))
+            first, step = index, 1
+        last = index
+    return (*runs, range(first, last + 1, step))
 
 
-def select(selection: Selection, step: Any) -> Selection:
+def select(selection: Selection, step: Any, is_numpy: bool = False) -> Selection:
     """What one step of a ref's path makes of a tensor. It stays a `Crop` for as long as it can."""
     if isinstance(step, Call):
         return _call(selection, step)
@@ -325,7 +360,12 @@ def select(selection: Selection, step: Any) -> Selection:
         dim = len(view.shape) - 1 - sum(isinstance(item, slice) for item in items[at:])
     else:
         dim = sum(isinstance(item, slice) for item in items[:at])
-    return view.take(dim, _runs(items[at], view.shape[dim], selection.shape))
+    view = view.take(dim, _runs(items[at], view.shape[dim], selection.shape))
+    picks = [at for at, item in enumerate(items) if not (isinstance(item, slice) or item is ...)]
+    if is_numpy and picks[-1] - picks[0] >= len(picks):
+        # numpy puts the list's dimension first if a slice or ... parts the list from an integer.
+        return view.permute([dim, *(other for other in range(len(view.shape)) if other != dim)])
+    return view
 
 
 def _call(selection: Selection, call: Call) -> Selection:
