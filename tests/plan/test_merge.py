@@ -482,6 +482,14 @@ def test_dtensors_in_any_layout_land_in_dtensors_of_any_other(spawn):
             with pytest.raises(tw.MismatchError, match="outside the one shard"):
                 tw.get(ref)
         assert all(torch.equal(out[name].to_local(), mine[name].to_local()) for name in mine)
+        if (name := "7 (64, 48)") in mine:  # A rank's shard of it is several boxes.
+            with tw.Store("16MiB") as store:
+                store.put({"w": mine[name]})
+                with pytest.raises(tw.MismatchError, match="is a strided shard"):
+                    store.get("w")
+                out[name].to_local().zero_()
+                store.get("w", out=out[name])
+            assert torch.equal(out[name].to_local(), mine[name].to_local())
         partial = DTensor.from_local(torch.ones(2), kept["meshes"][0], [Partial()])
         with pytest.raises(TypeError, match=r"value\['grad'\], a DTensor, which is a partial sum"):
             tw.put({"grad": partial})

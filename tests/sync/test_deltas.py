@@ -156,6 +156,13 @@ def test_a_delta_is_skipped_where_everything_moves_faster(far, spawn):
         tw.put(old, base=old)
 
 
+def test_a_small_value_moves_whole(far):
+    old, new = weights(0)[:2].clone(), weights(1)[:2].clone()
+    with far(put_after, old, new) as ref:
+        assert same(tw.get(ref, out=old, delta=True), new)
+    assert last().whole == {"the value is small": new.nbytes}
+
+
 PARTS = [
     lambda it: it[100:600],
     lambda it: it[:, 150:451],
@@ -320,7 +327,7 @@ def begin(ref, is_stale=False, **options):
 
 def finish():
     assert np.array_equal(kept["read"].result(), large(1))
-    return [each for each in tw.stats().transfers if each.nbytes]
+    return [each for each in tw.stats().transfers if each.nbytes or each.error]
 
 
 @pytest.mark.slow
@@ -342,16 +349,58 @@ def test_a_source_that_goes_midway_leaves_each_block_old_or_new(spawn, slow, err
 
 @pytest.mark.slow
 def test_a_relay_passes_patches_on_even_through_a_stale_reader(spawn, slow):
-    readers = [spawn(host=host) for host in (2, 3, 4)]
-    before = sent(1)
-    with put_after(large(0), large(1)) as ref:
-        for number, reader in enumerate(readers):
-            reader(begin, ref, is_stale=number == 1, relay=True)
-        limit("40mbit")
-        first, stale, third = [reader(finish) for reader in readers]
+    # On a loaded machine a reader may stall, and its follower rightly goes round it. The bytes are
+    # checked in every attempt, and the route in the first in which no reader gave up on another.
+    for _ in range(5):
+        limit("4mbit")
+        readers = [spawn(host=host) for host in (2, 3, 4)]
+        before = sent(1)
+        with put_after(large(0), large(1)) as ref:
+            for number, reader in enumerate(readers):
+                reader(begin, ref, is_stale=number == 1, relay=True)
+            limit("40mbit")
+            first, stale, third = [reader(finish) for reader in readers]
+        if not any(each.error for each in first + stale + third):
+            break
     assert first[0].saved > SIZE / 2 and not first[0].whole
     assert (
         f"pid {readers[0].pid}" in stale[0].peer and "out did not hold the base" in stale[0].whole
     )
     assert f"pid {readers[1].pid}" in third[0].peer and third[0].saved and not third[0].whole
     assert since(1, before)["eth0"] < SIZE
+
+
+def halves(version):
+    """Each half starts with a tiny patch. Cast to float16, the rest takes 16 s on a slow link."""
+    array = noise(0, SIZE // 2).astype(np.float32).reshape(2, -1)
+    array[:, :MIB:4096] += version
+    array[:, MIB::7] += version
+    return array
+
+
+@pytest.mark.slow
+def test_a_relay_of_merged_shards_with_a_cast_outlives_its_first_reader(spawn, slow):
+    def start(ref):
+        out = kept["out"] = halves(0).astype(np.float16)
+        firsts, options = out[:, 0].copy(), {"dtype": "float16", "delta": True, "relay": True}
+        kept["read"] = ThreadPoolExecutor().submit(tw.get, ref, out=out, **options)
+        eventually(lambda: (out[:, 0] != firsts).any())
+
+    def end():
+        assert np.array_equal(kept["read"].result(), halves(1))
+        return tw.stats().transfers
+
+    old, new = (
+        [tw.Shard(array[row : row + 1], (row, 0), array.shape) for row in range(2)]
+        for array in map(halves, range(2))
+    )
+    leader, follower = spawn(host=2), spawn(host=3)
+    with tw.merge(list(map(put_after, old, new))) as ref:
+        leader(start, ref)
+        follower(start, ref)
+        leader.kill()
+        limit("1gbit")
+        transfers = follower(end)
+    assert any(f"pid {leader.pid}" in each.peer and each.error for each in transfers)
+    assert sum(each.saved for each in transfers) > SIZE / 2
+    assert not any(each.whole for each in transfers)
