@@ -123,16 +123,26 @@ def test_the_benchs_check_notices_a_stale_sum_and_a_missing_term():
 @pytest.mark.slow
 def test_the_bench_finds_that_bytes_move_once_and_buckets_bound_memory(hosts, tmp_path):
     remotes = [f"--remote=ip netns exec h{host}" for host in (2, 3)]
-    peers = "--peers=reshard,planner,stream,relay,delta"
+    peers = "--peers=reshard,planner,stream,relay"
     _, report = bench(tmp_path, "sync", peers, *remotes, "--address=198.18.0.1")
     suite = report["suites"]["sync"]
     measured = {verdict["measure"]: verdict["measured"] for verdict in suite["targets"]}
     assert 1 < measured["bytes on the wire / needed"] < 1.02
     assert 1 < measured["extra memory / bucket"] < 3
     assert measured["most bytes sent / value"] > 1
-    assert 0.02 < measured["bytes of a delta / value"] < 0.5  # Ray may be using the link too.
-    assert measured["versions that were not bit-exact"] == 0
     assert {"plan over 16 ranks", "fan-out"} < {timing["work"] for timing in suite["timings"]}
+
+
+@pytest.mark.slow
+def test_the_bench_finds_that_a_delta_moves_under_three_percent(hosts, tmp_path):
+    # The count is of a whole interface. So this uses ib0, since the tests' Ray cluster is on eth0,
+    # and a value so large that half a megabyte of other traffic would not matter.
+    link = "--remote=ip netns exec h2", "--address=198.18.1.1"
+    _, report = bench(tmp_path, "sync", "--peers=delta", "--sizes=4x16MiB", *link)
+    targets = report["suites"]["sync"]["targets"]
+    measured = {verdict["measure"]: verdict["measured"] for verdict in targets}
+    assert 0.02 < measured["bytes of a delta / value"] < 0.03
+    assert measured["versions that were not bit-exact"] == 0
 
 
 def test_the_benchs_check_notices_stale_bytes_and_another_ranks():
