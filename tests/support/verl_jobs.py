@@ -5,6 +5,7 @@ import hashlib
 import os
 import re
 import signal
+import socket
 from types import SimpleNamespace
 
 import hydra
@@ -93,11 +94,23 @@ class Trainer(ActorRolloutRefWorker):
         return weights
 
 
+def start_server_actor():
+    # A nested class is pickled whole, which spares its process the import of torch and verl.
+    class ServerActor:
+        def __init__(self):
+            self.engine = SimpleNamespace(errored=False)
+
+        async def set_errored(self, errored):
+            self.engine.errored = errored
+
+    return ray.remote(num_cpus=0)(ServerActor).remote()
+
+
 class Server:
     """Stands in for the adapter of vLLM or SGLang in a rollout worker."""
 
-    def __init__(self):
-        self.loaded, self.fault, self.is_loading = {}, None, False
+    def __init__(self, actor):
+        self.actor, self.loaded, self.fault, self.is_loading = actor, {}, None, False
 
     async def update_weights(self, weights, global_steps, wire_format):
         assert wire_format == "named_tensors" and not self.is_loading
@@ -116,8 +129,16 @@ class Server:
         fault, self.fault = self.fault, None
         if fault == "die":
             os.kill(os.getpid(), signal.SIGKILL)
-        if fault == "hang":
-            await asyncio.Event().wait()
+        if fault in ("hang", "lose the engine"):
+            self.wake = asyncio.Event()
+            if fault == "lose the engine":
+                await self.actor.set_errored.remote(True)
+            await self.wake.wait()
+        if fault == "lose the server":
+            ray.kill(self.actor)
+            # As in verl's adapter for vLLM, this blocks the worker's event loop for ever.
+            ours, _theirs = socket.socketpair()
+            ours.recv(1)
         assert fault is None, "the rollout fails"
 
 
@@ -126,13 +147,14 @@ class Replica(RolloutReplica):
 
     def __init__(self, rank, config, folder, size=1):
         super().__init__(rank, config.actor_rollout_ref.rollout, None)
+        self.servers = [start_server_actor()]
         self.workers = start_group(
             CheckpointEngineWorker,
             size,
             folder / f"replica{rank}",
             rollout_config=self.config,
             model_config=None,
-            server_adapter=Server(),
+            server_adapter=Server(self.servers[0]),
         ).workers
         self.state, self.on_release = "generating", lambda: None
 

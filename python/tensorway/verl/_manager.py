@@ -5,6 +5,7 @@ import contextlib
 from collections.abc import Awaitable, Callable
 from typing import Any
 
+import ray
 from verl.checkpoint_engine import CheckpointEngineManager
 from verl.utils.ray_utils import auto_await
 
@@ -14,6 +15,10 @@ from tensorway.verl._options import NAME, Options
 
 # How many seconds a dropped replica has to answer that it now refuses requests.
 _REJECT_TIMEOUT = 5.0
+# How many seconds a failed replica's workers have to leave the sync before they are killed.
+_FINALIZE_TIMEOUT = 10.0
+# How many seconds pass between two checks of a server whose replica is loading weights.
+_POLL_INTERVAL = 1.0
 
 _Replica = Any
 _Step = Callable[[_Replica], Awaitable[Any]]
@@ -55,15 +60,12 @@ class Manager(CheckpointEngineManager):  # type: ignore[misc]
         await self._on_each(replicas, "freeing its cache", lambda each: each.release_kv_cache())
         while not await self._connect(replicas):
             pass
-
-        def load(replica: _Replica) -> Awaitable[Any]:
-            loads = (w.update_weights.remote(global_steps=global_steps) for w in replica.workers)
-            return asyncio.gather(*loads)
-
         sending = asyncio.gather(
             *self.actor_wg.update_weights(global_steps=global_steps, mode=self.backend)
         )
-        await self._on_each(replicas, "loading weights", load, sending)
+        await self._on_each(
+            replicas, "loading weights", lambda each: _load(each, global_steps), sending
+        )
         await self._on_trainer("finalize")
         await self._on_each(replicas, "ending the sync", lambda each: _call(each, "finalize"))
         await self._on_each(replicas, "restoring its cache", lambda each: each.resume_kv_cache())
@@ -130,6 +132,7 @@ class Manager(CheckpointEngineManager):  # type: ignore[misc]
             "dropped replica %s, which failed while %s: %s", replica.replica_rank, doing, error
         )
         # It may hold a mix of weights, so it never resumes, and requests must not wait for that.
+        # verl's replica for SGLang ignores `reject_request`.
         with contextlib.suppress(Exception):
             await asyncio.wait_for(replica.abort_all_requests(reject_request=True), _REJECT_TIMEOUT)
 
@@ -139,9 +142,52 @@ async def _attempt(step: _Step, replica: _Replica) -> Any:
         return await step(replica)
     except Exception:
         # Its other workers may be waiting for the one that failed, and the trainer for them.
-        for worker in replica.workers:
-            worker.execute_checkpoint_engine.remote("finalize")
+        await _leave_sync(replica)
         raise
+
+
+async def _leave_sync(replica: _Replica) -> None:
+    """Workers that answer are left alive, so that the replica can be added again."""
+    calls = (worker.execute_checkpoint_engine.remote("finalize") for worker in replica.workers)
+    try:
+        await asyncio.wait_for(asyncio.gather(*calls, return_exceptions=True), _FINALIZE_TIMEOUT)
+    except TimeoutError:
+        # A worker that is blocked runs no other call, and the trainer waits for it until it dies.
+        process.logger.error("killing the blocked workers of replica %s", replica.replica_rank)
+        for worker in replica.workers:
+            ray.kill(worker)
+
+
+async def _load(replica: _Replica, global_steps: int | None) -> None:
+    """Raises if a server dies meanwhile, which its workers may never notice.
+
+    verl's adapter for vLLM waits for the server in a synchronous ``recv`` that has no timeout.
+    """
+    loads = (worker.update_weights.remote(global_steps=global_steps) for worker in replica.workers)
+    tasks: list[asyncio.Future[Any]] = [asyncio.gather(*loads)]
+    tasks += [asyncio.create_task(_poll_until_dead(server)) for server in replica.servers]
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        for task in done:
+            task.result()
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+
+async def _poll_until_dead(server: Any) -> None:
+    # A nested function is pickled whole, so the server does not have to import Tensorway.
+    def check(actor: Any) -> None:
+        # vLLM's engine has processes of its own, and the server's actor outlives them.
+        if getattr(getattr(actor, "engine", None), "errored", False):
+            raise RuntimeError("the server's vLLM engine has died")
+
+    while True:
+        # Ray raises this while it cannot reach an actor that may be alive.
+        with contextlib.suppress(ray.exceptions.ActorUnavailableError):
+            await server.__ray_call__.remote(check)
+        await asyncio.sleep(_POLL_INTERVAL)
 
 
 def _call(replica: _Replica, method: str, **arguments: Any) -> Awaitable[list[Any]]:

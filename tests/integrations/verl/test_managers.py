@@ -34,9 +34,9 @@ class Job:
         )
         starting = self.trainer.init_model()
         self.steady, self.joiner, *self.victims = (
-            Replica(rank, config, folder) for rank in range(4)
+            Replica(rank, config, folder) for rank in range(5)
         )
-        self.pair = Replica(4, config, folder, size=2)
+        self.pair = Replica(5, config, folder, size=2)
         ray.get(starting)
         self.trainer.use_engine(engine_config(config))
         self.steps, self.weights = 0, None
@@ -62,7 +62,7 @@ def job(sealed, tmp_path_factory):
     paths = os.pathsep.join([str(TESTS), *filter(None, [os.environ.get("PYTHONPATH")])])
     ray.init(
         address="local",
-        num_cpus=9,
+        num_cpus=10,
         object_store_memory=256 << 20,
         include_dashboard=False,
         runtime_env={"env_vars": {"PYTHONPATH": paths, "GLOO_SOCKET_IFNAME": "lo"}},
@@ -132,6 +132,27 @@ def test_our_manager_drops_replicas_that_die_before_the_sync_or_in_it_or_raise(j
     manager.add_replicas([failing])
     assert manager.update_weights(job.step())["tensorway/dropped_replicas"] == 0
     assert job.all_have_the_weights(job.steady, failing) and failing.state == "generating"
+
+
+def test_our_manager_drops_replicas_whose_server_or_engine_dies_in_the_sync(job):
+    blocked, waiting = job.victims.pop(), job.joiner
+    manager = job.our_manager(blocked, job.steady, waiting)
+    blocked.set_faults("lose the server")
+    waiting.set_faults("lose the engine")
+    metrics = manager.update_weights(job.step())
+    assert (metrics["tensorway/workers"], metrics["tensorway/dropped_replicas"]) == (1, 2)
+    assert manager.replicas == [job.steady] and job.all_have_the_weights(job.steady)
+    assert job.steady.state == "generating"
+    assert isinstance(manager.failed_replicas[blocked], ray.exceptions.ActorDiedError)
+    assert "engine has died" in str(manager.failed_replicas[waiting])
+    assert is_dead(blocked) and not is_dead(waiting)
+
+    ray.get(waiting.servers[0].set_errored.remote(False))
+    waiting.ask(lambda worker: worker.server_adapter.wake.set())
+    eventually(lambda: waiting.ask(lambda w: w.server_adapter.is_loading) == [False])
+    manager.add_replicas([waiting])
+    assert manager.update_weights(job.step())["tensorway/dropped_replicas"] == 0
+    assert job.all_have_the_weights(job.steady, waiting)
 
 
 def is_dead(replica):
