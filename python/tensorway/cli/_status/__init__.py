@@ -8,7 +8,6 @@ import signal
 from dataclasses import asdict
 
 from tensorway.cli._common.errors import require
-from tensorway.cli._status import _text
 
 SUMMARY = "list the live values, memory and traffic of each actor in a running Ray cluster"
 
@@ -34,8 +33,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    require("ray", "ray")
-    from tensorway.cli._status import _cluster
+    require("ray", "ray", "rich")
+    from tensorway.cli._status import _cluster, _text
 
     address = arguments.address or os.environ.get("RAY_ADDRESS") or "auto"
     cluster = _cluster.survey(address, arguments.timeout)
