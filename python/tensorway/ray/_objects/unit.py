@@ -31,7 +31,7 @@ _IDLE_TIMEOUT, _FIRST_TIMEOUT = 10, 60
 
 
 def name_of(node: str) -> str:
-    return f"objects-{_native.VERSION}-{node}"
+    return f"objects-{_native.VERSION}-{node[:16]}"
 
 
 @dataclass
