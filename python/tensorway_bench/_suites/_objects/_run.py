@@ -98,6 +98,7 @@ def _on_the_wire(job: Process[Job], link: Link, case: Case) -> Reading:
 def libraries(plan: Plan) -> Iterator[Result]:
     """Serve is one for a whole cluster, so here the peers run one after another."""
     plan.say("starting Ray")
+    timings = []
     with cluster():
         for peer in plan.peers:
             with ExitStack() as stack:
@@ -107,4 +108,6 @@ def libraries(plan: Plan) -> Iterator[Result]:
                         plan.say(f"{work}, {peer}")
                         with errors_naming(peer, case):
                             seconds = job.call(Job.library, name, case.nbytes, plan.repeats)
-                        yield Timing(1, case, peer, "warm", tuple(seconds), work=work)
+                        timings.append(Timing(1, case, peer, "warm", tuple(seconds), work=work))
+    works = list(LIBRARIES.values())
+    yield from sorted(timings, key=lambda timing: works.index(timing.work))
