@@ -51,7 +51,8 @@ def fail_once(how, marker, seed, value):
 
 def items(seed, value):
     yield value
-    yield from map(make, range(seed, seed + 3))
+    for each in range(seed, seed + 3):
+        yield make(each)
 
 
 class Actor:
@@ -133,6 +134,7 @@ def run(seed, folder):
             case "d" if len(refs) > 2:
                 trace.append(outcome(lambda: ray.get(refs.pop(n % len(refs)), timeout=120)))
             case "f":
+                settle()  # Otherwise it is chance which of several errors is raised.
                 trace.append(outcome(lambda: ray.get(refs[-4:], timeout=120)))
             case "x" if n % 2:
                 settle()
